@@ -1,0 +1,1 @@
+"""A node: the ClientApp, its compiled trainer and its pace."""

@@ -1,0 +1,1 @@
+"""What carries the messages. Deprecated and private Flower names stay in this package."""

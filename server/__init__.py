@@ -1,0 +1,1 @@
+"""The ServerApp: rounds, algorithms, stragglers and the run folder."""

@@ -1,0 +1,44 @@
+"""Running the installed command, and finding the real data."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+FEDPACE = str(Path(sys.executable).with_name("fedpace"))
+
+
+def unavailable(reason):
+    """Skip on a developer's machine; in CI everything must run."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def real_data(name):
+    path = Path(os.environ.get("FEDPACE_TEST_DATA", ROOT.parent / "shared/data")) / name
+    if not path.exists():
+        unavailable(f"real data not found at {path}; set FEDPACE_TEST_DATA")
+    return path.resolve()
+
+
+def fedpace(*args, code=0, timeout=300, **options):
+    """Run the command, check its exit code, and that it printed no traceback."""
+    done = subprocess.run(
+        [FEDPACE, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == code, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def table(run, name):
+    with (run / f"{name}.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def record(run):
+    return json.loads((run / "run.json").read_text())
