@@ -33,6 +33,42 @@ def _two_convolutions(schema: Schema, hidden: int) -> Any:
     )
 
 
+def celeba_cnn(schema: Schema) -> Any:
+    """LEAF's model for CelebA."""
+    from keras import layers
+
+    blocks = []
+    for _ in range(4):
+        blocks += [
+            layers.Conv2D(32, 3, padding="same"),
+            # At Keras's 0.99, a user's few steps leave the statistics near where they started.
+            layers.BatchNormalization(momentum=0.5),
+            layers.MaxPool2D(padding="same"),
+            layers.ReLU(),
+        ]
+    return _sequential(schema, *blocks, layers.Flatten())
+
+
+def char_lstm(schema: Schema) -> Any:
+    """LEAF's model for Shakespeare."""
+    from keras import initializers, layers
+
+    return _sequential(
+        schema,
+        # With Keras's narrow default, SGD spends its first epochs guessing a space.
+        layers.Embedding(len(schema.vocabulary), 8, initializers.RandomNormal(stddev=1)),
+        layers.LSTM(256, return_sequences=True),
+        layers.LSTM(256),
+    )
+
+
+def bag_of_words(schema: Schema) -> Any:
+    from keras import layers
+
+    embedding = layers.Embedding(len(schema.vocabulary), 32)
+    return _sequential(schema, embedding, layers.GlobalMaxPool1D())
+
+
 class Architecture(NamedTuple):
     kinds: tuple[str, ...]
     """The kinds of data that it can take."""
@@ -44,4 +80,7 @@ ARCHITECTURES = {
     "softmax": Architecture(("image", "vector"), softmax),
     "cnn": Architecture(("image",), lambda schema: _two_convolutions(schema, 512)),
     "leaf-cnn": Architecture(("image",), lambda schema: _two_convolutions(schema, 2048)),
+    "celeba-cnn": Architecture(("image",), celeba_cnn),
+    "char-lstm": Architecture(("text",), char_lstm),
+    "bag-of-words": Architecture(("text",), bag_of_words),
 }

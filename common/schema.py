@@ -1,16 +1,24 @@
 """What a dataset's samples look like. Every file of a dataset carries all of it."""
 
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
+Kind = Literal["image", "vector", "text"]
 FEATURES = {"image": "pixels", "vector": "x", "text": "tokens"}
+
+
+def has_light_background(images: NDArray[Any]) -> bool:
+    """Whether these images, on a scale of 0 to 1, are grey and mostly near white."""
+    return images.ndim == 3 and bool(images.max() <= 1 and np.median(images) > 0.9)
 
 
 class Schema(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    kind: Literal["image", "vector", "text"]
+    kind: Kind
     shape: tuple[PositiveInt, ...]
     """Of one stored sample."""
     classes: PositiveInt

@@ -1,0 +1,67 @@
+"""LEAF's sampling and splitting, with its calls to `random.Random` in its order."""
+
+from collections.abc import Iterable, Iterator
+from random import Random
+
+import numpy as np
+
+from data_prep.source import Shard, User, join, take
+
+
+def sample_niid(shards: Iterable[Shard], fraction: float, rng: Random) -> Iterator[Shard]:
+    """Whole users in random order, up to a fraction of each shard's samples."""
+    for shard in shards:
+        room = int(fraction * sum(user.size for user in shard))
+        shuffled, chosen = list(shard), []
+        rng.shuffle(shuffled)
+        for user in shuffled:
+            if room == 0:
+                break
+            if user.size > room:
+                user = User.unsplit(user.name, take(user.train, rng.sample(range(room), room)))
+            chosen.append(user)
+            room -= user.size
+        yield chosen
+
+
+def sample_iid(
+    shards: Iterable[Shard], fraction: float, user_fraction: float, rng: Random
+) -> Iterator[Shard]:
+    """A random fraction of each shard's samples, cut into new users of equal size."""
+    named = 0
+    for shard in filter(None, shards):
+        pool = join(user.train for user in shard)
+        rows = np.array(rng.sample(range(len(pool.y)), int(fraction * len(pool.y))), int)
+        count = max(1, round(user_fraction * len(shard)))
+        size, larger = divmod(len(rows), count)
+        ends = np.cumsum([size] * (count - larger) + [size + 1] * larger)
+        groups = enumerate(np.split(rows, ends[:-1]), named)
+        yield [User.unsplit(str(number), take(pool, group)) for number, group in groups]
+        named += count
+
+
+def split_by_sample(user: User, fraction: float, overlap: int, rng: Random) -> User | None:
+    """None for a user who cannot have both halves.
+
+    Overlapping windows of text are cut in order, with a gap, so that the halves share no text.
+    """
+    if user.size < 2:
+        return None
+    kept = max(1, int(fraction * user.size))
+    if overlap:
+        rows = np.arange(user.size)
+        train, test = rows < kept, rows >= kept + overlap
+    else:
+        train = _chosen(user.size, kept, rng)
+        test = ~train
+    return User(user.name, take(user.train, train), take(user.train, test)) if test.any() else None
+
+
+def training_users(count: int, fraction: float, rng: Random) -> list[bool]:
+    return list(_chosen(count, int(fraction * count), rng))
+
+
+def _chosen(count: int, wanted: int, rng: Random) -> np.ndarray:
+    chosen = np.zeros(count, bool)
+    chosen[rng.sample(range(count), wanted)] = True
+    return chosen

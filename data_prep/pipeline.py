@@ -1,0 +1,161 @@
+"""From a source's shards to a dataset's users: sample, filter, split and partition."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from random import Random
+
+import numpy as np
+
+from common.console import warn
+from common.errors import InputError
+from data_prep import leaf_steps, partition
+from data_prep.options import DEALING_OPTIONS, SOURCE_OPTIONS, SPLIT_OPTIONS, PrepareOptions, flag
+from data_prep.source import Array, Coding, Shard, Source, User, join, nothing, take
+from data_prep.spool import Spool
+
+DEFAULT_USERS = 100
+SAMPLES_PER_DEFAULT_USER = 20
+
+
+class Pipeline:
+    def __init__(self, source: Source, options: PrepareOptions, scratch: Path) -> None:
+        self._source, self._options, self._scratch = source, options, scratch
+        self._splits = options.resplit or not source.split
+        self._deals = not source.has_users or bool(options.given & DEALING_OPTIONS - source.takes)
+        self._partitions = self._deals or options.mix is not None
+        self.classes = 0
+        """Counted before sampling, so that every part of a source is the same task."""
+        self._check_options()
+
+    def defaults_used(self) -> dict[str, object]:
+        """The settings that shaped the result, whether or not they were given."""
+        options = self._options
+        names = ["sf", "smplseed"] * bool(options.s) + ["iu"] * (options.s == "iid")
+        names += ["t", "tf", "spltseed"] * self._splits
+        used = {name: getattr(options, name) for name in names}
+        if self._source.seed is not None or self._partitions:
+            used["seed"] = self._seed
+        return used
+
+    def users(self, shards: Iterable[Shard]) -> Iterator[User]:
+        options = self._options
+        shards = map(self._tidy, shards)
+        if options.s == "niid":
+            shards = leaf_steps.sample_niid(shards, options.sf, Random(options.smplseed))
+        elif options.s == "iid":
+            shards = leaf_steps.sample_iid(shards, options.sf, options.iu, Random(options.smplseed))
+        users: Iterable[User] = (u for u in chain.from_iterable(shards) if u.size >= options.k)
+        holds_out = self._splits and options.t == "user"
+        if self._splits and not holds_out:
+            users = self._split_by_sample(users)
+        if self._partitions or holds_out:
+            users = self._regroup(users, holds_out)
+        return self._source.coding.finish(users)
+
+    @property
+    def _seed(self) -> int:
+        return self._options.seed or 0 if self._source.seed is None else self._source.seed
+
+    def _check_options(self) -> None:
+        source, options = self._source, self._options
+        given = options.given
+        for name in sorted(given & SOURCE_OPTIONS - source.takes - source.coding.takes):
+            raise InputError(f"{flag(name)} does not apply to this source ({source.format}).")
+        if not self._splits and (names := sorted(given & SPLIT_OPTIONS)):
+            raise InputError(
+                f"This source is already split into train and test. Leave out {flag(names[0])} to "
+                "keep that split, or add --resplit to pool the two and start again."
+            )
+        if options.resplit and not source.split:
+            raise InputError("--resplit does nothing here: this source has no test set to pool.")
+        if "seed" in given and source.seed is None and not self._partitions:
+            raise InputError(
+                "--seed is for partitions and generated data, and does nothing here. "
+                "LEAF's steps take --smplseed and --spltseed."
+            )
+        if not source.has_users and (options.s == "niid" or "iu" in given):
+            raise InputError(
+                "This source has no users for -s niid or --iu to choose from. Use -s iid --sf F "
+                "for a part of it, and --dirichlet or --classes-per-user for skew."
+            )
+        if self._deals and options.mix is not None:
+            raise InputError("--mix needs the source's own users, and here new ones are dealt.")
+        if "spltseed" in given and source.coding.overlap and options.t == "sample":
+            warn("--spltseed has no effect: running text is split in order, as in LEAF.")
+
+    def _tidy(self, shard: Shard) -> Shard:
+        highest = (int(y.max()) for _, *splits in shard for _, y in splits if len(y))
+        self.classes = max(self.classes, max(highest, default=-1) + 1)
+        if self._options.drop_duplicates:
+            shard = [_without_duplicates(user, self._source.coding) for user in shard]
+        if self._options.resplit:
+            shard = [User.unsplit(name, join(splits)) for name, *splits in shard]
+        return shard
+
+    def _split_by_sample(self, users: Iterable[User]) -> Iterator[User]:
+        options, left_out = self._options, 0
+        rng, overlap = Random(options.spltseed), self._source.coding.overlap
+        for user in users:
+            if halves := leaf_steps.split_by_sample(user, options.tf, overlap, rng):
+                yield halves
+            else:
+                left_out += 1
+        if left_out:
+            warn(f"{left_out} users are too small to split into train and test, and are left out.")
+
+    def _regroup(self, users: Iterable[User], holds_out: bool) -> Iterator[User]:
+        """The steps that need everyone. They move row numbers, while the samples wait on disk."""
+        spools = Spool(self._scratch), Spool(self._scratch)
+        names, sizes = [], []
+        for name, *splits in users:
+            names.append(name)
+            sizes.append([len(spool.add(part)) for spool, part in zip(spools, splits, strict=True)])
+        if not np.sum(sizes):
+            return
+        owners = [np.repeat(np.arange(len(names)), counts) for counts in np.transpose(sizes)]
+        if self._partitions:
+            names, owners = self._partition(names, owners, [spool.labels for spool in spools])
+        rows = (partition.rows_by_owner(split, len(names)) for split in owners)
+        everyone = list(zip(names, *rows, strict=True))
+        if self._deals:
+            least = max(1, self._options.k)
+            everyone = [user for user in everyone if len(user[1]) + len(user[2]) >= least]
+            if left_out := len(names) - len(everyone):
+                warn(f"{left_out} users were dealt fewer than {least} samples, and are left out.")
+        trains = [True] * len(everyone)
+        if holds_out:
+            rng = Random(self._options.spltseed)
+            trains = leaf_steps.training_users(len(everyone), self._options.tf, rng)
+        for (name, train_rows, test_rows), in_train in zip(everyone, trains, strict=True):
+            train, test = spools[0].read(train_rows), spools[1].read(test_rows)
+            yield User(name, train, test) if in_train else User(name, nothing(train), train)
+
+    def _partition(
+        self, names: list[str], owners: list[Array], labels: list[Array]
+    ) -> tuple[list[str], list[Array]]:
+        """Train and test are dealt apart, so every partition is scored on the same samples."""
+        options, rng = self._options, np.random.RandomState(self._seed)
+        if options.mix is not None:
+            return names, [partition.mix(split, options.mix, rng) for split in owners]
+        total = sum(map(len, labels))
+        default = min(DEFAULT_USERS, max(2, total // SAMPLES_PER_DEFAULT_USER))
+        count = options.users or (len(names) if self._source.has_users else default)
+        if count > total:
+            raise InputError(f"{total} samples are too few for {count} users. Lower --users.")
+        names = [str(number).zfill(len(str(count - 1))) for number in range(count)]
+        return names, partition.deal(labels, count, options, rng)
+
+
+def _without_duplicates(user: User, coding: Coding) -> User:
+    """Keep the first of a user's equal samples, and the one in train before the one in test."""
+    seen, splits = set(), []
+    for samples in (user.train, user.test):
+        kept = []
+        for row, label in enumerate(samples.y):
+            sample = (coding.load(samples.x[row : row + 1]).tobytes(), label)
+            if sample not in seen:
+                seen.add(sample)
+                kept.append(row)
+        splits.append(take(samples, np.array(kept, int)))
+    return User(user.name, *splits)

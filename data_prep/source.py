@@ -1,0 +1,86 @@
+"""What every source gives to the rest of the conversion."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.dataset import Samples
+from common.schema import Kind, Schema
+
+Array = NDArray[Any]
+USERS_PER_SHARD = 100
+"""As in LEAF's FEMNIST, for the large sources that do not come in shards."""
+
+
+def take(samples: Samples, rows: Any) -> Samples:
+    return Samples(samples.x[rows], samples.y[rows])
+
+
+def nothing(like: Samples) -> Samples:
+    return take(like, np.empty(0, int))
+
+
+def join(parts: Iterable[Samples]) -> Samples:
+    xs, ys = zip(*parts, strict=True)
+    return Samples(np.concatenate(xs), np.concatenate(ys))
+
+
+class User(NamedTuple):
+    name: str
+    train: Samples
+    test: Samples
+
+    @classmethod
+    def unsplit(cls, name: str, samples: Samples) -> Self:
+        """Until the split, all of a user's samples count as training data."""
+        return cls(name, samples, nothing(samples))
+
+    @property
+    def size(self) -> int:
+        return len(self.train.y) + len(self.test.y)
+
+
+Shard = list[User]
+
+
+class Coding(ABC):
+    """How one kind of sample is held during a conversion, and how it is stored."""
+
+    kind: Kind
+    takes: frozenset[str] = frozenset()
+    """The source options that it uses."""
+    overlap = 0
+    """How many of the following samples share content with a sample."""
+
+    @abstractmethod
+    def schema(self, classes: int) -> Schema:
+        """Asked for last, with one more than the highest label in the source."""
+
+    def load(self, x: Array) -> Array:
+        """The samples themselves, where `x` only stands for them."""
+        return x
+
+    def finish(self, users: Iterable[User]) -> Iterator[User]:
+        """The chosen users as they are to be stored."""
+        for name, *splits in users:
+            yield User(name, *(Samples(self.load(x), y) for x, y in splits))
+
+
+@dataclass
+class Source:
+    format: str
+    coding: Coding
+    shards: Iterable[Shard]
+    shard_count: int = 1
+    split: bool = False
+    """It comes with a test set."""
+    has_users: bool = True
+    """If not, it gives one user who holds everything."""
+    takes: frozenset[str] = frozenset()
+    """The options that it uses, beyond its coding's."""
+    seed: int | None = None
+    """What it was generated from."""

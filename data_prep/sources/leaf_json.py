@@ -1,0 +1,165 @@
+"""LEAF's JSON shards, whether unsplit or in train/ and test/."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import simdjson
+
+from common.console import warn
+from common.dataset import Samples
+from common.errors import InputError
+from data_prep import limits
+from data_prep.files import blame, open_bytes
+from data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, class_numbers, numeric_coding
+from data_prep.options import PrepareOptions
+from data_prep.source import Array, Coding, Shard, Source, User, nothing
+from data_prep.sources.json_stream import JsonStream, plain
+from data_prep.spool import Spool
+
+Decode = Callable[[Any, Any], Samples]
+"""From one user's x and y."""
+T = TypeVar("T")
+
+
+def open_leaf(
+    train: list[Path], test: list[Path], options: PrepareOptions, scratch: Path
+) -> Source:
+    """With no `test` files, `train` is the unsplit data."""
+    for path in train + test:
+        with blame(path):
+            limits.check_size(path, path.stat().st_size, limits.SHARD_BYTES, "Cut it into shards.")
+    name, coding, decode = _recognise(train + test, options)
+    if not test:
+        shards = ([User.unsplit(*user) for user in s.items()] for s in _read_all(train, decode))
+        return Source(name, coding, shards, len(train))
+    return Source(name, coding, _joined(train, test, decode, scratch), len(train) + 1, split=True)
+
+
+def _joined(train: list[Path], test: list[Path], decode: Decode, scratch: Path) -> Iterator[Shard]:
+    """A user's test samples can be in any test shard, so those are read first and parked."""
+    spool = Spool(scratch)
+    parked = {name: spool.add(s) for shard in _read_all(test, decode) for name, s in shard.items()}
+    for shard in _read_all(train, decode):
+        yield [
+            User(
+                name, samples, spool.read(parked.pop(name)) if name in parked else nothing(samples)
+            )
+            for name, samples in shard.items()
+        ]
+    held_out = ((name, spool.read(rows)) for name, rows in parked.items())
+    yield [User(name, nothing(samples), samples) for name, samples in held_out]
+
+
+def _read_all(paths: list[Path], decode: Decode) -> Iterator[dict[str, Samples]]:
+    home: dict[str, Path] = {}
+    miscounted = []
+    for path in paths:
+        header: dict[str, Any] = {}
+        shard = {}
+        for name, samples in _records(path, header, decode):
+            if name in home:
+                raise InputError(
+                    f"User {name!r} is in {home[name]} and again in {path}. Remove one of the two."
+                )
+            home[name], shard[name] = path, samples
+        with blame(path):
+            shard = _in_listed_order(shard, header.get("users", list(shard)))
+        counts = [len(samples.y) for samples in shard.values()]
+        if header.get("num_samples", counts) != counts:
+            miscounted.append(path)
+        yield shard
+    if miscounted:
+        others = f" and {len(miscounted) - 1} more files" if miscounted[1:] else ""
+        warn(f"num_samples is wrong in {miscounted[0]}{others}. The labels were counted instead.")
+
+
+def _in_listed_order(shard: dict[str, Samples], listed: Any) -> dict[str, Samples]:
+    if not isinstance(listed, list):
+        raise ValueError("`users` is not a list")
+    names = Counter(map(str, listed))
+    for name, count in names.items():
+        if count > 1:
+            raise ValueError(f"user {name!r} is in `users` {count} times")
+        if name not in shard:
+            raise ValueError(f"user {name!r} is in `users` but not in `user_data`")
+    for name in shard:
+        if name not in names:
+            raise ValueError(f"user {name!r} is in `user_data` but not in `users`")
+    return {name: shard[name] for name in names}
+
+
+def _records(
+    path: Path, header: dict[str, Any], use: Callable[[Any, Any], T]
+) -> Iterator[tuple[str, T]]:
+    """Each user's name and `use(x, y)`. The file's other members go into `header`."""
+    with blame(path), open_bytes(path) as file:
+        stream = JsonStream(file)
+        for key in stream.keys():  # noqa: SIM118
+            if key != "user_data":
+                header[key] = plain(stream.value())
+                continue
+            header[key] = None
+            for name in stream.keys():  # noqa: SIM118
+                with blame(f"{path}, user {name!r}"):
+                    if not name.encode():
+                        raise ValueError("a user's id cannot be empty")
+                    result = use(*_x_and_y(stream.value()))
+                yield name, result
+        stream.finish()
+        if "user_data" not in header:
+            raise ValueError("it has no `user_data`, so it is not LEAF's JSON")
+
+
+def _x_and_y(record: Any) -> tuple[Any, Any]:
+    if isinstance(record, dict | simdjson.Object):
+        x, y = record.get("x"), record.get("y")
+        if isinstance(x, list | simdjson.Array) and isinstance(y, list | simdjson.Array):
+            check_lengths(x, y)  # type: ignore[arg-type]
+            return x, plain(y)
+    raise ValueError("a user's data must be an object with the lists `x` and `y`")
+
+
+def _numbers(x: Any) -> Array:
+    if isinstance(x, simdjson.Array) and len(x):
+        # Copied in one call, with no Python float ever made. That flattens, so check the rows.
+        widths = {len(row) if isinstance(row, simdjson.Array) else 0 for row in x}
+        try:
+            values = np.frombuffer(x.as_buffer(of_type="d"))
+        except TypeError:
+            pass
+        else:
+            if widths == {len(values) / len(x)}:
+                return values.reshape(len(x), -1)
+    rows = plain(x)
+    widths = [len(row) if isinstance(row, list) else 1 for row in rows]
+    for index, width in enumerate(widths):
+        if width != widths[0]:
+            raise ValueError(f"x is ragged: sample {index} has {width} values, not {widths[0]}")
+    try:
+        return np.array(rows, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError("x is ragged, or holds something that is not a number") from None
+
+
+def _recognise(paths: list[Path], options: PrepareOptions) -> tuple[str, Coding, Decode]:
+    """Tell the dataset by its first user with any samples."""
+    for path in paths:
+        for _, found in _records(path, {}, lambda x, y: _coding(x, options) if y else None):
+            if found:
+                return found
+    raise InputError(f"{paths[0].parent}: no user in its JSON has any samples.")
+
+
+def _coding(x: Any, options: PrepareOptions) -> tuple[str, Coding, Decode]:
+    values = _numbers(x)
+    femnist = (
+        values.shape[1:] == (784,) and not options.shape and 0 <= values.min() <= values.max() <= 1
+    )
+    coding = Pixels(values, (28, 28), options) if femnist else numeric_coding(values, options)
+    if isinstance(coding, Pixels) and coding.light and coding.shape == (28, 28):
+        coding.class_names = FEMNIST_CLASSES
+    name = f"LEAF JSON of {coding.kind}s"
+    return name, coding, lambda x, y: Samples(coding.encode(_numbers(x)), class_numbers(y))

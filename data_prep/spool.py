@@ -1,0 +1,43 @@
+"""Samples parked on disk, for the steps that need all of them at hand."""
+
+import tempfile
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from common.dataset import Samples
+from data_prep.source import Array
+
+
+class Spool:
+    """Rows are numbered as they come. Only their labels stay in memory."""
+
+    def __init__(self, folder: Path) -> None:
+        # It has no name, so it goes however the process ends.
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._labels = bytearray()
+        self._empty: Array = np.empty(0)
+
+    @property
+    def labels(self) -> Array:
+        return np.frombuffer(self._labels, np.int32)
+
+    def add(self, samples: Samples) -> Array:
+        """Give the new rows' numbers."""
+        start = len(self.labels)
+        self._empty = samples.x[:0].copy()
+        data = memoryview(samples.x.tobytes())
+        while data:
+            data = data[self._file.write(data) :]
+        self._labels += samples.y.astype(np.int32).tobytes()
+        return np.arange(start, len(self.labels))
+
+    def read(self, rows: Array) -> Samples:
+        if not len(rows):
+            return Samples(self._empty, np.empty(0, np.int32))
+        # Mapped anew each time, so that the pages read do not add up in this process.
+        shape = (len(self.labels), *self._empty.shape[1:])
+        x = np.memmap(self._file, self._empty.dtype, "r", shape=shape)
+        return Samples(np.asarray(x[rows]), self.labels[rows])

@@ -1,0 +1,125 @@
+"""The commands that make and describe datasets."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from common.console import out
+
+_LEAF, _PARTITION, _SOURCE = "LEAF's flags", "Partitions", "For some sources"
+
+
+def _option(name: str, metavar: str | None, panel: str, text: str, **settings: Any) -> Any:
+    return typer.Option(
+        name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **settings
+    )
+
+
+def _two_dashes(parameter: typer.CallbackParam, value: str | None) -> str | None:
+    """`-sf 0.1` parses as `-s f`, and is a common slip."""
+    if value and (typed := f"{parameter.name}{value}") in ("sf", "tf", "smplseed", "spltseed"):
+        raise typer.BadParameter(f"-{typed} needs two dashes: --{typed}.")
+    return value
+
+
+# fmt: off
+def prepare(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="A file or a folder, or one of: femnist, "
+        "tff-femnist, synthetic, synthetic-iid, leaf-synthetic.")],
+    output: Annotated[Path, typer.Option("-o", "--out", metavar="DATA",
+        help="The folder to make.")],
+    s: Annotated[str | None, _option("-s", "iid|niid", _LEAF,
+        "Sample whole users (niid), or samples for new users (iid).", callback=_two_dashes)] = None,
+    sf: Annotated[float | None, _option("--sf", "F", _LEAF,
+        "The fraction of samples to take. Default 0.1.")] = None,
+    iu: Annotated[float | None, _option("--iu", "F", _LEAF,
+        "With -s iid, new users as a fraction of the old. Default 0.01.")] = None,
+    k: Annotated[int | None, _option("-k", "N", _LEAF,
+        "Keep users with at least N samples.")] = None,
+    t: Annotated[str | None, _option("-t", "sample|user", _LEAF,
+        "Split each user's samples (default), or hold users out.", callback=_two_dashes)] = None,
+    tf: Annotated[float | None, _option("--tf", "F", _LEAF,
+        "The fraction for training. Default 0.9.")] = None,
+    smplseed: Annotated[int | None, _option("--smplseed", "N", _LEAF,
+        "The seed of sampling. Default 1549786595.")] = None,
+    spltseed: Annotated[int | None, _option("--spltseed", "N", _LEAF,
+        "The seed of the split. Default 1549786796.")] = None,
+    mix: Annotated[float | None, _option("--mix", "F", _PARTITION,
+        "From 0 (natural) to 1 (IID). Every user keeps its size.")] = None,
+    dirichlet: Annotated[float | None, _option("--dirichlet", "ALPHA", _PARTITION,
+        "Deal each class by Dirichlet shares. Smaller is more skewed.")] = None,
+    classes_per_user: Annotated[int | None, _option("--classes-per-user", "K", _PARTITION,
+        "Deal K classes to each user.")] = None,
+    power_law: Annotated[float | None, _option("--power-law", "EXPONENT", _PARTITION,
+        "Deal the i-th user a share that falls as i^-EXPONENT.")] = None,
+    users: Annotated[int | None, _option("--users", "N", _PARTITION,
+        "How many users to deal to, or to generate.")] = None,
+    seed: Annotated[int | None, _option("--seed", "N", _PARTITION,
+        "The seed of partitions and generated data.")] = None,
+    resplit: Annotated[bool, _option("--resplit", None, _SOURCE,
+        "Pool a source's train and test, so that LEAF's flags apply.")] = False,
+    drop_duplicates: Annotated[bool, _option("--drop-duplicates", None, _SOURCE,
+        "Drop a user's repeated samples, such as LEAF's FEMNIST twins.")] = False,
+    shape: Annotated[str | None, _option("--shape", "HxW|HxWx3|N", _SOURCE,
+        "Resize image files to this, or read rows of numbers as this.")] = None,
+    pixels: Annotated[str | None, _option("--pixels", "uint8|float32", _SOURCE,
+        "Default uint8, wherever that loses nothing. TFF uses float32.")] = None,
+    images: Annotated[str | None, _option("--images", "PATH", _SOURCE,
+        "CelebA: the folder or zip of images.")] = None,
+    attribute: Annotated[str | None, _option("--attribute", "NAME", _SOURCE,
+        "CelebA: what to predict. Default Smiling.")] = None,
+    label_column: Annotated[str | None, _option("--label-column", "NAME", _SOURCE,
+        "CSV: the column to predict. Default label.")] = None,
+    user_column: Annotated[str | None, _option("--user-column", "NAME", _SOURCE,
+        "CSV: the column of user ids. Default user, if there is one.")] = None,
+    skip_columns: Annotated[list[str] | None, _option("--skip-columns", "NAME", _SOURCE,
+        "CSV: a column that is not a feature. Repeat it for more.")] = None,
+    decimal: Annotated[str | None, _option("--decimal", ".|,", _SOURCE,
+        "CSV: the decimal mark, where the file leaves it open.")] = None,
+    alpha: Annotated[float | None, _option("--alpha", "F", _SOURCE,
+        "synthetic: the spread of users' model means. Default 1.")] = None,
+    beta: Annotated[float | None, _option("--beta", "F", _SOURCE,
+        "synthetic: the spread of users' feature means. Default 1.")] = None,
+    features: Annotated[int | None, _option("--features", "N", _SOURCE,
+        "Generated data: values in a sample. Default 60.")] = None,
+    classes: Annotated[int | None, _option("--classes", "N", _SOURCE,
+        "Generated data: classes. Default 10, and 5 for LEAF's.")] = None,
+    mirror: Annotated[str | None, _option("--mirror", "URL", _SOURCE,
+        "Downloads: another address that serves the same files.")] = None,
+) -> None:
+    # fmt: on
+    """Convert LEAF's datasets, or your own data, to a dataset that `fedpace run` trains on."""
+    from data_prep.options import PrepareOptions
+    from data_prep.prepare import prepare as convert
+
+    flags = {name: context.params[name] for name in PrepareOptions.model_fields}
+    options = PrepareOptions.model_validate(flags | {"skip_columns": skip_columns or None})
+    totals = convert(source, output, options)
+    out.print(
+        f"Wrote {output}: {totals.users:,} users, {totals.train_samples:,} train and "
+        f"{totals.test_samples:,} test samples."
+    )
+
+
+def inspect(
+    data: Annotated[Path, typer.Argument(help="A dataset's folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON for programs.")] = False,
+    picture: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Draw sizes, label mixes and samples: .png, .svg, .pdf."),
+    ] = None,
+) -> None:
+    """Describe a dataset: users, sizes, classes, label skew and duplicates."""
+    from common.dataset import Dataset
+    from data_prep.summary import Summary
+
+    dataset = Dataset.open(data)
+    summary = Summary(dataset)
+    if picture:
+        from data_prep.picture import draw
+
+        draw(dataset, summary, picture)
+    out.print(json.dumps(summary.facts(), indent=2) if as_json else summary.text())
