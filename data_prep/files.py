@@ -1,7 +1,8 @@
-"""Finding and opening input files, and saying which one was at fault."""
+"""Finding and opening input files, showing progress, and saying which file was at fault."""
 
 import csv
 import gzip
+import io
 import tarfile
 import zipfile
 import zlib
@@ -10,6 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path, PurePath
 from typing import IO, cast
 
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TimeElapsedColumn
+
+from common.console import err
 from common.errors import InputError
 
 _UNREADABLE = (ValueError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError, csv.Error)
@@ -32,6 +36,15 @@ def suffix(path: PurePath) -> str:
 
 def open_bytes(path: Path) -> IO[bytes]:
     return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+
+
+def open_text(path: Path) -> IO[str]:
+    return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig", newline="")
+
+
+def progress_bar(amount: ProgressColumn | None = None) -> Progress:
+    columns = "{task.description}", BarColumn(), amount or MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=err, transient=True, disable=not err.is_terminal)
 
 
 @contextmanager

@@ -34,20 +34,24 @@ def class_numbers(labels: Any) -> NDArray[np.int32]:
     return y.astype(np.int32)
 
 
-def number_classes(labels: Array) -> tuple[NDArray[np.int32], tuple[str, ...]]:
+def number_classes(
+    labels: Array, keep_numbers: bool = True
+) -> tuple[NDArray[np.int32], tuple[str, ...]]:
     """Class numbers stay as they are. Words, or labels such as -1 and 1, are numbered in order."""
     try:
         values = labels.astype(np.float64)
     except ValueError:
         values = labels.astype(str)
     else:
-        if not ((values < 0).any() and (values == np.rint(values)).all()):
+        whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all()
+        if keep_numbers and not (whole and (values < 0).any()):
             return class_numbers(values), ()
-        values = values.astype(np.int64)
+        distinct = len(np.unique(values)) == len(np.unique(labels))
+        values = values.astype(np.int64) if whole and distinct else labels.astype(str)
     names, numbers = np.unique(values, return_inverse=True)
     if len(names) > limits.CLASSES:
         raise ValueError(f"there are {len(names)} different labels; the limit is {limits.CLASSES}")
-    return class_numbers(numbers), tuple(map(str, names))
+    return class_numbers(numbers.reshape(labels.shape)), tuple(map(str, names))
 
 
 def check_lengths(x: Sequence[Any] | Array, y: Sequence[Any] | Array) -> None:

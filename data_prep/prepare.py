@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+from rich.progress import Progress, TaskID
 
-from common.console import err, warn
+from common.console import warn
 from common.errors import InputError
 from common.schema import Schema
+from data_prep.files import progress_bar
 from data_prep.numeric import NeedsFloatPixels
 from data_prep.options import PrepareOptions, flag
 from data_prep.pipeline import Pipeline
@@ -39,8 +40,7 @@ def _convert(
         origin = {"source": Path(name).resolve().name, "format": source.format, "options": settings}
         return source.coding.schema(max(1, pipeline.classes)), origin
 
-    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+    with progress_bar() as progress:
         shards = progress.track(source.shards, source.shard_count, description="Shards read")
         written = progress.add_task("Users written", total=None)
         users = _counted(pipeline.users(shards), progress, written)

@@ -27,7 +27,8 @@ class Spool:
     def add(self, samples: Samples) -> Array:
         """Give the new rows' numbers."""
         start = len(self.labels)
-        self._empty = samples.x[:0].copy()
+        if len(samples.y) or not start:
+            self._empty = samples.x[:0].copy()
         data = memoryview(samples.x.tobytes())
         while data:
             data = data[self._file.write(data) :]

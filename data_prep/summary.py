@@ -80,7 +80,7 @@ class Summary:
         facts = self.facts()
         lines = [
             "data        {schema}, {present} present",
-            "users       {users:,} ({train_users:,} with train data, {test_users:,} with test data)",
+            "users       {users:,} ({train_users:,} in train, {test_users:,} in test)",
             "samples     {train_samples:,} train, {test_samples:,} test",
             "per user    min {min:,}, median {median:,g}, mean {mean:,.1f}, max {max:,}",
             "label skew  {label_skew:.3f} (0 when all users have the same label mix)",
@@ -89,9 +89,7 @@ class Summary:
             "model       {model}",
         ]
         if facts["test_samples"]:
-            lines.append(
-                "baseline    {commonest_class_accuracy:.1%} by guessing the commonest class"
-            )
+            lines.append("baseline    {commonest_class_accuracy:.1%} for the commonest class")
         if facts["origin"]:
             lines.append("made from   {recipe}")
         return "\n".join(lines).format(

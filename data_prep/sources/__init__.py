@@ -1,17 +1,131 @@
 """Telling what a source is, and opening it."""
 
+from collections.abc import Callable
 from pathlib import Path
 
-from data_prep.files import entries
-from data_prep.options import PrepareOptions
+from common import tff_layout
+from common.errors import InputError
+from data_prep.files import blame, entries, suffix
+from data_prep.options import SPLIT_OPTIONS, PrepareOptions
 from data_prep.source import Source
+from data_prep.sources import arrays, celeba, synthetic, tff
+from data_prep.sources.image_files import ImageStore
+from data_prep.sources.image_folder import open_image_folder
+from data_prep.sources.leaf_json import open_leaf
+from data_prep.sources.nist import open_nist
+from data_prep.sources.table import open_table
+
+_GENERATED: dict[str, Callable[[PrepareOptions], Source]] = {
+    "synthetic": synthetic.fedprox,
+    "synthetic-iid": lambda options: synthetic.fedprox(options, iid=True),
+    "leaf-synthetic": synthetic.leaf,
+}
+_DOWNLOADED = ("femnist", "tff-femnist")
+_TABLES = (".csv", ".tsv", ".txt")
+_KNOWN = "LEAF JSON, TFF's HDF5, NIST's zips, CelebA, idx files, .npz, CSV or folders of images"
 
 
 def open_source(name: str | Path, options: PrepareOptions, scratch: Path) -> Source:
-    from data_prep.sources.leaf_json import open_leaf
-
+    """A folder with something in it wins over a source of the same name."""
     path = Path(name)
-    if (path / "train").is_dir():
-        return open_leaf(entries(path / "train"), entries(path / "test"), options, scratch)
-    path = path / "all_data" if (path / "all_data").is_dir() else path
-    return open_leaf(entries(path) if path.is_dir() else [path], [], options, scratch)
+    with blame(path):
+        if path.is_file():
+            return _open_file(path, options, scratch)
+        if path.is_dir() and entries(path):
+            return _open_folder(path, options, scratch)
+        if str(name) in _GENERATED:
+            return _GENERATED[str(name)](options)
+        if str(name) in _DOWNLOADED:
+            return _download(str(name), options, scratch)
+        if path.exists():
+            raise InputError(f"{path} is empty, or is not a file or a folder.")
+    names = ", ".join([*_DOWNLOADED, *_GENERATED])
+    raise InputError(f"{path} does not exist. Give a file, a folder, or one of: {names}.")
+
+
+def _download(name: str, options: PrepareOptions, scratch: Path) -> Source:
+    from data_prep.sources import download
+
+    if name == "femnist":
+        zips = (
+            download.download(z, options.mirror) for z in (download.BY_CLASS, download.BY_WRITE)
+        )
+        source = open_nist(next(zips), next(zips), options)
+    else:
+        archive = download.download(download.TFF_EMNIST, options.mirror)
+        source = tff.open_archive(archive, options, scratch)
+    source.takes |= {"mirror"}
+    return source
+
+
+def _open_file(path: Path, options: PrepareOptions, scratch: Path) -> Source:
+    kind = suffix(path)
+    if kind == ".json":
+        return open_leaf([path], [], options, scratch)
+    if kind in tff_layout.SUFFIXES:
+        return tff.open_hdf5(path, options)
+    if kind == ".npz":
+        return arrays.open_npz(path, options)
+    if path.name.endswith(".tar.bz2"):
+        return tff.open_archive(path, options, scratch)
+    part_of_a_set = path.stem.lower() in (
+        "by_class",
+        "by_write",
+        celeba.IDENTITIES,
+        celeba.ATTRIBUTES,
+    )
+    if part_of_a_set or arrays.IDX_NAME.fullmatch(path.name.lower()):
+        raise InputError(f"{path} is one file of several. Give the folder that holds them all.")
+    if kind in _TABLES:
+        return open_table(path, options)
+    if kind == ".zip" and (store := ImageStore(path)).names:
+        return open_image_folder(store, options)
+    raise InputError(f"{path} is not a source that fedpace reads: {_KNOWN}.")
+
+
+def _open_folder(folder: Path, options: PrepareOptions, scratch: Path) -> Source:
+    if source := _open_leaf_folder(folder, options, scratch):
+        return source
+    inside = entries(folder)
+    if identities := celeba.find(folder, celeba.IDENTITIES):
+        return celeba.open_celeba(folder, identities, options)
+    nist = [[p for p in inside if p.name in (n, f"{n}.zip")] for n in ("by_class", "by_write")]
+    if any(nist):
+        if not all(nist):
+            raise InputError(f"{folder} needs both of NIST's by_class.zip and by_write.zip.")
+        return open_nist(nist[0][-1], nist[1][-1], options)
+    if _files(folder, *tff_layout.SUFFIXES):
+        return tff.open_hdf5(folder, options)
+    if idx := [p for p in inside if p.is_file() and arrays.IDX_NAME.fullmatch(p.name.lower())]:
+        return arrays.open_idx(idx, options)
+    if (store := ImageStore(folder)).names:
+        return open_image_folder(store, options)
+    files = _files(folder, ".npz", ".csv", ".tsv", ".bz2")
+    if len(files) == 1:
+        with blame(files[0]):
+            return _open_file(files[0], options, scratch)
+    if files:
+        raise InputError(f"{folder} holds several files of data. Give one, such as {files[0]}.")
+    raise InputError(f"{folder} holds nothing that fedpace reads: {_KNOWN}.")
+
+
+def _open_leaf_folder(folder: Path, options: PrepareOptions, scratch: Path) -> Source | None:
+    """LEAF keeps every stage side by side under data/. Its flags ask for the unsplit one."""
+    for root in (folder, folder / "data"):
+        train, test, unsplit = (_files(root / n, ".json") for n in ("train", "test", "all_data"))
+        if unsplit and (not train or (options.given & SPLIT_OPTIONS and not options.resplit)):
+            return open_leaf(unsplit, [], options, scratch)
+        if train and test:
+            return open_leaf(train, test, options, scratch)
+        if train or test:
+            lacking, found = ("test", "train") if train else ("train", "test")
+            raise InputError(
+                f"{root / lacking} has no JSON. To split {root / found} anew, give that folder."
+            )
+    loose = _files(folder, ".json")
+    return open_leaf(loose, [], options, scratch) if loose else None
+
+
+def _files(folder: Path, *suffixes: str) -> list[Path]:
+    inside = entries(folder) if folder.is_dir() else []
+    return [path for path in inside if suffix(path) in suffixes and not path.is_dir()]

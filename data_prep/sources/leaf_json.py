@@ -16,7 +16,10 @@ from data_prep.files import blame, open_bytes
 from data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, class_numbers, numeric_coding
 from data_prep.options import PrepareOptions
 from data_prep.source import Array, Coding, Shard, Source, User, nothing
+from data_prep.sources.celeba import Faces
+from data_prep.sources.image_files import SUFFIXES as IMAGE_SUFFIXES
 from data_prep.sources.json_stream import JsonStream, plain
+from data_prep.sources.text import Characters, Words
 from data_prep.spool import Spool
 
 Decode = Callable[[Any, Any], Samples]
@@ -117,7 +120,7 @@ def _x_and_y(record: Any) -> tuple[Any, Any]:
     if isinstance(record, dict | simdjson.Object):
         x, y = record.get("x"), record.get("y")
         if isinstance(x, list | simdjson.Array) and isinstance(y, list | simdjson.Array):
-            check_lengths(x, y)  # type: ignore[arg-type]
+            check_lengths(x, y)
             return x, plain(y)
     raise ValueError("a user's data must be an object with the lists `x` and `y`")
 
@@ -125,13 +128,13 @@ def _x_and_y(record: Any) -> tuple[Any, Any]:
 def _numbers(x: Any) -> Array:
     if isinstance(x, simdjson.Array) and len(x):
         # Copied in one call, with no Python float ever made. That flattens, so check the rows.
-        widths = {len(row) if isinstance(row, simdjson.Array) else 0 for row in x}
+        lengths = {len(row) if isinstance(row, simdjson.Array) else 0 for row in x}
         try:
             values = np.frombuffer(x.as_buffer(of_type="d"))
         except TypeError:
             pass
         else:
-            if widths == {len(values) / len(x)}:
+            if lengths == {len(values) / len(x)}:
                 return values.reshape(len(x), -1)
     rows = plain(x)
     widths = [len(row) if isinstance(row, list) else 1 for row in rows]
@@ -146,19 +149,36 @@ def _numbers(x: Any) -> Array:
 
 def _recognise(paths: list[Path], options: PrepareOptions) -> tuple[str, Coding, Decode]:
     """Tell the dataset by its first user with any samples."""
+
+    def recognise(x: Any, y: list[Any]) -> tuple[str, Coding, Decode] | None:
+        if not y:
+            return None
+        first = plain(x[0])
+        if isinstance(y[0], dict):
+            raise ValueError("its labels are objects, as in LEAF's Reddit, which is not supported")
+        if not any(isinstance(v, str) for v in (first if isinstance(first, list) else [first])):
+            return _numeric(_numbers(x), options)
+        coding: Faces | Characters | Words
+        if isinstance(first, str) and isinstance(y[0], str):
+            name, coding = "characters", Characters(len(first))
+        elif isinstance(first, str) and first.lower().endswith(IMAGE_SUFFIXES):
+            name, coding = "image names", Faces(list(paths[0].resolve().parents)[:2], options, ())
+        else:
+            name, coding = "words", Words()
+        return f"LEAF JSON of {name}", coding, lambda x, y: coding.decode(plain(x), y)
+
     for path in paths:
-        for _, found in _records(path, {}, lambda x, y: _coding(x, options) if y else None):
+        for _, found in _records(path, {}, recognise):
             if found:
                 return found
     raise InputError(f"{paths[0].parent}: no user in its JSON has any samples.")
 
 
-def _coding(x: Any, options: PrepareOptions) -> tuple[str, Coding, Decode]:
-    values = _numbers(x)
-    femnist = (
-        values.shape[1:] == (784,) and not options.shape and 0 <= values.min() <= values.max() <= 1
-    )
-    coding = Pixels(values, (28, 28), options) if femnist else numeric_coding(values, options)
+def _numeric(first: Array, options: PrepareOptions) -> tuple[str, Coding, Decode]:
+    pixels = first.shape[1:] == (784,) and 0 <= first.min() <= first.max() <= 1
+    if pixels and not options.shape:
+        options = options.model_copy(update={"shape": (28, 28)})
+    coding = numeric_coding(first, options)
     if isinstance(coding, Pixels) and coding.light and coding.shape == (28, 28):
         coding.class_names = FEMNIST_CLASSES
     name = f"LEAF JSON of {coding.kind}s"

@@ -116,10 +116,12 @@ def inspect(
     from common.dataset import Dataset
     from data_prep.summary import Summary
 
+    if picture:
+        from data_prep.picture import check_target, draw
+
+        check_target(picture)
     dataset = Dataset.open(data)
     summary = Summary(dataset)
     if picture:
-        from data_prep.picture import draw
-
         draw(dataset, summary, picture)
     out.print(json.dumps(summary.facts(), indent=2) if as_json else summary.text())

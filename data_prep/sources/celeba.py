@@ -1,0 +1,120 @@
+"""CelebA (Liu et al. 2015): each person is a user, and one attribute is the label."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from common.console import warn
+from common.dataset import Samples
+from common.errors import InputError, suggest
+from common.schema import Schema
+from data_prep.files import blame, entries, open_text
+from data_prep.numeric import class_numbers
+from data_prep.options import PrepareOptions
+from data_prep.source import Source, User
+from data_prep.sources.image_files import ImageFiles, ImageStore
+
+IDENTITIES, ATTRIBUTES, IMAGES = "identity_celeba", "list_attr_celeba", "img_align_celeba"
+FEWEST_IMAGES = 5
+"""LEAF drops smaller identities before it samples."""
+
+
+def find(folder: Path, stem: str) -> Path | None:
+    """Where LEAF, the official download or Kaggle puts a file. A folder comes before its zip."""
+    places = (folder / inner for inner in ("", "raw", "data/raw", "Anno", "Img"))
+    found = (path for place in places if place.is_dir() for path in entries(place))
+    return next((path for path in found if path.name.lower().partition(".")[0] == stem), None)
+
+
+class Faces(ImageFiles):
+    takes = ImageFiles.takes | {"images"}
+
+    def __init__(self, near: list[Path], options: PrepareOptions, names: tuple[str, ...]) -> None:
+        path = Path(options.images) if options.images else None
+        for folder in near:
+            path = path or find(folder, IMAGES)
+        if path is None:
+            raise InputError(f"No {IMAGES} folder or zip is in {near[0]}. Name it with --images.")
+        schema = Schema(
+            kind="image",
+            shape=(84, 84, 3),
+            classes=2,
+            class_names=names,
+            default_model="celeba-cnn",
+        )
+        super().__init__(ImageStore(path), schema, options)
+        self._positions: dict[str, int] = {}
+        for position, name in enumerate(self._store.names):
+            first = self._positions.setdefault(PurePosixPath(name).name, position)
+            if first != position:
+                raise InputError(f"{path} has both {self._store.names[first]!r} and {name!r}.")
+
+    def decode(self, x: list[Any], y: list[Any]) -> Samples:
+        for name in x:
+            if not isinstance(name, str) or name not in self._positions:
+                raise ValueError(f"the image {name!r} is missing from {self._store.path}")
+        return Samples(np.array([self._positions[name] for name in x], int), class_numbers(y))
+
+
+def open_celeba(folder: Path, identities: Path, options: PrepareOptions) -> Source:
+    if (attributes := find(folder, ATTRIBUTES)) is None:
+        raise InputError(f"{folder} has {identities.name} but no {ATTRIBUTES}.txt.")
+    attribute, labels = _read_attribute(attributes, options.attribute)
+    coding = Faces([folder], options, (f"not {attribute}", attribute))
+    everyone, users = _read_identities(identities), []
+    for person, images in everyone.items():
+        if len(images) < FEWEST_IMAGES:
+            continue
+        with blame(f"{identities}, user {person!r}"):
+            if unlabelled := [image for image in images if image not in labels]:
+                raise ValueError(f"the image {unlabelled[0]!r} has no line in {attributes.name}")
+            users.append(User.unsplit(person, coding.decode(images, [labels[i] for i in images])))
+    if few := len(everyone) - len(users):
+        warn(f"{few} people have fewer than {FEWEST_IMAGES} images and are left out, as in LEAF.")
+    return Source("CelebA", coding, [users], takes=frozenset({"attribute"}))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    with blame(path), open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            if fields := line.replace(",", " ").split():
+                yield number, fields
+
+
+def _read_identities(path: Path) -> dict[str, list[str]]:
+    people: dict[str, list[str]] = {}
+    seen = set()
+    for number, fields in _lines(path):
+        if len(fields) != 2:
+            raise InputError(f"{path}, line {number}: expected an image's name and a person's id.")
+        image, person = fields
+        if image in seen:
+            raise InputError(f"{path}, line {number}: {image!r} is listed for the second time.")
+        seen.add(image)
+        people.setdefault(person, []).append(image)
+    return people
+
+
+def _read_attribute(path: Path, wanted: str) -> tuple[str, dict[str, bool]]:
+    """The attribute's name as the file spells it, and each image's value."""
+    lines = _lines(path)
+    # The official file opens with a count, and Kaggle's names the column of images too.
+    header = next((fields for _, fields in lines if not fields[0].isdigit()), [])
+    names = [name for name in header if name != "image_id"]
+    if not names or {"1", "-1"} & {*names}:
+        raise InputError(f"{path} lacks the line that names the attributes.")
+    lowered = [name.lower() for name in names]
+    if wanted.lower() not in lowered:
+        raise InputError(f"{path} has no attribute {wanted!r}. {suggest(wanted, names)}")
+    column, labels = lowered.index(wanted.lower()), {}
+    for number, (image, *values) in lines:
+        if len(values) != len(names) or values[column] not in ("1", "-1"):
+            raise InputError(
+                f"{path}, line {number}: expected a file name and {len(names)} values of 1 or -1."
+            )
+        if image in labels:
+            raise InputError(f"{path}, line {number}: {image!r} is listed for the second time.")
+        labels[image] = values[column] == "1"
+    return names[column], labels

@@ -1,0 +1,75 @@
+"""Downloading a source once, into a cache."""
+
+import logging
+import os
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pooch
+from rich.progress import DownloadColumn, Progress
+
+from common.errors import InputError
+from data_prep.files import progress_bar
+
+TIMEOUT_SECONDS = 30
+"""To connect, and for each part of the answer."""
+
+
+class Remote(NamedTuple):
+    base: str
+    name: str
+    sha256: str | None = None
+
+
+_NIST = "https://s3.amazonaws.com/nist-srd/SD19"
+BY_CLASS, BY_WRITE = Remote(_NIST, "by_class.zip"), Remote(_NIST, "by_write.zip")
+TFF_EMNIST = Remote(
+    "https://storage.googleapis.com/tff-datasets-public",
+    "fed_emnist.tar.bz2",
+    "fe1ed5a502cea3a952eb105920bff8cffb32836b5173cb18a57a32c3606f3ea0",
+)
+
+
+class _Bar:
+    """A rich bar behind the interface of tqdm's, which is what pooch drives."""
+
+    total = 0
+
+    def __init__(self, progress: Progress, name: str) -> None:
+        self._progress, self._task = progress, progress.add_task(name, total=None)
+
+    def update(self, size: int) -> None:
+        self._progress.update(self._task, advance=size, total=self.total or None)
+
+    def reset(self) -> None:
+        self._progress.reset(self._task)
+
+    def close(self) -> None:
+        self._progress.stop_task(self._task)
+
+
+def download(remote: Remote, mirror: str | None) -> Path:
+    url = f"{(mirror or remote.base).rstrip('/')}/{remote.name}"
+    cache = os.environ.get("FEDPACE_CACHE") or pooch.os_cache("fedpace")
+    pooch.get_logger().setLevel(logging.WARNING)
+
+    def fetch(url: str, target: str, registry: Any) -> None:
+        with progress_bar(DownloadColumn()) as progress:
+            bar = _Bar(progress, remote.name)
+            pooch.HTTPDownloader(bar, 1 << 16, timeout=TIMEOUT_SECONDS)(url, target, registry)
+        # With no checksum, this is what keeps a proxy's error page out of the cache.
+        if remote.name.endswith(".zip") and not zipfile.is_zipfile(target):
+            raise OSError("what came is not a whole zip file")
+
+    try:
+        return Path(pooch.retrieve(url, remote.sha256, path=cache, downloader=fetch))
+    except OSError as error:
+        raise InputError(
+            f"Cannot download {url} into {cache}: {error}\n"
+            "Try again, use --mirror, or download it yourself and give its folder."
+        ) from error
+    except ValueError as error:
+        raise InputError(
+            f"{url} does not have the SHA-256 checksum {remote.sha256}, so it was discarded."
+        ) from error

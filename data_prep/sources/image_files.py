@@ -1,0 +1,125 @@
+"""Image files in a folder or a zip, decoded only once they are chosen."""
+
+import os
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from common.schema import Kind, Schema, has_light_background
+from data_prep import limits
+from data_prep.files import blame, is_litter
+from data_prep.options import PrepareOptions
+from data_prep.source import Array, Coding
+
+SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+
+
+class ImageStore:
+    """A zip is read where it is, without unpacking."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with blame(path):
+            self._zip = None if path.is_dir() else zipfile.ZipFile(path)
+            found = self._zip.namelist() if self._zip else self._walk()
+            self.names = sorted(
+                name
+                for name in found
+                if name.lower().endswith(SUFFIXES) and not any(map(is_litter, name.split("/")))
+            )
+
+    def read(self, name: str) -> bytes:
+        if self._zip:
+            entry = self._zip.getinfo(name)
+            size = entry.file_size
+            if entry.flag_bits & 1:
+                raise ValueError("the zip has a password; unpack it first")
+        else:
+            size = (self.path / name).stat().st_size
+        limits.check_size(self.path / name, size, limits.RECORD_BYTES, "Scale the image down.")
+        return self._zip.read(name) if self._zip else (self.path / name).read_bytes()
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Image.Image]:
+        with blame(self.path / name), warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            too_large = ValueError(f"it is over the limit of {limits.IMAGE_PIXELS:,} pixels")
+            try:
+                image = Image.open(BytesIO(self.read(name)), formats=_FORMATS)
+                if image.width * image.height > limits.IMAGE_PIXELS:
+                    raise too_large
+                yield image
+            except Image.DecompressionBombError:
+                raise too_large from None
+            except (UnidentifiedImageError, SyntaxError, NotImplementedError):
+                raise ValueError("it is damaged, or not an image") from None
+
+    def _walk(self) -> Iterator[str]:
+        for folder, folders, files in os.walk(self.path, onerror=_raise, followlinks=True):
+            folders[:] = [name for name in folders if not is_litter(name)]
+            inside = PurePosixPath(Path(folder).relative_to(self.path))
+            yield from (str(inside / name) for name in files)
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def squash(image: Image.Image, shape: tuple[int, ...]) -> Image.Image:
+    """Upright, on white where it is transparent, and resized with no crop."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    image = image.convert("RGB" if shape[2:] == (3,) else "L")
+    return image.resize((shape[1], shape[0]), Image.Resampling.BICUBIC)
+
+
+class ImageFiles(Coding):
+    """A sample is held as its file's position in the store."""
+
+    kind: Kind = "image"
+    takes = frozenset({"shape", "pixels"})
+
+    def __init__(
+        self,
+        store: ImageStore,
+        schema: Schema,
+        options: PrepareOptions,
+        fit: Callable[[Image.Image, tuple[int, ...]], Image.Image] = squash,
+    ) -> None:
+        shape = options.shape or schema.shape
+        self._shape = shape[:2] if shape[2:] == (1,) else shape
+        if len(shape) < 2:
+            raise ValueError("--shape for images is HEIGHTxWIDTH, or HEIGHTxWIDTHx3 for colour")
+        self._store, self._schema, self._fit = store, schema, fit
+        self._as_floats = options.pixels == "float32"
+
+    def load(self, x: Array) -> Array:
+        size = len(x) * int(np.prod(self._shape)) * (4 if self._as_floats else 1)
+        advice = "Give a smaller --shape, or more --users."
+        limits.check_size("One user's share of the images", size, limits.TABLE_BYTES, advice)
+        pixels = np.empty((len(x), *self._shape), np.uint8)
+        for row, position in enumerate(x):
+            with self._store.open(self._store.names[position]) as image:
+                pixels[row] = np.asarray(self._fit(image, self._shape))
+        return pixels / np.float32(255) if self._as_floats else pixels
+
+    def schema(self, classes: int) -> Schema:
+        light = False
+        if len(self._shape) == 2:
+            spread = np.linspace(0, len(self._store.names) - 1, 20).astype(int)
+            light = has_light_background(self.load(spread) / (1 if self._as_floats else 255))
+        classes = max(classes, self._schema.classes)
+        return self._schema.model_copy(
+            update={"shape": self._shape, "classes": classes, "light_background": light}
+        )

@@ -1,0 +1,82 @@
+"""FEMNIST from NIST Special Database 19, where one zip has the writers and the other the labels."""
+
+import hashlib
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from common.dataset import Samples
+from common.errors import InputError
+from common.schema import Schema
+from data_prep.files import blame, progress_bar
+from data_prep.numeric import FEMNIST_CLASSES
+from data_prep.options import PrepareOptions
+from data_prep.source import USERS_PER_SHARD, Shard, Source, User
+from data_prep.sources.image_files import ImageFiles, ImageStore
+
+_CLASS = re.compile(r"(?:^|/)([0-9a-fA-F]{2})/(?![^/]*mit)[^/]*hsf[^/]*/[^/]+$")
+_WRITER = re.compile(r"(?:^|/)hsf[^/]*/([^/]+)/[^/]+/[^/]+$")
+
+
+def open_nist(by_class: Path, by_write: Path, options: PrepareOptions) -> Source:
+    labels = _labels_by_digest(by_class)
+    store = ImageStore(by_write)
+    writers: dict[str, list[int]] = {}
+    for position, name in enumerate(store.names):
+        if found := _WRITER.search(name):
+            writers.setdefault(found[1], []).append(position)
+    if not writers:
+        raise InputError(f"{by_write} has no images at hsf_N/WRITER/TYPE/FILE, as NIST's has.")
+
+    def user(writer: str) -> User:
+        y = []
+        for position in writers[writer]:
+            with blame(f"{by_write}, user {writer!r}"):
+                if (digest := _digest(store, store.names[position])) not in labels:
+                    raise ValueError(f"the image {store.names[position]!r} is not in {by_class}")
+            y.append(labels[digest])
+        return User.unsplit(writer, Samples(np.array(writers[writer]), np.array(y, np.int32)))
+
+    def shards() -> Iterator[Shard]:
+        names = sorted(writers)
+        for start in range(0, len(names), USERS_PER_SHARD):
+            yield [user(writer) for writer in names[start : start + USERS_PER_SHARD]]
+
+    schema = Schema(
+        kind="image", shape=(28, 28), classes=62, class_names=FEMNIST_CLASSES, default_model="cnn"
+    )
+    coding = ImageFiles(store, schema, options, _thumbnail)
+    coding.takes = frozenset({"pixels"})
+    return Source("NIST SD19", coding, shards(), math.ceil(len(writers) / USERS_PER_SHARD))
+
+
+def _labels_by_digest(by_class: Path) -> dict[bytes, int]:
+    """The two zips name an image differently, so its bytes are all that joins them."""
+    store = ImageStore(by_class)
+    labels: dict[bytes, int] = {}
+    with blame(by_class), progress_bar() as progress:
+        for name in progress.track(store.names, description="Labels read"):
+            if (found := _CLASS.search(name)) and (
+                char := chr(int(found[1], 16))
+            ) in FEMNIST_CLASSES:
+                labels.setdefault(_digest(store, name), FEMNIST_CLASSES.index(char))
+    if not labels:
+        raise InputError(f"{by_class} has no images at CLASS/hsf_N/FILE, as NIST's has.")
+    return labels
+
+
+def _digest(store: ImageStore, name: str) -> bytes:
+    return hashlib.md5(store.read(name), usedforsecurity=False).digest()
+
+
+def _thumbnail(image: Image.Image, shape: tuple[int, ...]) -> Image.Image:
+    """LEAF calls `thumbnail`, whose pixels differ from `resize`'s."""
+    grey = image.convert("L")
+    grey.thumbnail((shape[1], shape[0]), Image.Resampling.LANCZOS)
+    if grey.size != (shape[1], shape[0]):
+        raise ValueError(f"it is {image.height}x{image.width}, and NIST's images are 128x128")
+    return grey
