@@ -1,0 +1,46 @@
+"""The clock of local training: a deadline that ends it and a throttle that slows it."""
+
+import math
+import time
+from collections.abc import Callable
+
+# Long enough to make a call's overhead small, short enough that a deadline is not overshot.
+CHUNK_SECONDS = 0.05
+# Bounds the index array of one call.
+CHUNK_STEPS = 4096
+
+
+def run_paced(
+    advance: Callable[[int], None], steps: int, deadline: float | None, step_rate: float | None
+) -> tuple[int, float]:
+    """Call `advance` with chunks of steps. Gives the steps done and the seconds taken.
+
+    No step starts after the deadline. Under a throttle, k steps take k / step_rate seconds, so
+    any machine that keeps up does exactly deadline * step_rate of them.
+    """
+    start = time.monotonic()
+    end = start + (deadline or math.inf)
+    allowed = steps
+    if step_rate and deadline:
+        allowed = min(steps, math.floor(step_rate * deadline + 1e-9))
+    done, chunk = 0, 1 if deadline else CHUNK_STEPS
+    while done < allowed and (before := time.monotonic()) < end:
+        if step_rate:
+            chunk = min(chunk, math.ceil(step_rate * CHUNK_SECONDS))
+        chunk = min(chunk, allowed - done)
+        advance(chunk)
+        done += chunk
+        now = time.monotonic()
+        if deadline:
+            affordable = min(CHUNK_SECONDS, (end - now) / 2) * chunk / (now - before)
+            chunk = max(1, min(int(affordable), CHUNK_STEPS))
+        if step_rate and done < allowed:
+            # One chunk ahead of the throttle, so that a late wake-up costs no step.
+            _sleep_until(start + done / step_rate - CHUNK_SECONDS)
+    if step_rate:
+        _sleep_until(min(end, start + steps / step_rate))
+    return done, time.monotonic() - start
+
+
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(0, moment - time.monotonic()))

@@ -1,0 +1,86 @@
+"""What the server and its nodes say to each other."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from common.models import ModelId
+from common.schema import Schema
+
+PROTOCOL = 1
+
+
+class Content(BaseModel):
+    # NaN must arrive, so that the server can say why it rejects a reply.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Greeting(Content):
+    protocol: int = PROTOCOL
+
+
+class Hello(Content):
+    name: Annotated[str, Field(pattern=r"^[^\p{C}]{1,200}$")]
+    data_schema: Schema
+    builtin_data: bool
+    users: list[str]
+    workers: PositiveInt
+    step_rate: float | None
+    is_device: bool
+    """A process of its own, whose times mean something."""
+
+
+class Assignment(Content):
+    model: ModelId
+    users: list[str]
+
+
+class UserFacts(Content):
+    train: NonNegativeInt
+    test: NonNegativeInt
+    digest: str
+
+
+class Survey(Content):
+    users: dict[str, UserFacts]
+    platform: str
+    arithmetic: str
+    """A digest of one trial step: nodes that differ here will give other low bits."""
+    repeatable: bool
+
+
+class TrainTask(Content):
+    model: ModelId
+    seed: int
+    round: int
+    user: str
+    validation: float
+    steps: NonNegativeInt
+    batch_size: PositiveInt
+    lr: float
+    mu: float
+    deadline: float | None
+
+
+class TrainResult(Content):
+    steps: int
+    loss: float
+    seconds: float
+
+
+class EvaluateTask(Content):
+    model: ModelId
+    seed: int
+    users: list[str]
+    validation: float
+
+
+class Score(Content):
+    samples: NonNegativeInt
+    correct: NonNegativeInt
+    loss_sum: float
+
+
+class Scores(Content):
+    test: dict[str, Score]
+    validation: dict[str, Score]

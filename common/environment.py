@@ -1,0 +1,60 @@
+"""Settings that Flower, Ray and TensorFlow read once, when they are imported."""
+
+import os
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+OFFLINE = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+# Each of these changes a result's low bits, so none is left to the machine's default.
+ARITHMETIC = {
+    "KERAS_BACKEND": "tensorflow",
+    "TF_ENABLE_ONEDNN_OPTS": "1",
+    "TF_NUM_INTRAOP_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "-1",
+}
+
+QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def load_tensorflow() -> None:
+    """Import TensorFlow with our settings, unless someone has already done it with theirs."""
+    if "tensorflow" in sys.modules:
+        return
+    os.environ.update(ARITHMETIC)
+    # Its C++ greets on stderr before it reads any log level.
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as null:
+            os.dup2(null.fileno(), 2)
+        import tensorflow  # noqa: F401
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
+def versions() -> dict[str, str]:
+    packages = ("fedpace", "flwr", "tensorflow", "keras", "numpy", "h5py", "grpcio")
+    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+
+
+def cpu() -> str:
+    """The processor's name and its vector instructions, which decide the low bits."""
+    if sys.platform != "linux":
+        return f"{platform.machine()} {platform.processor()}"
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    vector = [name for name in ("avx2", "avx512f") if name in facts.get("flags", "").split()]
+    return " ".join([facts.get("model name", ""), platform.machine(), *vector]).strip()

@@ -1,0 +1,3 @@
+from fedpace.cli import main
+
+main()

@@ -1,0 +1,68 @@
+"""The `fedpace` command. Heavy libraries load inside the commands that need them."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import click
+import typer
+
+from common.console import err
+from common.errors import FedpaceError, InputError
+from fedpace.cli import data, network, runs
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    runs.demo,
+    data.prepare,
+    data.inspect,
+    runs.run,
+    runs.resume,
+    runs.replay,
+    network.server,
+    network.client,
+    network.credentials,
+    network.health,
+):
+    app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def overview(
+    context: typer.Context,
+    show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Federated learning with real stragglers. `fedpace demo` shows it at work."""
+    if show_version or context.invoked_subcommand is None:
+        print(f"fedpace {version('fedpace')}" if show_version else context.get_help())
+        raise typer.Exit
+
+
+def main() -> NoReturn:
+    # `docker stop` and a closed terminal end a run as tidily as Ctrl-C, unless nohup says not to.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    try:
+        code = app(prog_name="fedpace", standalone_mode=False) or 0
+    except click.UsageError as error:
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        code = _report(InputError(error.format_message() + hint))
+    except FedpaceError as error:
+        code = _report(error)
+    except OSError as error:
+        code = _report(FedpaceError(str(error)))
+    except (click.Abort, KeyboardInterrupt):
+        code = 130
+    with suppress(OSError):
+        sys.stdout.flush()
+    # A normal exit would wait for any thread that is still inside a training step.
+    os._exit(code)
+
+
+def _report(error: FedpaceError) -> int:
+    err.print(f"error: {error}", style="red")
+    return error.exit_code

@@ -1,0 +1,113 @@
+"""The commands that make up a federation by hand."""
+
+import os
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from common import settings
+from common.console import out as console
+from common.errors import InputError
+from fedpace import summary
+from fedpace.cli.options import Arguments, CredentialsFolder, Server, StepRate, positive
+from fedpace.cli.runs import finish
+from fedpace.runtimes import address
+from fedpace.runtimes.credentials import Credentials, create
+from fedpace.runtimes.limits import NODE_LIMIT
+from server.record import RunRecord, Runtime
+from server.run_folder import RunFolder
+
+
+def server(
+    nodes: Annotated[int, typer.Option(min=1, max=NODE_LIMIT, help="How many nodes to wait for.")],
+    arguments: Arguments = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="The run folder to write.")
+    ] = None,
+    runs: Annotated[
+        Path | None,
+        typer.Option(help="Instead of -o: resume a matching run in here, or start the next run-N."),
+    ] = None,
+    listen: Annotated[str, typer.Option(help="HOST:PORT to listen on.")] = address.DEFAULT,
+    credentials: CredentialsFolder = None,
+) -> None:
+    """Train with nodes that `fedpace client` starts, here or elsewhere."""
+    config = settings.to_config(settings.from_arguments(arguments or []))
+    secrets = str(credentials.resolve()) if credentials else None
+    runtime = Runtime(on="server", nodes=nodes, listen=listen, credentials=secrets)
+    record = RunRecord(config=config, runtime=runtime)
+    if out and not runs:
+        finish(RunFolder(out, record))
+    elif runs and not out:
+        from fedpace.series import resume_or_start
+
+        summary.announce(resume_or_start(runs, record).path)
+    else:
+        raise InputError("Give either -o RUN or --runs FOLDER.")
+
+
+def client(
+    server: Server = address.DEFAULT,
+    data: Annotated[Path | None, typer.Option(help="A dataset. Default: the built-in one.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="The FILE.py:build that this node may load, if any.")
+    ] = None,
+    step_rate: StepRate = None,
+    name: Annotated[str | None, typer.Option(help="For the ledger. Default: the host's.")] = None,
+    credentials: CredentialsFolder = None,
+    wait: Annotated[float, positive("Seconds to keep trying while no server answers.")] = 3600,
+    health_file: Annotated[
+        Path | None, typer.Option(help="A file to touch every 2 s while connected.")
+    ] = None,
+    until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Serve a dataset's users to a server, until its run ends."""
+    if until_stdin_closes:
+        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
+    from client.app import create_app
+    from common.environment import load_tensorflow
+    from common.models import ModelId
+    from fedpace.nodes import make_node
+    from fedpace.runtimes.grpc_node import GrpcNode
+
+    address.split(server)
+    name = name or socket.gethostname()
+    if not name.isprintable() or len(name) > 200:
+        raise InputError("--name takes up to 200 printable characters.")
+    if model:
+        ModelId.of(model)
+    path = str(data) if data else None
+    node = make_node(name, path, model, step_rate=step_rate, is_device=True)
+    secrets = Credentials.read(credentials, with_key=False)
+    # Before joining, so that a returning node holds up the run as little as it can.
+    load_tensorflow()
+    GrpcNode(create_app(lambda _: node), server, secrets, health_file).serve(wait)
+    console.print("The server has ended the run.")
+
+
+def credentials(
+    folder: Annotated[Path, typer.Argument(help="Where to write server/ and node/.")],
+    host: Annotated[
+        list[str] | None, typer.Option(help="A name or address by which nodes reach the server.")
+    ] = None,
+) -> None:
+    """Make a TLS certificate and a token for a server and its nodes."""
+    create(folder, host or [])
+    console.print(f"Start the server with --credentials {folder / 'server'}. Keep it secret.")
+    console.print(f"Copy {folder / 'node'} to each node, for the client's --credentials.")
+
+
+def health(server: Server = address.DEFAULT, credentials: CredentialsFolder = None) -> None:
+    """Exit 0 if a server answers."""
+    from fedpace.runtimes.channel import check_health
+
+    check_health(server, Credentials.read(credentials, with_key=False))
+
+
+def _exit_when_stdin_closes() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)

@@ -1,0 +1,40 @@
+"""Arguments and options that several commands share."""
+
+import math
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def _positive(value: float | None) -> float | None:
+    if value is not None and not 0 < value < math.inf:
+        raise typer.BadParameter("it must be a number above 0.")
+    return value
+
+
+def positive(help_text: str) -> object:
+    return typer.Option(help=help_text, callback=_positive)
+
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG.toml] [KEY=VALUE]...",
+        help="A config file, then keys that override it, such as algorithm.mu=0.1.",
+        show_default=False,
+    ),
+]
+Out = Annotated[Path, typer.Option("--out", "-o", help="The folder to write.", show_default=False)]
+Run = Annotated[Path, typer.Argument(help="A run folder.", show_default=False)]
+StepRate = Annotated[float | None, positive("Training steps a second, at most, when throttled.")]
+SlowNodes = Annotated[int, typer.Option(min=0, help="How many of the nodes are throttled.")]
+Server = Annotated[str, typer.Option(help="The server's HOST:PORT.")]
+CredentialsFolder = Annotated[
+    Path | None,
+    typer.Option(
+        "--credentials",
+        envvar="FEDPACE_CREDENTIALS",
+        help="This side's folder from `fedpace credentials`: turns on TLS and the token.",
+    ),
+]

@@ -1,0 +1,35 @@
+"""HOST:PORT, as users type it."""
+
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from common.errors import InputError
+
+DEFAULT = "127.0.0.1:8080"
+
+
+def split(address: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port is not None and parts.netloc == address:
+            return parts.hostname, parts.port
+    except ValueError:
+        pass
+    raise InputError(f"{address!r} is no address. Write HOST:PORT, such as {DEFAULT}.")
+
+
+def is_loopback(address: str) -> bool:
+    host, _ = split(address)
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_listener(address: str, what: str) -> None:
+    """For peers whose own client would retry for many minutes."""
+    try:
+        socket.create_connection(split(address), timeout=10).close()
+    except OSError as error:
+        raise InputError(f"No {what} answers at {address}: {error}.") from error

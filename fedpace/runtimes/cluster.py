@@ -1,0 +1,67 @@
+"""A server and its client processes on one machine."""
+
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import IO
+
+from common.config import Config
+from common.errors import RunError
+from fedpace.runtimes.credentials import TOKEN_VARIABLE, Credentials
+from fedpace.runtimes.grpc_server import GrpcGrid, listen
+from server.record import Runtime
+
+# -P keeps the working folder, and any server.py in it, off the import path.
+CLIENT = [sys.executable, "-P", "-m", "fedpace", "client", "--until-stdin-closes"]
+
+
+@contextmanager
+def open_grid(config: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
+    # Loopback is open to every account on the machine, so even here nodes need a token.
+    token = secrets.token_hex(32)
+    with ExitStack() as stack:
+        grid = stack.enter_context(listen("127.0.0.1:0", Credentials(token)))
+        nodes: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
+        for arguments in _node_arguments(config, runtime):
+            log = stack.enter_context(tempfile.TemporaryFile())
+            process = subprocess.Popen(
+                [*CLIENT, "--server", grid.address, *arguments],
+                # The pipe closes however we end, kill -9 included.
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=os.environ | {TOKEN_VARIABLE: token},
+                # Ctrl-C then reaches the server alone, which would else record them as lost.
+                process_group=0,
+            )
+            stack.callback(process.wait, timeout=30)
+            stack.callback(process.kill)
+            nodes.append((process, log))
+        grid.watch = lambda: _check_nodes(nodes, all_joined=grid.joined >= len(nodes))
+        yield grid
+
+
+def _node_arguments(config: Config, runtime: Runtime) -> Iterator[list[str]]:
+    shared = ["--data", config.data.path] if config.data.path else []
+    shared += ["--model", config.model.name] if config.model.name else []
+    for index in range((runtime.nodes or 1) - runtime.slow_nodes):
+        yield ["--name", f"node-{index + 1}", *shared]
+    for index in range(runtime.slow_nodes):
+        yield ["--name", f"slow-{index + 1}", "--step-rate", str(runtime.step_rate), *shared]
+
+
+def _check_nodes(nodes: list[tuple[subprocess.Popen[bytes], IO[bytes]]], all_joined: bool) -> None:
+    """Nobody restarts these processes, so there is no point in waiting for a dead one."""
+    dead = [(process, log) for process, log in nodes if process.poll() is not None]
+    if len(dead) == len(nodes) or (dead and not all_joined):
+        process, log = dead[0]
+        log.seek(0)
+        last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        raise RunError(
+            f"{len(dead)} of {len(nodes)} nodes are gone. The first ended with code "
+            f"{process.returncode}, after saying {last_line!r}."
+        )

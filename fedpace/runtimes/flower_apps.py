@@ -1,0 +1,62 @@
+"""The two apps as `flwr run` loads them, set up by Flower's run config and node config."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from flwr.app import Context
+
+import client.app
+import server.app
+from client.node import Node
+from common import settings
+from common.environment import ARITHMETIC
+from fedpace.nodes import make_node
+from fedpace.runtimes.ray_environment import offline_ray
+from server.record import RunRecord, Runtime
+from server.run_folder import RunFolder
+
+# SuperNodes start a process for each message, and simulated nodes queue for an actor.
+GRACE_SECONDS = 120
+
+if Path(sys.argv[0]).name == "flwr-simulation":
+    # Flower loads the apps just before it starts Ray, whose actors inherit this environment.
+    _home = tempfile.TemporaryDirectory(prefix="fedpace-")
+    os.environ.update(ARITHMETIC | offline_ray(Path(_home.name)))
+
+
+def _settings(context: Context) -> settings.Settings:
+    """The run config's keys over those of the file that it names. Empty means not set."""
+    given = {key: value for key, value in context.run_config.items() if value != ""}
+    keys = {key: value for key, value in given.items() if key in settings.KEYS}
+    base = settings.from_file(Path(str(given["config"]))) if "config" in given else {}
+    return settings.override(base, settings.anchor_paths(keys, Path.cwd()))
+
+
+def _open_run(context: Context) -> RunFolder:
+    folder = Path(str(context.run_config["out"])).resolve()
+    if context.run_config.get("resume"):
+        return RunFolder(folder)
+    config = settings.to_config({"stragglers.grace": GRACE_SECONDS} | _settings(context))
+    runtime = Runtime(on="flower", nodes=int(context.run_config.get("num-nodes", 0)) or None)
+    return RunFolder(folder, RunRecord(config=config, runtime=runtime))
+
+
+def _node(context: Context) -> Node:
+    own = context.node_config
+    # A simulated node has no operator but the one who submits the run.
+    simulated = "flwr-clientapp" not in Path(sys.argv[0]).name
+    run = _settings(context) if simulated else {}
+    data, model = own.get("data", run.get("data.path")), own.get("model", run.get("model.name"))
+    return make_node(
+        str(own.get("name", f"node-{own.get('partition-id', context.node_id)}")),
+        str(data) if data else None,
+        str(model) if model else None,
+        step_rate=float(own.get("step-rate", 0)) or None,
+        is_device=not simulated,
+    )
+
+
+server_app = server.app.create_app(_open_run)
+client_app = client.app.create_app(_node)

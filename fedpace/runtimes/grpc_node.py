@@ -1,0 +1,114 @@
+"""A ClientApp at the far end of Flower's gRPC stream, reconnecting until the run ends."""
+
+import re
+import threading
+import time
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import grpc
+from flwr.app import Error, Message, Metadata, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
+from flwr.proto.transport_pb2_grpc import FlowerServiceStub
+
+from common.console import err, warn
+from common.errors import InputError, RunError
+from common.messages import APP_RAISED
+from fedpace.runtimes import wire
+from fedpace.runtimes.channel import open_channel
+from fedpace.runtimes.credentials import Credentials
+from fedpace.runtimes.mailbox import empty_context
+from server.courier import reason_for
+
+RETRY_SECONDS = 0.5
+HEARTBEAT_SECONDS = 2
+TLS_MISMATCH = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verif", re.I)
+
+
+class GrpcNode:
+    def __init__(
+        self, app: ClientApp, server: str, credentials: Credentials, health_file: Path | None = None
+    ) -> None:
+        self._app, self._server, self._credentials = app, server, credentials
+        self._health_file = health_file
+        self._connected = False
+
+    def serve(self, wait: float) -> None:
+        """Returns when the server is done; raises after `wait` seconds without one."""
+        give_up, announce = time.monotonic() + wait, True
+        while True:
+            try:
+                if self._join():
+                    return
+            except grpc.RpcError as error:
+                self._check_refusal(error)
+            if self._connected:
+                self._connected, give_up, announce = False, time.monotonic() + wait, True
+            if time.monotonic() > give_up:
+                raise RunError(
+                    f"No server answered at {self._server} within {wait:g} s. Check --server, and "
+                    "that both sides use --credentials or neither does."
+                )
+            if announce:
+                err.print(f"Waiting up to {wait:g} s for the server at {self._server}.")
+                announce = False
+            time.sleep(RETRY_SECONDS)
+
+    def _join(self) -> bool:
+        outbox: SimpleQueue[ClientMessage | None] = SimpleQueue()
+        token = [(wire.TOKEN_KEY, self._credentials.token)] if self._credentials.token else []
+        with open_channel(self._server, self._credentials) as channel:
+            stream: Any = FlowerServiceStub(channel).Join(iter(outbox.get, None), metadata=token)
+            try:
+                if "fedpace" in dict(stream.initial_metadata() or ()):
+                    self._connected = True
+                    err.print(f"Connected to {self._server}.")
+                    threading.Thread(target=self._beat, args=[stream], daemon=True).start()
+                for request in stream:
+                    if request.HasField("reconnect_ins"):
+                        return True
+                    outbox.put(self._answer(request))
+            finally:
+                outbox.put(None)
+        return False
+
+    def _answer(self, request: ServerMessage) -> ClientMessage:
+        answer = ClientMessage()
+        try:
+            message_type, content = wire.decode(request.fit_ins.parameters.tensors)
+            if not isinstance(content, RecordDict):
+                raise ValueError("an error is no request")
+            reply = self._app(_message(message_type, content), empty_context())
+            parts = wire.encode(reply)
+        except ValueError as error:
+            reply = _message("query", Error(APP_RAISED, f"cannot handle the message: {error}"))
+            parts = wire.encode(reply)
+        if reply.has_error():
+            warn(reason_for(reply))
+        answer.fit_res.parameters.tensors.extend(parts)
+        return answer
+
+    def _beat(self, stream: Any) -> None:
+        while self._health_file and stream.is_active():
+            self._health_file.touch()
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def _check_refusal(self, error: Any) -> None:
+        """Trying again mends none of these."""
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise InputError(
+                f"The server at {self._server} refused this node: its token is wrong or missing. "
+                "Give it the server's with --credentials."
+            )
+        if TLS_MISMATCH.search(error.details() or ""):
+            raise InputError(
+                f"TLS failed: the server at {self._server} has no certificate, another one, or "
+                "one for another host name. Give both sides the same `fedpace credentials`."
+            )
+
+
+def _message(message_type: str, body: RecordDict | Error) -> Message:
+    metadata = Metadata(1, "", 1, 2, "", "", time.time(), 10**9, message_type)
+    return Message(body, metadata=metadata)  # type: ignore[call-overload,no-any-return]

@@ -1,0 +1,158 @@
+"""A Grid over Flower's gRPC stream.
+
+The service and its messages are Flower's. The server around them is ours, because Flower's takes
+no token check, turns Ctrl-C into success and needs minutes to notice a silent node.
+"""
+
+import hmac
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from queue import SimpleQueue
+from typing import Any
+
+import grpc
+from flwr.app import Error, Message, RecordDict
+from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
+from flwr.proto.transport_pb2_grpc import add_FlowerServiceServicer_to_server
+from grpc_health.v1.health import HealthServicer
+from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+
+from common.console import warn
+from common.errors import InputError
+from common.messages import APP_RAISED, NODE_UNAVAILABLE
+from fedpace.runtimes import address, wire
+from fedpace.runtimes.credentials import Credentials
+from fedpace.runtimes.limits import CHANNEL_OPTIONS, NODE_LIMIT
+from fedpace.runtimes.mailbox import MailboxGrid
+
+GOODBYE_SECONDS = 5
+
+
+class GrpcGrid(MailboxGrid):
+    def __init__(self, token: str | None) -> None:
+        super().__init__()
+        self.address = ""
+        self.watch: Callable[[], None] = lambda: None
+        """Called whenever the server looks for nodes. It may raise to end the wait."""
+        self.joined = 0
+        self._token = token
+        self._node_ids = itertools.count(2)
+        self._lock = threading.Lock()
+        self._inboxes: dict[int, SimpleQueue[Message | None]] = {}
+        self._unanswered: dict[int, dict[str, Message]] = {}
+
+    def get_node_ids(self) -> list[int]:
+        self.watch()
+        with self._lock:
+            return list(self._inboxes)
+
+    def send(self, message: Message) -> None:
+        node = message.metadata.dst_node_id
+        with self._lock:
+            if node in self._inboxes:
+                self._unanswered[node][message.metadata.message_id] = message
+                self._inboxes[node].put(message)
+                return
+        self._deliver_loss(message)
+
+    def say_goodbye(self) -> None:
+        with self._lock:
+            for inbox in self._inboxes.values():
+                inbox.put(None)
+
+    def Join(self, requests: Iterator[ClientMessage], context: Any) -> Iterator[ServerMessage]:
+        """One node's stream. Nothing is read from it before its token is checked."""
+        offered = dict(context.invocation_metadata()).get(wire.TOKEN_KEY, "")
+        if self._token and not hmac.compare_digest(offered.encode(), self._token.encode()):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
+        inbox: SimpleQueue[Message | None] = SimpleQueue()
+        with self._lock:
+            node = next(self._node_ids)
+            self._inboxes[node], self._unanswered[node] = inbox, {}
+            self.joined += 1
+        if not context.add_callback(lambda: self._detach(node)):
+            self._detach(node)
+        context.send_initial_metadata([("fedpace", "welcome")])
+        while (message := inbox.get()) is not None:
+            request = ServerMessage()
+            try:
+                request.fit_ins.parameters.tensors.extend(wire.encode(message))
+            except ValueError as error:
+                self._answer(node, message, Error(APP_RAISED, f"cannot send the message: {error}"))
+                continue
+            yield request
+            del request
+            if (body := _receive(requests)) is None:
+                return
+            self._answer(node, message, body)
+        yield ServerMessage(reconnect_ins=ServerMessage.ReconnectIns())
+
+    def _answer(self, node: int, message: Message, body: RecordDict | Error) -> None:
+        with self._lock:
+            owed = self._unanswered.get(node, {}).pop(message.metadata.message_id, None)
+        if owed:
+            self.deliver(Message(body, reply_to=message))
+
+    def _detach(self, node: int) -> None:
+        with self._lock:
+            self._inboxes.pop(node).put(None)
+            unanswered = self._unanswered.pop(node)
+        for message in unanswered.values():
+            self._deliver_loss(message)
+
+    def _deliver_loss(self, message: Message) -> None:
+        self.deliver(Message(Error(NODE_UNAVAILABLE, "the connection was lost"), reply_to=message))
+
+
+def _receive(requests: Iterator[ClientMessage]) -> RecordDict | Error | None:
+    """None once the stream has ended. A malformed reply is an empty one, which gets rejected."""
+    try:
+        return wire.decode(next(requests).fit_res.parameters.tensors)[1]
+    except (StopIteration, grpc.RpcError):
+        return None
+    except ValueError:
+        return RecordDict()
+
+
+@contextmanager
+def listen(where: str, credentials: Credentials) -> Iterator[GrpcGrid]:
+    if not address.is_loopback(where) and not credentials.key:
+        warn(
+            f"Listening on {where} without TLS: whoever reaches it may read or poison the model. "
+            "`fedpace credentials` makes a certificate and a token."
+        )
+    grid = GrpcGrid(credentials.token)
+    # A node holds a thread for as long as it stays. The spare ones answer health checks.
+    threads = NODE_LIMIT + 24
+    server = grpc.server(
+        ThreadPoolExecutor(threads), options=CHANNEL_OPTIONS, maximum_concurrent_rpcs=threads
+    )
+    add_FlowerServiceServicer_to_server(grid, server)  # type: ignore[arg-type]
+    add_HealthServicer_to_server(HealthServicer(), server)
+    try:
+        if credentials.key:
+            tls = grpc.ssl_server_credentials([(credentials.key, credentials.certificate)])
+            port = server.add_secure_port(where, tls)
+        else:
+            port = server.add_insecure_port(where)
+    except RuntimeError as error:
+        raise InputError(
+            f"Cannot listen on {where}: the port is in use, or the address is not this machine's. "
+            "Choose another with --listen."
+        ) from error
+    grid.address = f"{where.rpartition(':')[0]}:{port}"
+    server.start()
+    grace = GOODBYE_SECONDS
+    try:
+        yield grid
+    except KeyboardInterrupt:
+        # Without a goodbye the nodes stay, ready for the run to be resumed.
+        grace = 0
+        raise
+    finally:
+        if grace:
+            grid.say_goodbye()
+        server.stop(grace).wait(grace + 1)

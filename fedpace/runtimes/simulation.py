@@ -1,0 +1,98 @@
+"""Flower's simulation runtime on Ray, lent out as a Grid."""
+
+import logging
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, chdir, contextmanager
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from client.app import create_app
+from client.node import Node
+from common.config import Config
+from common.environment import ARITHMETIC, OFFLINE, QUIET, load_tensorflow
+from common.errors import InputError, RunError
+from common.models import gist
+from fedpace.nodes import make_node
+from fedpace.runtimes import address
+from fedpace.runtimes.ray_environment import offline_ray
+from server.record import Runtime
+
+STOP_SECONDS = 15
+
+
+@contextmanager
+def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
+    if find_spec("ray") is None:
+        raise InputError("--on simulation needs Ray. Install fedpace with its extra [simulation].")
+    load_tensorflow()
+    logging.getLogger("flwr").setLevel(logging.ERROR)
+    with _ray(runtime.ray_address):
+        from flwr.simulation import run_simulation
+
+        # Flower runs a ServerApp on a side thread, which Ctrl-C never reaches. So this one only
+        # lends its grid to the main thread.
+        lender, lent, finished = ServerApp(), Future[Grid](), threading.Event()
+
+        @lender.main()
+        def lend(grid: Grid, _: Context) -> None:
+            lent.set_result(grid)
+            finished.wait()
+
+        simulation = ThreadPoolExecutor(1).submit(
+            run_simulation,
+            lender,
+            create_app(partial(_simulated_node, config.data.path, config.model.name)),
+            runtime.nodes or 1,
+            backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0}},
+        )
+        try:
+            either: list[Future[Any]] = [lent, simulation]
+            wait(either, config.nodes.wait, FIRST_COMPLETED)
+            if not lent.done():
+                cause = simulation.exception() if simulation.done() else None
+                raise RunError(f"The simulation did not start. {gist(cause) if cause else ''}")
+            yield lent.result()
+        finally:
+            finished.set()
+            wait([simulation], STOP_SECONDS)
+
+
+def _simulated_node(data: str | None, model: str | None, context: Context) -> Node:
+    return make_node(f"node-{int(context.node_config['partition-id']) + 1}", data, model)
+
+
+@contextmanager
+def _ray(cluster: str | None) -> Iterator[None]:
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fedpace-")))
+        if cluster:
+            address.require_listener(cluster, "Ray cluster")
+        on_terminate = signal.getsignal(signal.SIGTERM)
+        # Ray puts the working folder first on its workers' import path.
+        with patch.dict(os.environ, {} if cluster else offline_ray(scratch)), chdir(scratch):
+            import ray
+
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(
+                    cluster or "local",
+                    runtime_env={"env_vars": ARITHMETIC | OFFLINE | QUIET},
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+            except (ConnectionError, RuntimeError) as error:
+                raise RunError(f"Cannot start on Ray: {gist(error)}") from error
+        signal.signal(signal.SIGTERM, on_terminate)
+        yield

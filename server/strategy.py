@@ -1,0 +1,112 @@
+"""The server's side of every algorithm, as a Flower strategy."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from common.config import Config
+from common.console import err
+from common.errors import InputError
+from common.messages import to_record
+from common.models import build_model
+from server.courier import Courier
+from server.evaluation import Evaluation, evaluation_messages, pool
+from server.notes import Notes
+from server.recording import Recording
+from server.roster import Roster
+from server.training_round import Outcome, TrainingRound
+
+
+class FederatedStrategy(Strategy):
+    """Its nodes run fedpace's ClientApp. `outcome` and `evaluation` are the latest round's."""
+
+    outcome: Outcome
+    evaluation: Evaluation
+
+    def __init__(
+        self,
+        config: Config,
+        num_nodes: int | None = None,
+        notes: Notes | None = None,
+        recording: Recording | None = None,
+    ) -> None:
+        self.config = config
+        self._num_nodes, self._notes, self._recording = num_nodes, notes or Notes(), recording
+        self._courier: Courier | None = None
+
+    def connect(self, grid: Grid) -> tuple[Courier, Roster]:
+        """Shake hands with a grid's nodes, once."""
+        if self._courier is None or self._courier.grid is not grid:
+            courier = Courier(grid)
+            only = self._recording.users if self._recording else None
+            self._roster = Roster(courier, self.config, self._notes, self._num_nodes, only)
+            self._courier = courier
+        return self._courier, self._roster
+
+    def build_model(self, grid: Grid) -> Any:
+        """The seeded, untrained Keras model for the nodes' data."""
+        _, roster = self.connect(grid)
+        return build_model(roster.model_name, roster.schema, self.config.seed)
+
+    def initial_arrays(self, grid: Grid) -> ArrayRecord:
+        return to_record(self.build_model(grid).get_weights())
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Result:
+        """Flower's own loop, told which round is the last, since that one is evaluated."""
+        self.config = self.config.model_copy(update={"rounds": num_rounds})
+        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        result.arrays = result.arrays or initial_arrays
+        return result
+
+    def summary(self) -> None:
+        err.print(str(self.config.algorithm))
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        _, roster = self.connect(grid)
+        if not roster.trainable:
+            raise InputError("No user has any training data.")
+        roster.refresh()
+        self._round = TrainingRound(self.config, roster, server_round, arrays, self._recording)
+        return self._round.messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        outcome = self.outcome = self._round.collect(replies)
+        for fault in outcome.faults:
+            self._notes.add(f"A user's work was unusable: {fault}")
+        metrics = MetricRecord(dict(Counter(row.status for row in outcome.ledger)))
+        if outcome.train_loss is not None:
+            metrics["train_loss"] = outcome.train_loss
+        return None if outcome.weights is None else to_record(outcome.weights), metrics
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self.config.evaluates(server_round):
+            return []
+        _, roster = self.connect(grid)
+        roster.look_around()
+        return evaluation_messages(self.config, roster, arrays)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        if not self.config.evaluates(server_round):
+            self.evaluation = Evaluation({}, {})
+            return None
+        self.evaluation = pool(replies, self._roster, self._notes)
+        return MetricRecord(dict(self.evaluation.metrics))
