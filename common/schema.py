@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 Kind = Literal["image", "vector", "text"]
+MOST_CLASSES = 10_000
 FEATURES = {"image": "pixels", "vector": "x", "text": "tokens"}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import InputError
-from common.schema import Schema, has_light_background
+from common.schema import MOST_CLASSES, Schema, has_light_background
 
 SUFFIXES = (".h5", ".hdf5")
 _SAMPLES, _LABELS = ("pixels", "image", "x"), ("label", "y")
@@ -59,6 +59,8 @@ def infer_schema(name: str, splits: list[Any], feature: str, label: str) -> Sche
             if y.dtype.kind not in "biuf" or not (np.isfinite(y) & (y == np.rint(y))).all():
                 raise InputError(f"{name}: user {user!r} has labels that are not whole numbers.")
             highest = max(highest, int(y.max(initial=0)))
+            if highest >= MOST_CLASSES:
+                raise InputError(f"{name}: user {user!r} has labels over {MOST_CLASSES - 1}.")
             if first is None and len(y):
                 first = group[feature][:1000]
     if first is None or first.dtype.kind not in "iuf" or not 2 <= first.ndim <= 4:

@@ -1,6 +1,7 @@
 """The sizes past which input is refused, before it can exhaust the memory."""
 
 from common.errors import InputError
+from common.schema import MOST_CLASSES
 
 GB = 10**9
 
@@ -11,7 +12,7 @@ RECORD_BYTES = 1 * GB
 TABLE_BYTES = 2 * GB
 """What is read or made whole: a CSV, .npz or idx file, generated data, one user's images."""
 IMAGE_PIXELS = 64_000_000
-CLASSES = 10_000
+CLASSES = MOST_CLASSES
 USERS = 1_000_000
 
 

@@ -100,13 +100,15 @@ class Pixels(Vectors):
     kind = "image"
     takes = frozenset({"shape", "pixels"})
 
-    def __init__(self, first: Array, shape: tuple[int, ...], options: PrepareOptions) -> None:
-        """`first` is the start of the data, which settles the scale and the background."""
+    def __init__(
+        self, first: Array, shape: tuple[int, ...], options: PrepareOptions, white: int = 0
+    ) -> None:
+        """`first` is the start of the data. It settles the background, and `white` if not given."""
         super().__init__(shape[:2] if shape[2:] == (1,) else shape)
         first = self._shaped(first)
         whole = first.dtype.kind in "iu" or bool((first == np.rint(first)).all())
         in_bytes = whole and first.min() >= 0 and 1 < first.max() <= 255
-        self._white = 255 if in_bytes else 1
+        self._white = white or (255 if in_bytes else 1)
         self._compact = options.pixels == "uint8" and self._as_bytes(first) is not None
         self.light = has_light_background(first[:1000] / self._white)
 

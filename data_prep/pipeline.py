@@ -141,6 +141,8 @@ class Pipeline:
         total = sum(map(len, labels))
         default = min(DEFAULT_USERS, max(2, total // SAMPLES_PER_DEFAULT_USER))
         count = options.users or (len(names) if self._source.has_users else default)
+        if not self._source.has_users and not options.users:
+            warn(f"The source names no users, so it is dealt to {count}. --users sets how many.")
         if count > total:
             raise InputError(f"{total} samples are too few for {count} users. Lower --users.")
         names = [str(number).zfill(len(str(count - 1))) for number in range(count)]

@@ -4,6 +4,8 @@ import io
 import json
 import os
 import secrets
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +19,7 @@ from common.dataset import (
     ORIGIN_ATTRIBUTE,
     SCHEMA_ATTRIBUTE,
     SPLITS,
+    Samples,
     group_name,
 )
 from common.errors import InputError
@@ -64,6 +67,31 @@ def _raise_failure(outputs: Iterable[IO[bytes]]) -> None:
             raise output.failure
 
 
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Put off Ctrl-C. In one of HDF5's callbacks it would be swallowed, and a write lost."""
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    in_main = threading.current_thread() is threading.main_thread()
+    caught: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda number, _: caught.append(number))
+        for number in numbers
+        if in_main and callable(signal.getsignal(number))
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for pending in caught:
+            signal.raise_signal(pending)
+
+
+def _write_user(examples: Any, name: str, feature: str, samples: Samples) -> None:
+    group = examples.create_group(group_name(name))
+    group[feature], group["label"] = samples
+
+
 def write_files(
     outputs: list[IO[bytes]],
     kind: str,
@@ -71,27 +99,32 @@ def write_files(
     describe: Callable[[], tuple[Schema, dict[str, Any]]],
 ) -> Totals:
     """`describe` gives the schema and the origin. It is called last, when they are known."""
-    count, samples = 0, [0, 0]
-    with ExitStack() as stack:
-        # The 1.8 format indexes a group's members, so finding a user does not read every name.
-        files = [stack.enter_context(h5py.File(o, "w", libver=("v108", "v108"))) for o in outputs]
-        groups = [file.create_group("examples") for file in files]
+    count, sizes, files = 0, [0, 0], []
+    try:
+        with _uninterrupted():
+            # The 1.8 format indexes a group's members, so finding a user does not read every name.
+            files += [h5py.File(output, "w", libver=("v108", "v108")) for output in outputs]
+            groups = [file.create_group("examples") for file in files]
         for user in users:
-            for split, (x, y) in enumerate((user.train, user.test)):
-                if len(y) or not user.size:
-                    group = groups[split].create_group(group_name(user.name))
-                    group[FEATURES[kind]] = x
-                    group["label"] = y
-                    samples[split] += len(y)
-                    _raise_failure(outputs)
+            with _uninterrupted():
+                for split, samples in enumerate((user.train, user.test)):
+                    if len(samples.y) or not user.size:
+                        _raise_failure(outputs)
+                        _write_user(groups[split], user.name, FEATURES[kind], samples)
+                        sizes[split] += len(samples.y)
             count += 1
         schema, origin = describe()
-        for file in files:
-            file.attrs[FORMAT_ATTRIBUTE] = FORMAT
-            file.attrs[SCHEMA_ATTRIBUTE] = schema.model_dump_json()
-            file.attrs[ORIGIN_ATTRIBUTE] = json.dumps(origin)
+        with _uninterrupted():
+            for file in files:
+                file.attrs[FORMAT_ATTRIBUTE] = FORMAT
+                file.attrs[SCHEMA_ATTRIBUTE] = schema.model_dump_json()
+                file.attrs[ORIGIN_ATTRIBUTE] = json.dumps(origin)
+    finally:
+        with _uninterrupted():
+            for file in files:
+                file.close()
     _raise_failure(outputs)
-    return Totals(count, *samples)
+    return Totals(count, *sizes)
 
 
 def _check_free(folder: Path) -> None:
@@ -120,8 +153,9 @@ def new_dataset(folder: Path) -> Iterator[list[IO[bytes]]]:
             for output in outputs:
                 os.fsync(output.fileno())
             _check_free(folder)
-            for path, split in zip(partial, SPLITS, strict=True):
-                path.rename(folder / f"{split}.h5")
+            with _uninterrupted():
+                for path, split in zip(partial, SPLITS, strict=True):
+                    path.rename(folder / f"{split}.h5")
     except OSError as error:
         raise InputError(f"Cannot write {folder}: {error.strerror or error}.") from error
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from common import tff_layout
+from common.console import warn
 from common.errors import InputError
 from data_prep.files import blame, entries, suffix
 from data_prep.options import SPLIT_OPTIONS, PrepareOptions
@@ -116,6 +117,10 @@ def _open_leaf_folder(folder: Path, options: PrepareOptions, scratch: Path) -> S
         if unsplit and (not train or (options.given & SPLIT_OPTIONS and not options.resplit)):
             return open_leaf(unsplit, [], options, scratch)
         if train and test:
+            if _files(root / "val", ".json"):
+                warn(
+                    f"{root / 'val'} is not used: a run validates on a share of the training data."
+                )
             return open_leaf(train, test, options, scratch)
         if train or test:
             lacking, found = ("test", "train") if train else ("train", "test")

@@ -55,6 +55,8 @@ def source_from_numbers(
         if any(array.ndim == 0 for array in split.values()) or split["x"].dtype.kind not in "biuf":
             raise ValueError("x must be an array of numbers, and y an array of their labels")
         check_lengths(split["x"], split["y"])
+        if split["y"].shape[1:] == (1,):
+            split["y"] = split["y"][:, 0]
         if "user" in split and split["user"].shape != (len(split["y"]),):
             raise ValueError(f"user has shape {split['user'].shape}; it needs one id a sample")
         if split.keys() != splits[0].keys() or split["x"].shape[1:] != splits[0]["x"].shape[1:]:

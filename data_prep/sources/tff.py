@@ -65,7 +65,8 @@ def _numbers(dataset: Dataset, options: PrepareOptions) -> Source:
         x, y = dataset.checked(user, split)
         if dataset.schema.kind == "image" and len(y):
             with blame(f"{dataset.name}, user {user!r}"):
-                pixels = pixels or Pixels(x, dataset.schema.shape, options)
+                white = 1 if x.dtype.kind == "f" else 255
+                pixels = pixels or Pixels(x, dataset.schema.shape, options, white)
                 x = pixels.encode(x).reshape(x.shape)
         return Samples(x, y)
 
