@@ -71,6 +71,8 @@ def open_celeba(folder: Path, identities: Path, options: PrepareOptions) -> Sour
             if unlabelled := [image for image in images if image not in labels]:
                 raise ValueError(f"the image {unlabelled[0]!r} has no line in {attributes.name}")
             users.append(User.unsplit(person, coding.decode(images, [labels[i] for i in images])))
+    if not users:
+        raise InputError(f"{identities} lists nobody with {FEWEST_IMAGES} images or more.")
     if few := len(everyone) - len(users):
         warn(f"{few} people have fewer than {FEWEST_IMAGES} images and are left out, as in LEAF.")
     return Source("CelebA", coding, [users], takes=frozenset({"attribute"}))

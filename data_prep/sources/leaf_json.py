@@ -156,7 +156,9 @@ def _recognise(paths: list[Path], options: PrepareOptions) -> tuple[str, Coding,
         first = plain(x[0])
         if isinstance(y[0], dict):
             raise ValueError("its labels are objects, as in LEAF's Reddit, which is not supported")
-        if not any(isinstance(v, str) for v in (first if isinstance(first, list) else [first])):
+        # Sent140's second field is a date, which tells it from numbers that were saved as text.
+        tweet = isinstance(first, list) and len(first) > 4 and " " in str(first[1])
+        if not isinstance(first, str) and not (tweet and isinstance(first[1], str)):
             return _numeric(_numbers(x), options)
         coding: Faces | Characters | Words
         if isinstance(first, str) and isinstance(y[0], str):

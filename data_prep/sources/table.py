@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from array import array
 from collections.abc import Iterator
 from itertools import islice
@@ -51,12 +52,23 @@ def open_table(path: Path, options: PrepareOptions) -> Source:
             users.append(cells[table.user])
     if not labels:
         raise InputError(f"{path} has a header and no rows.")
+    for ids in (labels, users):
+        _warn_of_lookalikes(path, ids)
     arrays = {"x": np.asarray(values).reshape(len(labels), -1), "y": np.array(labels)}
     source = source_from_numbers(
         "CSV", [arrays | ({"user": np.array(users)} if users else {})], options
     )
     source.takes = _TAKES
     return source
+
+
+def _warn_of_lookalikes(path: Path, ids: list[str]) -> None:
+    """Only a warning, since `a` and `A` can well be two classes."""
+    spellings: dict[str, str] = {}
+    for spelling in dict.fromkeys(ids):
+        if (other := spellings.setdefault(spelling.casefold().rstrip("."), spelling)) != spelling:
+            warn(f"{path}: {other!r} and {spelling!r} look alike, and are kept apart.")
+            return
 
 
 def _number(cell: str, mark: str) -> float | None:
@@ -133,7 +145,9 @@ class _Table:
 
     def _cells(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         with open_text(self._path) as file:
-            reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+            # An accent can be typed in two ways, which must not make two users or classes.
+            lines = (unicodedata.normalize("NFC", line) for line in file)
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             for row in reader:
                 if any(cells := [cell.strip() for cell in row]):
                     yield reader.line_num, cells

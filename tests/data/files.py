@@ -150,5 +150,8 @@ def write_sent140(path, users=20, each=20):
     for user in (f"@user{n}" for n in range(users)):
         y = rng.integers(2, size=each).tolist()
         texts = (" ".join(rng.permutation([*rng.choice(filler, 4), moods[mood]])) for mood in y)
-        data[user] = [["1", "Mon", "NO_QUERY", user, text, "training"] for text in texts], y
+        data[user] = (
+            [["1", "Mon Apr 06 2009", "NO_QUERY", user, text, "training"] for text in texts],
+            y,
+        )
     return write_leaf(path, data)

@@ -159,7 +159,7 @@ def test_real_tff_shakespeare(tmp_path):
 
 def test_sent140_takes_its_words_from_training_text_only(tmp_path):
     for split, text in (("train", "Good, good day :}"), ("test", "good night")):
-        tweet = ["1", "Mon", "NO_QUERY", "al", text, "training"]
+        tweet = ["1", "Mon Apr 06 2009", "NO_QUERY", "al", text, "training"]
         write_leaf(tmp_path / f"in/{split}/a.json", {"al": ([tweet], [1])})
     out = convert(tmp_path / "in", tmp_path)
     assert Dataset.open(out).schema.vocabulary == ("<pad>", "<unknown>", "good", ",", "day")

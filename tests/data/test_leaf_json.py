@@ -61,6 +61,7 @@ def test_pixels_that_uint8_would_change_are_stored_as_floats(tmp_path):
         ("a.json.gz", gzip.compress(json.dumps(CLEAN).encode(), mtime=0)),
         ("sorted keys.json", json.dumps(CLEAN, sort_keys=True, separators=(",", ":"))),
         ("floats.json", json.dumps(CLEAN).replace("[0, 1, 2, 1]", "[0.0, 1.0, 2e0, 1.0]")),
+        ("quoted.json", json.dumps(CLEAN).replace("0.5", '"0.5"')),
         ("counts.json", json.dumps(CLEAN | {"num_samples": [9] * 5})),
         ("extra.json", json.dumps({"hierarchies": [], "note": {"a": {"b": "}"}}} | CLEAN)),
     ],

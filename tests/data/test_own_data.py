@@ -25,6 +25,7 @@ ROWS = {"zoë": ([[1.5, 2000], [5, 6]], [0, 1]), "b/o": ([[-3, 0.25]], [1])}
         TABLE.replace(",", " , ").replace("label", "Label"),
         TABLE.replace("\n", ",\n\n,,,,\n"),
         TABLE.replace("2000", '"2,000"'),
+        TABLE.replace("ë", "e\u0308", 1),
         "My export\n\n" + TABLE,
         "sep=;\n" + TABLE.replace(",", ";"),
         "," + TABLE.replace("\n", "\n7,", 3),
@@ -35,6 +36,11 @@ def test_tables_as_people_save_them(tmp_path, text):
     train, test = content(out)
     assert train | test == ROWS
     assert Dataset.open(out).schema.class_names == ("cat", "dog")
+
+
+def test_labels_that_look_alike_get_a_warning(tmp_path, capsys):
+    convert(write(tmp_path / "t.csv", TABLE.replace("dog", "Dog", 1)), tmp_path)
+    assert "'Dog' and 'dog' look alike" in capsys.readouterr().err
 
 
 def test_columns_can_be_named_and_skipped(tmp_path):
