@@ -46,19 +46,20 @@ def celeba_cnn(schema: Schema) -> Any:
             layers.MaxPool2D(padding="same"),
             layers.ReLU(),
         ]
-    return _sequential(schema, *blocks, layers.Flatten())
+    # Unscaled, the 1,152 positive features make SGD oscillate at ordinary learning rates.
+    return _sequential(schema, *blocks, layers.Flatten(), layers.Rescaling(0.1))
 
 
 def char_lstm(schema: Schema) -> Any:
     """LEAF's model for Shakespeare."""
     from keras import initializers, layers
 
+    # Keras's default initial weights pass on so little that SGD long guesses only spaces.
     return _sequential(
         schema,
-        # With Keras's narrow default, SGD spends its first epochs guessing a space.
         layers.Embedding(len(schema.vocabulary), 8, initializers.RandomNormal(stddev=1)),
-        layers.LSTM(256, return_sequences=True),
-        layers.LSTM(256),
+        layers.LSTM(256, kernel_initializer="he_normal", return_sequences=True),
+        layers.LSTM(256, kernel_initializer=initializers.VarianceScaling(8)),
     )
 
 

@@ -1,5 +1,6 @@
 """LEAF's JSON shards, whether unsplit or in train/ and test/."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -156,9 +157,7 @@ def _recognise(paths: list[Path], options: PrepareOptions) -> tuple[str, Coding,
         first = plain(x[0])
         if isinstance(y[0], dict):
             raise ValueError("its labels are objects, as in LEAF's Reddit, which is not supported")
-        # Sent140's second field is a date, which tells it from numbers that were saved as text.
-        tweet = isinstance(first, list) and len(first) > 4 and " " in str(first[1])
-        if not isinstance(first, str) and not (tweet and isinstance(first[1], str)):
+        if not isinstance(first, str) and not _is_tweet(first):
             return _numeric(_numbers(x), options)
         coding: Faces | Characters | Words
         if isinstance(first, str) and isinstance(y[0], str):
@@ -174,6 +173,14 @@ def _recognise(paths: list[Path], options: PrepareOptions) -> tuple[str, Coding,
             if found:
                 return found
     raise InputError(f"{paths[0].parent}: no user in its JSON has any samples.")
+
+
+def _is_tweet(sample: Any) -> bool:
+    """Sent140's fields, as against numbers that were saved as text."""
+    if not isinstance(sample, list) or len(sample) < 5:
+        return False
+    texts = all(isinstance(field, str) for field in sample[1:5])
+    return texts and not all(re.fullmatch(r"[-+.\deE]+", field) for field in sample[1:5])
 
 
 def _numeric(first: Array, options: PrepareOptions) -> tuple[str, Coding, Decode]:
