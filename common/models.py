@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import random
+import re
 import sys
 import threading
 from pathlib import Path
@@ -19,6 +20,8 @@ from common.seeding import stream
 
 # Keras seeds its initialisers from the process's global generators.
 _building = threading.Lock()
+
+_FRAMES = re.compile(r'\x1b\[\d+m|^.*\(most recent call last\):$|^\s*File ".*(\n {4}.*)*', re.M)
 
 
 class ModelId(BaseModel):
@@ -84,9 +87,9 @@ def build_model(name: str, schema: Schema, seed: int) -> Any:
 
 
 def gist(error: BaseException) -> str:
-    """One line of an exception, without the frames that Keras wraps around the cause."""
-    text = str(error).split("Arguments received by")[0].replace("\x1b[1m", "")
-    return f"{type(error).__name__}: {' '.join(text.replace(chr(27) + '[0m', '').split())[:400]}"
+    """One line of an exception, without the frames that Keras and TensorFlow put around it."""
+    text = _FRAMES.sub("", str(error).split("Arguments received by")[0])
+    return f"{type(error).__name__}: {' '.join(text.split())[:400]}"
 
 
 def _build_own(name: str, schema: Schema) -> Any:

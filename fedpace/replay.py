@@ -57,6 +57,8 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
             )
     if config.rounds > earlier.rounds_done:
         raise InputError(f"The ledger has only {earlier.rounds_done} rounds to replay.")
+    if config.data.path and not Path(config.data.path).exists():
+        raise InputError(f"The run's data is not at {config.data.path}. Give it with --data.")
     changes = [key for key in changed if not key.startswith(HARMLESS)]
     model = earlier.model
     if "model.name" in changed:

@@ -12,7 +12,7 @@ import typer
 
 from common.console import err
 from common.errors import FedpaceError, InputError
-from fedpace.cli import data, network, runs
+from fedpace.cli import containers, data, network, runs
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -24,6 +24,7 @@ for command in (
     runs.replay,
     network.server,
     network.client,
+    containers.compose,
     network.credentials,
     network.health,
 ):

@@ -22,8 +22,10 @@ GRACE_SECONDS = 120
 
 if Path(sys.argv[0]).name == "flwr-simulation":
     # Flower loads the apps just before it starts Ray, whose actors inherit this environment.
-    _home = tempfile.TemporaryDirectory(prefix="fedpace-")
-    os.environ.update(ARITHMETIC | offline_ray(Path(_home.name)))
+    os.environ.update(ARITHMETIC)
+    if "RAY_ADDRESS" not in os.environ:
+        _home = tempfile.TemporaryDirectory(prefix="fedpace-")
+        os.environ.update(offline_ray(Path(_home.name)))
 
 
 def _settings(context: Context) -> settings.Settings:

@@ -72,9 +72,12 @@ class GrpcGrid(MailboxGrid):
         with self._lock:
             node = next(self._node_ids)
             self._inboxes[node], self._unanswered[node] = inbox, {}
-            self.joined += 1
         if not context.add_callback(lambda: self._detach(node)):
+            # gRPC hands us even the calls that it has already refused or seen cancelled.
             self._detach(node)
+            return
+        with self._lock:
+            self.joined += 1
         context.send_initial_metadata([("fedpace", "welcome")])
         while (message := inbox.get()) is not None:
             request = ServerMessage()

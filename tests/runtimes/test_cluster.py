@@ -1,0 +1,73 @@
+"""`--on cluster`: real processes over gRPC."""
+
+import signal
+
+from tests import toy
+from tests.helpers import fedpace, real_data, record, table
+from tests.processes import timeless, wait_for, wait_for_round
+
+
+def test_two_threads_give_the_bytes_of_one(train, toy_data, reference_run):
+    run = train(toy.exacting(toy_data), threads=2)
+    assert timeless(run, "rounds") == timeless(reference_run, "rounds")
+
+
+def test_a_cluster_gives_the_bytes_of_local(
+    processes, exacting_words, reference_run, littered_folder
+):
+    command = "run", *exacting_words, "--on", "cluster", "--nodes", 2, "-o", "run"
+    processes.fedpace(*command, cwd=littered_folder, env={"PYTHONPATH": "."}).finish()
+    run = littered_folder / "run"
+    assert record(run)["model_sha256"] == record(reference_run)["model_sha256"]
+    assert timeless(run, "rounds") == timeless(reference_run, "rounds")
+    assert timeless(run, "ledger", ["node"]) == timeless(reference_run, "ledger", ["node"])
+    assert {row["node"] for row in table(run, "ledger")} == {"node-1", "node-2"}
+    assert record(run)["notes"] == []
+    assert processes.alive() == []
+
+
+def test_real_stragglers_on_real_femnist_survive_kill_9_and_replay(processes, tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    fedpace("prepare", real_data("leaf-femnist"), "-o", data)
+    words = f"data.path={data} model.name=cnn algorithm.name=fedprox rounds=6 train.batch_size=5"
+    words += " train.clients_per_round=4 train.lr=0.02 stragglers.deadline=0.6"
+    flags = "--on cluster --nodes 2 --slow-nodes 1 --step-rate 10"
+    first = processes.fedpace("run", *words.split(), *flags.split(), "-o", run)
+    wait_for_round(run, 2)
+    first.kill()
+    wait_for(lambda: not processes.alive(), 30)
+
+    processes.fedpace("resume", run).finish()
+    ledger = table(run, "ledger")
+    assert [int(row["round"]) for row in ledger] == sorted([*range(1, 7)] * 4)
+    slow = [row for row in ledger if row["node"] == "slow-1"]
+    assert slow and all(row["status"] == "partial" for row in slow)
+    assert all(0 < int(row["steps_done"]) <= 6 < int(row["steps_planned"]) for row in slow)
+    assert all(float(row["seconds"]) >= 0.59 for row in slow)
+    assert all(float(row["fleet_seconds"]) > 0 for row in table(run, "rounds"))
+    # Sticky: nobody is served by both nodes, before or after the crash.
+    assert len({(row["user"], row["node"]) for row in ledger}) == len({r["user"] for r in ledger})
+
+    assert record(run)["model_sha256"] in fedpace("replay", run).stdout
+
+
+def test_ctrl_c_ends_every_process(processes, toy_data, tmp_path):
+    run, words = tmp_path / "run", toy.words(toy_data, rounds=10**6)
+    server = processes.fedpace("run", *words, "--on", "cluster", "--nodes", 1, "-o", run)
+    wait_for_round(run, 3)
+    (node,) = (process for process in processes.alive() if process.pid != server.pid)
+    node.suspend()
+    server.send_signal(signal.SIGINT)
+    assert "fedpace resume" in server.finish(130)
+    assert record(run)["status"] == "interrupted"
+    assert processes.alive() == []
+
+
+def test_a_cluster_whose_nodes_all_die_fails(processes, toy_data, tmp_path):
+    run, words = tmp_path / "run", toy.words(toy_data, rounds=10**6, nodes__wait=10**6)
+    server = processes.fedpace("run", *words, "--on", "cluster", "--nodes", 1, "-o", run)
+    wait_for_round(run, 3)
+    next(process for process in processes.alive() if process.pid != server.pid).kill()
+    assert "1 of 1 nodes are gone" in server.finish(1)
+    assert {row["status"] for row in table(run, "ledger")} == {"complete"}
+    assert record(run)["rounds_done"] == len(table(run, "rounds"))
