@@ -1,5 +1,6 @@
 """Settings that Flower, Ray and TensorFlow read once, when they are imported."""
 
+import gc
 import os
 import platform
 import sys
@@ -36,11 +37,15 @@ def load_tensorflow() -> None:
     os.environ.update(ARITHMETIC)
     # Its C++ greets on stderr before it reads any log level.
     stderr = os.dup(2)
+    # Collecting among this import's many lasting objects would only waste time.
+    gc.disable()
     try:
         with Path(os.devnull).open("w") as null:
             os.dup2(null.fileno(), 2)
         import tensorflow  # noqa: F401
     finally:
+        gc.freeze()
+        gc.enable()
         os.dup2(stderr, 2)
         os.close(stderr)
 

@@ -82,7 +82,7 @@ def _service(side: str, own_model: str | None, command: list[str], *mounts: str)
     return {
         "image": f"fedpace-{side}",
         "command": command,
-        "environment": {"FEDPACE_CREDENTIALS": "/secrets"},
+        "environment": {credentials.FOLDER_VARIABLE: "/secrets"},
         "volumes": [*mounts, f"./secrets/{folder}:/secrets:ro", *model],
         "cap_drop": ["ALL"],
     }

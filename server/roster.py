@@ -52,13 +52,12 @@ class Roster:
                 raise InputError(f"A node cannot take part. {refusals[0]}")
             if len(self._waiting) >= (expected or 1):
                 self._seat_all(dict(list(self._waiting.items())[:expected]), only)
-            elif time.monotonic() > give_up:
+            if not self.slots and time.monotonic() > give_up:
                 raise InputError(
                     f"Only {len(self._waiting)} of {expected or 1} nodes joined within "
                     f"{config.nodes.wait:g} s. Start the others, or raise nodes.wait."
                 )
-            else:
-                time.sleep(POLL_SECONDS)
+            time.sleep(0 if self.slots else POLL_SECONDS)
         self.slot_of = {user: slot for slot in self.slots for user in slot.survey.users}
         self.facts = {user: self.slot_of[user].survey.users[user] for user in sorted(self.slot_of)}
         self.sizes = {

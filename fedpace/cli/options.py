@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from fedpace.runtimes.credentials import FOLDER_VARIABLE
+
 
 def _positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
@@ -34,7 +36,7 @@ CredentialsFolder = Annotated[
     Path | None,
     typer.Option(
         "--credentials",
-        envvar="FEDPACE_CREDENTIALS",
+        envvar=FOLDER_VARIABLE,
         help="This side's folder from `fedpace credentials`: turns on TLS and the token.",
     ),
 ]

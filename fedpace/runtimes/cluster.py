@@ -11,7 +11,7 @@ from typing import IO
 
 from common.config import Config
 from common.errors import RunError
-from fedpace.runtimes.credentials import TOKEN_VARIABLE, Credentials
+from fedpace.runtimes.credentials import FOLDER_VARIABLE, TOKEN_VARIABLE, Credentials
 from fedpace.runtimes.grpc_server import GrpcGrid, listen
 from server.record import Runtime
 
@@ -34,7 +34,7 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {TOKEN_VARIABLE: token},
+                env=os.environ | {TOKEN_VARIABLE: token, FOLDER_VARIABLE: ""},
                 # Ctrl-C then reaches the server alone, which would else record them as lost.
                 process_group=0,
             )

@@ -12,7 +12,7 @@ from typing import Self
 from common.errors import InputError
 
 CERTIFICATE, KEY, TOKEN = "certificate.pem", "key.pem", "token"
-TOKEN_VARIABLE = "FEDPACE_TOKEN"
+TOKEN_VARIABLE, FOLDER_VARIABLE = "FEDPACE_TOKEN", "FEDPACE_CREDENTIALS"
 VALID_DAYS = 825
 
 

@@ -8,13 +8,14 @@ import socket
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from common.environment import ARITHMETIC, OFFLINE
 from fedpace.runtimes.ray_environment import offline_ray
 from tests import toy
-from tests.helpers import FEDPACE, ROOT, record, unavailable
+from tests.helpers import FEDPACE, ROOT, fedpace, real_data, record, unavailable
 from tests.processes import free_port, timeless, wait_for
 
 BIN = Path(FEDPACE).parent
@@ -78,13 +79,33 @@ def own_ray_folder(monkeypatch):
         yield
 
 
-def test_an_existing_ray_cluster(processes, exacting_words, reference_run, tmp_path):
+@pytest.fixture
+def every_writer(tmp_path):
+    """All of FEMNIST's writers, each cut to four images."""
+    x, y, users = [], [], []
+    for path in sorted(real_data("femnist").glob("part-*.npz")):
+        with np.load(path) as part:
+            rows = (part["offsets"][:-1, None] + np.arange(4)).ravel()
+            x.append(part["images"][rows])
+            y.append(part["labels"][rows])
+            users.append(part["writers"].repeat(4))
+    np.savez(
+        tmp_path / "all.npz", x=np.concatenate(x), y=np.concatenate(y), user=np.concatenate(users)
+    )
+    fedpace("prepare", tmp_path / "all.npz", "-o", tmp_path / "data")
+    return tmp_path / "data"
+
+
+def test_every_writer_on_an_existing_ray_cluster(processes, every_writer, train, tmp_path):
+    settings = {"data.path": str(every_writer), "model.name": "softmax", "rounds": 2}
+    words = [f"{key}={value}" for key, value in settings.items()]
     port, environment = free_port(), offline_ray(tmp_path) | dict.fromkeys(ARITHMETIC)
     ray = processes.start(BIN / "python", "-c", RAY_CLUSTER.format(port=port), env=environment)
     wait_for(lambda: "ready" in ray.output() or ray.poll() is not None)
     flags = "--on", "simulation", "--ray-address", f"127.0.0.1:{port}", "-o", tmp_path / "run"
-    processes.fedpace("run", *exacting_words, *flags, env=environment).finish(seconds=120)
-    assert record(tmp_path / "run")["model_sha256"] == record(reference_run)["model_sha256"]
+    processes.fedpace("run", *words, *flags, env=environment).finish()
+    assert sum(node["users"] for node in record(tmp_path / "run")["nodes"]) == 3597
+    assert timeless(tmp_path / "run", "rounds") == timeless(train(settings), "rounds")
     assert listening(port)
 
 
