@@ -22,6 +22,7 @@ _GENERATED: dict[str, Callable[[PrepareOptions], Source]] = {
     "leaf-synthetic": synthetic.leaf,
 }
 _DOWNLOADED = ("femnist", "tff-femnist")
+NAMES = (*_DOWNLOADED, *_GENERATED)
 _TABLES = (".csv", ".tsv", ".txt")
 _KNOWN = "LEAF JSON, TFF's HDF5, NIST's zips, CelebA, idx files, .npz, CSV or folders of images"
 
@@ -40,7 +41,7 @@ def open_source(name: str | Path, options: PrepareOptions, scratch: Path) -> Sou
             return _download(str(name), options, scratch)
         if path.exists():
             raise InputError(f"{path} is empty, or is not a file or a folder.")
-    names = ", ".join([*_DOWNLOADED, *_GENERATED])
+    names = ", ".join(NAMES)
     raise InputError(f"{path} does not exist. Give a file, a folder, or one of: {names}.")
 
 

@@ -12,7 +12,7 @@ import typer
 
 from common.console import err
 from common.errors import FedpaceError, InputError
-from fedpace.cli import containers, data, network, runs
+from fedpace.cli import containers, data, network, runs, studies
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -22,6 +22,7 @@ for command in (
     runs.run,
     runs.resume,
     runs.replay,
+    studies.study,
     network.server,
     network.client,
     containers.compose,

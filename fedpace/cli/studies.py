@@ -1,0 +1,52 @@
+"""The commands that run a study and report on it."""
+
+from typing import Annotated
+
+import typer
+
+from common.console import err
+from common.console import out as console
+from common.errors import RunError
+from fedpace.cli.options import Out
+
+
+def study(
+    file: Annotated[
+        str,
+        typer.Argument(metavar="STUDY.toml|NAME", help="A study file, or a shipped one's name."),
+    ],
+    out: Out,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...",
+            help="Settings that override the file's. KEY=A,B sets an axis or a sweep.",
+            show_default=False,
+        ),
+    ] = None,
+    jobs: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="How many cores to use. Default: all.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check the study and list its runs.")
+    ] = False,
+) -> None:
+    """Run a grid of experiments over several seeds, and report which arm is best."""
+    from fedpace.studies import overrides, runner
+    from fedpace.studies.design import Design
+    from fedpace.studies.plan import Plan
+
+    plan = Plan(Design.read(file), overrides.from_words(words or []), out)
+    if dry_run:
+        runner.check_data(plan, list(plan.configs))
+        for run in plan.record.runs:
+            console.print(f"{plan.status(run.folder):<12}{run.title}  ({run.folder})")
+        console.print(f"{len(plan.unfinished())} of {len(plan.configs)} runs to do.")
+        return
+    try:
+        runner.carry_out(plan, jobs)
+    except KeyboardInterrupt:
+        err.print("Interrupted. The same command continues the study.")
+        raise
+    if failed := plan.unfinished():
+        raise RunError(f"{len(failed)} run(s) failed. The same command tries them again.")

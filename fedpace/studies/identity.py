@@ -1,0 +1,70 @@
+"""Digests of what decides a result, so that a study knows which runs it already has."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common import tff_layout
+from common.config import Config
+from common.errors import InputError
+from common.settings import Settings, flatten
+from data_prep.files import is_litter
+
+LENGTH = 10
+
+
+def changed_settings(config: Config) -> Settings:
+    """Without the defaults, so that a key that a later version adds changes no digest."""
+    defaults = flatten(Config().model_dump(mode="json"))
+    values = flatten(config.model_dump(mode="json"))
+    return {key: value for key, value in values.items() if value != defaults.get(key)}
+
+
+class Digests:
+    """A file counts by its content, so it may move but not change. Each is read once."""
+
+    def __init__(self, study: Path) -> None:
+        self._study = study.resolve()
+        self._known: dict[Path, str] = {}
+
+    def of(self, settings: Settings) -> str:
+        deciding = {k: self._value(k, v) for k, v in settings.items() if not k.startswith("nodes.")}
+        return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:LENGTH]
+
+    def _value(self, key: str, value: Any) -> Any:
+        if not (isinstance(value, str) and Path(value).is_absolute()):
+            return value
+        try:
+            if key == "data.path":
+                return [self._content(path) for path in tff_layout.find_pair(Path(value))]
+            file, marker, member = value.rpartition(".py:")
+            return (
+                [self._content(Path(f"{file}.py")), member]
+                if marker
+                else self._content(Path(value))
+            )
+        except OSError as error:
+            raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from error
+
+    def _content(self, path: Path) -> str:
+        if path not in self._known:
+            if path.is_dir():
+                parts = [(str(p.relative_to(path)), _sha256(p)) for p in sorted(self._files(path))]
+                self._known[path] = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+            else:
+                self._known[path] = _sha256(path)
+        return self._known[path]
+
+    def _files(self, folder: Path) -> Iterator[Path]:
+        for parent, folders, files in os.walk(folder, followlinks=True):
+            folders[:] = [n for n in folders if not is_litter(n) and Path(parent, n) != self._study]
+            paths = (Path(parent, name) for name in files if not is_litter(name))
+            yield from filter(Path.is_file, paths)
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

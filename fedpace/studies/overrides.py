@@ -1,0 +1,116 @@
+"""What the command line changes in a study."""
+
+import copy
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from common.errors import InputError
+from common.settings import Settings, override, to_config
+from fedpace.studies.design import Design, anchor, is_sweep, pick, values_of
+
+_COMMA_IS_TEXT = ("study.title", "study.baseline", "prepare.decimal", "prepare.shape")
+
+
+def from_words(words: Iterable[str]) -> Settings:
+    """`A,B` becomes a list, unless it is in quotes."""
+    changes: Settings = {}
+    for word in words:
+        key, equals, text = (part.strip() for part in word.partition("="))
+        if not (key and equals):
+            raise InputError(f"Expected KEY=VALUE or KEY=A,B, such as rounds=50, and got {word!r}.")
+        if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
+            changes[key] = text[1:-1]
+        elif key.endswith(_COMMA_IS_TEXT):
+            changes[key] = text or None
+        elif "," in text or key.endswith("prepare.skip_columns"):
+            items = text.removeprefix("[").removesuffix("]").split(",")
+            changes[key] = [item.strip() for item in items if item.strip()]
+        else:
+            changes[key] = {"": None, "true": True, "false": False}.get(text, text)
+    return changes
+
+
+def apply(design: Design, changes: Settings, *, narrow: bool = True) -> Design:
+    """Without `narrow`, whatever the file varies keeps the file's values."""
+    design = copy.deepcopy(design)
+    # Choosing arms and datasets comes last, so that the other changes may name any of them.
+    for key in sorted(changes, key=lambda key: key in ("arms", "dataset")):
+        value = changes[key]
+        if key.startswith(("arms.", "datasets.")):
+            _change_member(design, key, value, narrow)
+        elif not _is_varied(design, key):
+            _set(design, key, _anchored(key, value))
+        elif narrow:
+            _narrow(design, key, _anchored(key, value))
+    design.check()
+    return design
+
+
+def _anchored(key: str, value: Any) -> Any:
+    return anchor(key, value, Path.cwd(), Path.cwd())
+
+
+def _sweeping(design: Design, key: str) -> list[Settings]:
+    return [arm for arm in design.arms.values() if is_sweep(key, arm.get(key))]
+
+
+def _is_varied(design: Design, key: str) -> bool:
+    return key in ("arms", "dataset", "study.seeds", *design.grid) or bool(_sweeping(design, key))
+
+
+def _narrow(design: Design, key: str, value: Any) -> None:
+    values = values_of(key, value)
+    if key == "study.seeds":
+        design.shared[key] = value
+    elif key == "arms":
+        design.arms = {str(name): pick(str(name), design.arms, "arms") for name in values}
+    elif key == "dataset" or key in design.grid:
+        design.grid[key] = values
+    for arm in _sweeping(design, key):
+        arm[key] = values
+
+
+def _change_member(design: Design, path: str, value: Any, narrow: bool) -> None:
+    title, _, rest = path.partition(".")
+    members = design.arms if title == "arms" else design.datasets
+    # A name may hold dots itself.
+    fitting = [name for name in members if rest.startswith(f"{name}.")]
+    name = max(fitting, key=len, default=rest.partition(".")[0])
+    member, key = pick(name, members, title), rest.removeprefix(name).removeprefix(".")
+    if not key:
+        raise InputError(f"{path} needs a key after it, such as {path}.train.lr=0.1.")
+    if is_sweep(key, member.get(key)):
+        if not narrow:
+            return
+        value = values_of(key, value)
+    members[name] = override(member, {key: _anchored(key, value)})
+
+
+def _set(design: Design, key: str, value: Any) -> None:
+    if key == "algorithm.mu" and design.arms:
+        # Or FedAvg would turn into a second FedProx.
+        proximal = [arm for arm in design.arms.values() if _is_proximal(design.shared | arm)]
+        if not proximal:
+            raise InputError(f"No arm has a mu above 0. Name one: arms.NAME.{key}=VALUE.")
+        for arm in proximal:
+            arm[key] = value
+        return
+    if design.arms and all(key in arm for arm in design.arms.values()):
+        raise InputError(f"Every arm sets {key} itself. Name one: arms.NAME.{key}=VALUE.")
+    for name, table in design.datasets.items():
+        design.datasets[name] = override(table, {key: None})
+        del design.datasets[name][key]
+    if is_sweep(key, value) and not key.startswith("study."):
+        design.grid[key] = value
+    else:
+        design.shared = override(design.shared, {key: value})
+
+
+def _is_proximal(settings: Settings) -> bool:
+    keys = [key for key in ("algorithm.name", "algorithm.mu") if key in settings]
+    # A mistake here is reported when the runs are planned.
+    with suppress(InputError):
+        return to_config({key: values_of(key, settings[key])[0] for key in keys}).algorithm.mu > 0
+    return True

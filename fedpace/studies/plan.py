@@ -1,0 +1,158 @@
+"""From a design to checked runs, each with the folder that it has or will have."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.config import Config
+from common.errors import InputError, suggest
+from common.settings import Settings, to_config
+from data_prep.options import PrepareOptions
+from fedpace.studies import overrides
+from fedpace.studies.design import Design, Options, under
+from fedpace.studies.identity import Digests, changed_settings
+from fedpace.studies.labels import label, slug
+from fedpace.studies.points import Point, points
+from fedpace.studies.record import Entry, StudyRecord
+from server import record as run_record
+from server.record import RunRecord
+
+DATA = "data"
+
+
+@dataclass(frozen=True)
+class Preparation:
+    source: str
+    options: PrepareOptions
+
+
+class Plan:
+    """Making one writes nothing."""
+
+    def __init__(self, design: Design, changes: Settings, folder: Path) -> None:
+        self.folder = folder
+        self.configs: dict[str, Config] = {}
+        """The runs that this call asks for, in order, by their folders' names."""
+        self.preparations: dict[str, Preparation] = {}
+        """The datasets that they train on, by their names under data/."""
+        self._digests = Digests(folder)
+        self._folders = _by_digest(folder)
+        self._data_folders = _by_digest(folder / DATA)
+
+        chosen = overrides.apply(design, changes)
+        wanted, whole = points(chosen), points(overrides.apply(design, changes, narrow=False))
+        _check_sweeps(wanted)
+        entries = {}
+        for point in wanted:
+            entry, config = self._resolve(point)
+            entries[_place(point)] = entry
+            self.configs.setdefault(entry.folder, config)
+        # Narrowing chooses what to run now. What the file's other points have done stays in view.
+        for point in whole if self._folders.keys() - {_digest(n) for n in self.configs} else []:
+            with suppress(InputError):
+                entry, _ = self._resolve(point)
+                if self.status(entry.folder) in ("complete", "diverged"):
+                    entries.setdefault(_place(point), entry)
+        order = dict.fromkeys(map(_place, [*whole, *wanted]))
+        runs = [entries[place] for place in order if place in entries]
+        options = Options.of(chosen.shared)
+        self.record = StudyRecord(
+            title=options.title or design.name,
+            last=options.last,
+            baseline=_baseline(options.baseline, runs, whole),
+            prepared={run.data: self._describe(run.data) for run in runs if run.data},
+            runs=runs,
+        )
+
+    def status(self, name: str) -> str:
+        path = self.folder / name
+        return RunRecord.read(path).status if (path / run_record.FILE_NAME).exists() else "missing"
+
+    def unfinished(self) -> list[str]:
+        return [name for name in self.configs if self.status(name) not in ("complete", "diverged")]
+
+    def _resolve(self, point: Point) -> tuple[Entry, Config]:
+        settings = point.settings
+        config = config_of(point)
+        deciding = changed_settings(config)
+        if data := self._prepared(settings):
+            deciding["prepare"] = _digest(data)
+            path = str((self.folder / DATA / data).resolve())
+            config = config.model_copy(
+                update={"data": config.data.model_copy(update={"path": path})}
+            )
+        digest = self._digests.of(deciding)
+        scenario = {key.rpartition(".")[2]: value for key, value in point.scenario.items()}
+        words = slug(f"{label(scenario)} {point.arm} {label(point.sweep)}") or "run"
+        entry = Entry(
+            folder=self._folders.setdefault(digest, f"{words}-seed{point.seed}-{digest}"),
+            scenario=point.scenario,
+            arm=point.arm,
+            arm_choices=point.arm_choices,
+            sweep=point.sweep,
+            seed=point.seed,
+            target=Options.of(settings).target or deciding.get("stop.target"),
+            data=data,
+        )
+        return entry, config
+
+    def _prepared(self, settings: Settings) -> str | None:
+        if not (given := under("prepare", settings)):
+            return None
+        source = given.pop("source", None)
+        options = PrepareOptions.model_validate(given)
+        if not (source and isinstance(source, str)):
+            raise InputError("The study has no data to prepare. Give prepare.source=PATH.")
+        if settings.get("data.path"):
+            raise InputError("data.path and prepare.source both name the data. Keep one.")
+        deciding = options.model_dump(mode="json", exclude={"mirror"}) | {"source": source}
+        digest = self._digests.of({f"prepare.{key}": value for key, value in deciding.items()})
+        words = slug(Path(source).name, 40) or DATA
+        name = self._data_folders.setdefault(digest, f"{words}-{digest}")
+        self.preparations[name] = Preparation(source, options)
+        return name
+
+    def _describe(self, name: str) -> Settings:
+        preparation = self.preparations[name]
+        return {"source": preparation.source} | preparation.options.model_dump(mode="json")
+
+
+def config_of(point: Point) -> Config:
+    ours = ("study.", "prepare.")
+    return to_config({k: v for k, v in point.settings.items() if not k.startswith(ours)})
+
+
+def _place(point: Point) -> tuple[str, str, str, int]:
+    return label(point.scenario), point.arm, label(point.sweep), point.seed
+
+
+def _digest(name: str) -> str:
+    return name.rpartition("-")[2]
+
+
+def _by_digest(folder: Path) -> dict[str, str]:
+    """The readable part of a name changes with the grid, so only the digest is looked up."""
+    return {_digest(path.name): path.name for path in sorted(folder.glob("*-*")) if path.is_dir()}
+
+
+def _check_sweeps(wanted: list[Point]) -> None:
+    tries = Counter((label(point.scenario), point.arm, point.seed) for point in wanted)
+    for point in wanted:
+        swept = tries[label(point.scenario), point.arm, point.seed] > 1
+        if swept and not config_of(point).eval.validation:
+            raise InputError(
+                f"The arm {point.arm} sweeps {', '.join(point.sweep)}, and the best value is "
+                "chosen on validation data. Set eval.validation, such as 0.1."
+            )
+
+
+def _baseline(name: str | None, runs: list[Entry], whole: list[Point]) -> str:
+    arms = list(dict.fromkeys(run.arm for run in runs))
+    known = list(dict.fromkeys([*arms, *(point.arm for point in whole)]))
+    if name is None:
+        return arms[0]
+    fitting = [name] if name in known else [arm for arm in known if arm.startswith(f"{name}, ")]
+    if not fitting:
+        raise InputError(f"study.baseline = {name!r} is no arm. {suggest(name, known)}")
+    return next((arm for arm in fitting if arm in arms), arms[0])

@@ -1,0 +1,76 @@
+"""Spelling a design out: a point for each scenario, arm, swept value and seed."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from common.errors import InputError
+from common.settings import Settings, override, to_config
+from fedpace.studies.design import RUN_LIMIT, Design, Options, is_sweep
+from fedpace.studies.labels import Choices, distinct, label
+
+Axes = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Point:
+    scenario: Choices
+    arm: str
+    arm_choices: Choices
+    sweep: Choices
+    seed: int
+    settings: Settings
+
+
+def points(design: Design) -> list[Point]:
+    """Seed by seed, so that a study that is stopped early has whole seeds."""
+    grid = ({"dataset": list(design.datasets)} if design.datasets else {}) | design.grid
+    arm_axes = _arm_axes(design, grid)
+    scenario_axes = {key: values for key, values in grid.items() if key not in arm_axes}
+    seeds = Options.of(design.shared).seeds
+    if isinstance(seeds, int):
+        first = to_config({"seed": design.shared.get("seed")}).seed
+        seeds = list(range(first, first + seeds))
+    arms = list(itertools.islice(_arms(design, arm_axes), RUN_LIMIT + 1))
+    if len(seeds) * len(arms) * math.prod(map(len, scenario_axes.values())) > RUN_LIMIT:
+        raise InputError(f"The study has more than {RUN_LIMIT:,} runs. Narrow its grid.")
+    found = []
+    for seed, (scenario, values) in itertools.product(seeds, _cross(scenario_axes)):
+        for arm, arm_choices, sweep, own in arms:
+            varied = override(values, own)
+            dataset = design.datasets[str(varied.pop("dataset"))] if design.datasets else {}
+            settings = reduce(override, [design.shared, dataset, varied, {"seed": seed}])
+            found.append(Point(scenario, arm, arm_choices, sweep, seed, settings))
+    return found
+
+
+def _arm_axes(design: Design, grid: Axes) -> Axes:
+    starts = (
+        ["algorithm."] if design.arms else ["algorithm.", "train.lr", "compression.", "privacy."]
+    )
+    axes = {key: values for key, values in grid.items() if key.startswith(tuple(starts))}
+    return axes if axes or design.arms else grid
+
+
+def _arms(design: Design, axes: Axes) -> Iterator[tuple[str, Choices, Choices, Settings]]:
+    for name, own in (design.arms or {"": {}}).items():
+        sweeps = {key: value for key, value in own.items() if is_sweep(key, value)}
+        for choices, values in _cross({key: axes[key] for key in axes if key not in own}):
+            title = ", ".join(filter(None, [name, label(choices)]))
+            title = title or label({"algorithm.name": _algorithm(design)})
+            for sweep, swept in _cross(sweeps):
+                yield title, choices, sweep, override(values, own | swept)
+
+
+def _algorithm(design: Design) -> str:
+    return str(design.shared.get("algorithm.name") or "fedavg").rpartition(":")[2]
+
+
+def _cross(axes: Axes) -> Iterator[tuple[Choices, Settings]]:
+    """Every combination, as it is shown and as it is set."""
+    for pairs in itertools.product(*(distinct(key, axes[key]).items() for key in axes)):
+        chosen = dict(zip(axes, pairs, strict=True))
+        yield {k: pair[0] for k, pair in chosen.items()}, {k: pair[1] for k, pair in chosen.items()}

@@ -1,0 +1,118 @@
+"""Carrying out a plan: prepare its data, check what is left to check, and run what is missing."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from common.console import err
+from common.dataset import Dataset
+from common.environment import cores
+from common.errors import InputError
+from common.models import check_kind
+from data_prep.builtin import builtin_dataset
+from data_prep.files import entries
+from data_prep.prepare import prepare
+from fedpace.pool import Outcome, Pool, Task
+from fedpace.studies import record
+from fedpace.studies.plan import DATA, Plan
+from fedpace.studies.record import StudyRecord
+from fedpace.tracking import Tracker
+from server.record import Runtime
+
+# A study would overwrite these, or be taken for a run.
+NOT_OURS = ("run.json", "report.html", "summary.csv", "figures")
+
+
+def carry_out(plan: Plan, jobs: int | None = None) -> None:
+    """A run that fails is noted in `plan.record`, and the others go on."""
+    with _claim(plan.folder):
+        names = plan.unfinished()
+        _prepare_data(plan, names)
+        workers = max(1, min(jobs or cores(), len(names)))
+        runtime = Runtime(threads=max(1, (jobs or cores()) // workers))
+        tasks = [
+            Task(config=plan.configs[name], folder=plan.folder / name, runtime=runtime, resume=True)
+            for name in names
+        ]
+        err.print(f"{plan.record.title}: {len(names)} of {len(plan.configs)} runs to do.")
+        with Pool(workers) as pool:
+            _check_models(tasks, pool)
+            plan.record.write(plan.folder)
+            with Tracker(tasks) as tracker:
+                for task, outcome in pool.work(tasks, tracker.watch):
+                    tracker.finish(task, _note(plan, task, outcome))
+
+
+def check_data(plan: Plan, names: list[str]) -> None:
+    """That each model fits its data, as far as that is there yet."""
+    pairs = {(plan.configs[name].data.path, plan.configs[name].model.name) for name in names}
+    for path, model in sorted(pairs, key=str):
+        if path is None or (Path(path).is_file() or _is_prepared(Path(path))):
+            with closing(Dataset.open(Path(path)) if path else builtin_dataset()) as dataset:
+                check_kind(model or dataset.schema.default_model, dataset.schema)
+
+
+@contextmanager
+def _claim(folder: Path) -> Iterator[None]:
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except OSError as error:
+        raise InputError(f"Cannot use {folder} as a study folder: {error.strerror}.") from error
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"Another fedpace command is writing {folder}.") from error
+        if (folder / record.FILE_NAME).exists():
+            StudyRecord.read(folder)
+        elif taken := [name for name in NOT_OURS if (folder / name).exists()]:
+            raise InputError(f"{folder} holds {taken[0]} and is no study. Choose another folder.")
+        yield
+    finally:
+        os.close(handle)
+        if is_new:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _is_prepared(folder: Path) -> bool:
+    return folder.is_dir() and bool(entries(folder))
+
+
+def _prepare_data(plan: Plan, names: list[str]) -> None:
+    needed = set(names)
+    for data in dict.fromkeys(run.data for run in plan.record.runs if run.folder in needed):
+        if data and not _is_prepared(path := plan.folder / DATA / data):
+            preparation = plan.preparations[data]
+            err.print(f"Preparing {path}.")
+            prepare(preparation.source, path, preparation.options)
+    check_data(plan, names)
+
+
+def _check_models(tasks: list[Task], pool: Pool) -> None:
+    """Only building a user's own model shows its mistakes."""
+    own = {
+        (task.config.model.name, task.config.data.path): Task(config=task.config)
+        for task in tasks
+        if ".py:" in (task.config.model.name or "")
+    }
+    for _, outcome in pool.work(own.values()):
+        if outcome.bad_input:
+            raise InputError(outcome.error)
+
+
+def _note(plan: Plan, task: Task, outcome: Outcome) -> str:
+    assert task.folder
+    runs = [run for run in plan.record.runs if run.folder == task.folder.name]
+    if not outcome.error:
+        return f"{runs[0].title}: complete"
+    if plan.status(task.folder.name) == "diverged":
+        return f"{runs[0].title}: diverged"
+    for run in runs:
+        run.error = outcome.error
+    plan.record.write(plan.folder)
+    return f"{runs[0].title}: failed. {outcome.error}"

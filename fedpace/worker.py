@@ -1,0 +1,73 @@
+"""A child process that trains one run after another: a task in, and a line of JSON out."""
+
+import gc
+import os
+import queue
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from common.environment import load_tensorflow
+from common.errors import FedpaceError, InputError
+from common.models import build_model, gist
+from fedpace import launch
+from fedpace.nodes import open_dataset
+from fedpace.pool import Outcome, Task
+from server import record
+from server.record import RunRecord
+from server.run_folder import RunFolder
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A user's model file may print or read, and must not do it on our pipes.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in requests:
+            lines.put(line)
+        # The pipe closes however the parent ends, kill -9 included.
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    with suppress(KeyboardInterrupt):
+        load_tensorflow()
+        while True:
+            outcome = _attempt(Task.model_validate_json(lines.get()))
+            replies.write(outcome.model_dump_json().encode() + b"\n")
+            gc.collect()
+    sys.stderr.flush()
+    os._exit(130)
+
+
+def _attempt(task: Task) -> Outcome:
+    try:
+        if task.folder:
+            launch.finish(_open(task, task.folder))
+        else:
+            schema = open_dataset(task.config.data.path).schema
+            build_model(task.config.model.name or schema.default_model, schema, task.config.seed)
+    except FedpaceError as error:
+        return Outcome(error=str(error), bad_input=isinstance(error, InputError))
+    except Exception as error:
+        return Outcome(error=gist(error))
+    return Outcome()
+
+
+def _open(task: Task, folder: Path) -> RunFolder:
+    if not (task.resume and (folder / record.FILE_NAME).exists()):
+        return RunFolder(folder, RunRecord(config=task.config, runtime=task.runtime))
+    run = RunFolder(folder)
+    # They differ at most in paths and threads, and the files may have moved.
+    run.record.config, run.record.runtime = task.config, task.runtime
+    return run
+
+
+if __name__ == "__main__":
+    main()
