@@ -1,11 +1,18 @@
 """The order in which a user's samples are seen."""
 
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from common.dataset import Samples
 from common.seeding import stream
 from common.workload import validation_size
+
+EVALUATION_BATCH = 128
+# One call scores this much, since a call costs more than a small user's batch does.
+BUNDLE_BYTES = 2**21
 
 
 class BatchOrder:
@@ -34,3 +41,30 @@ def hold_out(samples: Samples, share: float, seed: int, user: str) -> tuple[Samp
         return samples, Samples(samples.x[:0], samples.y[:0])
     held = stream(seed, "validation", user=user).permutation(len(samples.y)) < size
     return Samples(samples.x[~held], samples.y[~held]), Samples(samples.x[held], samples.y[held])
+
+
+class Bundle(NamedTuple):
+    """Several users' samples end to end, cut into batches that never mix two of them."""
+
+    samples: Samples
+    bounds: NDArray[np.int32]
+    sizes: list[int]
+
+
+def bundles(users: Iterable[Samples]) -> Iterator[Bundle]:
+    group, size = [], 0
+    for samples in users:
+        group.append(samples)
+        size += samples.x.nbytes
+        if size >= BUNDLE_BYTES:
+            yield _bundle(group)
+            group, size = [], 0
+    if group:
+        yield _bundle(group)
+
+
+def _bundle(users: list[Samples]) -> Bundle:
+    sizes = [len(samples.y) for samples in users]
+    batches = [min(EVALUATION_BATCH, n - i) for n in sizes for i in range(0, n, EVALUATION_BATCH)]
+    joined = Samples(*(np.concatenate(parts) for parts in zip(*users, strict=True)))
+    return Bundle(joined, np.cumsum([0, *batches], dtype=np.int32), sizes)

@@ -1,97 +1,115 @@
-"""Local training and evaluation as two TensorFlow graphs, each traced once."""
+"""Local training, scoring and the full gradient as TensorFlow graphs, each traced once."""
 
+import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
+from client.solver import Rates, Slots, descend
+from common.contents import Recipe
 from common.schema import Schema
+
+Graph = Callable[..., Any]
 
 
 class Graphs:
-    """Weights, data and settings are all arguments, so nothing causes another trace."""
+    """Weights, data and rates are all arguments, so none of them causes another trace."""
 
-    def __init__(self, model: Any, schema: Schema, variables: list[Any], inline: bool) -> None:
+    def __init__(self, model: Any, schema: Schema, inline: bool) -> None:
         """`inline` runs every op on the calling thread. That halves the cost of a tiny model's
         step, but goes without oneDNN's kernels, which convolutions need more."""
         self._model = model
         self._executor = "SINGLE_THREADED_EXECUTOR" if inline else ""
+        self._traced: dict[object, Graph] = {}
+        self._tracing = threading.Lock()
         self.traces = 0
-        weights, state = (
+        self._weights, self._state = (
             [tf.TensorSpec(variable.shape, variable.dtype) for variable in group]
             for group in (model.trainable_variables, model.non_trainable_variables)
         )
         # An open batch dimension needs no padding, so BatchNorm sees only real samples.
-        x = tf.TensorSpec((None, *schema.input_shape), schema.input_dtype)
-        integers, number = tf.TensorSpec([None], tf.int32), tf.TensorSpec([], tf.float64)
-        self.steps = self._compile(
-            self._steps, variables, weights, state, x, *[integers] * 3, *[number] * 3
-        )
-        self.score = self._compile(self._score, weights, state, x, integers)
+        self._x = tf.TensorSpec((None, *schema.input_shape), schema.input_dtype)
+        self._integers = tf.TensorSpec([None], tf.int32)
 
-    def _compile(self, function: Callable[..., Any], *signature: Any) -> Callable[..., Any]:
-        with tf.experimental.function_executor_type(self._executor):
-            graph = tf.function(function).get_concrete_function(*signature)
+    def steps(self, recipe: Recipe, slots: list[Slots], *inputs: Any) -> Any:
+        """Takes state, x, y, indices, bounds, rates and the loss so far. Gives state and loss."""
+        numbers = tf.TensorSpec([len(Rates._fields)], tf.float32), tf.TensorSpec([], tf.float64)
+        signature = slots, self._state, self._x, *[self._integers] * 3, *numbers
+        return self._graph(recipe, partial(self._steps, recipe), signature)(slots, *inputs)
+
+    def score(self, *inputs: Any) -> Any:
+        """Takes weights, state, x, y and bounds. Gives each batch's hits and summed loss."""
+        signature = self._weights, self._state, self._x, self._integers, self._integers
+        return self._graph("score", self._score, signature)(*inputs)
+
+    def gradient(self, *inputs: Any) -> Any:
+        """Takes weights, state, x and y. The model behaves as it does in evaluation."""
+        signature = self._weights, self._state, self._x, self._integers
+        return self._graph("gradient", partial(self._backward, False), signature)(*inputs)[0]
+
+    def _graph(self, key: object, function: Graph, signature: tuple[Any, ...]) -> Graph:
+        with self._tracing, tf.experimental.function_executor_type(self._executor):
+            if key not in self._traced:
+                self._traced[key] = tf.function(function).get_concrete_function(*signature)
 
         def run(*inputs: Any) -> Any:
             with tf.experimental.function_executor_type(self._executor):
-                return graph(*inputs)
+                return self._traced[key](*inputs)
 
         return run
 
-    def _steps(self, *inputs: Any) -> Any:
-        variables, anchor, state, x, y, indices, bounds, lr, mu, loss_sum = inputs
+    def _backward(self, training: bool, weights: Any, state: Any, x: Any, y: Any) -> Any:
         self.traces += 1
-        rates = [tf.cast(lr, variable.dtype) for variable in variables]
-        pulls = [tf.cast(lr * mu, variable.dtype) for variable in variables]
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            logits, state, penalties = self._model.stateless_call(
+                weights, state, x, training=training, return_losses=True
+            )
+            loss = tf.reduce_mean(_cross_entropy(y, logits))
+            for penalty in penalties:
+                loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
+        gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
+        # Dense, so that every row of an Embedding keeps its pull to the anchor.
+        dense, state = ([tf.convert_to_tensor(v) for v in group] for group in (gradients, state))
+        return dense, state, loss
 
-        def descend(sizes: list[Any], directions: list[Any]) -> None:
-            for variable, size, direction in zip(variables, sizes, directions, strict=True):
-                tf.raw_ops.ResourceApplyGradientDescent(
-                    var=variable.handle, alpha=size, delta=direction
-                )
+    def _steps(self, recipe: Recipe, slots: list[Slots], *inputs: Any) -> Any:
+        state, x, y, indices, bounds, numbers, loss_sum = inputs
+        rates, steps = Rates(*tf.unstack(numbers)), tf.size(bounds) - 1
 
-        def step(proximal: bool, index: Any, state: Any, loss_sum: Any) -> Any:
+        def step(index: Any, state: Any, loss_sum: Any) -> Any:
             batch = indices[bounds[index] : bounds[index + 1]]
-            weights = [variable.read_value() for variable in variables]
-            with tf.GradientTape() as tape:
-                tape.watch(weights)
-                logits, state, penalties = self._model.stateless_call(
-                    weights, state, tf.gather(x, batch), training=True, return_losses=True
-                )
-                loss = tf.reduce_mean(_cross_entropy(tf.gather(y, batch), logits))
-                for penalty in penalties:
-                    loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
-            gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-            # Dense, so that every row of an Embedding keeps its pull to the anchor.
-            gradients = [tf.convert_to_tensor(gradient) for gradient in gradients]
-            drifts = [w - w0 for w, w0 in zip(weights, anchor, strict=True)] if proximal else []
-            # Once nothing reads the old weights, they are updated in place and not copied.
-            with tf.control_dependencies(gradients + drifts):
-                descend(rates, gradients)
-                if proximal:
-                    descend(pulls, drifts)
+            weights = [slot.weight.read_value() for slot in slots]
+            gradients, state, loss = self._backward(
+                True, weights, state, tf.gather(x, batch), tf.gather(y, batch)
+            )
+            descend(recipe, rates, slots, gradients)
             loss_sum += tf.cast(loss, tf.float64) * tf.cast(tf.size(batch), tf.float64)
-            return index + 1, [tf.convert_to_tensor(value) for value in state], loss_sum
+            return index + 1, state, loss_sum
 
-        def loop(proximal: bool, state: Any, loss_sum: Any) -> Any:
-            steps = (tf.size(bounds) - 1) * tf.cast(tf.equal(mu > 0, proximal), tf.int32)
-            return tf.while_loop(
-                lambda index, *_: index < steps,
-                lambda *carried: step(proximal, *carried),
-                (0, state, loss_sum),
-                parallel_iterations=1,
-            )[1:]
+        start = 0, state, loss_sum
+        return tf.while_loop(lambda index, *_: index < steps, step, start, parallel_iterations=1)[
+            1:
+        ]
 
-        # One of the two loops takes no step. A tf.cond would deadlock the inline executor.
-        return loop(True, *loop(False, state, loss_sum))
-
-    def _score(self, weights: Any, state: Any, x: Any, y: Any) -> Any:
+    def _score(self, weights: Any, state: Any, x: Any, y: Any, bounds: Any) -> Any:
         self.traces += 1
-        logits, _ = self._model.stateless_call(weights, state, x, training=False)
-        hits = tf.argmax(logits, axis=1, output_type=tf.int32) == y
-        losses = tf.cast(_cross_entropy(y, logits), tf.float64)
-        return tf.math.count_nonzero(hits), tf.reduce_sum(losses)
+
+        def batch(index: Any) -> Any:
+            # A gather copies, so a batch's alignment in memory is the same wherever it lies.
+            rows = tf.range(bounds[index], bounds[index + 1])
+            labels = tf.gather(y, rows)
+            logits, _ = self._model.stateless_call(
+                weights, state, tf.gather(x, rows), training=False
+            )
+            hits = tf.argmax(logits, axis=1, output_type=tf.int32) == labels
+            parts = hits, _cross_entropy(labels, logits)
+            return tf.stack([tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts])
+
+        batches = tf.range(tf.size(bounds) - 1)
+        return tf.map_fn(batch, batches, fn_output_signature=tf.float64, parallel_iterations=1)
 
 
 def _cross_entropy(labels: Any, logits: Any) -> Any:

@@ -56,6 +56,7 @@ class Node:
 
     def accept(self, assignment: Assignment) -> Survey:
         warm = self.warm_trainer(assignment.model)
+        warm.trainer.ready(assignment.recipe)
         users = {}
         for user in assignment.users:
             train, test, digest = self.dataset.survey(user)
@@ -74,13 +75,14 @@ class Node:
         return trainer.train(weights, samples, task, self.step_rate)
 
     def evaluate(self, task: EvaluateTask, weights: Weights) -> Scores:
-        score = self._fitting(task.model, weights).trainer.scorer(weights)
-        test = {user: score(self.dataset.read(user, "test")) for user in task.users}
-        validation = {}
-        for user in task.users if task.validation else []:
-            _, held = hold_out(self.dataset.read(user, "train"), task.validation, task.seed, user)
-            validation[user] = score(held)
-        return Scores(test=test, validation=validation)
+        trainer, read = self._fitting(task.model, weights).trainer, self.dataset.read
+        test = trainer.score(weights, (read(user, "test") for user in task.users))
+        validating = task.users if task.validation else []
+        held = (hold_out(read(u, "train"), task.validation, task.seed, u)[1] for u in validating)
+        return Scores(
+            test=dict(zip(task.users, test, strict=True)),
+            validation=dict(zip(validating, trainer.score(weights, held), strict=True)),
+        )
 
     def warm_trainer(self, model: ModelId) -> WarmTrainer:
         key = model, self.dataset.schema

@@ -29,8 +29,10 @@ def warm_up(name: str, schema: Schema) -> WarmTrainer:
     """Take the same step twice. That readies the graphs, shows up a layer with unseeded
     randomness, and gives a digest by which to compare nodes' arithmetic."""
     model = build_model(name, schema, seed=0)
+    from client.kernels import speed_up
     from client.trainer import Trainer
 
+    speed_up(model)
     rng = stream(0, "trial")
     # Values in [0, 1) are valid pixels, features and, rounded down, tokens.
     x = rng.random((8, *schema.input_shape)).astype(schema.input_dtype)
@@ -51,8 +53,7 @@ def warm_up(name: str, schema: Schema) -> WarmTrainer:
         trainer = Trainer(model, schema, inline=name == "softmax")
         weights = model.get_weights()
         first, second = (sha256(trainer.train(weights, samples, task)[0]) for _ in range(2))
-        trainer.train(weights, samples, task.model_copy(update={"mu": 1}))
-        trainer.scorer(weights)(samples)
+        trainer.score(weights, [samples])
     except Exception as error:
         raise InputError(f"The model {name} cannot train on {schema}: {gist(error)}") from error
     return WarmTrainer(trainer, first[:16], repeatable=first == second, layout=layout(weights))

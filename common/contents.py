@@ -30,9 +30,20 @@ class Hello(Content):
     """A process of its own, whose times mean something."""
 
 
+class Recipe(Content):
+    """Which terms a local step has. Each recipe is one graph, without the terms that it lacks."""
+
+    proximal: bool = False
+    momentum: bool = False
+    weight_decay: bool = False
+    clip: bool = False
+    correction: bool = False
+
+
 class Assignment(Content):
     model: ModelId
     users: list[str]
+    recipe: Recipe = Recipe()
 
 
 class UserFacts(Content):
@@ -60,6 +71,18 @@ class TrainTask(Content):
     lr: float
     mu: float
     deadline: float | None
+    momentum: float = 0
+    weight_decay: float = 0
+    clip: float | None = None
+
+    def recipe(self, correction: bool) -> Recipe:
+        return Recipe(
+            proximal=self.mu > 0,
+            momentum=self.momentum > 0,
+            weight_decay=self.weight_decay > 0,
+            clip=self.clip is not None,
+            correction=correction,
+        )
 
 
 class TrainResult(Content):

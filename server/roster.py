@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from common.architectures import ARCHITECTURES
 from common.config import Config
 from common.console import err
-from common.contents import Assignment, Greeting, Hello, Survey
+from common.contents import Assignment, Greeting, Hello, Recipe, Survey
 from common.errors import InputError, RunError
 from common.messages import ASSIGN, HELLO
 from common.models import ModelId, check_kind
@@ -110,7 +110,8 @@ class Roster:
         return list(refusals.values())
 
     def _assign(self, hands: dict[int, list[str]]) -> tuple[dict[int, Survey], dict[int, str]]:
-        tasks = {node: Assignment(model=self.model, users=hand) for node, hand in hands.items()}
+        recipe = Recipe(proximal=self._config.algorithm.mu > 0)
+        tasks = {n: Assignment(model=self.model, users=h, recipe=recipe) for n, h in hands.items()}
         surveys, refusals = ask(self._courier, ASSIGN, tasks, Survey, self._config.nodes.timeout)
         for node in list(surveys):
             if surveys[node].users.keys() != set(hands[node]):
