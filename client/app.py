@@ -21,8 +21,14 @@ def _assign(node: Node, message: Message) -> RecordDict:
 
 
 def _train(node: Node, message: Message) -> RecordDict:
-    weights, result = node.train(unpack(message, TrainTask), weights_in(message))
-    return pack(result, to_record(weights))
+    task, correction = unpack(message, TrainTask), weights_in(message, "correction")
+    arrays, result = node.train(task, weights_in(message), *correction)
+    return pack(result, to_record(arrays))
+
+
+def _gradient(node: Node, message: Message) -> RecordDict:
+    gradient = node.gradient(unpack(message, EvaluateTask), weights_in(message))
+    return RecordDict({"arrays": to_record([gradient])})
 
 
 def _evaluate(node: Node, message: Message) -> RecordDict:
@@ -45,6 +51,7 @@ def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
     app = ClientApp()
     app.query("hello")(answering(_hello))
     app.query("assign")(answering(_assign))
+    app.query("gradient")(answering(_gradient))
     app.train()(answering(_train))
     app.evaluate()(answering(_evaluate))
     return app

@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
+from common.workload import steps_within
+
 # Long enough to make a call's overhead small, short enough that a deadline is not overshot.
 CHUNK_SECONDS = 0.05
 # Bounds the index array of one call.
@@ -22,7 +24,7 @@ def run_paced(
     end = start + (deadline or math.inf)
     allowed = steps
     if step_rate and deadline:
-        allowed = min(steps, math.floor(step_rate * deadline + 1e-9))
+        allowed = min(steps, steps_within(deadline, step_rate))
     done, chunk = 0, 1 if deadline else CHUNK_STEPS
     while done < allowed and (before := time.monotonic()) < end:
         if step_rate:

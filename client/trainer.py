@@ -15,7 +15,7 @@ from common.contents import Recipe, Score, TrainResult, TrainTask
 from common.dataset import Samples
 from common.schema import Schema
 from common.seeding import stream
-from common.weights import Weights
+from common.weights import Trainable, Vector, Weights, join
 
 tensor = tf.convert_to_tensor
 
@@ -26,7 +26,7 @@ class Trainer:
     def __init__(self, model: Any, schema: Schema, *, inline: bool = False) -> None:
         self.model, self._schema = model, schema
         position = {id(variable): index for index, variable in enumerate(model.weights)}
-        self.trainable = [position[id(variable)] for variable in model.trainable_variables]
+        self.trainable = Trainable(model)
         # None marks a seed of Dropout and the like: state of the model, but no weight of it.
         self._state = [(position.get(id(v)), v) for v in model.non_trainable_variables]
         self._threads = threading.local()
@@ -73,7 +73,7 @@ class Trainer:
 
         steps, seconds = run_paced(advance, task.steps, task.deadline, step_rate)
         trained = list(weights)
-        positions = self.trainable + [index for index, _ in self._state]
+        positions = self.trainable.positions + [index for index, _ in self._state]
         values = [slot.weight.value() for slot in slots] + state
         for index, value in zip(positions, values, strict=True):
             if index is not None:
@@ -94,23 +94,32 @@ class Trainer:
                 scores.append(Score(samples=size, correct=int(hits), loss_sum=loss))
         return scores
 
-    def gradient(self, weights: Weights, samples: Samples) -> Weights:
-        """Of the mean loss over all the samples, for the trainable weights."""
+    def gradient(self, weights: Weights, samples: Samples) -> Vector:
+        """Of the mean loss over all the samples."""
         inputs = self._tensors(weights, stream(0, "evaluation"))
-        total = [np.zeros(weights[index].shape, np.float32) for index in self.trainable]
+        total = np.zeros(self.trainable.size, np.float32)
         for start in range(0, len(samples.y), EVALUATION_BATCH):
             x, y = (part[start : start + EVALUATION_BATCH] for part in samples)
             parts = self.graphs.gradient(*inputs, tensor(x), tensor(y))
-            for array, part in zip(total, parts, strict=True):
-                array += np.asarray(part) * (len(y) / len(samples.y))
+            total += join([np.asarray(part) for part in parts]) * (len(y) / len(samples.y))
         return total
+
+    def inexactness(
+        self, start: Weights, end: Weights, samples: Samples, mu: float
+    ) -> float | None:
+        """FedProx's gamma: the share of the local objective's gradient that training left."""
+        pull = mu * (self.trainable.vector(end) - self.trainable.vector(start))
+        gradients = self.gradient(start, samples), self.gradient(end, samples) + pull
+        before, after = (np.square(gradient, dtype=np.float64).sum() for gradient in gradients)
+        return float(np.sqrt(after / before)) if before else None
 
     def _tensors(self, weights: Weights, seeds: np.random.Generator) -> tuple[list[Any], list[Any]]:
         state = [
             seeds.integers(2**30, size=v.shape).astype(v.dtype) if index is None else weights[index]
             for index, v in self._state
         ]
-        return [tensor(weights[index]) for index in self.trainable], list(map(tensor, state))
+        trainable = [tensor(weights[index]) for index in self.trainable.positions]
+        return trainable, list(map(tensor, state))
 
     def _slots(self, recipe: Recipe, anchor: list[Any], correction: list[Any]) -> list[Slots]:
         unused = [None] * len(anchor)

@@ -7,6 +7,7 @@ import numpy as np
 
 from common.contents import TrainTask
 from common.dataset import Samples
+from common.environment import sees_gpu
 from common.errors import InputError
 from common.models import ModelId, build_model, gist
 from common.schema import Schema
@@ -22,6 +23,7 @@ class WarmTrainer:
     trainer: "Trainer"
     arithmetic: str
     repeatable: bool
+    keeps_statistics: bool
     layout: Layout
 
 
@@ -32,7 +34,9 @@ def warm_up(name: str, schema: Schema) -> WarmTrainer:
     from client.kernels import speed_up
     from client.trainer import Trainer
 
-    speed_up(model)
+    on_cpu = not sees_gpu()
+    if on_cpu:
+        speed_up(model)
     rng = stream(0, "trial")
     # Values in [0, 1) are valid pixels, features and, rounded down, tokens.
     x = rng.random((8, *schema.input_shape)).astype(schema.input_dtype)
@@ -50,10 +54,17 @@ def warm_up(name: str, schema: Schema) -> WarmTrainer:
         deadline=None,
     )
     try:
-        trainer = Trainer(model, schema, inline=name == "softmax")
+        trainer = Trainer(model, schema, inline=on_cpu and name == "softmax")
         weights = model.get_weights()
-        first, second = (sha256(trainer.train(weights, samples, task)[0]) for _ in range(2))
+        first, second = (trainer.train(weights, samples, task)[0] for _ in range(2))
         trainer.score(weights, [samples])
     except Exception as error:
         raise InputError(f"The model {name} cannot train on {schema}: {gist(error)}") from error
-    return WarmTrainer(trainer, first[:16], repeatable=first == second, layout=layout(weights))
+    others = trainer.trainable.others
+    return WarmTrainer(
+        trainer,
+        arithmetic=sha256(first)[:16],
+        repeatable=sha256(first) == sha256(second),
+        keeps_statistics=sha256(others(first)) != sha256(others(weights)),
+        layout=layout(weights),
+    )

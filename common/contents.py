@@ -4,6 +4,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from common.config import Compression
 from common.models import ModelId
 from common.schema import Schema
 
@@ -44,12 +45,16 @@ class Assignment(Content):
     model: ModelId
     users: list[str]
     recipe: Recipe = Recipe()
+    count_labels: bool = False
+    gpu: bool = False
 
 
 class UserFacts(Content):
     train: NonNegativeInt
     test: NonNegativeInt
     digest: str
+    labels: dict[int, NonNegativeInt] = {}
+    """Training samples in each class, only where the server asks."""
 
 
 class Survey(Content):
@@ -58,6 +63,20 @@ class Survey(Content):
     arithmetic: str
     """A digest of one trial step: nodes that differ here will give other low bits."""
     repeatable: bool
+    keeps_statistics: bool
+    """Whether training changes weights that are not trainable, as BatchNorm does."""
+
+
+class Throttle(Content):
+    """A modelled device, for a node to imitate. The times are seconds."""
+
+    step_rate: float
+    latency: float
+    download: float
+    upload: float
+
+    def link_seconds(self, uploads: bool) -> float:
+        return 2 * self.latency + self.download + self.upload * uploads
 
 
 class TrainTask(Content):
@@ -74,6 +93,10 @@ class TrainTask(Content):
     momentum: float = 0
     weight_decay: float = 0
     clip: float | None = None
+    send_partial: bool = True
+    throttle: Throttle | None = None
+    compression: Compression = Compression()
+    inexactness: bool = False
 
     def recipe(self, correction: bool) -> Recipe:
         return Recipe(
@@ -89,6 +112,8 @@ class TrainResult(Content):
     steps: int
     loss: float
     seconds: float
+    inexactness: float | None = None
+    measuring_seconds: float = 0
 
 
 class EvaluateTask(Content):

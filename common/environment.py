@@ -23,6 +23,9 @@ ARITHMETIC = {
     "CUDA_VISIBLE_DEVICES": "-1",
 }
 
+# With growth, several nodes fit on one card.
+GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "TF_DETERMINISTIC_OPS": "1"}
+
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 
 
@@ -30,11 +33,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def load_tensorflow() -> None:
+def load_tensorflow(gpu: bool = False) -> None:
     """Import TensorFlow with our settings, unless someone has already done it with theirs."""
     if "tensorflow" in sys.modules:
         return
-    os.environ.update(ARITHMETIC)
+    on_gpu = {key: value for key, value in ARITHMETIC.items() if "CUDA" not in key} | GPU
+    os.environ.update(on_gpu if gpu else ARITHMETIC)
     # Its C++ greets on stderr before it reads any log level.
     stderr = os.dup(2)
     # Collecting among this import's many lasting objects would only waste time.
@@ -48,6 +52,13 @@ def load_tensorflow() -> None:
         gc.enable()
         os.dup2(stderr, 2)
         os.close(stderr)
+
+
+def sees_gpu() -> bool:
+    load_tensorflow()
+    import tensorflow as tf
+
+    return bool(tf.config.list_logical_devices("GPU"))
 
 
 def versions() -> dict[str, str]:

@@ -1,7 +1,8 @@
 """The failures that reach a user as a short message instead of a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class FedpaceError(Exception):
@@ -23,3 +24,9 @@ class RunError(FedpaceError):
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to a mistyped one."""
     return f"Did you mean {difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]}?"
+
+
+def cause_of(error: Mapping[str, Any]) -> str:
+    """One of pydantic's errors, as the end of a sentence about the value."""
+    cause = str(error["msg"]).removeprefix("Value error, ").removeprefix("Input ")
+    return cause if cause.endswith(".") else f"{cause}."

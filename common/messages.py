@@ -11,6 +11,7 @@ from common.contents import Content
 from common.weights import Weights
 
 HELLO, ASSIGN, TRAIN, EVALUATE = "query.hello", "query.assign", "train", "evaluate"
+GRADIENT = "query.gradient"
 
 # Flower's error codes.
 APP_RAISED, NODE_UNAVAILABLE = 2, 5
@@ -31,8 +32,8 @@ def unpack(message: Message, kind: type[C]) -> C:
     return kind.model_validate_json(str(text))
 
 
-def weights_in(message: Message) -> Weights:
-    return to_weights(message.content.array_records.get("arrays", ArrayRecord()))
+def weights_in(message: Message, name: str = "arrays") -> Weights:
+    return to_weights(message.content.array_records.get(name, ArrayRecord()))
 
 
 def to_record(weights: Weights) -> ArrayRecord:

@@ -1,10 +1,7 @@
 """Building a model, built in or from a user's file, and checking that it fits the data."""
 
-import hashlib
-import importlib.util
 import random
 import re
-import sys
 import threading
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from common.architectures import ARCHITECTURES
 from common.environment import load_tensorflow
 from common.errors import InputError
+from common.own_code import load_module, source_digest
 from common.schema import Schema
 from common.seeding import stream
 
@@ -39,11 +37,7 @@ class ModelId(BaseModel):
         if name in ARCHITECTURES:
             return cls(name=name)
         path, function = split_name(name)
-        try:
-            source = path.read_bytes()
-        except OSError as error:
-            raise InputError(f"Cannot read the model file {path}: {error.strerror}.") from error
-        return cls(name=function, source_sha256=hashlib.sha256(source).hexdigest())
+        return cls(name=function, source_sha256=source_digest(path, "model"))
 
 
 def split_name(name: str) -> tuple[Path, str]:
@@ -96,15 +90,7 @@ def _build_own(name: str, schema: Schema) -> Any:
     import keras
 
     path, function = split_name(name)
-    spec = importlib.util.spec_from_file_location(f"fedpace_model_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # Last, so that the file finds its neighbours and they shadow nothing.
-    sys.path.append(str(path.parent))
-    try:
-        spec.loader.exec_module(module)
-    finally:
-        sys.path.pop()
+    module = load_module(path, "model")
     if not hasattr(module, function):
         raise InputError(f"{path} has no function {function}(input_shape, num_classes).")
     model = getattr(module, function)(schema.input_shape, schema.classes)

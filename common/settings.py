@@ -7,8 +7,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from common.config import Config
-from common.errors import InputError, suggest
+from common.config import Config, Device
+from common.errors import InputError, cause_of, suggest
+from common.fleet_file import read_fleet
 
 Settings = dict[str, Any]
 
@@ -22,6 +23,10 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 KEYS = list(flatten(Config().model_dump()))
+OWN_OPTIONS = "algorithm.options."
+# Setting one of these takes the place of the other.
+ALTERNATIVES = ({"train.epochs", "train.steps"}, {"fleet.file", "fleet.devices"})
+PATH_MARKERS = {"data.path": "", "fleet.file": "", "model.name": ".py:", "algorithm.name": ".py:"}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -61,7 +66,7 @@ def from_arguments(arguments: list[str]) -> Settings:
 def anchor_paths(settings: Settings, folder: Path) -> Settings:
     """Make paths absolute, so that a run resumes from any folder."""
     anchored = dict(settings)
-    for key, marker in (("data.path", ""), ("model.name", ".py:")):
+    for key, marker in PATH_MARKERS.items():
         value = settings.get(key)
         if isinstance(value, str) and value and marker in value:
             anchored[key] = str((folder / Path(value).expanduser()).resolve())
@@ -69,31 +74,50 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
 
 
 def override(base: Settings, changes: Settings) -> Settings:
-    alternatives = {"train.epochs", "train.steps"}
-    replaced = alternatives if alternatives & changes.keys() else set()
+    replaced = {key for pair in ALTERNATIVES if pair & changes.keys() for key in pair}
     return {key: value for key, value in base.items() if key not in replaced} | changes
 
 
 def to_config(settings: Settings) -> Config:
     tables: dict[str, Any] = {}
     for key, value in settings.items():
-        if key not in KEYS:
+        if key not in KEYS and not key.startswith(OWN_OPTIONS):
             raise InputError(f"Unknown key {key}. {_suggest_key(key)}")
         if value is not None:
-            section, _, name = key.rpartition(".")
-            (tables.setdefault(section, {}) if section else tables)[name] = value
+            *sections, name = key.split(".", 2)
+            table = tables
+            for section in sections:
+                table = table.setdefault(section, {})
+            table[name] = value
+    if file := tables.get("fleet", {}).pop("file", None):
+        if tables["fleet"].get("devices"):
+            raise InputError("fleet.file and fleet.devices both describe the fleet. Keep one.")
+        tables["fleet"]["devices"] = read_fleet(Path(str(file)))
     try:
         return Config.model_validate(tables)
     except ValidationError as errors:
-        error = errors.errors()[0]
-        key = ".".join(map(str, error["loc"][:2]))
-        cause = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        if key in KEYS:
-            cause = f"{key} = {error['input']!r} {cause}{'' if cause.endswith('.') else '.'}"
-        raise InputError(cause) from errors
+        raise InputError(_explain(errors.errors()[0])) from errors
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    place = error["loc"]
+    key = ".".join(map(str, place[: 3 if "options" in place else 2]))
+    if key == "fleet.devices" and len(place) > 3:
+        key = f"Device {place[2] + 1} of fleet.devices: {place[3]}"
+        if error["type"] == "missing":
+            return f"{key} is missing."
+        if error["type"] == "extra_forbidden":
+            return f"{key} is unknown. {suggest(place[3], Device.model_fields)}"
+    elif key == "fleet.devices" and error["type"] != "too_long":
+        return "Write each device as a table [[fleet.devices]], or give a CSV file as fleet.file."
+    elif key not in KEYS and not key.startswith(OWN_OPTIONS):
+        return cause_of(error)
+    return f"{key} = {repr(error['input'])[:200]} {cause_of(error)}"
 
 
 def _suggest_key(key: str) -> str:
     # A right name in the wrong table, or a table's name alone, is nearer than any spelling.
+    if key.startswith("fleet.devices."):
+        return "Write each device as a table [[fleet.devices]], with double brackets."
     name = key.rpartition(".")[2]
     return suggest(key, [known for known in KEYS if name in known.split(".")] or KEYS)

@@ -1,5 +1,7 @@
 """The counting of steps and samples, on which server and clients must agree."""
 
+import math
+
 
 def validation_size(samples: int, share: float) -> int:
     return int(share * samples)
@@ -12,3 +14,8 @@ def steps_per_epoch(samples: int, batch_size: int) -> int:
 def examples_seen(steps: int, samples: int, batch_size: int) -> int:
     epochs, further_steps = divmod(steps, steps_per_epoch(samples, batch_size))
     return epochs * samples + further_steps * batch_size
+
+
+def steps_within(seconds: float, step_rate: float) -> int:
+    # Nudged, since 0.29 * 100 is a little under 29.
+    return math.floor(step_rate * seconds * (1 + 1e-12))

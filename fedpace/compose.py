@@ -18,6 +18,7 @@ from common.models import ModelId, check_kind, split_name
 from common.seeding import stream
 from data_prep.subset import write_subset
 from fedpace.runtimes import credentials
+from server.algorithms.chain import parts_for
 from server.dealing import deal
 
 CLIENT_WAIT_SECONDS = 600
@@ -40,6 +41,7 @@ def write_project(
     hands = _partitions(dataset, len(devices), users_each, config.seed)
     name = config.model.name or dataset.schema.default_model
     ModelId.of(name)
+    parts_for(config)
     check_kind(name, dataset.schema)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".fedpace-", dir=out.parent) as scratch:
@@ -53,9 +55,13 @@ def write_project(
         # The server never opens this path. It is there for `fedpace replay` on the host.
         settings = config.model_dump(exclude_none=True)
         settings |= {"data": {"path": str(data.resolve())}, "model": {"name": name}}
+        if config.algorithm.is_own:
+            source, _, member = config.algorithm.name.rpartition(":")
+            shutil.copyfile(source, project / "algorithm.py")
+            settings["algorithm"]["name"] = f"algorithm.py:{member}"
         (project / "config.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
         credentials.create(project / "secrets", ["server"])
-        services = {"server": _server(len(devices), own_model)}
+        services = {"server": _server(len(devices), own_model, config.algorithm.is_own)}
         for device, hand in zip(devices, hands, strict=True):
             write_subset(dataset, hand, project / "data" / device.name)
             services[device.name] = _client(device, own_model)
@@ -88,9 +94,10 @@ def _service(side: str, own_model: str | None, command: list[str], *mounts: str)
     }
 
 
-def _server(nodes: int, own_model: str | None) -> dict[str, Any]:
+def _server(nodes: int, own_model: str | None, own_algorithm: bool) -> dict[str, Any]:
     command = [f"--nodes={nodes}", "--runs=/runs", "/project/config.toml"]
-    mounts = "./runs:/runs", "./config.toml:/project/config.toml:ro"
+    mounts = ["./runs:/runs", "./config.toml:/project/config.toml:ro"]
+    mounts += ["./algorithm.py:/project/algorithm.py:ro"] if own_algorithm else []
     return _service("server", own_model, command, *mounts) | {
         "user": f"{os.getuid()}:{os.getgid()}"
     }

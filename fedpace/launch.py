@@ -12,6 +12,7 @@ from common.models import ModelId, check_kind
 from fedpace.nodes import open_dataset
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.mailbox import empty_context
+from server.algorithms.chain import parts_for
 from server.app import create_app
 from server.record import Runtime
 from server.run_folder import RunFolder
@@ -20,6 +21,7 @@ from server.run_folder import RunFolder
 def open_grid(config: Config, runtime: Runtime) -> AbstractContextManager[Grid]:
     if config.model.name:
         ModelId.of(config.model.name)
+    parts_for(config)
     if runtime.on == "server":
         return _await_nodes(runtime)
     # The nodes would find these mistakes too, but only once they have all started.

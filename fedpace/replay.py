@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common import settings
-from common.config import Algorithm, Config
+from common.config import Config
 from common.errors import InputError
 from common.models import ModelId
 from common.settings import Settings
@@ -22,9 +22,20 @@ FIXED = (
     "train.batch_size",
     "eval.validation",
     "stragglers.",
+    "fleet.",
+    "privacy.noise",
 )
 # These leave every round's model as it is.
-HARMLESS = ("rounds", "data.path", "eval.every", "nodes.", "model.name")
+HARMLESS = ("rounds", "data.path", "eval.every", "measure.", "stop.", "nodes.", "model.name")
+# Another choice brings its own values for these, not those resolved for the first one.
+FOLLOWERS = {
+    "algorithm.name": ("algorithm.",),
+    "algorithm.server": ("algorithm.server_lr", "algorithm.beta", "algorithm.tau"),
+    "algorithm.aggregate": ("algorithm.trim", "algorithm.weighting"),
+    "train.lr_schedule": ("train.lr_decay",),
+    "compression.method": ("compression.",),
+    "privacy.clip": ("algorithm.weighting",),
+}
 
 
 @dataclass(frozen=True)
@@ -45,12 +56,14 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     earlier = RunRecord.read(original)
     if earlier.dataset is None or (earlier.config.rounds and not earlier.rounds_done):
         raise InputError(f"{original} has no finished round to replay.")
+    if earlier.config.privacy.noise == "secret":
+        raise InputError(f"{original} drew secret noise and cohorts, so it cannot be replayed.")
     before = settings.flatten(earlier.config.model_dump()) | {"rounds": earlier.rounds_done}
     config = _overridden(before, overrides)
     after = settings.flatten(config.model_dump())
-    changed = [key for key in after if after[key] != before[key]]
+    changed = [key for key in after if after[key] != before.get(key)]
     for key in changed:
-        if key.startswith(FIXED):
+        if key in FIXED or key.partition(".")[0] + "." in FIXED:
             raise InputError(
                 f"A replay cannot change {key}: the ledger holds only for the run's own cohorts, "
                 "planned steps and stragglers. Start a new run instead."
@@ -68,6 +81,8 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     record = RunRecord(
         config=config, replay_of=str(original.resolve()), dataset=earlier.dataset, model=model
     )
+    if "algorithm.name" not in changed:
+        record.algorithm_sha256 = earlier.algorithm_sha256
     if "model.name" not in changes:
         # So that other arithmetic than the original's is noted.
         record.nodes = earlier.nodes
@@ -75,8 +90,12 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
 
 
 def _overridden(before: Settings, overrides: Settings) -> Config:
-    if str(overrides.get("algorithm.name", "")).lower() not in ("", before["algorithm.name"]):
-        # Another preset brings its own parts, not those resolved for the first one.
-        parts = {f"algorithm.{key}" for key in Algorithm.model_fields} - {"algorithm.weighting"}
-        before = {key: value for key, value in before.items() if key not in parts}
-    return settings.to_config(settings.override(before, overrides))
+    stale: tuple[str, ...] = ()
+    for switch, keys in FOLLOWERS.items():
+        if str(overrides.get(switch, before[switch])).lower() != str(before[switch]).lower():
+            stale += keys
+    kept = {key: value for key, value in before.items() if not key.startswith(stale)}
+    if before["algorithm.aggregate"] == "mean" and "algorithm.weighting" not in stale:
+        # No preset chooses a weighting, so the run's own holds.
+        kept.setdefault("algorithm.weighting", before["algorithm.weighting"])
+    return settings.to_config(settings.override(kept, overrides))

@@ -8,6 +8,7 @@ from common.errors import InputError
 from common.models import ModelId
 from fedpace.launch import open_grid, play
 from server.admission import OtherDataError
+from server.algorithms import own
 from server.record import RunRecord
 from server.run_folder import RunFolder
 
@@ -44,6 +45,7 @@ def _continues(path: Path, wanted: RunRecord) -> bool:
         return False
     name = wanted.config.model.name or (earlier.dataset.default_model if earlier.dataset else None)
     same_source = not (name and earlier.model) or earlier.model == ModelId.of(str(name))
+    same_source &= earlier.algorithm_sha256 in (None, own.digest(wanted.config.algorithm))
     same_model = name == earlier.config.model.name and same_source
     ours, theirs = (r.config.model_dump(exclude={"model", "nodes"}) for r in (wanted, earlier))
     same_fleet = earlier.runtime.nodes == wanted.runtime.nodes

@@ -3,6 +3,7 @@
 from common import environment
 from common.config import Model
 from common.errors import InputError
+from server.fleet.owners import slow_users
 from server.record import DatasetRecord, NodeRecord
 from server.roster import Roster
 from server.run_folder import RunFolder
@@ -32,6 +33,7 @@ def admit(run: RunFolder, roster: Roster) -> None:
             f"This is not the run's data, or it has changed: {_describe(dataset)} now, and "
             f"{_describe(record.dataset)} in the run. {remedy}."
         )
+    _check_settings(run, roster)
     nodes = [
         NodeRecord(
             name=slot.name,
@@ -49,6 +51,8 @@ def admit(run: RunFolder, roster: Roster) -> None:
 
 
 def user_rows(roster: Roster, accuracy: dict[str, float]) -> list[UserRow]:
+    devices = roster.fleet.devices if roster.fleet else {}
+    slow = slow_users(devices) if devices else set()
     return [
         UserRow(
             user=user,
@@ -56,9 +60,22 @@ def user_rows(roster: Roster, accuracy: dict[str, float]) -> list[UserRow]:
             train_samples=facts.train,
             test_samples=facts.test,
             test_accuracy=accuracy.get(user),
+            device=devices[user].name if devices else "",
+            slow=user in slow if devices else None,
         )
         for user, facts in roster.facts.items()
     ]
+
+
+def _check_settings(run: RunFolder, roster: Roster) -> None:
+    config = run.record.config
+    if config.stop.early and all(roster.sizes[u] == f.train for u, f in roster.facts.items()):
+        raise InputError(
+            f"eval.validation = {config.eval.validation} holds out no sample of any user, so the "
+            "run could not stop early. Raise it."
+        )
+    if config.fleet.clock == "real" and not (roster.all_devices() or run.record.replay_of):
+        raise InputError("fleet.clock = real needs real nodes. Add --on cluster.")
 
 
 def _describe(dataset: DatasetRecord) -> str:
@@ -86,5 +103,9 @@ def _note_oddities(run: RunFolder, roster: Roster, nodes: list[NodeRecord]) -> N
         note(
             f"Only {len(roster.trainable)} users have training data, so each round takes them all."
         )
+    if config.privacy.noise == "secret":
+        note("The noise and the cohorts are secret, so this run cannot be replayed or repeated.")
+    elif config.privacy.noise_multiplier:
+        note("The noise is seeded: it protects nobody from those who know the seed.")
     if config.stragglers.share and config.stragglers.unit == "epoch" and config.train.epochs == 1:
         note('With one epoch and stragglers.unit = "epoch", stragglers do no work at all.')

@@ -1,40 +1,77 @@
-"""A weighted mean of models whose bytes do not depend on the order of arrival."""
+"""Combining users' arrays, with bytes that do not depend on the order of arrival."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import numpy as np
 
 from common.weights import Weights
 
+T = TypeVar("T")
 
-class OrderedMean:
-    """Sums in float64 by position, holding an early arrival only until its turn."""
+# Values at a time, so that the float64 products stay in the cache.
+CHUNK = 2**15
 
-    def __init__(self, like: Weights) -> None:
-        self._dtypes = [array.dtype for array in like]
-        self._sums = [np.zeros(array.shape, np.float64) for array in like]
-        self._total = 0
+
+class InOrder(Generic[T]):
+    """Passes items on by position, holding an early arrival only until its turn."""
+
+    def __init__(self, consume: Callable[[T], None]) -> None:
+        self._consume = consume
         self._next = 0
-        self._waiting: dict[int, tuple[Weights, int]] = {}
+        self._waiting: dict[int, T | None] = {}
 
-    def add(self, position: int, weights: Weights, weight: int) -> None:
-        """Every position must be added once, with weight 0 if it brings nothing."""
-        self._waiting[position] = weights, weight
+    def put(self, position: int, item: T | None) -> None:
+        """Every position must be put once, with None if it brings nothing."""
+        self._waiting[position] = item
         while self._next in self._waiting:
-            self._sum(*self._waiting.pop(self._next))
+            if (due := self._waiting.pop(self._next)) is not None:
+                self._consume(due)
             self._next += 1
 
-    def result(self) -> Weights | None:
-        """None if no position brought anything."""
-        assert not self._waiting
-        if not self._total:
-            return None
-        means = [total / self._total for total in self._sums]
-        return [
-            np.asarray(mean if dtype.kind == "f" else np.rint(mean), dtype)
-            for mean, dtype in zip(means, self._dtypes, strict=True)
-        ]
 
-    def _sum(self, weights: Weights, weight: int) -> None:
-        if weight:
-            for total, array in zip(self._sums, weights, strict=True):
-                total += np.multiply(array, weight, dtype=np.float64)
-            self._total += weight
+class Mean:
+    """Weighted, in float64, in the memory of one model."""
+
+    def __init__(self) -> None:
+        self._sums: Weights = []
+        self._total = 0
+
+    def add(self, arrays: Weights, weight: int) -> None:
+        self._sums = self._sums or [np.zeros(array.shape) for array in arrays]
+        for total, array in zip(self._sums, arrays, strict=True):
+            sums, values = total.reshape(-1), array.reshape(-1)
+            for start in range(0, values.size, CHUNK):
+                part = slice(start, start + CHUNK)
+                sums[part] += np.multiply(values[part], weight, dtype=np.float64)
+        self._total += weight
+
+    def result(self) -> Weights:
+        """Once only. Empty if nothing was added."""
+        return [np.divide(total, self._total, out=total) for total in self._sums]
+
+
+class TrimmedMean:
+    """Of each coordinate, unweighted, or without a `trim` its median: Yin et al. 2018,
+    arXiv:1803.01498. It needs the whole cohort in memory."""
+
+    def __init__(self, trim: float | None) -> None:
+        self._trim = trim
+        self._users: list[Weights] = []
+
+    def add(self, arrays: Weights, weight: int) -> None:
+        self._users.append(arrays)
+
+    def result(self) -> Weights:
+        count = len(self._users)
+        cut = (count - 1) // 2 if self._trim is None else int(self._trim * count + 1e-9)
+        columns = (np.sort(np.stack(column), axis=0) for column in zip(*self._users, strict=True))
+        return [np.asarray(c[cut : count - cut].mean(axis=0, dtype=np.float64)) for c in columns]
+
+
+def cast_like(arrays: Weights, like: Weights) -> Weights:
+    with np.errstate(over="ignore"):
+        return [
+            np.asarray(array if old.dtype.kind == "f" else np.rint(array), old.dtype)
+            for array, old in zip(arrays, like, strict=True)
+        ]

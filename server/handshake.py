@@ -5,11 +5,32 @@ from typing import TypeVar
 
 from flwr.app import Message
 
-from common.contents import Content
+from common.config import Config
+from common.contents import Assignment, Content, Recipe
 from common.messages import NODE_UNAVAILABLE, pack, unpack
+from common.models import ModelId
 from server.courier import Courier, reason_for
 
 C = TypeVar("C", bound=Content)
+
+
+def assignment(config: Config, model: ModelId, users: list[str]) -> Assignment:
+    """It names the graph that the run will need, so that a node traces it before any round."""
+    algorithm, train = config.algorithm, config.train
+    recipe = Recipe(
+        proximal=algorithm.mu > 0 or algorithm.mu_rule == "adaptive",
+        momentum=train.momentum > 0,
+        weight_decay=train.weight_decay > 0,
+        clip=train.clip is not None,
+        correction=algorithm.correction != "none",
+    )
+    return Assignment(
+        model=model,
+        users=users,
+        recipe=recipe,
+        count_labels=any(device.classes for device in config.fleet.devices),
+        gpu=train.device == "gpu",
+    )
 
 
 def ask(

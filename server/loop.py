@@ -14,13 +14,14 @@ from common.messages import to_record
 from common.models import ModelId
 from common.weights import layout, sha256
 from server.admission import admit, user_rows
+from server.algorithms import own, privacy
 from server.checkpoint import Checkpoint
+from server.merging import NOT_FINITE
 from server.progress import progress
 from server.recording import Recording
 from server.run_folder import RunFolder
 from server.strategy import FederatedStrategy
 from server.tables import LedgerRow, RoundRow, UserRow
-from server.training_round import NO_REPLY, NOT_FINITE
 
 # A test loss this many times that of guessing is worth a warning.
 SUSPECT_LOSS = 100
@@ -33,6 +34,12 @@ class RoundLoop:
         config = self._config = record.config
         if record.model and config.model.name and ModelId.of(config.model.name) != record.model:
             raise InputError(f"The model {config.model.name} has changed since the run began.")
+        source = own.digest(config.algorithm)
+        if record.algorithm_sha256 not in (None, source):
+            raise InputError(
+                f"The algorithm {config.algorithm.name} has changed since the run began."
+            )
+        record.algorithm_sha256 = source
         self._recording = None
         if record.replay_of:
             self._recording = Recording(Path(record.replay_of), config.rounds)
@@ -51,18 +58,18 @@ class RoundLoop:
             run.write_table(UserRow, user_rows(self._roster, {}))
         name, users = Path(self._roster.model_name).name, len(self._roster.facts)
         err.print(f"{config.algorithm}: {name}, {users} users, {len(self._roster.slots)} node(s)")
-        self._arrays = to_record(state.weights)
+        self._restore(state)
         divergence = None
         with progress(state.round + 1, config.rounds) as show:
-            while state.round < config.rounds and not divergence:
+            while state.round < config.rounds and not (divergence or state.watch.stopped):
                 ledger, row, after = self._play(state)
                 if not self._roster.anyone_connected():
                     # A round that lost everyone says nothing about the run, so it gets another go.
-                    self._arrays = to_record(state.weights)
+                    self._restore(state)
                     ledger, row, after = self._play(state)
                 state = after
                 divergence = self._diagnose(state, row)
-                if state.round == config.rounds or divergence:
+                if state.round == config.rounds or divergence or state.watch.stopped:
                     accuracy = self._strategy.evaluation.user_accuracy
                     run.write_table(UserRow, user_rows(self._roster, accuracy))
                 # A resumed run must meet the divergence again, so that round is no checkpoint.
@@ -74,56 +81,48 @@ class RoundLoop:
         run.save_record(
             status="diverged" if divergence else "complete",
             rounds_done=state.round,
+            stopped=state.watch.stopped,
+            privacy=privacy.spent(config, len(self._roster.trainable), state.round),
             model_sha256=sha256(state.weights),
             error=divergence,
         )
         if divergence:
             raise RunError(divergence)
 
+    def _restore(self, state: Checkpoint) -> None:
+        self._arrays = to_record(state.weights)
+        self._chain = self._strategy.restore(self._grid, self._run.user_states, state.parts)
+
     def _play(self, state: Checkpoint) -> tuple[list[LedgerRow], RoundRow, Checkpoint]:
         strategy, config, number = self._strategy, self._config, state.round + 1
-        tasks = strategy.configure_train(number, self._arrays, ConfigRecord(), self._grid)
+        self._roster.refresh()
         start = time.monotonic()
-        deadline = None if self._recording else config.stragglers.deadline
-        patience = deadline + config.stragglers.grace if deadline else config.nodes.timeout
-        replies = self._courier.exchange(tasks, patience, self._roster.windows())
+        tasks = strategy.configure_train(number, self._arrays, ConfigRecord(), self._grid)
+        replies = self._courier.exchange(tasks, strategy.patience, self._roster.windows())
         self._arrays = strategy.aggregate_train(number, replies)[0] or self._arrays
         seconds, outcome = time.monotonic() - start, strategy.outcome
 
-        tasks = strategy.configure_evaluate(number, self._arrays, ConfigRecord(), self._grid)
         start = time.monotonic()
+        tasks = strategy.configure_evaluate(number, self._arrays, ConfigRecord(), self._grid)
         replies = self._courier.exchange(tasks, config.nodes.timeout, self._roster.windows())
         evaluated = strategy.aggregate_evaluate(number, replies) is not None
         eval_seconds = time.monotonic() - start
 
         weights = outcome.weights or state.weights
-        size = sum(array.nbytes for array in weights)
         row = RoundRow.model_validate(
             {
                 "round": number,
-                "train_loss": outcome.train_loss,
                 "seconds": round(seconds, 6),
                 "eval_seconds": round(eval_seconds, 6) if evaluated else None,
-                "fleet_seconds": self._fleet_seconds(number, outcome.ledger),
-                "bytes_up": size * sum(entry.status not in NO_REPLY for entry in outcome.ledger),
-                "bytes_down": size * sum(entry.status != "lost" for entry in outcome.ledger),
                 "model_sha256": sha256(weights),
+                **outcome.metrics,
                 **strategy.evaluation.metrics,
             }
         )
-        faulty_rounds = 0 if outcome.weights else state.faulty_rounds + bool(outcome.faults)
-        return outcome.ledger, row, Checkpoint(number, weights, faulty_rounds)
-
-    def _fleet_seconds(self, number: int, ledger: list[LedgerRow]) -> float | None:
-        """Real devices train side by side, so a round takes as long as its slowest user."""
-        if self._recording:
-            return self._recording.rounds[number].fleet_seconds
-        stragglers = self._config.stragglers
-        devices = all(slot.hello.is_device for slot in self._roster.slots)
-        if not stragglers.deadline and (stragglers.share or not devices):
-            return None
-        waited = stragglers.deadline or 0.0
-        return max(waited if entry.seconds is None else entry.seconds for entry in ledger)
+        faulty_rounds = state.faulty_rounds + bool(outcome.faults) if row.train_loss is None else 0
+        watch = state.watch.after(row.validation_accuracy, config.stop)
+        after = Checkpoint(number, weights, faulty_rounds, self._chain.snapshot(), watch)
+        return outcome.ledger, row, after
 
     def _diagnose(self, state: Checkpoint, row: RoundRow) -> str | None:
         """Why the run has diverged, if it has. Raises if its nodes do nothing but fail."""

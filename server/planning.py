@@ -1,6 +1,7 @@
-"""Who trains in a round, and how much. All of it follows from the seed."""
+"""Who trains in a round, and how much. It follows from the seed, unless the noise is secret."""
 
 import math
+import random
 from dataclasses import dataclass
 
 from common.config import Config
@@ -25,16 +26,26 @@ class Job:
 
 def plan_round(config: Config, sizes: dict[str, int], users: list[str], number: int) -> list[Job]:
     """Draw from the sorted `users`. Jobs are in summing order: largest first, then by id."""
-    count = min(config.train.clients_per_round, len(users))
-    picks = stream(config.seed, "cohort", number).choice(len(users), count, replace=False)
+    asked = math.ceil(config.train.clients_per_round * (1 + config.fleet.over_selection) - 1e-9)
+    count = min(asked, len(users))
+    picks = _sample(config, "cohort", number, len(users), count)
     cohort = sorted((users[index] for index in picks), key=lambda user: (-sizes[user], user))
     # Ranks rather than a draw of k, so that a larger share adds stragglers to a smaller one's.
-    ranks = stream(config.seed, "stragglers", number).permutation(count)
+    ranks = _sample(config, "stragglers", number, count)
     stragglers = math.floor(config.stragglers.share * count + 0.5 + 1e-9)
     return [
         _job(config, number, user, sizes[user], straggles=bool(rank < stragglers))
         for user, rank in zip(cohort, ranks, strict=True)
     ]
+
+
+def _sample(config: Config, purpose: str, number: int, size: int, count: int = 0) -> list[int]:
+    """`count` of range(size), or all of it shuffled."""
+    if config.privacy.noise == "secret":
+        # Sampling adds to privacy only while nobody can work out who was drawn.
+        return random.SystemRandom().sample(range(size), count or size)
+    rng = stream(config.seed, purpose, number)
+    return list(rng.choice(size, count, replace=False) if count else rng.permutation(size))
 
 
 def _job(config: Config, number: int, user: str, samples: int, straggles: bool) -> Job:

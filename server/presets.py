@@ -38,3 +38,39 @@ class FedSGD(Preset):
     """McMahan et al. 2017: one full-batch step for each user."""
 
     name = "fedsgd"
+
+
+class FedAvgM(Preset):
+    """Hsu, Qi and Brown 2019: momentum on the server."""
+
+    name = "fedavgm"
+
+
+class FedAdam(Preset):
+    """Reddi et al. 2021: Adam on the server."""
+
+    name = "fedadam"
+
+
+class FedYogi(Preset):
+    """Reddi et al. 2021: Yogi on the server."""
+
+    name = "fedyogi"
+
+
+class FedAdagrad(Preset):
+    """Reddi et al. 2021: Adagrad on the server."""
+
+    name = "fedadagrad"
+
+
+class FedNova(Preset):
+    """Wang et al. 2020: each change is divided by its steps, and partial work is kept."""
+
+    name = "fednova"
+
+
+class Scaffold(Preset):
+    """Karimireddy et al. 2020: control variates, and partial work is kept."""
+
+    name = "scaffold"

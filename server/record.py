@@ -10,6 +10,7 @@ from common import environment
 from common.config import Config
 from common.errors import InputError
 from common.models import ModelId
+from server.stopping import Reason
 
 FORMAT = 1
 FILE_NAME = "run.json"
@@ -45,6 +46,14 @@ class NodeRecord(BaseModel):
     arithmetic: str
 
 
+class PrivacyRecord(BaseModel):
+    epsilon: float | None
+    """None where there is no bound."""
+    delta: float
+    sampling: str
+    noise: Literal["seeded", "secret"]
+
+
 class RunRecord(BaseModel):
     format: int = FORMAT
     status: Literal["running", "complete", "interrupted", "failed", "diverged"] = "running"
@@ -52,8 +61,12 @@ class RunRecord(BaseModel):
     runtime: Runtime = Runtime()
     replay_of: str | None = None
     rounds_done: int = 0
+    stopped: Reason | None = None
+    privacy: PrivacyRecord | None = None
     model_sha256: str | None = None
     model: ModelId | None = None
+    algorithm_sha256: str | None = None
+    """Of the file, for an algorithm of one's own."""
     dataset: DatasetRecord | None = None
     versions: dict[str, str] = Field(default_factory=environment.versions)
     cpu: str = Field(default_factory=environment.cpu)

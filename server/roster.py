@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from common.architectures import ARCHITECTURES
 from common.config import Config
 from common.console import err
-from common.contents import Assignment, Greeting, Hello, Recipe, Survey
+from common.contents import Greeting, Hello, Survey
 from common.errors import InputError, RunError
 from common.messages import ASSIGN, HELLO
 from common.models import ModelId, check_kind
 from common.workload import validation_size
 from server.courier import POLL_SECONDS, Courier
 from server.dealing import deal
-from server.handshake import ask
+from server.fleet.clock import Fleet
+from server.fleet.owners import assign
+from server.handshake import ask, assignment
 from server.notes import Notes
 from server.tables import Status
 
@@ -65,6 +67,13 @@ class Roster:
             for user, facts in self.facts.items()
         }
         self.trainable = [user for user, size in self.sizes.items() if size]
+        self.fleet: Fleet | None = None
+        if config.fleet.devices and self.facts:
+            owned = assign(config.fleet.devices, self.facts, self.schema.classes, config.seed)
+            self.fleet = Fleet(config, owned)
+
+    def all_devices(self) -> bool:
+        return all(slot.hello.is_device for slot in self.slots)
 
     def fingerprint(self) -> str:
         """Of the content, so it is the same however the users are spread over files."""
@@ -110,8 +119,7 @@ class Roster:
         return list(refusals.values())
 
     def _assign(self, hands: dict[int, list[str]]) -> tuple[dict[int, Survey], dict[int, str]]:
-        recipe = Recipe(proximal=self._config.algorithm.mu > 0)
-        tasks = {n: Assignment(model=self.model, users=h, recipe=recipe) for n, h in hands.items()}
+        tasks = {node: assignment(self._config, self.model, hand) for node, hand in hands.items()}
         surveys, refusals = ask(self._courier, ASSIGN, tasks, Survey, self._config.nodes.timeout)
         for node in list(surveys):
             if surveys[node].users.keys() != set(hands[node]):

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from common.console import err
 from common.errors import InputError, RunError
-from server import checkpoint, record, tables
+from server import checkpoint, record, tables, user_states
 from server.checkpoint import Checkpoint
 from server.notes import Notes
 from server.record import RunRecord
@@ -37,6 +37,8 @@ class RunFolder:
         self._made_folder = self._is_new and not path.exists()
         self._latest: Checkpoint | None = None
         self._next_checkpoint = 0.0
+        self.user_states = path / user_states.FOLDER_NAME
+        self._safe_files: set[str] = set()
         try:
             if new:
                 path.mkdir(parents=True, exist_ok=True)
@@ -84,6 +86,12 @@ class RunFolder:
         """The checkpoint, if any, with the tables cut back to its round."""
         path = self.path / checkpoint.FILE_NAME
         saved = Checkpoint.read(path) if path.exists() else None
+        self._safe_files = saved.user_files() if saved else set()
+        if not all((self.user_states / name).is_file() for name in self._safe_files):
+            raise InputError(
+                f"Files are missing from {self.user_states}. Put them back, or remove {path} to "
+                "run again from the first round."
+            )
         kept = [tables.read(self.path, kind, saved.round) if saved else [] for kind in TABLES]
         for kind, rows in zip(TABLES, kept, strict=True):
             self.write_table(kind, rows)
@@ -104,7 +112,14 @@ class RunFolder:
             # The tables reach the disk first, so they are never behind a checkpoint.
             for kind in TABLES:
                 _sync(self.path / kind.file_name)
+            needed = self._latest.user_files()
+            for name in [*(needed - self._safe_files), "."] if needed else []:
+                _sync(self.user_states / name)
             self._replace(checkpoint.FILE_NAME, self._latest.write)
+            self._safe_files = needed
+            for file in self.user_states.glob("*.npy"):
+                if file.name not in needed:
+                    file.unlink()
             self.save_record(rounds_done=self._latest.round)
 
     def save_record(self, **changes: Any) -> None:
@@ -162,5 +177,8 @@ class RunFolder:
 
 
 def _sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)

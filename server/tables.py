@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from common.errors import InputError
 
 Status = Literal["complete", "partial", "dropped", "late", "lost", "rejected"]
+KEPT: tuple[Status, ...] = ("complete", "partial")
 
 
 class Row(BaseModel):
@@ -30,6 +31,7 @@ class LedgerRow(Row):
     weight: NonNegativeInt = 0
     seconds: float | None = None
     note: str = ""
+    transfer_seconds: float | None = None
 
 
 class RoundRow(Row):
@@ -51,6 +53,9 @@ class RoundRow(Row):
     test_accuracy_p90: float | None = None
     validation_accuracy: float | None = None
     validation_loss: float | None = None
+    mu: float | None = None
+    dissimilarity: float | None = None
+    inexactness: float | None = None
 
 
 class UserRow(Row):
@@ -61,6 +66,8 @@ class UserRow(Row):
     train_samples: int
     test_samples: int
     test_accuracy: float | None = None
+    device: str = ""
+    slow: bool | None = None
 
 
 R = TypeVar("R", bound=Row)

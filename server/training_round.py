@@ -1,33 +1,34 @@
 """One round of training: the tasks that go out, and the verdict on each reply."""
 
 import math
+import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from flwr.app import ArrayRecord, Message
 
-from common.config import Config
-from common.contents import TrainResult, TrainTask
-from common.messages import NODE_UNAVAILABLE, TRAIN, pack, to_weights, unpack, weights_in
-from common.weights import Weights, all_finite, layout
-from server.aggregation import OrderedMean
+from common.contents import TrainResult
+from common.messages import NODE_UNAVAILABLE, TRAIN, pack, to_record, to_weights, unpack, weights_in
+from common.weights import Weights
+from server.algorithms.chain import Chain
+from server.algorithms.part import Work, effective_steps
 from server.courier import reason_for
-from server.planning import Job, plan_round
+from server.fleet.clock import round_seconds, surplus
+from server.merging import NOT_FINITE, FlawError, Merger
+from server.orders import Dispatcher, Order
 from server.recording import Recording
 from server.roster import Roster
-from server.tables import LedgerRow, Status
-
-NOT_FINITE = "the reply has NaN or infinite values"
-NO_REPLY: tuple[Status, ...] = ("late", "lost")
+from server.tables import KEPT, LedgerRow
 
 
 @dataclass(frozen=True)
 class Outcome:
     weights: Weights | None
-    """None if nothing was usable."""
+    """None if the model stays as it was."""
     ledger: list[LedgerRow]
-    train_loss: float | None
+    metrics: dict[str, float]
+    """Under their names in rounds.csv."""
     faults: list[str]
     """Why replies were errors or were rejected."""
 
@@ -35,120 +36,132 @@ class Outcome:
 class TrainingRound:
     def __init__(
         self,
-        config: Config,
+        chain: Chain,
         roster: Roster,
         number: int,
         arrays: ArrayRecord,
         recording: Recording | None,
     ) -> None:
-        self._config, self._roster, self._number = config, roster, number
-        self._jobs = plan_round(config, roster.sizes, roster.trainable, number)
-        self._recorded = [recording.row(number, job) for job in self._jobs] if recording else []
-        self._deadline = None if recording else config.stragglers.deadline
+        config = self._config = chain.config
+        self._roster, self._number, self._recording = roster, number, recording
         weights = to_weights(arrays)
-        self._layout, self._mean = layout(weights), OrderedMean(weights)
+        self._merger = Merger(chain, number, weights)
+        dispatcher = Dispatcher(config, roster, number, self._merger, recording)
+        # Who came first is known only once all have come, unless the clock is virtual.
+        self._holding = bool(config.fleet.over_selection) and dispatcher.measures
+        self._held: dict[int, tuple[Work, Weights] | None] = {}
         self._rows: dict[int, LedgerRow] = {}
-        self._losses: dict[int, float] = {}
+        self._results: dict[int, TrainResult] = {}
         self._faults: list[str] = []
-        self._asked: dict[str, tuple[int, int]] = {}
+        self._asked: dict[str, int] = {}
+        corrections = [chain.correction(job.user) for job in dispatcher.jobs]
+        size = sum(array.nbytes for array in weights)
+        self._bytes_down = [size + (0 if c is None else c.nbytes) for c in corrections]
+        self._orders = dispatcher.orders(self._bytes_down)
+        self.patience = dispatcher.patience(self._orders)
         self.messages: list[Message] = []
-        for position, job in enumerate(self._jobs):
-            self._dispatch(position, job, arrays)
+        for position, order in enumerate(self._orders):
+            correction, node = corrections[position], roster.slot_of[order.job.user].node
+            corrections[position] = None
+            if order.task is None or node is None:
+                self._enter(position, order.row)
+                continue
+            content = pack(order.task, arrays)
+            if correction is not None:
+                content["correction"] = to_record([correction])
+            # The round is part of the key, so a reply to an earlier round matches nothing.
+            self._asked[key := f"{number}.{position}"] = position
+            self.messages.append(Message(content, node, TRAIN, group_id=key))
 
     def collect(self, replies: Iterable[Message]) -> Outcome:
+        start = time.monotonic()
+        free_since: dict[str, float] = defaultdict(lambda: start)
         for reply in replies:
-            # The round is part of the key, so a reply to an earlier round matches nothing.
-            if asked := self._asked.pop(reply.metadata.group_id, None):
-                self._judge(reply, *asked)
-        for position, _ in self._asked.values():
-            self._enter(position, "late", note="no reply before the cut-off")
-        ledger = [self._rows[position] for position in range(len(self._jobs))]
-        total = sum(row.weight for row in ledger)
-        loss_sum = math.fsum(loss * ledger[i].weight for i, loss in self._losses.items())
-        train_loss = loss_sum / total if total else None
-        return Outcome(self._mean.result(), ledger, train_loss, self._faults)
-
-    def _dispatch(self, position: int, job: Job, arrays: ArrayRecord) -> None:
-        config, slot, steps = self._config, self._roster.slot_of[job.user], job.steps_asked
-        absence = self._roster.absence(slot)
-        if self._recorded:
-            row = self._recorded[position]
-            steps = row.steps_done
-            if row.status in (*NO_REPLY, "rejected"):
-                absence = row.status, row.note
-        if absence:
-            self._enter(position, absence[0], note=absence[1])
-        elif self._status(job, steps) == "dropped":
-            # Work that is certain to be dropped is entered but not computed.
-            self._enter(position, "dropped", steps_done=steps)
-        else:
-            task = TrainTask(
-                model=self._roster.model,
-                seed=config.seed,
-                round=self._number,
-                user=job.user,
-                validation=config.eval.validation,
-                steps=steps,
-                batch_size=job.batch_size,
-                lr=config.train.lr,
-                mu=config.algorithm.mu,
-                deadline=self._deadline,
+            if (position := self._asked.pop(reply.metadata.group_id, None)) is not None:
+                # A node takes its users in turn, so each one's trip began when the last ended.
+                node, now = self._orders[position].row.node, time.monotonic()
+                self._judge(reply, position, now - free_since[node])
+                free_since[node] = now
+        for position in self._asked.values():
+            self._enter(
+                position, self._orders[position].failed("late", "no reply before the cut-off")
             )
-            key = f"{self._number}.{position}"
-            self._asked[key] = position, steps
-            assert slot.node is not None
-            self.messages.append(Message(pack(task, arrays), slot.node, TRAIN, group_id=key))
+        for position in surplus(self._rows, self._config.train.clients_per_round):
+            self._rows[position], self._held[position] = Order.too_late(self._rows[position]), None
+        for position in list(self._held):
+            self._merger.queue.put(position, self._held.pop(position))
+        ledger = [self._rows[position] for position in range(len(self._orders))]
+        return Outcome(self._merger.result(), ledger, self._metrics(ledger), self._faults)
 
-    def _judge(self, reply: Message, position: int, asked: int) -> None:
+    def _judge(self, reply: Message, position: int, trip_seconds: float) -> None:
+        order = self._orders[position]
         if reply.has_error():
             if reply.error.code != NODE_UNAVAILABLE:
                 self._faults.append(reason_for(reply))
-            self._enter(position, "lost", note=reason_for(reply))
+            self._enter(position, order.failed("lost", reason_for(reply)))
             return
         try:
-            result, weights = unpack(reply, TrainResult), weights_in(reply)
-        except ValueError:
-            flaw: str | None = "the reply is malformed"
-        else:
-            flaw = self._flaw(result, weights, asked)
-        if flaw:
-            self._faults.append(flaw)
-            self._enter(position, "rejected", note=flaw)
+            result, arrays = _read(reply, order)
+            row = order.answered(result, trip_seconds)
+            arrays = self._merger.read(arrays) if row.weight else []
+        except FlawError as flaw:
+            self._faults.append(str(flaw))
+            self._enter(position, order.failed("rejected", str(flaw)))
             return
-        job, done = self._jobs[position], result.steps
-        status = self._status(job, done)
-        weight = 0 if status == "dropped" else job.weight(self._config.algorithm.weighting, done)
-        self._losses[position] = result.loss
-        seconds = round(result.seconds, 6)
-        self._enter(position, status, weights, steps_done=done, weight=weight, seconds=seconds)
-
-    def _flaw(self, result: TrainResult, weights: Weights, asked: int) -> str | None:
-        if not (0 if self._deadline else asked) <= result.steps <= asked:
-            return "the reply's step count is not one that was asked for"
-        if not 0 <= result.seconds < math.inf:
-            return "the reply's time is impossible"
-        if layout(weights) != self._layout:
-            return "the reply's weights have the wrong shapes or types"
-        usable = math.isfinite(result.loss) and all_finite(weights)
-        return None if usable else NOT_FINITE
-
-    def _status(self, job: Job, steps: int) -> Status:
-        if steps == job.steps_planned:
-            return "complete"
-        return "partial" if steps and self._config.algorithm.partial_work == "keep" else "dropped"
+        assert order.task
+        self._results[position], task = result, order.task
+        reach = effective_steps(result.steps, task.lr, task.mu, task.momentum)
+        work = Work(row.user, order.job.samples, result.steps, reach, row.weight, result.loss)
+        self._enter(position, row, (work, arrays) if row.weight else None)
 
     def _enter(
-        self, position: int, status: Status, weights: Weights | None = None, **cells: Any
+        self, position: int, row: LedgerRow, item: tuple[Work, Weights] | None = None
     ) -> None:
-        job = self._jobs[position]
-        cells["node"] = self._roster.slot_of[job.user].name
-        if self._recorded:
-            cells |= self._recorded[position].model_dump(include={"node", "seconds"})
-        row = self._rows[position] = LedgerRow(
-            round=self._number,
-            user=job.user,
-            status=status,
-            steps_planned=job.steps_planned,
-            **cells,
-        )
-        self._mean.add(position, weights or [], row.weight)
+        self._rows[position] = row
+        if self._holding:
+            self._held[position] = item
+        else:
+            self._merger.queue.put(position, item)
+
+    def _metrics(self, ledger: list[LedgerRow]) -> dict[str, float]:
+        config = self._config
+        reached = (row.status != "lost" or row.seconds is not None for row in ledger)
+        uploads = sum(row.status in (*KEPT, "rejected") for row in ledger)
+        metrics = {
+            "mu": self._merger.mu,
+            "bytes_down": sum(
+                size * got for size, got in zip(self._bytes_down, reached, strict=True)
+            ),
+            "bytes_up": self._merger.reply_bytes * uploads,
+        }
+        kept = [(row.weight, self._results[i]) for i, row in enumerate(ledger) if row.weight]
+        if kept:
+            total = sum(weight for weight, _ in kept)
+            metrics["train_loss"] = math.fsum(w * result.loss for w, result in kept) / total
+        if ratios := [result.inexactness for _, result in kept if result.inexactness is not None]:
+            metrics["inexactness"] = math.fsum(ratios) / len(ratios)
+        seconds = None
+        if self._recording:
+            seconds = self._recording.rounds[self._number].fleet_seconds
+        elif (
+            config.fleet.devices
+            or config.stragglers.deadline
+            or (self._roster.all_devices() and not config.stragglers.share)
+        ):
+            seconds = round_seconds(config, ledger)
+        return metrics if seconds is None else metrics | {"fleet_seconds": seconds}
+
+
+def _read(reply: Message, order: Order) -> tuple[TrainResult, Weights]:
+    assert order.task
+    try:
+        result, arrays = unpack(reply, TrainResult), weights_in(reply)
+    except ValueError as error:
+        raise FlawError("the reply is malformed") from error
+    if not (0 if order.task.deadline else order.task.steps) <= result.steps <= order.task.steps:
+        raise FlawError("the reply's step count is not one that was asked for")
+    if not all(0 <= seconds < math.inf for seconds in (result.seconds, result.measuring_seconds)):
+        raise FlawError("the reply's time is impossible")
+    if not math.isfinite(result.loss):
+        raise FlawError(NOT_FINITE)
+    return result, arrays

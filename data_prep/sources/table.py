@@ -1,9 +1,5 @@
 """A CSV table: a row a sample, with a label column, perhaps a user column, and features."""
 
-import csv
-import math
-import re
-import unicodedata
 from array import array
 from collections.abc import Iterator
 from itertools import islice
@@ -11,6 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from common.cells import (
+    DELIMITERS,
+    ROWS_ABOVE_HEADER,
+    DoubtfulMarkError,
+    decimal_mark,
+    read_number,
+    read_rows,
+)
 from common.console import warn
 from common.errors import InputError
 from data_prep import limits
@@ -20,15 +24,7 @@ from data_prep.source import Source
 from data_prep.sources.arrays import source_from_numbers
 
 _TAKES = frozenset({"label_column", "user_column", "skip_columns", "decimal"})
-_DELIMITERS = ",;\t|"
-_ROWS_ABOVE_HEADER = 20
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
-_THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:[%s]\d{3})+"
-_EITHER_MARK = re.compile(_THOUSANDS % ".,")
-_GROUPED = {
-    mark: re.compile(_THOUSANDS % f"{group} '\u00a0\u202f" + rf"(?:\{mark}\d*)?")
-    for mark, group in (".,", ",.")
-}
 
 
 def open_table(path: Path, options: PrepareOptions) -> Source:
@@ -38,13 +34,13 @@ def open_table(path: Path, options: PrepareOptions) -> Source:
     values, labels, users = array("f"), [], []
     for line, cells in table.rows():
         for column in table.features:
-            if (number := _number(cells[column], mark)) is None:
+            if (number := read_number(cells[column], mark)) is None:
                 raise table.not_a_number(line, column, cells[column])
             values.append(number)
         limits.check_size(path, 4 * len(values), limits.TABLE_BYTES, "Use LEAF JSON shards.")
         if cells[table.label].lower() in _MISSING:
             raise InputError(f"{path}, line {line}: the label is missing.")
-        number = _number(cells[table.label], mark)
+        number = read_number(cells[table.label], mark)
         labels.append(cells[table.label] if number is None else f"{number:.15g}")
         if table.user is not None:
             if not cells[table.user]:
@@ -69,21 +65,6 @@ def _warn_of_lookalikes(path: Path, ids: list[str]) -> None:
         if (other := spellings.setdefault(spelling.casefold().rstrip("."), spelling)) != spelling:
             warn(f"{path}: {other!r} and {spelling!r} look alike, and are kept apart.")
             return
-
-
-def _number(cell: str, mark: str) -> float | None:
-    if not (mark == "." and cell.isascii() and "," not in cell and " " not in cell):
-        cell = cell.replace("\u2212", "-")
-        if _GROUPED[mark].fullmatch(cell):
-            cell = re.sub(rf"[^-\d\{mark}]", "", cell)
-        elif mark == "," and "." in cell:
-            return None
-        cell = cell.replace(mark, ".")
-    try:
-        number = float(cell)
-    except ValueError:
-        return None
-    return number if math.isfinite(number) and "_" not in cell else None
 
 
 class _Table:
@@ -120,21 +101,13 @@ class _Table:
             yield line, cells
 
     def decimal_mark(self) -> str:
-        """From the first number that can be read in only one way."""
-        doubtful = None
-        for line, cells in self.rows():
-            for cell in (cells[column] for column in self.features):
-                marks = [mark for mark in ".," if _number(cell, mark) is not None]
-                if len(marks) == 1 or ("." in cell and marks and self._delimiter == ","):
-                    return marks[0]
-                if not doubtful and _EITHER_MARK.fullmatch(cell):
-                    doubtful = line, cell
-        if doubtful:
+        numbers = ((line, cells[column]) for line, cells in self.rows() for column in self.features)
+        try:
+            return decimal_mark(numbers, self._delimiter)
+        except DoubtfulMarkError as doubt:
             raise InputError(
-                f"{self._path}, line {doubtful[0]}: {doubtful[1]!r} could be a fraction or "
-                "thousands. Give the decimal mark with --decimal . or --decimal ,"
-            )
-        return "."
+                f"{self._path}, {doubt}. Give the decimal mark with --decimal . or --decimal ,"
+            ) from doubt
 
     def not_a_number(self, line: int, column: int, cell: str) -> InputError:
         found = f"{cell!r} is not a finite number" if cell else "the cell is empty"
@@ -145,17 +118,12 @@ class _Table:
 
     def _cells(self, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         with open_text(self._path) as file:
-            # An accent can be typed in two ways, which must not make two users or classes.
-            lines = (unicodedata.normalize("NFC", line) for line in file)
-            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-            for row in reader:
-                if any(cells := [cell.strip() for cell in row]):
-                    yield reader.line_num, cells
+            yield from read_rows(file, delimiter)
 
     def _find_header(self, label: str) -> tuple[str, int, list[str]]:
         widest: list[str] = []
-        for delimiter in _DELIMITERS:
-            for line, cells in islice(self._cells(delimiter), _ROWS_ABOVE_HEADER):
+        for delimiter in DELIMITERS:
+            for line, cells in islice(self._cells(delimiter), ROWS_ABOVE_HEADER):
                 while not cells[-1]:
                     cells.pop()
                 if label.strip().lower() in map(str.lower, cells):

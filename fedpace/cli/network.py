@@ -63,6 +63,7 @@ def client(
     health_file: Annotated[
         Path | None, typer.Option(help="A file to touch every 2 s while connected.")
     ] = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="For a run with train.device=gpu.")] = False,
     until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Serve a dataset's users to a server, until its run ends."""
@@ -84,7 +85,7 @@ def client(
     node = make_node(name, path, model, step_rate=step_rate, is_device=True)
     secrets = Credentials.read(credentials, with_key=False)
     # Before joining, so that a returning node holds up the run as little as it can.
-    load_tensorflow()
+    load_tensorflow(gpu)
     GrpcNode(create_app(lambda _: node), server, secrets, health_file).serve(wait)
     console.print("The server has ended the run.")
 

@@ -9,7 +9,7 @@ from flwr.clientapp import ClientApp
 
 from client.app import create_app
 from common.config import Config
-from common.environment import cores
+from common.environment import cores, load_tensorflow
 from fedpace.nodes import make_node
 from fedpace.runtimes.mailbox import MailboxGrid, empty_context
 from server.record import Runtime
@@ -31,6 +31,7 @@ class LocalGrid(MailboxGrid):
 
 @contextmanager
 def open_grid(config: Config, runtime: Runtime) -> Iterator[LocalGrid]:
+    load_tensorflow(gpu=config.train.device == "gpu")
     workers = runtime.threads or cores()
     node = make_node("local", config.data.path, config.model.name, workers=workers)
     threads = ThreadPoolExecutor(workers)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.settings import to_config
-from server.aggregation import OrderedMean
+from server.aggregation import InOrder, Mean
 from server.dealing import deal
 from server.planning import plan_round
 
@@ -57,9 +57,10 @@ def test_cohorts_are_uniform_and_follow_the_seed():
 def test_the_mean_does_not_depend_on_arrival(order):
     # In any other order than this one, the 1s are absorbed differently.
     values = [2.0**60, 1.0, -(2.0**60), 1.0]
-    mean = OrderedMean([np.zeros(1, np.float32)])
+    mean = Mean()
+    queue = InOrder(lambda arrays: mean.add(arrays, 1))
     for position in order:
-        mean.add(position, [np.float32([values[position]])], 1)
+        queue.put(position, [np.float32([values[position]])])
     assert mean.result()[0].tolist() == [0.25]
 
 

@@ -26,7 +26,7 @@ def config(*arguments):
         ("rounds=2.5", "rounds = '2.5' should be a valid integer"),
         ("stragglers.share=50", "less than or equal to 1"),
         ("train.batch_size=0", "train.batch_size = '0' should be greater"),
-        ("algorithm.name=fedfoo", "'fedavg', 'fedprox' or 'fedsgd'"),
+        ("algorithm.name=fedfoo", "is no built-in algorithm. Did you mean fed"),
         ("model.name=cn", "Did you mean cnn"),
         ("train.epochs=2 train.steps=3", "both set"),
         ("stragglers.share=0.5 stragglers.deadline=1", "Keep one"),

@@ -122,13 +122,14 @@ def test_memory_and_traces_stay_flat_over_300_rounds(train, node, tmp_path, monk
         f"u{n}": [(rng.random((n, 4), np.float32), rng.integers(3, size=n))] * 2
         for n in range(1, 40)
     }
-    memory, commit = {}, RunFolder.commit
+    memory, traces, commit = {}, {}, RunFolder.commit
 
     def measuring(self, ledger, row, state):
         commit(self, ledger, row, state)
-        if row.round in (50, 300):
+        if row.round in (1, 50, 300):
             gc.collect()
             memory[row.round] = psutil.Process().memory_info().rss
+            traces[row.round] = node.warm_trainer(ModelId.of(STATEFUL)).trainer.graphs.traces
 
     monkeypatch.setattr(RunFolder, "commit", measuring)
     data = toy.write(tmp_path, users)
@@ -138,7 +139,7 @@ def test_memory_and_traces_stay_flat_over_300_rounds(train, node, tmp_path, monk
         )
     )
     assert memory[300] - memory[50] < 10 * 2**20
-    assert node.warm_trainer(ModelId.of(STATEFUL)).trainer.graphs.traces == 2
+    assert traces[300] == traces[1]
 
 
 def test_unseeded_randomness_is_noted(train, toy_data):

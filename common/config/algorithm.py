@@ -1,0 +1,101 @@
+"""The table [algorithm]: a preset of independent parts."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from common.config.section import BelowOne, NonNegative, Positive, Section, with_defaults_of
+from common.errors import suggest
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "fedavg": {},
+    "fedprox": {"mu": 0.01, "partial_work": "keep"},
+    "fedsgd": {},
+    "fedavgm": {"server": "momentum"},
+    "fedadam": {"server": "adam"},
+    "fedyogi": {"server": "yogi"},
+    "fedadagrad": {"server": "adagrad"},
+    "fednova": {"normalize": True, "partial_work": "keep"},
+    "scaffold": {"correction": "scaffold", "partial_work": "keep"},
+}
+
+_ADAM = {"server_lr": 0.01, "beta1": 0.9, "beta2": 0.99, "tau": 0.001}
+SERVERS: dict[str, dict[str, Any]] = {
+    "sgd": {"server_lr": 1.0},
+    "momentum": {"server_lr": 1.0, "beta1": 0.9},
+    "adam": _ADAM,
+    "yogi": _ADAM,
+    "adagrad": {"server_lr": 0.1, "beta1": 0.0, "tau": 0.001},
+}
+AGGREGATES: dict[str, dict[str, Any]] = {
+    "mean": {"weighting": "samples"},
+    "median": {"weighting": "uniform"},
+    "trimmed_mean": {"weighting": "uniform", "trim": 0.1},
+}
+MU_CEILING = 1.0
+
+
+class Algorithm(Section):
+    name: str = "fedavg"
+    mu: NonNegative = 0.0
+    mu_rule: Literal["fixed", "adaptive"] = "fixed"
+    partial_work: Literal["keep", "drop"] = "drop"
+    weighting: Literal["samples", "work", "uniform"] = "samples"
+    correction: Literal["none", "scaffold"] = "none"
+    normalize: bool = False
+    aggregate: Literal["mean", "median", "trimmed_mean"] = "mean"
+    trim: Annotated[float, Field(ge=0, lt=0.5)] | None = None
+    server: Literal["sgd", "momentum", "adam", "yogi", "adagrad"] = "sgd"
+    server_lr: Positive = 1.0
+    beta1: BelowOne | None = None
+    beta2: BelowOne | None = None
+    tau: Positive | None = None
+    options: dict[str, float] = Field(default_factory=dict)
+    """For an algorithm of your own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _start_from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
+        name = str(given.get("name", "fedavg"))
+        name = name if ".py:" in name else name.lower()
+        given = PRESETS.get(name, {}) | given | {"name": name}
+        given = with_defaults_of(given, "algorithm", "server", SERVERS)
+        return with_defaults_of(given, "algorithm", "aggregate", AGGREGATES)
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name in PRESETS or ".py:" in name:
+            return name
+        own = "An algorithm of your own is written file.py:Class."
+        raise ValueError(f"is no built-in algorithm. {suggest(name, PRESETS)} {own}")
+
+    @model_validator(mode="after")
+    def _parts_fit(self) -> Self:
+        if self.aggregate != "mean" and self.weighting != "uniform":
+            raise ValueError(
+                f"algorithm.aggregate = {self.aggregate} counts every user alike, so "
+                f"algorithm.weighting cannot be {self.weighting}."
+            )
+        if self.mu_rule == "adaptive" and self.mu > MU_CEILING:
+            raise ValueError(f"An adaptive algorithm.mu stays from 0 to {MU_CEILING:g}.")
+        if self.options and not self.is_own:
+            raise ValueError("algorithm.options are for an algorithm from a file of your own.")
+        return self
+
+    @property
+    def is_own(self) -> bool:
+        return self.name not in PRESETS
+
+    @property
+    def title(self) -> str:
+        return Path(self.name).name
+
+    def __str__(self) -> str:
+        mu = f"mu {self.mu:g}" + (" at first" if self.mu_rule == "adaptive" else "")
+        merge = f"weighting {self.weighting}" if self.aggregate == "mean" else self.aggregate
+        parts = [mu, f"{self.partial_work} partial work", merge]
+        if (self.server, self.server_lr) != ("sgd", 1):
+            parts.append(f"server {self.server} at {self.server_lr:g}")
+        return f"{self.title} ({', '.join(parts)})"

@@ -1,0 +1,97 @@
+"""All the tables together, and the rules that span several."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from common.config.algorithm import Algorithm
+from common.config.fleet import Fleet
+from common.config.section import Section
+from common.config.tables import (
+    Compression,
+    Data,
+    Evaluation,
+    Measure,
+    Model,
+    Nodes,
+    Privacy,
+    Stop,
+    Stragglers,
+)
+from common.config.train import Train
+
+ROUNDS = 200
+
+
+class Config(Section):
+    seed: Annotated[int, Field(ge=0)] = 0
+    rounds: Annotated[int, Field(ge=0, le=10**9)] = ROUNDS
+    data: Data = Data()
+    model: Model = Model()
+    algorithm: Algorithm = Algorithm()
+    train: Train = Train()
+    stragglers: Stragglers = Stragglers()
+    fleet: Fleet = Fleet()
+    privacy: Privacy = Privacy()
+    compression: Compression = Compression()
+    eval: Evaluation = Evaluation()
+    measure: Measure = Measure()
+    stop: Stop = Stop()
+    nodes: Nodes = Nodes()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_from_other_tables(cls, given: dict[str, Any]) -> dict[str, Any]:
+        algorithm, train = given.get("algorithm", {}), given.get("train", {})
+        if str(algorithm.get("name")).lower() == "fedsgd":
+            # Replaced rather than refused, so that one file serves every algorithm.
+            train = train | {"epochs": None, "steps": 1, "batch_size": "full"}
+        if train.get("lr_schedule", "constant") != "constant":
+            rounds = given.get("rounds", ROUNDS)
+            train = {"lr_decay_rounds": 1 if str(rounds) == "0" else rounds} | train
+        if given.get("privacy", {}).get("clip") is not None:
+            algorithm = {"weighting": "uniform"} | algorithm
+        return given | {"algorithm": algorithm, "train": train}
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        if self.stragglers.share and self.stragglers.unit == "epoch" and self.train.steps:
+            raise ValueError('stragglers.unit = "epoch" needs train.epochs, not train.steps.')
+        if self.stragglers.share and self.fleet.devices:
+            raise ValueError("stragglers.share draws stragglers and a fleet models them. Keep one.")
+        if self.privacy.clip and (leak := self._privacy_leak()):
+            raise ValueError(f"The privacy guarantee would not hold: {leak}.")
+        if self.stop.early and not self.eval.validation:
+            raise ValueError(
+                "Stopping early goes by validation data, never test. Set eval.validation, such "
+                "as 0.1."
+            )
+        return self
+
+    def _privacy_leak(self) -> str | None:
+        algorithm, fleet = self.algorithm, self.fleet
+        leaks = {
+            f"algorithm.aggregate = {algorithm.aggregate} is no sum that the noise would cover": (
+                algorithm.aggregate != "mean"
+            ),
+            f"algorithm.weighting = {algorithm.weighting} lets a user count by its data": (
+                algorithm.weighting != "uniform"
+            ),
+            "FedNova (algorithm.normalize) scales the step by users' step counts": (
+                algorithm.normalize
+            ),
+            "SCAFFOLD (algorithm.correction) keeps users' updates without noise": (
+                algorithm.correction != "none"
+            ),
+            "algorithm.mu_rule = adaptive follows users' losses": algorithm.mu_rule != "fixed",
+            "an algorithm of your own sees users' updates without noise": algorithm.is_own,
+            "stop.target and stop.patience follow users' validation data": self.stop.early,
+            "fleet.over_selection favours quick users over a uniform sample": fleet.over_selection,
+            "a device's availability below 1 makes the sample of users uneven": any(
+                device.availability < 1 for device in fleet.devices
+            ),
+        }
+        return next((leak for leak, present in leaks.items() if present), None)
+
+    def evaluates(self, round_number: int) -> bool:
+        return round_number in (1, self.rounds) or round_number % self.eval.every == 0

@@ -1,0 +1,44 @@
+"""What all of the config's tables have in common."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation is not bool
+        ):
+            raise ValueError("should not be true or false")
+        return value
+
+
+def with_defaults_of(
+    given: dict[str, Any], table: str, switch: str, choices: Mapping[str, dict[str, Any]]
+) -> dict[str, Any]:
+    """Fill in the keys that the switch's choice brings, and refuse those of other choices.
+    The first choice is the default."""
+    given = {key: value for key, value in given.items() if value is not None}
+    choice = str(given.get(switch, next(iter(choices))))
+    for key in given if choice in choices else []:
+        users = [name for name, keys in choices.items() if key in keys]
+        if users and choice not in users:
+            raise ValueError(
+                f"{table}.{key} does nothing while {table}.{switch} is {choice}. It goes with "
+                f"{', '.join(users)}."
+            )
+    return choices.get(choice, {}) | given

@@ -1,0 +1,58 @@
+"""The table [train]: a user's local work."""
+
+import math
+from typing import Any, Literal
+
+from pydantic import model_validator
+
+from common.config.section import (
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+    Section,
+    Share,
+    with_defaults_of,
+)
+
+_DECAY = {"lr_decay": 0.1, "lr_decay_rounds": None}
+SCHEDULES: dict[str, dict[str, Any]] = {
+    "constant": {},
+    "exponential": _DECAY,
+    "step": _DECAY,
+    "cosine": _DECAY,
+}
+
+
+class Train(Section):
+    clients_per_round: Count = 10
+    epochs: Count | None = None
+    steps: Count | None = None
+    batch_size: Count | Literal["full"] = 20
+    lr: Positive = 0.1
+    lr_schedule: Literal["constant", "exponential", "step", "cosine"] = "constant"
+    lr_decay: Share | None = None
+    lr_decay_rounds: Count | None = None
+    momentum: BelowOne = 0.0
+    weight_decay: NonNegative = 0.0
+    clip: Positive | None = None
+    device: Literal["cpu", "gpu"] = "cpu"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = with_defaults_of(given, "train", "lr_schedule", SCHEDULES)
+        if "steps" in given and "epochs" in given:
+            raise ValueError("train.epochs and train.steps are both set. Keep one.")
+        return given if "steps" in given else {"epochs": 1} | given
+
+    def lr_in(self, round_number: int) -> float:
+        if not (self.lr_decay and self.lr_decay_rounds):
+            return self.lr
+        periods = (round_number - 1) / self.lr_decay_rounds
+        if self.lr_schedule == "cosine":
+            fallen = (1 - math.cos(math.pi * min(periods, 1))) / 2
+            return self.lr * (1 - (1 - self.lr_decay) * fallen)
+        return self.lr * math.pow(
+            self.lr_decay, periods // 1 if self.lr_schedule == "step" else periods
+        )

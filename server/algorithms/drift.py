@@ -1,0 +1,70 @@
+"""Parts that counter unequal data and unequal amounts of local work."""
+
+import math
+
+import numpy as np
+
+from common.config.algorithm import MU_CEILING
+from common.weights import Vector
+from server.algorithms.part import AlgorithmPart, Work
+
+MU_STEP, FALLS_BEFORE_LOWERING = 0.1, 5
+
+
+class FedNova(AlgorithmPart):
+    """Wang et al. 2020, arXiv:2007.07481: average the change for each step, so that a user who
+    took more steps pulls no harder."""
+
+    def contribution(self, work: Work, change: Vector) -> Vector:
+        return change / work.effective_steps
+
+    def step(self, change: Vector) -> Vector:
+        steps, weights = zip(
+            *((work.effective_steps, work.weight) for work in self.kept), strict=True
+        )
+        return change * float(np.average(steps, weights=weights))
+
+
+class Scaffold(AlgorithmPart):
+    """Karimireddy et al. 2020, arXiv:1910.06378, with option II. A user's new control variate
+    follows from its change, so the server works it out and the user need not send it."""
+
+    def correction(self, user: str) -> Vector:
+        own = self.user_state.get(user)
+        return self._control() if own is None else self._control() - own
+
+    def contribution(self, work: Work, change: Vector) -> Vector:
+        shift = -self._control() - change / (self.lr * work.effective_steps)
+        own = self.user_state.get(work.user)
+        self.user_state[work.user] = shift if own is None else own + shift
+        # The global variate stays the mean of everyone's, weighted as the objective is.
+        uniform = self.config.algorithm.weighting == "uniform"
+        share = 1 / len(self.sizes) if uniform else work.samples / sum(self.sizes.values())
+        self.state["shift"] = self.state.get("shift", 0.0) + share * shift
+        return change
+
+    def step(self, change: Vector) -> Vector:
+        self.state["control"] = self._control() + self.state.pop("shift")
+        return change
+
+    def _control(self) -> Vector:
+        return np.asarray(self.state.get("control", np.zeros_like(self.weights)))
+
+
+class AdaptiveMu(AlgorithmPart):
+    """Li et al. 2020, arXiv:1812.06127, section 5.3.2, on the kept users' training loss."""
+
+    def mu(self, mu: float) -> float:
+        return float(self.state.get("mu", mu))
+
+    def step(self, change: Vector) -> Vector:
+        losses, weights = zip(*((work.loss, work.weight) for work in self.kept), strict=True)
+        loss, before = float(np.average(losses, weights=weights)), self.state.get("loss", math.nan)
+        mu = self.mu(self.config.algorithm.mu)
+        falls = self.state.get("falls", 0) + 1 if loss < before else 0
+        if loss > before:
+            mu += MU_STEP
+        elif falls == FALLS_BEFORE_LOWERING:
+            mu, falls = mu - MU_STEP, 0
+        self.state.update(mu=round(min(max(mu, 0.0), MU_CEILING), 10), loss=loss, falls=falls)
+        return change

@@ -1,0 +1,40 @@
+"""The server's own step, which treats the aggregate as a negative gradient."""
+
+import numpy as np
+
+from common.weights import Vector
+from server.algorithms.part import AlgorithmPart
+
+
+class ServerSGD(AlgorithmPart):
+    def step(self, change: Vector) -> Vector:
+        return self.config.algorithm.server_lr * change
+
+
+class ServerMomentum(AlgorithmPart):
+    """FedAvgM: Hsu, Qi and Brown 2019, arXiv:1909.06335."""
+
+    def step(self, change: Vector) -> Vector:
+        settings = self.config.algorithm
+        velocity: Vector = self.state.get("velocity", 0.0) * settings.beta1 + change
+        self.state["velocity"] = velocity
+        return settings.server_lr * velocity
+
+
+class AdaptiveServer(AlgorithmPart):
+    """FedAdagrad, FedAdam and FedYogi: Reddi et al. 2021, arXiv:2003.00295, Algorithm 2, which
+    has no bias correction."""
+
+    def step(self, change: Vector) -> Vector:
+        settings = self.config.algorithm
+        beta1, beta2, tau = settings.beta1 or 0.0, settings.beta2 or 0.0, settings.tau or 0.0
+        first = beta1 * self.state.get("first", 0.0) + (1 - beta1) * change
+        second, square = self.state.get("second", tau**2), np.square(change)
+        if settings.server == "adagrad":
+            second = second + square
+        elif settings.server == "adam":
+            second = beta2 * second + (1 - beta2) * square
+        else:
+            second = second - (1 - beta2) * square * np.sign(second - square)
+        self.state.update(first=first, second=second)
+        return np.asarray(settings.server_lr * first / (np.sqrt(second) + tau))

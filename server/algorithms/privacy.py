@@ -1,0 +1,59 @@
+"""User-level differential privacy with a trusted server: McMahan et al. 2018, arXiv:1710.06963."""
+
+import math
+import os
+
+import numpy as np
+
+from common.config import Config
+from common.seeding import stream
+from common.weights import Vector
+from server.algorithms.part import AlgorithmPart, Work
+from server.record import PrivacyRecord
+
+
+class ClipAndNoise(AlgorithmPart):
+    def contribution(self, work: Work, change: Vector) -> Vector:
+        change, clip = change.astype(np.float64), self.config.privacy.clip or math.inf
+        return change * (clip / max(clip, math.sqrt(np.square(change).sum())))
+
+    def step(self, change: Vector) -> Vector:
+        privacy = self.config.privacy
+        if privacy.noise == "secret":
+            noise = _secret_normals(change.size)
+        else:
+            noise = stream(self.config.seed, "noise", self.round).standard_normal(change.size)
+        spread = (privacy.noise_multiplier or 0.0) * (privacy.clip or 0.0)
+        # Over the whole cohort: dividing by those who replied would tell how many did.
+        cohort = min(self.config.train.clients_per_round, len(self.sizes))
+        return (change * len(self.kept) + spread * noise) / cohort
+
+
+def spent(config: Config, users: int, rounds: int) -> PrivacyRecord | None:
+    privacy, cohort = config.privacy, min(config.train.clients_per_round, users)
+    if privacy.clip is None:
+        return None
+    epsilon = math.inf if rounds else 0.0
+    if privacy.noise_multiplier and rounds:
+        import dp_accounting as dp
+
+        # Cohorts have a fixed size, so neighbouring datasets differ by replacing a user. That
+        # moves the sum by up to twice the clip.
+        gaussian = dp.GaussianDpEvent(privacy.noise_multiplier / 2)
+        accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
+        accountant.compose(dp.SampledWithoutReplacementDpEvent(users, cohort, gaussian), rounds)
+        epsilon = float(accountant.get_epsilon(privacy.delta))
+    return PrivacyRecord(
+        epsilon=epsilon if math.isfinite(epsilon) else None,
+        delta=privacy.delta,
+        sampling=f"{cohort} of {users} users a round, without replacement",
+        noise=privacy.noise,
+    )
+
+
+def _secret_normals(size: int) -> Vector:
+    """From the system's randomness, since a seeded generator's state can be worked out."""
+    from scipy.special import ndtri
+
+    bits = np.frombuffer(os.urandom(8 * size), np.uint64) >> 12
+    return np.asarray(ndtri((bits + 0.5) / 2**52))
