@@ -13,15 +13,51 @@ from common.environment import OFFLINE, QUIET  # noqa: E402
 os.environ.update(QUIET | dict(os.environ) | OFFLINE)
 
 if TYPE_CHECKING:
+    from common.errors import FedpaceError, InputError, RunError
+    from fedpace.api.data import Data, prepare
+    from fedpace.api.results import Run, Study, load
+    from fedpace.api.training import run, study
+    from fedpace.report.table import Table
     from fedpace.runtimes.flower_apps import client_app, server_app
     from server.presets import FedAvg, FedProx, FedSGD
 
-__all__ = ["FedAvg", "FedProx", "FedSGD", "client_app", "server_app"]
+__all__ = [
+    "Data",
+    "FedAvg",
+    "FedProx",
+    "FedSGD",
+    "FedpaceError",
+    "InputError",
+    "Run",
+    "RunError",
+    "Study",
+    "Table",
+    "client_app",
+    "load",
+    "prepare",
+    "run",
+    "server_app",
+    "study",
+]
+
+_HOMES = {
+    "common.errors": ("FedpaceError", "InputError", "RunError"),
+    "fedpace.api.data": ("Data", "prepare"),
+    "fedpace.api.results": ("Run", "Study", "load"),
+    "fedpace.api.training": ("run", "study"),
+    "fedpace.report.table": ("Table",),
+    "fedpace.runtimes.flower_apps": ("client_app", "server_app"),
+    "server.presets": ("FedAvg", "FedProx", "FedSGD"),
+}
 
 
 def __getattr__(name: str) -> Any:
     # On demand, so that the command starts without Flower and TensorFlow.
-    if name not in __all__:
-        raise AttributeError(f"module 'fedpace' has no attribute {name!r}")
-    home = "fedpace.runtimes.flower_apps" if name.endswith("_app") else "server.presets"
-    return getattr(import_module(home), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home), name)
+    raise AttributeError(f"module 'fedpace' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,6 +7,12 @@ from common.console import err, out
 from common.settings import to_config
 from fedpace import summary
 from fedpace.launch import open_grid, play
+from fedpace.report import verdict, wording
+from fedpace.report.analysis import Analysis
+from fedpace.report.files import write_report
+from fedpace.report.trial import Trial
+from fedpace.studies.record import Entry, StudyRecord
+from fedpace.studies.runner import check_unused
 from server.record import RunRecord, Runtime
 from server.run_folder import RunFolder
 
@@ -17,8 +23,15 @@ SETTINGS = {
     "train.batch_size": 10,
     "train.lr": 0.01,
     "stragglers.deadline": 0.1,
+    "eval.every": 2,
 }
 ALGORITHMS = {"FedAvg": {"algorithm.name": "fedavg"}, "FedProx": {"algorithm.name": "fedprox"}}
+STUDY = StudyRecord(
+    title="FedAvg and FedProx on four nodes, two of them slow",
+    last=5,
+    baseline="FedAvg",
+    runs=[Entry(folder=title.lower(), arm=title, seed=0, target=0.5) for title in ALGORITHMS],
+)
 
 
 def run_demo(folder: Path) -> None:
@@ -32,9 +45,22 @@ def run_demo(folder: Path) -> None:
             )
             for title, algorithm in ALGORITHMS.items()
         }
+        check_unused(folder)
         err.print("Starting 4 nodes. Two are too slow to finish before the deadline.")
         with open_grid(runs["FedAvg"].record.config, RUNTIME) as grid:
             for run in runs.values():
                 play(run, grid)
-    summary.show({title: summary.facts(run.path) for title, run in runs.items()})
-    out.print(f"FedAvg drops the slow nodes' work and FedProx keeps it. Both runs are in {folder}.")
+    STUDY.write(folder)
+    analysis = Analysis.read(folder)
+    summary.show({trial.entry.arm: _facts(trial) for trial in analysis.trials})
+    out.print("FedAvg drops the slow nodes' work and FedProx keeps it.")
+    out.print(verdict.of_study(analysis).headline)
+    out.print(f"The report is {write_report(analysis)}")
+
+
+def _facts(trial: Trial) -> dict[str, str]:
+    """With the report's scores, which are means of the last few evaluations."""
+    return summary.facts(trial.folder) | {
+        "test accuracy": wording.percent(trial.measures["test_accuracy"]),
+        "test loss": wording.number(trial.measures["test_loss"]),
+    }

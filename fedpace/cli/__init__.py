@@ -23,6 +23,7 @@ for command in (
     runs.resume,
     runs.replay,
     studies.study,
+    studies.report,
     network.server,
     network.client,
     containers.compose,

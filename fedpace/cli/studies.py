@@ -1,5 +1,6 @@
 """The commands that run a study and report on it."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -48,5 +49,19 @@ def study(
     except KeyboardInterrupt:
         err.print("Interrupted. The same command continues the study.")
         raise
+    report(out)
     if failed := plan.unfinished():
         raise RunError(f"{len(failed)} run(s) failed. The same command tries them again.")
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a study's.")],
+) -> None:
+    """Write report.html, summary.csv, tables and figures into a run's or a study's folder."""
+    from fedpace.report import terminal
+    from fedpace.report.analysis import Analysis
+    from fedpace.report.files import write_report
+
+    analysis = Analysis.read(folder)
+    terminal.show(analysis)
+    console.print(f"The report is {write_report(analysis)}")

@@ -21,8 +21,8 @@ from fedpace.studies.record import StudyRecord
 from fedpace.tracking import Tracker
 from server.record import Runtime
 
-# A study would overwrite these, or be taken for a run.
-NOT_OURS = ("run.json", "report.html", "summary.csv", "figures")
+# A new study would overwrite these, or be taken for a run.
+RESERVED = (record.FILE_NAME, "run.json", "report.html", "summary.csv", "figures", "tables")
 
 
 def carry_out(plan: Plan, jobs: int | None = None) -> None:
@@ -54,6 +54,11 @@ def check_data(plan: Plan, names: list[str]) -> None:
                 check_kind(model or dataset.schema.default_model, dataset.schema)
 
 
+def check_unused(folder: Path) -> None:
+    if taken := [name for name in RESERVED if (folder / name).exists()]:
+        raise InputError(f"{folder} already holds {taken[0]}. Choose another folder.")
+
+
 @contextmanager
 def _claim(folder: Path) -> Iterator[None]:
     is_new = not folder.exists()
@@ -69,8 +74,8 @@ def _claim(folder: Path) -> Iterator[None]:
             raise InputError(f"Another fedpace command is writing {folder}.") from error
         if (folder / record.FILE_NAME).exists():
             StudyRecord.read(folder)
-        elif taken := [name for name in NOT_OURS if (folder / name).exists()]:
-            raise InputError(f"{folder} holds {taken[0]} and is no study. Choose another folder.")
+        else:
+            check_unused(folder)
         yield
     finally:
         os.close(handle)

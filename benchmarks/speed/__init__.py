@@ -1,0 +1,1 @@
+"""fedpace against pfl, Flower and the arithmetic limit."""

@@ -1,0 +1,127 @@
+"""Runs and studies on disk, as tables and plots."""
+
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+
+from common.errors import InputError
+from common.settings import Settings
+from fedpace.report import page, tidy, verdict
+from fedpace.report.analysis import Analysis, Scenario
+from fedpace.report.figures.gallery import gallery
+from fedpace.report.figures.plot import Exhibit, Plot
+from fedpace.report.files import write_report
+from fedpace.report.table import Table
+from server import tables
+from server.run_folder import MODEL_FILE
+from server.tables import RoundRow
+
+
+class _Result:
+    """A folder as it was when it was loaded."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
+        self.path = analysis.folder
+
+    @property
+    def verdict(self) -> str:
+        return str(verdict.of_study(self._analysis))
+
+    @cached_property
+    def summary(self) -> Table:
+        """What summary.csv holds."""
+        return tidy.summary(self._analysis)
+
+    @cached_property
+    def curves(self) -> Table:
+        """A row for each evaluation, with the rounds, fleet seconds and bytes so far."""
+        return tidy.curves(self._analysis)
+
+    def plots(self, scenario: int | str = 0) -> dict[str, str]:
+        """The names that `plot` takes, with their captions."""
+        return {name: exhibit.caption for name, exhibit in self._exhibits(scenario).items()}
+
+    def plot(self, name: str = "accuracy", scenario: int | str = 0) -> Plot:
+        """One of the report's figures. A scenario is given by its title or its index."""
+        exhibits = self._exhibits(scenario)
+        if name not in exhibits:
+            raise InputError(f"There is no plot {name!r} here, only: {', '.join(exhibits)}.")
+        return exhibits[name].draw()
+
+    def report(self) -> Path:
+        """Write what `fedpace report` writes, and give the page's path."""
+        return write_report(self._analysis)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return (
+            f"<{type(self).__name__} in {self.path}: {verdict.of_study(self._analysis).headline}>"
+        )
+
+    def _repr_html_(self) -> str:
+        return page.fragment(self._analysis)
+
+    def _exhibits(self, scenario: int | str) -> dict[str, Exhibit]:
+        known: dict[int | str, Scenario] = dict(enumerate(self._analysis.scenarios))
+        titles = {item.title: item for item in known.values()}
+        if not (chosen := known.get(scenario) or titles.get(str(scenario))):
+            raise InputError(f"There is no scenario {scenario!r}, only: {list(titles)}.")
+        return {exhibit.name: exhibit for part in gallery(chosen).values() for exhibit in part}
+
+
+class Run(_Result):
+    def __init__(self, analysis: Analysis) -> None:
+        super().__init__(analysis)
+        (self._trial,) = analysis.trials
+        assert self._trial.record
+        self.status: str = self._trial.status
+        self.config: Settings = dict(self._trial.settings)
+        """Every setting, under its dotted key."""
+        self.accuracy = self._trial.measures.get("test_accuracy")
+        """At the last evaluation."""
+        self.model_path = self.path / MODEL_FILE
+        self.model_sha256 = self._trial.record.model_sha256
+
+    @cached_property
+    def rounds(self) -> Table:
+        done = len(self._trial.history)
+        rows = tables.read(self.path, RoundRow, done) if done else []
+        return Table((row.model_dump() for row in rows), RoundRow.model_fields)
+
+    @cached_property
+    def ledger(self) -> Table:
+        return Table(row.model_dump() for row in self._trial.ledger())
+
+    @cached_property
+    def users(self) -> Table:
+        return Table(row.model_dump() for row in self._trial.users())
+
+
+class Study(_Result):
+    @property
+    def scenarios(self) -> list[str]:
+        return [scenario.title for scenario in self._analysis.scenarios]
+
+    @cached_property
+    def runs(self) -> Table:
+        """A row for each run. `load(study.path / row["folder"])` opens it."""
+        return tidy.runs(self._analysis)
+
+    @cached_property
+    def differences(self) -> Table:
+        """Each arm minus the baseline, for each measure, with its interval."""
+        return tidy.differences(self._analysis)
+
+    @cached_property
+    def decomposition(self) -> Table:
+        """How much of a gain comes from keeping partial work, and how much from mu."""
+        return tidy.decomposition(self._analysis)
+
+
+def load(folder: str | PathLike[str]) -> Run | Study:
+    """A run's or a study's folder, finished or not. It writes nothing."""
+    analysis = Analysis.read(Path(folder).resolve())
+    return Run(analysis) if analysis.is_run else Study(analysis)

@@ -1,0 +1,133 @@
+"""Starting a run or a study from Python."""
+
+import json
+import os
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from common.console import warn
+from common.errors import InputError, RunError
+from common.settings import anchor_paths, flatten, from_file, override, to_config
+from fedpace.api.results import Run, Study
+from fedpace.pool import Pool, Task
+from fedpace.report.analysis import Analysis
+from fedpace.runtimes.limits import NODE_LIMIT
+from fedpace.studies import runner
+from fedpace.studies.design import Design
+from fedpace.studies.plan import Plan
+from fedpace.tracking import Tracker
+from server import record
+from server.record import RunRecord, Runtime
+
+Tables = Mapping[str, Any]
+"""Nested as in a TOML file, or with dotted keys."""
+
+
+def run(
+    config: str | PathLike[str] | Tables | None = None,
+    overrides: Tables | None = None,
+    *,
+    out: str | PathLike[str],
+    on: Literal["local", "cluster"] = "local",
+    nodes: int | None = None,
+    slow_nodes: int = 0,
+    step_rate: float | None = None,
+    resume: bool = False,
+) -> Run:
+    """As `fedpace run`. With `resume`, a run of these settings in `out` is continued or loaded.
+
+    Raises:
+        InputError: for a mistake in the settings.
+        RunError: if the run fails. One that diverges is a result, and is returned.
+    """
+    base = from_file(Path(config)) if isinstance(config, str | PathLike) else _settings(config)
+    task = Task(
+        config=to_config(override(base, _settings(overrides))),
+        folder=(folder := Path(out).resolve()),
+        runtime=_runtime(on, nodes, slow_nodes, step_rate),
+        resume=resume,
+    )
+    if earlier := _record(folder):
+        if not resume:
+            raise InputError(f"{out} already holds a run. Choose another, or pass resume=True.")
+        if earlier.config != task.config:
+            raise InputError(f"{out} holds a run with other settings. Choose another folder.")
+    if not (earlier and earlier.finished):
+        _train(task, folder)
+    return Run(Analysis.read(folder))
+
+
+def study(
+    design: str | PathLike[str] | Tables,
+    overrides: Tables | None = None,
+    *,
+    out: str | PathLike[str],
+    jobs: int | None = None,
+) -> Study:
+    """As `fedpace study`, from a file, a shipped study's name or a file's tables.
+
+    A second call does only what is missing. Failed runs raise nothing: the result lists them.
+    """
+    if jobs is not None and jobs < 1:
+        raise InputError(f"jobs = {jobs} should be at least 1.")
+    if isinstance(design, Mapping):
+        read = Design.of(_plain(design), Path(out).resolve().name, Path.cwd(), Path.cwd())
+    else:
+        read = Design.read(os.fspath(design))
+    plan = Plan(read, flatten(_plain(overrides or {})), Path(out).resolve())
+    runner.carry_out(plan, jobs)
+    result = Study(Analysis.read(plan.folder))
+    result.report()
+    return result
+
+
+def _train(task: Task, folder: Path) -> None:
+    with Pool(1) as pool, Tracker([task]) as tracker:
+        ((_, outcome),) = pool.work([task], tracker.watch)
+    if outcome.bad_input:
+        raise InputError(outcome.error)
+    ended = _record(folder)
+    if not (ended and ended.finished):
+        raise RunError(outcome.error)
+    # The child's own warnings went to its log.
+    for text in filter(None, [*ended.notes, ended.error]):
+        warn(text)
+
+
+def _record(folder: Path) -> RunRecord | None:
+    return RunRecord.read(folder) if (folder / record.FILE_NAME).exists() else None
+
+
+def _runtime(on: str, nodes: int | None, slow_nodes: int, step_rate: float | None) -> Runtime:
+    if on == "local" and not (nodes or slow_nodes or step_rate):
+        return Runtime()
+    if on != "cluster":
+        raise InputError('on is "local" or "cluster", and only a cluster has nodes to set.')
+    nodes = 4 if nodes is None else nodes
+    if not (1 <= nodes <= NODE_LIMIT and 0 <= slow_nodes <= nodes):
+        raise InputError(f"nodes goes from 1 to {NODE_LIMIT}, and slow_nodes from 0 to nodes.")
+    if bool(slow_nodes) != (step_rate is not None and step_rate > 0):
+        raise InputError("slow_nodes and a step_rate above 0 go together. Give both or neither.")
+    return Runtime(on="cluster", nodes=nodes, slow_nodes=slow_nodes, step_rate=step_rate)
+
+
+def _settings(tables: Tables | None) -> dict[str, Any]:
+    return anchor_paths(flatten(_plain(tables or {})), Path.cwd())
+
+
+def _plain(tables: Tables) -> dict[str, Any]:
+    """Paths, ranges, tuples and NumPy's values become what a TOML file would hold."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, PathLike):
+            return os.fspath(value)
+        if isinstance(value, np.ndarray | np.generic | range):
+            return np.asarray(value).tolist()
+        raise InputError(f"{value!r} cannot be a setting. Give numbers, text, paths or lists.")
+
+    plain: dict[str, Any] = json.loads(json.dumps(dict(tables), default=convert))
+    return plain

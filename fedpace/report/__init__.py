@@ -1,0 +1,1 @@
+"""From a folder of runs to numbers, a verdict, figures and a page."""

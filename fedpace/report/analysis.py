@@ -1,0 +1,183 @@
+"""A study's runs, grouped into scenarios, arms and swept values, and compared across seeds."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Self, TypeVar
+
+from common.errors import InputError
+from common.settings import Settings, flatten
+from fedpace.report.intervals import Estimate, paired
+from fedpace.report.measures import TO_TARGET
+from fedpace.report.trial import Trial
+from fedpace.studies import record as study_record
+from fedpace.studies.labels import Choices, label
+from fedpace.studies.record import Entry, StudyRecord
+from server import record as run_record
+from server.record import RunRecord
+
+T = TypeVar("T")
+
+
+@dataclass
+class Variant:
+    """One arm at one value of its sweep, over the seeds."""
+
+    trials: list[Trial]
+    counted: list[Trial]
+    """The runs that its numbers come from."""
+
+    @property
+    def sweep(self) -> Choices:
+        return self.trials[0].entry.sweep
+
+    @property
+    def settings(self) -> Settings:
+        return next((trial.settings for trial in self.trials if trial.record), {})
+
+    @property
+    def statuses(self) -> Counter[str]:
+        return Counter(trial.status for trial in self.trials)
+
+    @property
+    def diverged(self) -> int:
+        return self.statuses["diverged"]
+
+    @property
+    def reached(self) -> int:
+        return sum(trial.measures.get("rounds_to_target") is not None for trial in self.counted)
+
+    def values(self, measure: str) -> dict[int, float]:
+        """By seed. Empty if any seed lacks it, since a mean of the lucky ones would flatter."""
+        found = {trial.entry.seed: trial.measures.get(measure) for trial in self.counted}
+        known = {seed: value for seed, value in found.items() if value is not None}
+        partial = len(known) < len(found) or (measure in TO_TARGET and self.diverged)
+        return {} if partial else known
+
+    def mean(self, measure: str) -> float | None:
+        if not (values := self.values(measure).values()):
+            return None
+        # A guarantee is only as good as its worst case.
+        return max(values) if measure in ("epsilon", "delta") else fmean(values)
+
+
+@dataclass
+class Arm:
+    name: str
+    variants: list[Variant]
+
+    @cached_property
+    def ranking(self) -> list[Variant]:
+        """Best first: by fewest divergences, then by validation accuracy at the shared seeds."""
+        measure = "validation_accuracy"
+        seeds = [set(v.values(measure)) for v in self.variants if v.counted and not v.diverged]
+        shared = set.intersection(*seeds) if seeds else set()
+
+        def merit(variant: Variant) -> tuple[bool, int, float]:
+            score = variant.values(measure)
+            values = [score[seed] for seed in score if seed in shared] or list(score.values())
+            return bool(variant.counted), -variant.diverged, fmean(values or [0.0])
+
+        return sorted(self.variants, key=merit, reverse=True)
+
+    @property
+    def chosen(self) -> Variant:
+        return self.ranking[0]
+
+    def __str__(self) -> str:
+        """For a sentence, where a name made of settings needs quotes to stand out."""
+        return f'"{self.name}"' if {"=", ","} & set(self.name) else self.name
+
+    @property
+    def title(self) -> str:
+        chose = self.chosen.sweep and self.chosen.counted
+        return f"{self.name} ({label(self.chosen.sweep)})" if chose else self.name
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.chosen.mean("test_accuracy")
+
+
+@dataclass
+class Scenario:
+    choices: Choices
+    arms: list[Arm]
+    baseline: Arm
+
+    @property
+    def title(self) -> str:
+        return label(self.choices)
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [trial for arm in self.arms for variant in arm.variants for trial in variant.trials]
+
+    @property
+    def target(self) -> float | None:
+        return self.trials[0].entry.target
+
+    @property
+    def rivals(self) -> list[Arm]:
+        return [arm for arm in self.arms if arm is not self.baseline]
+
+    def has(self, measure: str) -> bool:
+        return any(arm.chosen.values(measure) for arm in self.arms)
+
+    def difference(self, arm: Arm, measure: str = "test_accuracy") -> Estimate | None:
+        """The arm minus the baseline."""
+        if arm is self.baseline:
+            return None
+        ours, theirs = arm.chosen.values(measure), self.baseline.chosen.values(measure)
+        return paired(ours, theirs, len(self.rivals))
+
+
+@dataclass
+class Analysis:
+    folder: Path
+    study: StudyRecord
+    trials: list[Trial]
+    is_run: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """A study's folder, or one run's, which is then a study of one."""
+        if (folder / study_record.FILE_NAME).exists():
+            study = StudyRecord.read(folder)
+            trials = [Trial.within(folder, entry, study.last) for entry in study.runs]
+            return cls(folder, study, trials, is_run=False)
+        if not (folder / run_record.FILE_NAME).exists():
+            raise InputError(f"{folder} is neither a run's folder nor a study's.")
+        config = RunRecord.read(folder).config
+        arm = config.algorithm.name.rpartition(":")[2]
+        target = flatten(config.model_dump()).get("stop.target")
+        entry = Entry(folder=".", arm=arm, seed=config.seed, target=target)
+        # The final model's own score, as `fedpace run` prints it.
+        study = StudyRecord(title=folder.resolve().name, last=1, baseline=arm, runs=[entry])
+        return cls(folder, study, [Trial.read(entry, folder, study.last)], is_run=True)
+
+    @cached_property
+    def scenarios(self) -> list[Scenario]:
+        found = []
+        for trials in grouped(self.trials, lambda trial: label(trial.entry.scenario)).values():
+            members = grouped(trials, lambda trial: trial.entry.arm)
+            arms = {name: Arm(name, self._variants(runs)) for name, runs in members.items()}
+            baseline = arms.get(self.study.baseline) or arms[trials[0].entry.arm]
+            found.append(Scenario(trials[0].entry.scenario, list(arms.values()), baseline))
+        return found
+
+    def _variants(self, trials: list[Trial]) -> list[Variant]:
+        # A run on its own is compared with nothing, so it is shown as far as it got.
+        return [
+            Variant(runs, [run for run in runs if run.status == "complete" or self.is_run])
+            for runs in grouped(trials, lambda trial: label(trial.entry.sweep)).values()
+        ]
+
+
+def grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    groups: dict[str, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

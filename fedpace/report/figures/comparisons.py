@@ -1,0 +1,83 @@
+"""Figures with a row for each arm or each change."""
+
+from collections.abc import Iterator
+from functools import partial
+from statistics import median
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from fedpace.report import scoreboard
+from fedpace.report.analysis import Arm, Scenario
+from fedpace.report.decomposition import decompose
+from fedpace.report.figures.plot import (
+    BLUE,
+    GREY,
+    INK,
+    ORANGE,
+    Exhibit,
+    height_for,
+    legend,
+    name_rows,
+)
+from fedpace.report.intervals import Estimate
+
+
+def differences(scenario: Scenario) -> Iterator[Exhibit]:
+    arms = [arm for arm in scoreboard.ranked(scenario) if not arm.chosen.diverged]
+    gaps = {arm.name: gap for arm in arms if (gap := scenario.difference(arm))}
+    # A single interval reads better in the table.
+    if len(gaps) > 1:
+        caption = f"Accuracy against {scenario.baseline}. Grey: no clear difference"
+        yield Exhibit("differences", caption, partial(_intervals, gaps), height_for(len(gaps)))
+
+
+def decompositions(scenario: Scenario) -> Iterator[Exhibit]:
+    for index, parts in enumerate(decompose(scenario), start=1):
+        name = "keep-or-mu" if index == 1 else f"keep-or-mu-{index}"
+        caption = f"From dropping partial work at mu=0 to keeping it at mu={parts.mu:g}"
+        yield Exhibit(name, caption, partial(_intervals, parts.gains), height_for(len(parts.gains)))
+
+
+def slow_users(scenario: Scenario) -> Iterator[Exhibit]:
+    if arms := [arm for arm in scoreboard.ranked(scenario) if arm.chosen.values("slow_accuracy")]:
+        caption = "The final model's accuracy for slow users and for the rest"
+        yield Exhibit("slow-users", caption, partial(_groups, arms), height_for(len(arms) + 1))
+
+
+def _intervals(gaps: dict[str, Estimate], axes: Axes) -> None:
+    axes.axvline(0, color=INK, linewidth=0.8)
+    for row, gap in enumerate(gaps.values()):
+        colour = GREY if not gap.is_clear else BLUE if gap.mean > 0 else ORANGE
+        margin = None if gap.margin is None else 100 * gap.margin
+        axes.errorbar(100 * gap.mean, row, xerr=margin, fmt="o", color=colour, capsize=2.5)
+    # An arm with fewer seeds has a far wider interval, which may run off the edge.
+    reach = 300 * max(
+        *(abs(g.mean) for g in gaps.values()), median(g.margin or 0 for g in gaps.values())
+    )
+    if reach:
+        axes.set_xlim(*np.clip(axes.get_xlim(), -reach, reach))
+    name_rows(axes, list(gaps))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.set_xlabel("points of accuracy, 95% interval")
+
+
+def _groups(arms: list[Arm], axes: Axes) -> None:
+    entries = []
+    for measure, title, colour, shift in (
+        ("slow_accuracy", "slow users", ORANGE, -0.18),
+        ("rest_accuracy", "the rest", BLUE, 0.18),
+    ):
+        means = {row: arm.chosen.mean(measure) for row, arm in enumerate(arms)}
+        known = {row + shift: mean for row, mean in means.items() if mean is not None}
+        if known:
+            bars = axes.barh(list(known), list(known.values()), height=0.34, color=colour)
+            axes.bar_label(bars, fmt="{:.1%}", padding=3, fontsize=7.5)
+            entries.append((bars, title))
+    legend(axes, entries)
+    name_rows(axes, [arm.name for arm in arms])
+    axes.margins(x=0.15)
+    axes.set_xticks([tick for tick in axes.get_xticks() if 0 <= tick <= min(1, axes.get_xlim()[1])])
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlabel("test accuracy")

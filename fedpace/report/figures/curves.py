@@ -1,0 +1,110 @@
+"""A measure against rounds, fleet time or bytes: the mean over seeds, in a band of their range."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from fedpace.report.analysis import Arm, Scenario
+from fedpace.report.figures.plot import COLOURS, GREY, INK, Exhibit, legend
+from fedpace.report.trial import Trial
+
+AXES = {
+    "rounds": "round",
+    "fleet_seconds": "fleet time (s)",
+    "bytes": "bytes sent, both ways",
+    "test_accuracy": "test accuracy",
+    "test_loss": "test loss",
+    "dissimilarity": "gradient dissimilarity",
+    "inexactness": "inexactness (gamma)",
+    "mu": "mu",
+}
+CURVES = {
+    "accuracy": ("rounds", "test_accuracy", "Accuracy by round"),
+    "accuracy-by-time": ("fleet_seconds", "test_accuracy", "Accuracy by the devices' time"),
+    "accuracy-by-bytes": ("bytes", "test_accuracy", "Accuracy by traffic"),
+    "loss": ("rounds", "test_loss", "Loss by round"),
+    "dissimilarity": ("rounds", "dissimilarity", "How far users' gradients disagree"),
+    "inexactness": ("rounds", "inexactness", "How far local training is from done"),
+    "mu": ("rounds", "mu", "Adaptive mu"),
+}
+
+
+def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
+    """Many arms are spread over several panels, each with the baseline."""
+    panels = max(1, math.ceil(len(scenario.rivals) / len(COLOURS)))
+    each = math.ceil(len(scenario.rivals) / panels)
+    for name, (x, y, caption) in CURVES.items():
+        for panel in range(panels):
+            arms = [scenario.baseline, *scenario.rivals[panel * each : (panel + 1) * each]]
+            series = [points for arm in arms for t in _trials(arm) if (points := _points(t, x, y))]
+            if y == "mu":
+                series = [points for points in series if len({p[1] for p in points.values()}) > 1]
+            if series:
+                part = f" ({panel + 1} of {panels})" if panels > 1 else ""
+                yield Exhibit(
+                    f"{name}-{panel + 1}" if panel else name,
+                    caption + part,
+                    partial(_paint, scenario, arms, x, y),
+                    height=2.9 + 0.1 * (each + 1),
+                )
+
+
+def _trials(arm: Arm) -> list[Trial]:
+    return [trial for trial in arm.chosen.trials if trial.history]
+
+
+def _points(trial: Trial, x: str, y: str) -> dict[Any, tuple[float, float]]:
+    return {
+        row["rounds"]: (across, up)
+        for row in trial.history
+        if (across := row[x]) is not None and (up := row[y]) is not None
+    }
+
+
+def _paint(scenario: Scenario, arms: list[Arm], x: str, y: str, axes: Axes) -> None:
+    colours = (INK, *COLOURS) if scenario.rivals else COLOURS
+    lines = [(_arm(axes, a, x, y, c), a.title) for a, c in zip(arms, colours, strict=False)]
+    legend(axes, [(line, title) for line, title in lines if line])
+    axes.set(xlabel=AXES[x], ylabel=AXES[y], xlim=(0, None))
+    axes.grid(axis="y")
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=x != "fleet_seconds"))
+    if x == "bytes":
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+    if y == "test_accuracy":
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        if scenario.target:
+            axes.axhline(scenario.target, color=GREY, linewidth=0.8, linestyle="--")
+        # One scale for all of a scenario's panels.
+        rows = (row for arm in scenario.arms for trial in _trials(arm) for row in trial.history)
+        axes.update_datalim([(0, row[y]) for row in rows if row[y] is not None], updatex=False)
+        axes.autoscale(axis="y")
+    elif y == "test_loss":
+        # One exploding run would flatten the rest.
+        losses = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
+        if losses.max() > (ceiling := 10 * float(np.median(losses))) > 0:
+            axes.set_ylim(0, ceiling)
+
+
+def _arm(axes: Axes, arm: Arm, x: str, y: str, colour: str) -> Any:
+    """A run that is outside the mean, or outlasts it, gets a thin line of its own."""
+    counted = [points for trial in arm.chosen.counted if (points := _points(trial, x, y))]
+    shared = (
+        [number for number in counted[0] if all(number in p for p in counted)] if counted else []
+    )
+    line = None
+    for trial in _trials(arm):
+        start = shared[-1] if shared and trial in arm.chosen.counted else 0
+        rest = [point for number, point in _points(trial, x, y).items() if number >= start]
+        if len(rest) > bool(start):
+            (line,) = axes.plot(*zip(*rest, strict=True), ".:", color=colour, lw=0.9, ms=2)
+    if shared:
+        across, up = np.array([[points[number] for number in shared] for points in counted]).T
+        middle = across.mean(axis=1)
+        axes.fill_between(middle, up.min(axis=1), up.max(axis=1), color=colour, alpha=0.15, lw=0)
+        (line,) = axes.plot(middle, up.mean(axis=1), ".-" if len(shared) < 8 else "-", color=colour)
+    return line

@@ -1,0 +1,16 @@
+"""Every figure that a scenario's runs allow, by the section of the page that shows it."""
+
+from fedpace.report.analysis import Scenario
+from fedpace.report.figures import comparisons, curves, sweeps, timeline
+from fedpace.report.figures.plot import Exhibit
+
+
+def gallery(scenario: Scenario) -> dict[str, list[Exhibit]]:
+    return {
+        "differences": list(comparisons.differences(scenario)),
+        "curves": list(curves.exhibits(scenario)),
+        "sweeps": list(sweeps.exhibits(scenario)),
+        "decomposition": list(comparisons.decompositions(scenario)),
+        "timeline": list(timeline.exhibits(scenario)),
+        "slow": list(comparisons.slow_users(scenario)),
+    }

@@ -1,0 +1,64 @@
+"""Writing a report into the folder that it is about."""
+
+import os
+from pathlib import Path
+
+from common.errors import InputError
+from fedpace.report import page, tidy
+from fedpace.report.analysis import Analysis, Scenario
+from fedpace.report.figures.gallery import gallery
+from fedpace.report.page import Picture, Sections
+from fedpace.studies.labels import slug
+
+PAGE = "report.html"
+# Names the last report's figures, so that stale ones go and a user's own files stay.
+FIGURE_LIST = "figures/.written"
+
+
+def write_report(analysis: Analysis) -> Path:
+    files = {"summary.csv": tidy.summary(analysis).encode()}
+    for table in (tidy.runs, tidy.curves, tidy.differences, tidy.decomposition):
+        files[f"tables/{table.__name__}.csv"] = table(analysis).encode()
+    figures: dict[str, bytes] = {}
+    pictures = []
+    for number, scenario in enumerate(analysis.scenarios, start=1):
+        prefix = f"{number} {slug(scenario.title)}" if len(analysis.scenarios) > 1 else ""
+        pictures.append(_draw(scenario, prefix, figures))
+    files |= {f"figures/{name}": content for name, content in figures.items()}
+    files[FIGURE_LIST] = "\n".join(figures).encode()
+    files[PAGE] = page.render(analysis, pictures).encode(errors="replace")
+    try:
+        listed = analysis.folder / FIGURE_LIST
+        stale = set(listed.read_bytes().split()) if listed.exists() else set()
+        for name, content in files.items():
+            _replace(analysis.folder / name, content)
+        for path in listed.parent.iterdir():
+            if os.fsencode(path.name) in stale and path.name not in figures:
+                path.unlink()
+    except OSError as error:
+        raise InputError(f"Cannot write the report: {error.filename}: {error.strerror}.") from error
+    return analysis.folder / PAGE
+
+
+def _draw(scenario: Scenario, prefix: str, figures: dict[str, bytes]) -> Sections:
+    sections: Sections = {}
+    for section, exhibits in gallery(scenario).items():
+        sections[section] = []
+        for exhibit in exhibits:
+            plot, stem = exhibit.draw(), slug(f"{prefix} {exhibit.name}", limit=120)
+            svg = figures[f"{stem}.svg"] = plot.encode("svg")
+            # Laying out is most of the work, and once is enough.
+            plot.set_layout_engine(None)
+            figures[f"{stem}.pdf"] = plot.encode("pdf")
+            sections[section].append(Picture(stem, exhibit.caption, svg))
+    return sections
+
+
+def _replace(path: Path, content: bytes) -> None:
+    path.parent.mkdir(exist_ok=True)
+    draft = path.with_name(f".draft-{os.getpid()}-{path.name}")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,60 @@
+"""A scenario's arms side by side, in the words that the page and the terminal share."""
+
+from collections.abc import Callable
+
+from fedpace.report import wording
+from fedpace.report.analysis import Arm, Scenario, Variant
+from fedpace.report.measures import PERCENTILES
+from fedpace.report.wording import NOTHING, number, percent
+
+DIFFERENCE = "difference (95% interval)"
+COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "rounds": ("rounds", number),
+    "fleet_seconds": ("fleet time", wording.seconds),
+    "bytes": ("traffic", wording.size),
+}
+
+
+def ranked(scenario: Scenario) -> list[Arm]:
+    return sorted(scenario.arms, key=lambda arm: (bool(arm.chosen.diverged), -(arm.accuracy or 0)))
+
+
+def rows(scenario: Scenario, *, compact: bool = False) -> list[dict[str, str]]:
+    """The most accurate arm first. A column that is empty for every arm is left out."""
+    found = [_row(scenario, arm, compact) for arm in ranked(scenario)]
+    filled = [title for title in found[0] if any(row[title] != NOTHING for row in found)]
+    return [{title: row[title] for title in filled} for row in found]
+
+
+def _row(scenario: Scenario, arm: Arm, compact: bool) -> dict[str, str]:
+    variant = arm.chosen
+    row = {"arm": arm.title, "accuracy": percent(arm.accuracy), DIFFERENCE: NOTHING}
+    if gap := scenario.difference(arm):
+        row[DIFFERENCE] = f"{wording.points(gap.mean)} ({wording.interval(gap)})"
+    elif scenario.rivals and arm is scenario.baseline:
+        row[DIFFERENCE] = "baseline"
+    if not compact:
+        row["loss"] = number(variant.mean("test_loss"))
+        spread = [f"{100 * p:.0f}" for name in PERCENTILES if (p := variant.mean(name)) is not None]
+        row["users' p10, p50, p90"] = f"{' · '.join(spread)}%" if spread else NOTHING
+        row["slow users"] = percent(variant.mean("slow_accuracy"))
+    if scenario.target:
+        costs = [cost for cost in COSTS if scenario.has(cost)]
+        # Time, where it is known, says more than rounds do.
+        for cost in costs[:-1][-1:] if compact else costs:
+            row[f"{COSTS[cost][0]} to {100 * scenario.target:g}%"] = _to_target(variant, cost)
+    if not compact:
+        done, wasted = variant.mean("steps_done"), variant.mean("steps_thrown_away")
+        row["steps done"] = number(done)
+        row["thrown away"] = f"{(wasted or 0) / done:.0%}" if done else NOTHING
+        row |= {name: number(variant.mean(name)) for name in ("dissimilarity", "inexactness")}
+    row["epsilon"] = number(variant.mean("epsilon"))
+    whole = variant.statuses.keys() == {"complete"}
+    return row | {"seeds": str(len(variant.trials)) if whole else wording.statuses(variant)}
+
+
+def _to_target(variant: Variant, cost: str) -> str:
+    if (value := variant.mean(f"{cost}_to_target")) is not None:
+        return COSTS[cost][1](value)
+    reach = wording.reach(variant)
+    return reach if reach.startswith("not") else NOTHING

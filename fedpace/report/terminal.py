@@ -1,0 +1,32 @@
+"""The verdict and a compact table, for the end of a command."""
+
+from rich import box
+from rich.table import Column, Table
+
+from common.console import out
+from fedpace.report import scoreboard, verdict
+from fedpace.report.analysis import Analysis
+
+
+def show(analysis: Analysis) -> None:
+    for scenario in analysis.scenarios:
+        rows = scoreboard.rows(scenario, compact=True)
+        columns = (
+            Column(
+                title.replace(" (", "\n(").replace(" to ", "\nto "),
+                justify="right" if index else "left",
+                overflow="fold",
+                no_wrap=title in ("accuracy", scoreboard.DIFFERENCE),
+            )
+            for index, title in enumerate(rows[0])
+        )
+        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for row in rows:
+            table.add_row(*row.values())
+        if len(analysis.scenarios) > 1:
+            out.print(f"{scenario.title}: {verdict.of_scenario(scenario).headline}")
+        out.print(table)
+    found = verdict.of_study(analysis)
+    out.print(found.headline, style="bold")
+    for sentence in found.details:
+        out.print(sentence)

@@ -1,0 +1,75 @@
+"""One run of a study, read from its folder in whatever state it is in."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from common.errors import InputError
+from common.settings import Settings, flatten
+from fedpace.report import measures
+from fedpace.report.measures import Measures
+from fedpace.studies.record import Entry
+from server import tables
+from server.record import FILE_NAME, RunRecord
+from server.tables import LedgerRow, RoundRow, UserRow
+
+
+@dataclass
+class Trial:
+    entry: Entry
+    folder: Path
+    status: str
+    """One of run.json's, "missing" or "damaged"."""
+    error: str | None = None
+    record: RunRecord | None = None
+    history: list[Measures] = field(default_factory=list)
+    measures: Measures = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, entry: Entry, folder: Path, last: int) -> Self:
+        record = RunRecord.read(folder)
+        # A run that was killed still calls itself running.
+        failed = entry.error and not record.finished
+        status = "failed" if failed else record.status
+        trial = cls(entry, folder, status, entry.error if failed else record.error, record)
+        if record.rounds_done:
+            trial._measure(record, last)
+        return trial
+
+    @classmethod
+    def within(cls, study: Path, entry: Entry, last: int) -> Self:
+        """One unreadable run does not hide the others."""
+        folder = study / entry.folder
+        if not (folder / FILE_NAME).exists():
+            return cls(entry, folder, "failed" if entry.error else "missing", entry.error)
+        try:
+            return cls.read(entry, folder, last)
+        except InputError as error:
+            return cls(entry, folder, "damaged", str(error))
+
+    @cached_property
+    def settings(self) -> Settings:
+        return flatten(self.record.config.model_dump(mode="json")) if self.record else {}
+
+    @property
+    def target_score(self) -> str:
+        """A target that stops the run is judged as the run judged it."""
+        stops = self.entry.target and self.entry.target == self.settings.get("stop.target")
+        return "validation_accuracy" if stops else "test_accuracy"
+
+    def ledger(self) -> list[LedgerRow]:
+        done = self.record.rounds_done if self.record else 0
+        return tables.read(self.folder, LedgerRow, done) if done else []
+
+    def users(self) -> list[UserRow]:
+        return tables.read(self.folder, UserRow)
+
+    def _measure(self, record: RunRecord, last: int) -> None:
+        self.history = measures.history(tables.read(self.folder, RoundRow, record.rounds_done))
+        ledger, users = self.ledger(), self.users()
+        self.measures = measures.scores(self.history, last) | measures.work(ledger)
+        self.measures |= measures.groups(users, measures.slow_users(users, ledger))
+        self.measures |= measures.privacy(record)
+        if self.entry.target:
+            self.measures |= measures.to_target(self.history, self.entry.target, self.target_score)

@@ -1,0 +1,197 @@
+"""What the numbers allow one to say, in plain words."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fedpace.report import wording
+from fedpace.report.analysis import Analysis, Arm, Scenario
+from fedpace.report.decomposition import ADDING_MU, KEEPING, decompose
+from fedpace.report.intervals import paired
+from fedpace.report.wording import count, gain, listing, percent
+
+NO_DIFFERENCE, TOO_FEW = "there is no clear difference", "there are too few finished seeds to tell"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    details: list[str]
+
+    def __str__(self) -> str:
+        return " ".join([self.headline, *self.details])
+
+
+def of_study(analysis: Analysis) -> Verdict:
+    caveats = list(_caveats(analysis))
+    if len(analysis.scenarios) == 1:
+        only = of_scenario(analysis.scenarios[0])
+        return Verdict(only.headline, only.details + caveats)
+    total = len(analysis.scenarios)
+    findings = Counter(_accuracy(scenario)[0] for scenario in analysis.scenarios).most_common()
+    if len(findings) == 1:
+        return Verdict(f"In all {total} scenarios, {findings[0][0]}.", caveats)
+    (first, most), *rest = findings
+    clauses = [f"In {most} of {total} scenarios {first}", *(f"in {n} {text}" for text, n in rest)]
+    return Verdict(f"{'; '.join(clauses)}.", caveats)
+
+
+def of_scenario(scenario: Scenario) -> Verdict:
+    _, headline, *details = _accuracy(scenario)
+    details += [*_runner_up(scenario), *_parts(scenario), *_target(scenario), *_slow(scenario)]
+    return Verdict(headline, [*details, *_divergence(scenario), *_privacy(scenario)])
+
+
+def _ranked(scenario: Scenario) -> list[Arm]:
+    """An arm that diverged at any seed is no candidate, whatever its other seeds scored."""
+    sound = [arm for arm in scenario.arms if arm.accuracy is not None and not arm.chosen.diverged]
+    return sorted(sound, key=lambda arm: arm.accuracy or 0, reverse=True)
+
+
+def _tuned(arm: Arm) -> str:
+    return f"{arm}{arm.title.removeprefix(arm.name)}"
+
+
+def _accuracy(scenario: Scenario) -> list[str]:
+    """A clause for the study's tally, a headline, and sentences that back it."""
+    ranked, baseline = _ranked(scenario), scenario.baseline
+    if not ranked:
+        return ["there is no result", "There is no test accuracy to report."]
+    best = ranked[0]
+    scored = f"{_tuned(best)} scores {percent(best.accuracy)} on the test data"
+    if not scenario.rivals:
+        rounds = round(best.chosen.mean("rounds") or 0)
+        return [f"{best} has no rival", f"{scored} after {count(rounds, 'round')}."]
+    gaps = [(arm, gap) for arm in ranked if (gap := scenario.difference(arm))]
+    if not gaps:
+        lost = [arm for arm in scenario.arms if arm is not best and arm.chosen.diverged]
+        if len(lost) == len(scenario.rivals):
+            finding = f"only {best} never diverged"
+            return [finding, f"Only {best} never diverged.", f"{scored}."]
+        return [TOO_FEW, f"{scored}, with no finished pair of runs to compare."]
+    top, top_gap = next(((a, gap) for a, gap in gaps if gap.is_clear and gap.mean > 0), gaps[0])
+    evidence = (
+        f"{_tuned(top)} scores {percent(top.accuracy)} against {percent(baseline.accuracy)} for "
+        f"{_tuned(baseline)}: {gain(top_gap)}"
+    ) + ("." if top_gap.margin is None else f" over {top_gap.seeds} paired seeds.")
+    tested = [(arm, gap) for arm, gap in gaps if gap.margin is not None]
+    if not tested:
+        lead = f"{best} is ahead" if top_gap.mean else "The arms tie"
+        return [TOO_FEW, f"{lead}, but one seed cannot show a clear difference.", evidence]
+    better = [str(arm) for arm, gap in tested if gap.is_clear and gap.mean > 0]
+    worse = [str(arm) for arm, gap in tested if gap.is_clear and gap.mean < 0]
+    level = [str(arm) for arm, gap in tested if not gap.is_clear]
+    sides = {
+        "Clearly above": better,
+        "Clearly below": worse,
+        "With no clear difference from": level,
+    }
+    details = [evidence]
+    if len(gaps) > 1:
+        details += [f"{side} {baseline}: {listing(a)}." for side, a in sides.items() if a]
+    if better:
+        finding = f"{top} is more accurate than {baseline}"
+    elif not level:
+        others = listing(worse) if len(worse) < 3 else f"{len(worse)} other arms"
+        finding = f"{baseline} is more accurate than {others}"
+    else:
+        others = level[0] if len(level) == 1 else f"{len(level)} other arms"
+        headline = f"There is no clear difference in accuracy between {baseline} and {others}."
+        return [NO_DIFFERENCE, headline, *details]
+    return [finding, f"{finding}.", *details]
+
+
+def _runner_up(scenario: Scenario) -> Iterator[str]:
+    leaders = _ranked(scenario)[:2]
+    if len(leaders) < 2 or any(arm is scenario.baseline for arm in leaders):
+        return
+    # This pair was picked after the fact, so its interval answers for every pair.
+    ours, theirs = (arm.chosen.values("test_accuracy") for arm in leaders)
+    gap = paired(ours, theirs, math.comb(len(scenario.arms), 2))
+    if gap and gap.margin is not None:
+        outcome = "the difference is clear" if gap.is_clear else NO_DIFFERENCE
+        pair = listing(f"{arm} at {percent(arm.accuracy)}" for arm in leaders)
+        yield f"The top two are {pair}, and between them {outcome}: {gain(gap)}."
+
+
+def _parts(scenario: Scenario) -> Iterator[str]:
+    for parts in decompose(scenario):
+        keeping, adding = gain(parts.gains[KEEPING]), gain(parts.gains[ADDING_MU])
+        yield f"Keeping partial work gives {keeping}, and mu={parts.mu:g} then gives {adding}."
+
+
+def _target(scenario: Scenario) -> Iterator[str]:
+    if not scenario.target:
+        return
+    goal = f"{100 * scenario.target:g}%"
+    timed = scenario.has("fleet_seconds_to_target")
+    measure = "fleet_seconds_to_target" if timed else "rounds_to_target"
+
+    def cost(arm: Arm) -> str:
+        value = wording.number(arm.chosen.mean(measure))
+        return f"{value} s of fleet time" if timed else f"{value} round{'s' * (value != '1')}"
+
+    if arrived := [arm for arm in scenario.arms if arm.chosen.values(measure)]:
+        first = min(arrived, key=lambda arm: arm.chosen.mean(measure) or 0)
+        text = f"{first} reaches {goal} in {cost(first)}"
+        if gap := scenario.difference(first, measure):
+            text += f", against {cost(scenario.baseline)} for {scenario.baseline}"
+            if gap.margin is not None:
+                text += ": a clear saving" if gap.is_clear else ": no clear difference"
+        elif len(arrived) > 1:
+            text += ", and no arm is quicker"
+        yield f"{text}."
+    short = [arm for arm in scenario.arms if wording.reach(arm.chosen).startswith("not reached")]
+    if never := [str(arm) for arm in short if not arm.chosen.reached]:
+        yield f"{goal} is not reached by {listing(never)}."
+    if sometimes := [str(arm) for arm in short if arm.chosen.reached]:
+        yield f"{goal} is reached at only some seeds by {listing(sometimes)}."
+
+
+def _slow(scenario: Scenario) -> Iterator[str]:
+    # Drawn stragglers are nobody in particular.
+    arms = [arm for arm in _ranked(scenario) if not arm.chosen.settings["stragglers.share"]]
+    if not (arms := [arm for arm in arms if arm.chosen.values("slow_accuracy")]):
+        return
+    best = max(arms, key=lambda arm: arm.chosen.mean("slow_accuracy") or 0)
+    text = f"Slow users score {percent(best.chosen.mean('slow_accuracy'))} with {best}"
+    if gap := scenario.difference(best, "slow_accuracy"):
+        text += f", {gain(gap)} against {scenario.baseline}"
+        text += ": no clear difference" if gap.margin is not None and not gap.is_clear else ""
+    elif len(arms) > 1:
+        text += ", and no more with any other arm"
+    yield f"{text}."
+
+
+def _divergence(scenario: Scenario) -> Iterator[str]:
+    for arm in scenario.arms:
+        if lost := arm.chosen.diverged:
+            seeds = len(arm.chosen.trials)
+            yield f"{arm} diverged{f' at {lost} of {seeds} seeds' if seeds > 1 else ''}."
+
+
+def _privacy(scenario: Scenario) -> Iterator[str]:
+    spent = [
+        f"{wording.number(epsilon)} for {arm} (delta {arm.chosen.mean('delta'):g})"
+        for arm in scenario.arms
+        if (epsilon := arm.chosen.mean("epsilon")) is not None
+    ]
+    if spent:
+        yield f"Epsilon is {listing(spent)}."
+
+
+def _caveats(analysis: Analysis) -> Iterator[str]:
+    statuses = Counter(trial.status for trial in analysis.trials)
+    del statuses["complete"]
+    if analysis.is_run:
+        yield from (f"The run is unfinished: {s}." for s in statuses if s != "diverged")
+    elif statuses:
+        which = listing(f"{amount} {status}" for status, amount in sorted(statuses.items()))
+        final = "" if statuses.keys() == {"diverged"} else ", so the verdict may change"
+        total = count(len(analysis.trials), "run")
+        yield f"The means leave out {statuses.total()} of {total} ({which}){final}."
+    records = [trial.record for trial in analysis.trials if trial.record]
+    stops = any(getattr(record, "stopped", None) == "target" for record in records)
+    if stops and not analysis.is_run:
+        yield "Some runs stopped at the target, so compare their costs and not their accuracy."
