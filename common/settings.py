@@ -83,7 +83,8 @@ def to_config(settings: Settings) -> Config:
     for key, value in settings.items():
         if key not in KEYS and not key.startswith(OWN_OPTIONS):
             raise InputError(f"Unknown key {key}. {_suggest_key(key)}")
-        if value is not None:
+        # TOML has no null, so an empty text stands for the default.
+        if value not in (None, ""):
             *sections, name = key.split(".", 2)
             table = tables
             for section in sections:

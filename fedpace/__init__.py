@@ -19,19 +19,38 @@ if TYPE_CHECKING:
     from fedpace.api.training import run, study
     from fedpace.report.table import Table
     from fedpace.runtimes.flower_apps import client_app, server_app
-    from server.presets import FedAvg, FedProx, FedSGD
+    from server.algorithms.part import AlgorithmPart, Work
+    from server.presets import (
+        FedAdagrad,
+        FedAdam,
+        FedAvg,
+        FedAvgM,
+        FedNova,
+        FedProx,
+        FedSGD,
+        FedYogi,
+        Scaffold,
+    )
 
 __all__ = [
+    "AlgorithmPart",
     "Data",
+    "FedAdagrad",
+    "FedAdam",
     "FedAvg",
+    "FedAvgM",
+    "FedNova",
     "FedProx",
     "FedSGD",
+    "FedYogi",
     "FedpaceError",
     "InputError",
     "Run",
     "RunError",
+    "Scaffold",
     "Study",
     "Table",
+    "Work",
     "client_app",
     "load",
     "prepare",
@@ -47,7 +66,18 @@ _HOMES = {
     "fedpace.api.training": ("run", "study"),
     "fedpace.report.table": ("Table",),
     "fedpace.runtimes.flower_apps": ("client_app", "server_app"),
-    "server.presets": ("FedAvg", "FedProx", "FedSGD"),
+    "server.algorithms.part": ("AlgorithmPart", "Work"),
+    "server.presets": (
+        "FedAdagrad",
+        "FedAdam",
+        "FedAvg",
+        "FedAvgM",
+        "FedNova",
+        "FedProx",
+        "FedSGD",
+        "FedYogi",
+        "Scaffold",
+    ),
 }
 
 

@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from common.environment import load_tensorflow
 from common.errors import FedpaceError, InputError
 from common.models import build_model, gist
 from fedpace import launch
@@ -37,7 +36,6 @@ def main() -> NoReturn:
 
     threading.Thread(target=listen, daemon=True).start()
     with suppress(KeyboardInterrupt):
-        load_tensorflow()
         while True:
             outcome = _attempt(Task.model_validate_json(lines.get()))
             replies.write(outcome.model_dump_json().encode() + b"\n")

@@ -12,7 +12,7 @@ import typer
 
 from common.console import err
 from common.errors import FedpaceError, InputError
-from fedpace.cli import containers, data, network, runs, studies
+from fedpace.cli import containers, data, fleets, network, runs, studies
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -24,6 +24,7 @@ for command in (
     runs.replay,
     studies.study,
     studies.report,
+    fleets.calibrate,
     network.server,
     network.client,
     containers.compose,

@@ -114,7 +114,8 @@ def superlink(processes, tmp_path):
     """Starts a SuperLink and gives its port, a function that submits the checkout, and its env."""
     port = free_port()
     (tmp_path / "config.toml").write_text(
-        f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+        '[superlink]\ndefault = "test"\n'
+        f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
     )
     environment = dict.fromkeys(ARITHMETIC) | OFFLINE
     environment |= {"FLWR_HOME": tmp_path, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}

@@ -71,7 +71,8 @@ def test_bad_files(tmp_path, content, cause):
 
 def test_every_key_is_declared_to_flower_and_documented():
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
-    assert set(settings.KEYS) <= settings.flatten(declared).keys()
+    # Flower's values cannot be lists, so a fleet comes to it as fleet.file.
+    assert set(settings.KEYS) - settings.flatten(declared).keys() == {"fleet.devices"}
     manual = (ROOT / "docs/settings.md").read_text()
     assert [key for key in settings.KEYS if f"`{key}`" not in manual] == []
 
