@@ -44,7 +44,7 @@ def decode(arrays: Weights, size: int, compression: Compression) -> Vector:
     if compression.method == "float16":
         return arrays[0].astype(np.float32)
     if compression.method == "int8":
-        return np.multiply(arrays[0], arrays[1].repeat(BLOCK)[:size])  # type: ignore[no-any-return]
+        return np.multiply(arrays[0], arrays[1].repeat(BLOCK)[:size])
     change = np.zeros(size, np.float32)
     change[arrays[0]] = arrays[1]
     return change

@@ -21,7 +21,7 @@ from server.tables import LedgerRow, RoundRow, Row, UserRow
 MODEL_FILE = "model.keras"
 TABLES: tuple[type[Row], ...] = (LedgerRow, RoundRow)
 FILES = [record.FILE_NAME, checkpoint.FILE_NAME, MODEL_FILE]
-FILES += [kind.file_name for kind in (*TABLES, UserRow)]
+FILES += [LedgerRow.file_name, RoundRow.file_name, UserRow.file_name]
 
 # Checkpoints follow every round unless that would take more than this share of the time.
 CHECKPOINT_SHARE = 0.03

@@ -3,11 +3,14 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from common.environment import load_tensorflow
 
 ROOT = Path(__file__).parents[1]
 FEDPACE = str(Path(sys.executable).with_name("fedpace"))
@@ -38,6 +41,19 @@ def fedpace(*args, code=0, timeout=300, **options):
 def table(run, name):
     with (run / f"{name}.csv").open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def examples(page, language):
+    """The code blocks of a page of the manual."""
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def saved_weights(run):
+    load_tensorflow()
+    import keras
+
+    return keras.saving.load_model(run / "model.keras").get_weights()
 
 
 def record(run):

@@ -62,3 +62,21 @@ def exacting(data):
         stragglers__share=0.5,
         eval__validation=0.2,
     )
+
+
+def laden(data):
+    """The same on a modelled fleet, with every part that keeps state or changes a message."""
+    return exacting(data) | {
+        "stragglers.share": 0,
+        "stragglers.deadline": 1,
+        "fleet.file": str(ROOT / "tests/fixtures/fleet.csv"),
+        "algorithm.name": "scaffold",
+        "algorithm.server": "yogi",
+        "algorithm.normalize": "true",
+        "algorithm.mu_rule": "adaptive",
+        "train.momentum": 0.5,
+        "train.lr_schedule": "cosine",
+        "compression.method": "int8",
+        "measure.dissimilarity": "true",
+        "measure.inexactness": "true",
+    }

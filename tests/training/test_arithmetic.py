@@ -5,17 +5,9 @@ import hashlib
 import numpy as np
 import pytest
 
-from common.environment import load_tensorflow
 from common.seeding import stream
 from tests import toy
-from tests.helpers import record, table
-
-
-def saved_weights(run):
-    load_tensorflow()
-    import keras
-
-    return keras.saving.load_model(run / "model.keras").get_weights()
+from tests.helpers import record, saved_weights, table
 
 
 def softmax(logits):

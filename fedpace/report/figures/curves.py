@@ -81,7 +81,7 @@ def _paint(scenario: Scenario, arms: list[Arm], x: str, y: str, axes: Axes) -> N
             axes.axhline(scenario.target, color=GREY, linewidth=0.8, linestyle="--")
         # One scale for all of a scenario's panels.
         rows = (row for arm in scenario.arms for trial in _trials(arm) for row in trial.history)
-        axes.update_datalim([(0, row[y]) for row in rows if row[y] is not None], updatex=False)
+        axes.update_datalim([(0, v) for row in rows if (v := row[y]) is not None], updatex=False)
         axes.autoscale(axis="y")
     elif y == "test_loss":
         # One exploding run would flatten the rest.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
@@ -45,7 +46,7 @@ def _name_without_mu(arm: Arm) -> str:
 
 
 def _paint(steps: Steps, chosen: Variant | None, axes: Axes) -> None:
-    entries = []
+    entries: list[tuple[Artist, str]] = []
     for split, colour, shift in (("validation", ORANGE, -0.05), ("test", BLUE, 0.05)):
         seeds = [list(variant.values(f"{split}_accuracy").values()) for _, variant in steps]
         if any(seeds):
