@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Self, TypeVar
 
 from common.errors import InputError
-from common.settings import Settings, flatten
+from common.settings import Settings
 from fedpace.report.intervals import Estimate, paired
 from fedpace.report.measures import TO_TARGET
 from fedpace.report.trial import Trial
@@ -152,8 +152,7 @@ class Analysis:
             raise InputError(f"{folder} is neither a run's folder nor a study's.")
         config = RunRecord.read(folder).config
         arm = config.algorithm.name.rpartition(":")[2]
-        target = flatten(config.model_dump()).get("stop.target")
-        entry = Entry(folder=".", arm=arm, seed=config.seed, target=target)
+        entry = Entry(folder=".", arm=arm, seed=config.seed, target=config.stop.target)
         # The final model's own score, as `fedpace run` prints it.
         study = StudyRecord(title=folder.resolve().name, last=1, baseline=arm, runs=[entry])
         return cls(folder, study, [Trial.read(entry, folder, study.last)], is_run=True)

@@ -30,7 +30,7 @@ def history(rounds: list[RoundRow]) -> list[Measures]:
     timed = None not in seconds
     return [
         {"rounds": row.round, "fleet_seconds": elapsed if timed else None, "bytes": sent}
-        | {name: _finite(getattr(row, name, None)) for name in (*SCORES, *DIAGNOSTICS, "mu")}
+        | {name: _finite(getattr(row, name)) for name in (*SCORES, *DIAGNOSTICS, "mu")}
         for row, elapsed, sent in zip(rounds, clock, traffic, strict=True)
     ]
 
@@ -56,8 +56,8 @@ def work(ledger: list[LedgerRow]) -> Measures:
 
 def slow_users(users: list[UserRow], ledger: list[LedgerRow]) -> set[str]:
     """Those whom a modelled fleet calls slow, or else those who mostly did not finish."""
-    if any(getattr(row, "slow", None) is not None for row in users):
-        return {row.user for row in users if getattr(row, "slow", None)}
+    if any(row.slow is not None for row in users):
+        return {row.user for row in users if row.slow}
     asked = Counter(row.user for row in ledger)
     missed = Counter(row.user for row in ledger if row.status not in ("complete", "rejected"))
     # Missing once is not often.
@@ -73,8 +73,7 @@ def groups(users: list[UserRow], slow: set[str]) -> Measures:
 
 
 def privacy(record: RunRecord) -> Measures:
-    spent = getattr(record, "privacy", None)
-    if spent is None:
+    if (spent := record.privacy) is None:
         return {}
     return {"epsilon": math.inf if spent.epsilon is None else spent.epsilon, "delta": spent.delta}
 

@@ -42,7 +42,7 @@ def runs(analysis: Analysis) -> Table:
     rows = (
         _place(trial)
         | {"seed": trial.entry.seed, "status": trial.status}
-        | {"stopped": getattr(trial.record, "stopped", None)}
+        | {"stopped": trial.record and trial.record.stopped}
         | {name: trial.measures.get(name) for name in measures.NAMES}
         | {"folder": trial.entry.folder, "error": trial.error}
         for trial in analysis.trials

@@ -192,6 +192,6 @@ def _caveats(analysis: Analysis) -> Iterator[str]:
         total = count(len(analysis.trials), "run")
         yield f"The means leave out {statuses.total()} of {total} ({which}){final}."
     records = [trial.record for trial in analysis.trials if trial.record]
-    stops = any(getattr(record, "stopped", None) == "target" for record in records)
+    stops = any(record.stopped == "target" for record in records)
     if stops and not analysis.is_run:
         yield "Some runs stopped at the target, so compare their costs and not their accuracy."
