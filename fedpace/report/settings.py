@@ -47,7 +47,7 @@ def _of(analysis: Analysis, trial: Trial) -> Settings:
             f"{data.users:,} users, {data.classes:,} classes, {data.train_samples:,} train and "
             f"{data.test_samples:,} test samples"
         )
-    if spent := getattr(trial.record, "privacy", None):
+    if spent := trial.record and trial.record.privacy:
         found["privacy.sampling"] = spent.sampling
     return found | {"seed": None}
 

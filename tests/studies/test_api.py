@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import fedpace
-from common.settings import read_toml
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 from tests import toy
@@ -31,7 +30,8 @@ def test_the_manuals_examples_run_as_one_script(tmp_path):
 
 def test_the_manuals_study_file_is_sound(tmp_path):
     (tmp_path / "study.toml").write_text(examples("studies.md", "toml")[0])
-    design = Design.of(read_toml(tmp_path / "study.toml"), "study", tmp_path, tmp_path)
+    (tmp_path / "leaf/data/femnist").mkdir(parents=True)
+    design = Design.read(tmp_path / "study.toml")
     assert len(Plan(design, {}, tmp_path / "out").configs) == 2 * 2 * (1 + 3) * 3
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from common.errors import InputError
 from fedpace.studies import overrides
-from fedpace.studies.design import SHIPPED, Design
+from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 from tests.helpers import fedpace
 
@@ -105,8 +105,10 @@ def test_a_mistake_is_named_before_anything_is_written(plan, tmp_path, old, new,
     ],
 )
 def test_a_dry_run_lists_a_shipped_study(name, runs, tmp_path):
-    assert (SHIPPED / f"{name}.toml").exists()
+    for source in ("celeba", "mnist"):
+        (tmp_path / source).mkdir()
+        (tmp_path / source / "unread").touch()
     listed = fedpace("study", name, "-o", "out", "--dry-run", cwd=tmp_path).stdout
     assert listed.count("missing") == runs
     assert f"{runs} of {runs} runs to do" in listed
-    assert not list(tmp_path.iterdir())
+    assert not (tmp_path / "out").exists()

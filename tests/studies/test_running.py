@@ -1,5 +1,6 @@
 """Real studies, in real worker processes."""
 
+import re
 import signal
 
 import pytest
@@ -20,12 +21,12 @@ study.seeds = 2
 [arms.FedProx]
 algorithm.name = "fedprox"
 """
-TROUBLE = f"""
+TROUBLE = """
 [arms.wild]
 train.lr = 1e38
 
 [arms.broken]
-model.name = "{toy.model("tripwire")}"
+train.epochs = 2
 """
 
 
@@ -40,21 +41,21 @@ def runs(study):
 
 
 def test_trouble_stops_no_other_run_and_a_second_call_does_what_is_missing(
-    file, tmp_path, train, toy_data, monkeypatch
+    file, tmp_path, train, toy_data
 ):
     file.write_text(file.read_text() + TROUBLE)
-    (wire := tmp_path / "wire").touch()
-    monkeypatch.setenv("TRIPWIRE", str(wire))
-    out = tmp_path / "out"
+    (out := tmp_path / "out").mkdir()
+    listed = fedpace("study", file, "-o", out, "--dry-run").stdout
+    (obstacle := out / re.search(r"broken-seed0-\w+", listed)[0]).touch()
     first = fedpace("study", file, "-o", out, "study.seeds=1", code=1)
     assert "1 run(s) failed" in first.stderr
     statuses = {arm: row["status"] for (arm, _), row in runs(out).items()}
     expected = {"FedAvg": "complete", "FedProx": "complete", "wild": "diverged"}
     assert statuses == expected | {"broken": "failed"}
-    assert "tripped" in (out / "report.html").read_text()
+    assert obstacle.name in (out / "report.html").read_text()
 
     written = {path: path.stat().st_mtime_ns for path in out.glob("fed*/*")}
-    wire.unlink()
+    obstacle.unlink()
     assert "5 of 8 runs to do" in fedpace("study", file, "-o", out).stderr
     assert written == {path: path.stat().st_mtime_ns for path in written} != {}
     found = {key: out / row["folder"] for key, row in runs(out).items()}

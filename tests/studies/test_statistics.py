@@ -55,7 +55,7 @@ def test_a_score_is_the_mean_of_the_last_evaluations(tmp_path):
 
 def test_a_sweep_is_settled_on_validation_data(study):
     for mu, test, validation in [(0.1, 0.9, 0.5), (1, 0.6, 0.7)]:
-        study.add("A", 0, [test], [validation], entry={"sweep": {"algorithm.mu": mu}})
+        study.add("A", 0, [test], validation=[validation], entry={"sweep": {"algorithm.mu": mu}})
     assert (row_of(study, "A")["algorithm.mu"], row_of(study, "A")["test_accuracy"]) == (1, 0.6)
 
 
