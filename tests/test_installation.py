@@ -33,6 +33,7 @@ def test_a_wheel_runs_the_demo_from_any_folder(tmp_path):
 
     printed = call(home / "bin/fedpace", "demo", cwd=tmp_path)
     assert "FedAvg" in printed and "FedProx" in printed and "steps kept" in printed
+    assert "FedProx" in (tmp_path / "runs/demo-1/report.html").read_text()
     for name, status in (("fedavg", "dropped"), ("fedprox", "partial")):
         run = tmp_path / "runs/demo-1" / name
         assert [node["step_rate"] for node in record(run)["nodes"]] == [None, None, 500, 500]

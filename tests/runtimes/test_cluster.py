@@ -12,6 +12,12 @@ def test_two_threads_give_the_bytes_of_one(train, toy_data, reference_run):
     assert timeless(run, "rounds") == timeless(reference_run, "rounds")
 
 
+def test_a_missing_gpu_is_an_error_and_no_quiet_run_on_the_cpu(processes, toy_data, tmp_path):
+    command = "run", *toy.words(toy_data, train__device="gpu"), "-o", tmp_path / "run"
+    said = processes.fedpace(*command, env={"CUDA_VISIBLE_DEVICES": ""}).finish(2)
+    assert "TensorFlow sees none" in said
+
+
 def test_a_cluster_gives_the_bytes_of_local(
     processes, exacting_words, reference_run, littered_folder
 ):

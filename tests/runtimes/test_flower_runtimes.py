@@ -36,18 +36,20 @@ def ray_processes():
 
 @pytest.mark.parametrize("runtime", ["cluster --nodes 1", "simulation --nodes 3"])
 def test_same_bytes_no_call_home_and_nothing_left(
-    processes, isolated, exacting_words, reference_run, littered_folder, runtime
+    processes, isolated, toy_data, train, littered_folder, runtime
 ):
     if not shutil.which("strace"):
         unavailable("strace is not installed")
     trace, before = littered_folder / "trace", ray_processes()
     strace = "strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-o", trace
-    command = FEDPACE, "run", *exacting_words, "--on", *runtime.split(), "-o", "run"
+    settings = toy.laden(toy_data)
+    words = [f"{key}={value}" for key, value in settings.items()]
+    command = FEDPACE, "run", *words, "--on", *runtime.split(), "-o", "run"
     # As in a user's shell, where nobody has turned anything off.
     unset = dict.fromkeys(OFFLINE | ARITHMETIC)
     # strace ends only when every descendant has.
     processes.start(*isolated, *strace, *command, cwd=littered_folder, env=unset).finish()
-    assert timeless(littered_folder / "run", "rounds") == timeless(reference_run, "rounds")
+    assert timeless(littered_folder / "run", "rounds") == timeless(train(settings), "rounds")
     assert record(littered_folder / "run")["notes"] == []
     peers = re.findall(
         r'port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()
