@@ -95,7 +95,9 @@ class Dispatcher:
         order = Order(self._config.algorithm, job, blank, None, self.measures, slot.hello.is_device)
         if self._recording:
             row = self._recording.row(self._number, job)
-            if row.status not in NO_WORK:
+            if row.status in NO_WORK:
+                row = row.model_copy(update={"weight": 0})
+            else:
                 row = replace(order, row=row).doing(row.steps_done)
         elif absence := self._roster.absence(slot):
             row = order.failed(*absence)

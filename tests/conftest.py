@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 import fedpace  # noqa: F401  First, since it turns off Flower's calls home.
@@ -6,6 +8,9 @@ from server.record import RunRecord, Runtime
 from server.run_folder import RunFolder
 from tests import toy
 from tests.processes import Processes
+
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

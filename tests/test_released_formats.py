@@ -9,20 +9,36 @@ from tests.helpers import ROOT, fedpace, record, table
 from tests.processes import timeless
 
 RELEASED = ROOT / "tests/fixtures/format-1"
+DATA = RELEASED / "data"
 
 
-def test_a_format_1_run_resumes_and_replays(tmp_path):
-    run, data = shutil.copytree(RELEASED / "interrupted", tmp_path / "run"), RELEASED / "data"
-    assert json.loads(fedpace("inspect", data, "--json").stdout)["users"] == 4
-    fedpace("resume", run, "--data", data)
+def assert_holds(rows, released):
+    """Later releases may add columns."""
+    assert [{key: row[key] for key in released[0]} for row in rows] == released
+
+
+def test_a_format_1_dataset_opens():
+    assert json.loads(fedpace("inspect", DATA, "--json").stdout)["users"] == 4
+
+
+@pytest.mark.parametrize("name", ["fedprox", "scaffold", "private"])
+def test_a_format_1_run_resumes_and_replays(name, tmp_path):
+    interrupted, complete = RELEASED / name / "interrupted", RELEASED / name / "complete"
+    run = shutil.copytree(interrupted, tmp_path / "run")
+    fedpace("resume", run, "--data", DATA)
     assert record(run)["status"] == "complete"
-    assert table(run, "rounds")[:2] == table(RELEASED / "interrupted", "rounds")
-    assert timeless(run, "ledger") == timeless(RELEASED / "complete", "ledger")
+    assert_holds(table(run, "rounds")[:2], table(interrupted, "rounds"))
+    assert_holds(table(run, "ledger"), timeless(complete, "ledger"))
 
     # With an override, since another CPU than the one that wrote them gives other low bits.
     again = tmp_path / "again"
-    fedpace("replay", RELEASED / "complete", "algorithm.mu=0.0100001", "--data", data, "-o", again)
-    losses = [
-        float(table(r, "rounds")[-1]["test_loss"]) for r in (RELEASED / "complete", run, again)
-    ]
+    fedpace("replay", complete, "train.lr=0.1000001", "--data", DATA, "-o", again)
+    losses = [float(table(r, "rounds")[-1]["test_loss"]) for r in (complete, run, again)]
     assert losses == pytest.approx([losses[0]] * 3, rel=1e-4)
+
+
+def test_a_format_1_study_gives_the_same_summary(tmp_path):
+    study = shutil.copytree(RELEASED / "study", tmp_path / "study")
+    (study / "summary.csv").unlink()
+    fedpace("report", study)
+    assert_holds(table(study, "summary"), table(RELEASED / "study", "summary"))

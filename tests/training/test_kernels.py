@@ -64,6 +64,7 @@ def test_other_convolutions_are_left_alone(options):
     assert "convolution_op" not in vars(layer)
 
 
+@pytest.mark.filterwarnings("ignore:.*does not support masking")  # Keras says so of its own LSTM.
 def test_a_masked_lstm_still_skips_padding():
     embedding = layers.Embedding(5, 3, mask_zero=True)
     model = keras.Sequential([keras.Input((3,), dtype="int32"), embedding, layers.LSTM(4)])
