@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from common.console import err
 from common.environment import load_tensorflow
 from common.errors import InputError, RunError
-from common.messages import to_record
+from common.messages import to_record, to_weights
 from common.models import ModelId
 from common.weights import layout, sha256
 from server.admission import admit, user_rows
@@ -108,7 +108,7 @@ class RoundLoop:
         evaluated = strategy.aggregate_evaluate(number, replies) is not None
         eval_seconds = time.monotonic() - start
 
-        weights = outcome.weights or state.weights
+        weights = to_weights(self._arrays)
         row = RoundRow.model_validate(
             {
                 "round": number,

@@ -4,7 +4,7 @@ import numpy as np
 
 from common import compression
 from common.weights import Vector, Weights, all_finite, layout, size_in_bytes
-from server.aggregation import InOrder, Mean, TrimmedMean, cast_like
+from server.aggregation import Mean, TrimmedMean, cast_like
 from server.algorithms.chain import Chain
 from server.algorithms.part import Work
 
@@ -35,8 +35,6 @@ class Merger:
         self.reply_bytes = size_in_bytes(self._layout)
         is_mean = config.algorithm.aggregate == "mean"
         self._aggregate = Mean() if is_mean else TrimmedMean(config.algorithm.trim)
-        self.queue: InOrder[tuple[Work, Weights]] = InOrder(self._add)
-        """Takes what `read` gave."""
 
     def read(self, arrays: Weights) -> Weights:
         if layout(arrays) != self._layout:
@@ -69,7 +67,8 @@ class Merger:
         moved = self._start + self._chain.step(merged[0])
         return cast_like(trainable.merge(moved, merged[1:]), self._weights)
 
-    def _add(self, item: tuple[Work, Weights]) -> None:
+    def add(self, item: tuple[Work, Weights]) -> None:
+        """Takes what `read` gave, in summing order."""
         work, arrays = item
         if self._start is not None:
             arrays = [self._chain.contribution(work, arrays[0]), *arrays[1:]]

@@ -116,11 +116,12 @@ class FederatedStrategy(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         outcome = self.outcome = self._round.collect(replies)
+        del self._round  # It holds the old model and the sums.
         for fault in outcome.faults:
             self._notes.add(f"A user's work was unusable: {fault}")
         metrics = MetricRecord(dict(Counter(row.status for row in outcome.ledger)))
         metrics.update(outcome.metrics)
-        return None if outcome.weights is None else to_record(outcome.weights), metrics
+        return outcome.arrays, metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -11,6 +11,7 @@ from flwr.app import ArrayRecord, Message
 from common.contents import TrainResult
 from common.messages import NODE_UNAVAILABLE, TRAIN, pack, to_record, to_weights, unpack, weights_in
 from common.weights import Weights
+from server.aggregation import InOrder
 from server.algorithms.chain import Chain
 from server.algorithms.part import Work, effective_steps
 from server.courier import reason_for
@@ -24,7 +25,7 @@ from server.tables import KEPT, LedgerRow
 
 @dataclass(frozen=True)
 class Outcome:
-    weights: Weights | None
+    arrays: ArrayRecord | None
     """None if the model stays as it was."""
     ledger: list[LedgerRow]
     metrics: dict[str, float]
@@ -46,6 +47,7 @@ class TrainingRound:
         self._roster, self._number, self._recording = roster, number, recording
         weights = to_weights(arrays)
         self._merger = Merger(chain, number, weights)
+        self._queue = InOrder(self._merger.add)
         dispatcher = Dispatcher(config, roster, number, self._merger, recording)
         # Who came first is known only once all have come, unless the clock is virtual.
         self._holding = bool(config.fleet.over_selection) and dispatcher.measures
@@ -89,9 +91,11 @@ class TrainingRound:
         for position in surplus(self._rows, self._config.train.clients_per_round):
             self._rows[position], self._held[position] = Order.too_late(self._rows[position]), None
         for position in list(self._held):
-            self._merger.queue.put(position, self._held.pop(position))
+            self._queue.put(position, self._held.pop(position))
         ledger = [self._rows[position] for position in range(len(self._orders))]
-        return Outcome(self._merger.result(), ledger, self._metrics(ledger), self._faults)
+        weights = self._merger.result()
+        arrays = None if weights is None else to_record(weights)
+        return Outcome(arrays, ledger, self._metrics(ledger), self._faults)
 
     def _judge(self, reply: Message, position: int, trip_seconds: float) -> None:
         order = self._orders[position]
@@ -121,7 +125,7 @@ class TrainingRound:
         if self._holding:
             self._held[position] = item
         else:
-            self._merger.queue.put(position, item)
+            self._queue.put(position, item)
 
     def _metrics(self, ledger: list[LedgerRow]) -> dict[str, float]:
         config = self._config

@@ -1,5 +1,6 @@
 """A ClientApp at the far end of Flower's gRPC stream, reconnecting until the run ends."""
 
+import itertools
 import re
 import threading
 import time
@@ -10,13 +11,13 @@ from typing import Any
 import grpc
 from flwr.app import Error, Message, Metadata, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
+from flwr.proto.transport_pb2 import ClientMessage
 from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
 from common.console import err, warn
 from common.errors import InputError, RunError
 from common.messages import APP_RAISED
-from fedpace.runtimes import wire
+from fedpace.runtimes import frames, wire
 from fedpace.runtimes.channel import open_channel
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.mailbox import empty_context
@@ -57,27 +58,35 @@ class GrpcNode:
             time.sleep(RETRY_SECONDS)
 
     def _join(self) -> bool:
-        outbox: SimpleQueue[ClientMessage | None] = SimpleQueue()
+        outbox: SimpleQueue[list[bytes] | None] = SimpleQueue()
+        replies = (
+            ClientMessage(fit_res=ClientMessage.FitRes(parameters=frame))
+            for parts in iter(outbox.get, None)
+            for frame in frames.cut(parts)
+        )
         token = [(wire.TOKEN_KEY, self._credentials.token)] if self._credentials.token else []
         with open_channel(self._server, self._credentials) as channel:
-            stream: Any = FlowerServiceStub(channel).Join(iter(outbox.get, None), metadata=token)
+            stream: Any = FlowerServiceStub(channel).Join(replies, metadata=token)
             try:
                 if "fedpace" in dict(stream.initial_metadata() or ()):
                     self._connected = True
                     err.print(f"Connected to {self._server}.")
                     threading.Thread(target=self._beat, args=[stream], daemon=True).start()
-                for request in stream:
-                    if request.HasField("reconnect_ins"):
+                for first in stream:
+                    if first.HasField("reconnect_ins"):
                         return True
-                    outbox.put(self._answer(request))
+                    requests = itertools.chain([first], stream)
+                    if parts := frames.gather(each.fit_ins.parameters for each in requests):
+                        outbox.put(self._answer(parts))
+            except frames.FramingError as error:
+                raise RunError(f"Cannot read the server at {self._server}: {error}.") from error
             finally:
                 outbox.put(None)
         return False
 
-    def _answer(self, request: ServerMessage) -> ClientMessage:
-        answer = ClientMessage()
+    def _answer(self, request: list[bytes]) -> list[bytes]:
         try:
-            message_type, content = wire.decode(request.fit_ins.parameters.tensors)
+            message_type, content = wire.decode(request)
             if not isinstance(content, RecordDict):
                 raise ValueError("an error is no request")
             reply = self._app(_message(message_type, content), empty_context())
@@ -87,8 +96,7 @@ class GrpcNode:
             parts = wire.encode(reply)
         if reply.has_error():
             warn(reason_for(reply))
-        answer.fit_res.parameters.tensors.extend(parts)
-        return answer
+        return parts
 
     def _beat(self, stream: Any) -> None:
         while self._health_file and stream.is_active():

@@ -23,7 +23,7 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from common.console import warn
 from common.errors import InputError
 from common.messages import APP_RAISED, NODE_UNAVAILABLE
-from fedpace.runtimes import address, wire
+from fedpace.runtimes import address, frames, wire
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.limits import CHANNEL_OPTIONS, NODE_LIMIT
 from fedpace.runtimes.mailbox import MailboxGrid
@@ -80,17 +80,17 @@ class GrpcGrid(MailboxGrid):
             self.joined += 1
         context.send_initial_metadata([("fedpace", "welcome")])
         while (message := inbox.get()) is not None:
-            request = ServerMessage()
             try:
-                request.fit_ins.parameters.tensors.extend(wire.encode(message))
+                request = frames.cut(wire.encode(message))
             except ValueError as error:
                 self._answer(node, message, Error(APP_RAISED, f"cannot send the message: {error}"))
                 continue
-            yield request
-            del request
+            for frame in request:
+                yield ServerMessage(fit_ins=ServerMessage.FitIns(parameters=frame))
             if (body := _receive(requests)) is None:
                 return
             self._answer(node, message, body)
+            del body  # Or each idle node's thread would keep a model in memory.
         yield ServerMessage(reconnect_ins=ServerMessage.ReconnectIns())
 
     def _answer(self, node: int, message: Message, body: RecordDict | Error) -> None:
@@ -113,8 +113,9 @@ class GrpcGrid(MailboxGrid):
 def _receive(requests: Iterator[ClientMessage]) -> RecordDict | Error | None:
     """None once the stream has ended. A malformed reply is an empty one, which gets rejected."""
     try:
-        return wire.decode(next(requests).fit_res.parameters.tensors)[1]
-    except (StopIteration, grpc.RpcError):
+        parts = frames.gather(reply.fit_res.parameters for reply in requests)
+        return None if parts is None else wire.decode(parts)[1]
+    except (frames.FramingError, grpc.RpcError):
         return None
     except ValueError:
         return RecordDict()

@@ -1,6 +1,7 @@
 """The sizes and times that both ends of the gRPC stream keep to."""
 
 MESSAGE_LIMIT = 512 * 2**20
+FRAME_BYTES = 2**20
 HEADER_LIMIT = 64 * 2**20
 METADATA_LIMIT = 16 * 2**10
 NODE_LIMIT = 1000
@@ -9,6 +10,9 @@ CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", MESSAGE_LIMIT),
     ("grpc.max_receive_message_length", MESSAGE_LIMIT),
     ("grpc.absolute_max_metadata_size", METADATA_LIMIT),
+    # Left to itself, gRPC widens its window until it buffers a whole model for each node.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2 * FRAME_BYTES),
     # A frozen or unreachable peer answers no ping, so either side gives it up within 15 s.
     ("grpc.keepalive_time_ms", 5_000),
     ("grpc.keepalive_timeout_ms", 10_000),

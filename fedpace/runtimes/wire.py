@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from pydantic import BaseModel, NonNegativeInt
 
-from common.messages import APP_RAISED
+from common.messages import APP_RAISED, records
 from fedpace.runtimes.limits import HEADER_LIMIT, MESSAGE_LIMIT
 
 TOKEN_KEY = "fedpace-token"
@@ -32,9 +32,9 @@ def encode(message: Message) -> list[bytes]:
     if message.has_error():
         header.error = message.error.reason or ""
     else:
-        for name, texts in message.content.config_records.items():
+        for name, texts in records(message, ConfigRecord).items():
             header.texts[name] = {key: str(text) for key, text in texts.items()}
-        for name, record in message.content.array_records.items():
+        for name, record in records(message, ArrayRecord).items():
             header.arrays[name] = {
                 key: ArrayHeader(dtype=array.dtype, shape=array.shape, stype=array.stype)
                 for key, array in record.items()
@@ -64,7 +64,6 @@ def decode(parts: Sequence[bytes]) -> tuple[str, RecordDict | Error]:
 def _within_limits(parts: list[bytes]) -> list[bytes]:
     if parts and len(parts[0]) > HEADER_LIMIT:
         raise ValueError(f"its header is over the limit of {HEADER_LIMIT >> 20} MiB")
-    # Protobuf adds up to 6 bytes to each part and to each of the envelopes around them.
-    if sum(len(part) + 6 for part in parts) + 12 > MESSAGE_LIMIT:
+    if sum(map(len, parts)) > MESSAGE_LIMIT:
         raise ValueError(f"it is over the limit of {MESSAGE_LIMIT >> 20} MiB")
     return parts
