@@ -1,5 +1,6 @@
 """Settings that Flower, Ray and TensorFlow read once, when they are imported."""
 
+import ctypes
 import gc
 import os
 import platform
@@ -52,6 +53,13 @@ def load_tensorflow(gpu: bool = False) -> None:
         gc.enable()
         os.dup2(stderr, 2)
         os.close(stderr)
+
+
+def share_one_heap() -> None:
+    """Else glibc keeps a freed model in the heap of each thread that once held one."""
+    if sys.platform == "linux":
+        arena_max = -8
+        ctypes.CDLL(None).mallopt(arena_max, 1)
 
 
 def sees_gpu() -> bool:

@@ -21,6 +21,7 @@ from grpc_health.v1.health import HealthServicer
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
 from common.console import warn
+from common.environment import share_one_heap
 from common.errors import InputError
 from common.messages import APP_RAISED, NODE_UNAVAILABLE
 from fedpace.runtimes import address, frames, wire
@@ -128,6 +129,7 @@ def listen(where: str, credentials: Credentials) -> Iterator[GrpcGrid]:
             f"Listening on {where} without TLS: whoever reaches it may read or poison the model. "
             "`fedpace credentials` makes a certificate and a token."
         )
+    share_one_heap()
     grid = GrpcGrid(credentials.token)
     # A node holds a thread for as long as it stays. The spare ones answer health checks.
     threads = NODE_LIMIT + 24
