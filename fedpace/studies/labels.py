@@ -25,6 +25,10 @@ def distinct(key: str, values: list[Any]) -> dict[Value, Any]:
     return {v if isinstance(v, str) else f"#{n}": v for n, v in enumerate(values, start=1)}
 
 
+def joined(values: list[Any], others: list[Any]) -> list[Any]:
+    return values + [other for other in others if _typed(other) not in map(_typed, values)]
+
+
 def label(choices: Mapping[str, Value]) -> str:
     return ", ".join(
         text(value) if key in _SPEAK_FOR_THEMSELVES else f"{short(key)}={text(value)}"

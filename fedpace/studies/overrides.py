@@ -9,6 +9,7 @@ from typing import Any
 from common.errors import InputError
 from common.settings import Settings, override, to_config
 from fedpace.studies.design import Design, anchor, is_sweep, pick, values_of
+from fedpace.studies.labels import joined
 
 _COMMA_IS_TEXT = ("study.title", "study.baseline", "prepare.decimal", "prepare.shape")
 
@@ -33,7 +34,7 @@ def from_words(words: Iterable[str]) -> Settings:
 
 
 def apply(design: Design, changes: Settings, *, narrow: bool = True) -> Design:
-    """Without `narrow`, whatever the file varies keeps the file's values."""
+    """Without `narrow`, whatever the file varies keeps the file's values beside the new ones."""
     design = copy.deepcopy(design)
     # Choosing arms and datasets comes last, so that the other changes may name any of them.
     for key in sorted(changes, key=lambda key: key in ("arms", "dataset")):
@@ -44,6 +45,8 @@ def apply(design: Design, changes: Settings, *, narrow: bool = True) -> Design:
             _set(design, key, _anchored(key, value))
         elif narrow:
             _narrow(design, key, _anchored(key, value))
+        else:
+            _widen(design, key, _anchored(key, value))
     design.check()
     return design
 
@@ -70,6 +73,12 @@ def _narrow(design: Design, key: str, value: Any) -> None:
         design.grid[key] = values
     for arm in _sweeping(design, key):
         arm[key] = values
+
+
+def _widen(design: Design, key: str, value: Any) -> None:
+    for table in [design.grid, *_sweeping(design, key)]:
+        if key in table:
+            table[key] = joined(table[key], values_of(key, value))
 
 
 def _change_member(design: Design, path: str, value: Any, narrow: bool) -> None:

@@ -71,6 +71,17 @@ def test_trouble_stops_no_other_run_and_a_second_call_does_what_is_missing(
     assert record(train(alone))["model_sha256"] == record(found["FedProx", 1])["model_sha256"]
 
 
+def test_finished_runs_stay_in_the_report_beside_a_value_that_the_file_lacks(file, tmp_path):
+    file.write_text(file.read_text() + "[grid]\ntrain.epochs = [1, 2]\ntrain.clip = [1, 2]\n")
+    command = ("study", file, "-o", tmp_path / "out", "study.seeds=1", "train.epochs=3")
+    fedpace(*command, "train.clip=1", "--jobs", 1)
+    fedpace(*command, "train.clip=2", "--jobs", 1)
+    rows = table(tmp_path / "out", "summary")
+    assert sorted((row["train.epochs"], row["train.clip"], row["arm"]) for row in rows) == [
+        ("3", clip, arm) for clip in "12" for arm in ("FedAvg", "FedProx")
+    ]
+
+
 def test_a_model_that_cannot_be_built_is_found_before_the_first_run(file, tmp_path):
     wrong = f"arms.FedProx.model.name={toy.model('wrong_classes')}"
     assert "wrong_classes" in fedpace("study", file, "-o", tmp_path / "out", wrong, code=2).stderr
