@@ -14,7 +14,7 @@ from common.console import err
 from common.errors import FedpaceError, InputError
 from fedpace.cli import containers, data, fleets, network, runs, studies
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (
     runs.demo,
     data.prepare,

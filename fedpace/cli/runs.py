@@ -43,7 +43,12 @@ def demo(
 def run(
     out: Out,
     arguments: Arguments = None,
-    on: Annotated[On, typer.Option(help="What carries the messages.")] = On.local,
+    on: Annotated[
+        On,
+        typer.Option(
+            metavar="RUNTIME", help="What carries the messages: local, cluster or simulation."
+        ),
+    ] = On.local,
     nodes: Annotated[
         int | None,
         typer.Option(min=1, max=NODE_LIMIT, help="For cluster and simulation. Default: 4."),

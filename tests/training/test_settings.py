@@ -104,6 +104,11 @@ def test_a_run_is_never_overwritten(reference_run):
     assert {path: path.read_bytes() for path in reference_run.iterdir()} == before
 
 
+def test_help_shows_brackets_as_they_are():
+    text = fedpace("run", "--help").stdout
+    assert "[CONFIG.toml]" in text and "[default: local]" in text and "\\[" not in text
+
+
 @pytest.mark.parametrize("arguments", ["--help", "run lr=1 -o run", "inspect data"])
 def test_quick_commands_load_neither_tensorflow_nor_flower(tmp_path, arguments):
     toy.write(tmp_path / "data")
