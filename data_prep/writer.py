@@ -28,6 +28,7 @@ from data_prep.files import entries
 from data_prep.source import User
 
 _PARTIAL = ".fedpace-partial"
+_METADATA_CACHE_BYTES = 256 * 1024
 
 
 class Totals(NamedTuple):
@@ -87,6 +88,14 @@ def _uninterrupted() -> Iterator[None]:
             signal.raise_signal(pending)
 
 
+def _limit_metadata_cache(file: h5py.File) -> None:
+    """A user is written once, and HDF5 would hold thousands of them at ten times their size."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
+    file.id.set_mdc_config(config)
+
+
 def _write_user(examples: Any, name: str, feature: str, samples: Samples) -> None:
     group = examples.create_group(group_name(name))
     group[feature], group["label"] = samples
@@ -104,6 +113,8 @@ def write_files(
         with _uninterrupted():
             # The 1.8 format indexes a group's members, so finding a user does not read every name.
             files += [h5py.File(output, "w", libver=("v108", "v108")) for output in outputs]
+            for file in files:
+                _limit_metadata_cache(file)
             groups = [file.create_group("examples") for file in files]
         for user in users:
             with _uninterrupted():
