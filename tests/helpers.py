@@ -14,6 +14,8 @@ from common.environment import load_tensorflow
 
 ROOT = Path(__file__).parents[1]
 FEDPACE = str(Path(sys.executable).with_name("fedpace"))
+# Only a guard against a hang. Stock SuperNodes need over 240 s for two rounds on two slow cores.
+PATIENCE = 600
 
 
 def unavailable(reason):
@@ -28,7 +30,7 @@ def real_data(name):
     return path.resolve()
 
 
-def fedpace(*args, code=0, timeout=300, **options):
+def fedpace(*args, code=0, timeout=PATIENCE, **options):
     """Run the command, check its exit code, and that it printed no traceback."""
     done = subprocess.run(
         [FEDPACE, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.helpers import FEDPACE, table
+from tests.helpers import FEDPACE, PATIENCE, table
 
 MARK = "FEDPACE_TEST_MARK"
 
@@ -49,7 +49,7 @@ class Process(subprocess.Popen):
     def output(self):
         return self.log.read_text()
 
-    def finish(self, code=0, seconds=240):
+    def finish(self, code=0, seconds=PATIENCE):
         assert self.wait(seconds) == code, self.output()
         assert "Traceback" not in self.output(), self.output()
         return self.output()

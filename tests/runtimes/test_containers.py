@@ -10,14 +10,14 @@ import pytest
 
 from common.dataset import Dataset
 from tests import toy
-from tests.helpers import ROOT, fedpace, real_data, record, table, unavailable
+from tests.helpers import PATIENCE, ROOT, fedpace, real_data, record, table, unavailable
 from tests.processes import rows_so_far, wait_for, wait_for_round
 
 # Neither root nor the images' own user, where the tests have the right to choose.
 OWNER = os.getuid() or 4321
 
 
-def docker(*arguments, seconds=300, **options):
+def docker(*arguments, seconds=PATIENCE, **options):
     done = subprocess.run(
         ["docker", *map(str, arguments)], capture_output=True, text=True, timeout=seconds, **options
     )
