@@ -15,6 +15,7 @@ from common.errors import InputError, cause_of, suggest
 
 _TEXTS = ("name", "classes", "user")
 _FRACTIONS = ("share", "jitter", "availability", "dropout")
+_TOTALS = ("total", "totals", "sum", "grand total")
 
 
 def read_fleet(path: Path) -> list[Device]:
@@ -29,6 +30,9 @@ def read_fleet(path: Path) -> list[Device]:
     given = [(line, _by_column(f"{path}, line {line}", header, row)) for line, row in rows]
     if not given:
         raise InputError(f"{path} has a header and no devices.")
+    line, last = given[-1]
+    if last.get("name", "").casefold() in _TOTALS and not last.get("user"):
+        raise InputError(f"{path}, line {line} looks like a total. Delete or rename that row.")
     numbers = (
         (line, cell.rstrip("% \u00a0"))
         for line, row in given

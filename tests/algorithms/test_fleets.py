@@ -122,6 +122,7 @@ def test_a_fleet_file_as_people_save_it(tmp_path, text):
         ("step_rate,name\n,a\n", "line 2: step_rate is empty"),
         ("step_rate,dropout\n1,5\n", "line 2: dropout '5'"),
         ("step_rate,dropout\n1,0,5\n", "3 cells"),
+        ("name,step_rate\na,1\nb,2\nTotal,3\n", "line 4 looks like a total"),
     ],
 )
 def test_a_malformed_fleet_file(tmp_path, text, cause):
