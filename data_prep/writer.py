@@ -89,7 +89,7 @@ def _uninterrupted() -> Iterator[None]:
 
 
 def _limit_metadata_cache(file: h5py.File) -> None:
-    """A user is written once, and HDF5 would hold thousands of them at ten times their size."""
+    """A user is written once, so caching thousands of them only makes memory grow."""
     config = file.id.get_mdc_config()
     config.set_initial_size = True
     config.initial_size = config.min_size = config.max_size = _METADATA_CACHE_BYTES
