@@ -18,7 +18,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from common.dataset import Dataset
+from common.data.dataset import Dataset
 from data_prep.options import PrepareOptions
 from data_prep.prepare import prepare
 

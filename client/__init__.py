@@ -1,1 +1,1 @@
-"""A node: the ClientApp, its compiled trainer and its pace."""
+"""A node: its data, its pace, its engine and the ClientApp around it."""

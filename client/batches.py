@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.dataset import Samples
+from common.data.dataset import Samples
+from common.protocol.counting import validation_size
 from common.seeding import stream
-from common.workload import validation_size
 
 EVALUATION_BATCH = 128
 # One call scores this much, since a call costs more than a small user's batch does.

@@ -2,34 +2,40 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from client import training
 from client.batches import hold_out
-from client.warmup import WarmTrainer, warm_up
-from common import compression, environment
-from common.architectures import ARCHITECTURES
-from common.contents import (
+from client.engines.interface import Engine, EngineMaker
+from client.warmup import WarmEngine, warm_up
+from common.data.dataset import Dataset, Samples
+from common.data.schema import Schema
+from common.errors import FedpaceError, InputError, RunError
+from common.model.architectures import ARCHITECTURES
+from common.model.identity import ModelId
+from common.model.weights import Vector, Weights, layout
+from common.own_code import blaming
+from common.protocol import compression
+from common.protocol.envelopes import Answer, Question
+from common.protocol.messages import (
     PROTOCOL,
     Assignment,
     EvaluateTask,
+    GradientTask,
     Greeting,
     Hello,
     Scores,
     Survey,
-    TrainResult,
     TrainTask,
     UserFacts,
 )
-from common.dataset import Dataset, Samples
-from common.errors import InputError
-from common.models import ModelId
-from common.schema import Schema
-from common.weights import Vector, Weights, layout
 
 # Per process rather than per node, because simulated nodes share their processes.
-_trainers: dict[tuple[ModelId, Schema], WarmTrainer] = {}
+_engines: dict[tuple[EngineMaker, ModelId, Schema], WarmEngine] = {}
 _warming = threading.Lock()
 
 
@@ -37,14 +43,36 @@ _warming = threading.Lock()
 class Node:
     name: str
     dataset: Dataset = field(repr=False)
+    make_engine: EngineMaker
     builtin_data: bool = False
     own_model: str | None = None
-    """The one `file.py:build` that this node may load."""
+    """The one file of code that this node may load."""
     step_rate: float | None = None
     workers: int = 1
     is_device: bool = False
 
-    def hello(self, greeting: Greeting) -> Hello:
+    def answer(self, question: Question) -> Answer:
+        match question.content:
+            case Greeting() as greeting:
+                return Answer(self._hello(greeting))
+            case Assignment() as assignment:
+                return Answer(self._accept(assignment))
+            case TrainTask() as task:
+                return self._train(task, question.weights, question.correction)
+            case GradientTask() as task:
+                return Answer(None, [self._gradient(task, question.weights)])
+            case EvaluateTask() as task:
+                return Answer(self._evaluate(task, question.weights))
+        raise InputError(f"A node cannot answer a {type(question.content).__name__}.")
+
+    def warm_engine(self, model: ModelId) -> WarmEngine:
+        key = self.make_engine, model, self.dataset.schema
+        with _warming:
+            if key not in _engines:
+                _engines[key] = warm_up(self.make_engine, self._allowed(model), self.dataset.schema)
+            return _engines[key]
+
+    def _hello(self, greeting: Greeting) -> Hello:
         if greeting.protocol != PROTOCOL:
             raise InputError("Server and node speak different protocols. Install one release.")
         return Hello(
@@ -57,16 +85,17 @@ class Node:
             is_device=self.is_device,
         )
 
-    def accept(self, assignment: Assignment) -> Survey:
-        if assignment.gpu and not environment.sees_gpu():
+    def _accept(self, assignment: Assignment) -> Survey:
+        warm = self.warm_engine(assignment.model)
+        if assignment.gpu and not warm.engine.on_gpu:
             raise InputError(
                 "train.device is gpu, and TensorFlow sees none. It needs tensorflow[and-cuda], "
                 "and either --on local, --on cluster or a client started with --gpu."
             )
-        if environment.sees_gpu() and not assignment.gpu:
+        if warm.engine.on_gpu and not assignment.gpu:
             raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")
-        warm = self.warm_trainer(assignment.model)
-        warm.trainer.ready(assignment.recipe)
+        with self._engine(assignment.model) as engine:
+            engine.prepare(assignment.recipe)
         users = {}
         for user in assignment.users:
             train, test, digest = self.dataset.survey(user)
@@ -74,59 +103,51 @@ class Node:
             users[user] = UserFacts(train=train, test=test, digest=digest, labels=labels)
         return Survey(
             users=users,
-            platform=f"{environment.cpu()}, TensorFlow {environment.versions()['tensorflow']}",
+            engine=engine.id,
+            platform=engine.platform,
             arithmetic=warm.arithmetic,
             repeatable=warm.repeatable,
             keeps_statistics=warm.keeps_statistics,
         )
 
-    def train(
-        self, task: TrainTask, weights: Weights, correction: Vector | None = None
-    ) -> tuple[Weights, TrainResult]:
-        """Gives the arrays to send: none for work that the server would drop."""
-        trainer, throttle = self._fitting(task.model, weights).trainer, task.throttle
-        samples, trainable = self._training_samples(task, task.user), trainer.trainable
+    def _train(self, task: TrainTask, weights: Weights, correction: Vector | None) -> Answer:
+        """Sends no arrays for work that the server would drop."""
+        samples, throttle = self._training_samples(task, task.user), task.throttle
         rates = self.step_rate, throttle.step_rate if throttle else None
-        terms = None if correction is None else trainable.split(correction)
-        trained, result = trainer.train(
-            weights, samples, task, min(filter(None, rates), default=None), terms
-        )
-        uploads = result.steps == task.steps or (result.steps > 0 and task.send_partial)
-        if throttle:
-            time.sleep(throttle.link_seconds(uploads))
-        if not uploads:
-            return [], result
-        if task.inexactness:
-            start = time.monotonic()
-            ratio = trainer.inexactness(weights, trained, samples, task.mu)
-            measured = {"inexactness": ratio, "measuring_seconds": time.monotonic() - start}
-            result = result.model_copy(update=measured)
+        slowest = min(filter(None, rates), default=None)
+        with self._engine(task.model, weights) as engine:
+            trained, result = training.train(engine, weights, samples, task, correction, slowest)
+            uploads = result.steps == task.steps or (result.steps > 0 and task.send_partial)
+            if throttle:
+                time.sleep(throttle.link_seconds(uploads))
+            if not uploads:
+                return Answer(result)
+            if task.inexactness:
+                start = time.monotonic()
+                ratio = training.inexactness(engine, weights, trained, samples, task.mu)
+                measured = {"inexactness": ratio, "measuring_seconds": time.monotonic() - start}
+                result = result.model_copy(update=measured)
         if task.compression.method == "none":
-            return trained, result
-        change = trainable.vector(trained) - trainable.vector(weights)
-        return compression.encode(change, task.compression) + trainable.others(trained), result
+            return Answer(result, trained)
+        change = engine.trainable.vector(trained) - engine.trainable.vector(weights)
+        encoded = compression.encode(change, task.compression)
+        return Answer(result, encoded + engine.trainable.others(trained))
 
-    def gradient(self, task: EvaluateTask, weights: Weights) -> Vector:
+    def _gradient(self, task: GradientTask, weights: Weights) -> Vector:
         (user,) = task.users
-        trainer = self._fitting(task.model, weights).trainer
-        return trainer.gradient(weights, self._training_samples(task, user))
+        with self._engine(task.model, weights) as engine:
+            return engine.gradient(weights, self._training_samples(task, user))
 
-    def evaluate(self, task: EvaluateTask, weights: Weights) -> Scores:
-        trainer, read = self._fitting(task.model, weights).trainer, self.dataset.read
-        test = trainer.score(weights, (read(user, "test") for user in task.users))
-        validating = task.users if task.validation else []
+    def _evaluate(self, task: EvaluateTask, weights: Weights) -> Scores:
+        read, validating = self.dataset.read, task.users if task.validation else []
         held = (hold_out(read(u, "train"), task.validation, task.seed, u)[1] for u in validating)
+        with self._engine(task.model, weights) as engine:
+            test = engine.score(weights, (read(user, "test") for user in task.users))
+            validation = engine.score(weights, held)
         return Scores(
             test=dict(zip(task.users, test, strict=True)),
-            validation=dict(zip(validating, trainer.score(weights, held), strict=True)),
+            validation=dict(zip(validating, validation, strict=True)),
         )
-
-    def warm_trainer(self, model: ModelId) -> WarmTrainer:
-        key = model, self.dataset.schema
-        with _warming:
-            if key not in _trainers:
-                _trainers[key] = warm_up(self._allowed(model), self.dataset.schema)
-            return _trainers[key]
 
     def _training_samples(self, task: TrainTask | EvaluateTask, user: str) -> Samples:
         return hold_out(self.dataset.read(user, "train"), task.validation, task.seed, user)[0]
@@ -135,11 +156,15 @@ class Node:
         labels, counts = np.unique(self.dataset.stored(user, "train").y, return_counts=True)
         return dict(zip(labels.tolist(), counts.tolist(), strict=True))
 
-    def _fitting(self, model: ModelId, weights: Weights) -> WarmTrainer:
-        warm = self.warm_trainer(model)
-        if layout(weights) != warm.layout:
+    @contextmanager
+    def _engine(self, model: ModelId, weights: Weights | None = None) -> Iterator[Engine]:
+        """An engine runs the model's code, so what it raises is put down to the model."""
+        warm = self.warm_engine(model)
+        if weights is not None and layout(weights) != warm.layout:
             raise InputError("The server's weights do not fit the node's model.")
-        return warm
+        name = warm.model_name
+        with blaming(f"The model {name} fails", name, RunError, sparing=(FedpaceError,)):
+            yield warm.engine
 
     def _allowed(self, model: ModelId) -> str:
         if model.source_sha256 is None and model.name in ARCHITECTURES:

@@ -1,7 +1,6 @@
-"""Settings that Flower, Ray and TensorFlow read once, when they are imported."""
+"""This machine, and the settings that Flower, Ray and TensorFlow read when they are imported."""
 
 import ctypes
-import gc
 import os
 import platform
 import sys
@@ -24,9 +23,6 @@ ARITHMETIC = {
     "CUDA_VISIBLE_DEVICES": "-1",
 }
 
-# With growth, several nodes fit on one card.
-GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "TF_DETERMINISTIC_OPS": "1"}
-
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 
 
@@ -34,39 +30,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def load_tensorflow(gpu: bool = False) -> None:
-    """Import TensorFlow with our settings, unless someone has already done it with theirs."""
-    if "tensorflow" in sys.modules:
-        return
-    on_gpu = {key: value for key, value in ARITHMETIC.items() if "CUDA" not in key} | GPU
-    os.environ.update(on_gpu if gpu else ARITHMETIC)
-    # Its C++ greets on stderr before it reads any log level.
-    stderr = os.dup(2)
-    # Collecting among this import's many lasting objects would only waste time.
-    gc.disable()
-    try:
-        with Path(os.devnull).open("w") as null:
-            os.dup2(null.fileno(), 2)
-        import tensorflow  # noqa: F401
-    finally:
-        gc.freeze()
-        gc.enable()
-        os.dup2(stderr, 2)
-        os.close(stderr)
-
-
 def share_one_heap() -> None:
     """Else glibc keeps a freed model in the heap of each thread that once held one."""
     if sys.platform == "linux":
         arena_max = -8
         ctypes.CDLL(None).mallopt(arena_max, 1)
-
-
-def sees_gpu() -> bool:
-    load_tensorflow()
-    import tensorflow as tf
-
-    return bool(tf.config.list_logical_devices("GPU"))
 
 
 def versions() -> dict[str, str]:

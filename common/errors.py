@@ -1,8 +1,11 @@
 """The failures that reach a user as a short message instead of a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+_FRAMES = re.compile(r'\x1b\[\d+m|^.*\(most recent call last\):$|^\s*File ".*(\n {4}.*)*', re.M)
 
 
 class FedpaceError(Exception):
@@ -30,3 +33,9 @@ def cause_of(error: Mapping[str, Any]) -> str:
     """One of pydantic's errors, as the end of a sentence about the value."""
     cause = str(error["msg"]).removeprefix("Value error, ").removeprefix("Input ")
     return cause if cause.endswith(".") else f"{cause}."
+
+
+def gist(error: BaseException) -> str:
+    """One line of an exception, without the frames that Keras and TensorFlow put around it."""
+    text = _FRAMES.sub("", str(error).split("Arguments received by")[0])
+    return f"{type(error).__name__}: {' '.join(text.split())[:400]}"

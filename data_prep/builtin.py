@@ -4,7 +4,7 @@ from io import BytesIO
 from itertools import chain
 from typing import IO
 
-from common.dataset import Dataset
+from common.data.dataset import Dataset
 from data_prep.options import PrepareOptions
 from data_prep.sources import synthetic
 from data_prep.writer import write_files

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.schema import Kind, Schema, has_light_background
+from common.data.schema import Kind, Schema, has_light_background
 from data_prep import limits
 from data_prep.options import PrepareOptions
 from data_prep.source import Array, Coding

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
-from common.dataset import SPLITS, Dataset
+from common.data.dataset import SPLITS, Dataset
 from common.errors import InputError
 from data_prep.files import blame
 from data_prep.summary import Summary, printable

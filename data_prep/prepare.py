@@ -7,8 +7,8 @@ from typing import IO, Any
 from rich.progress import Progress, TaskID
 
 from common.console import warn
+from common.data.schema import Schema
 from common.errors import InputError
-from common.schema import Schema
 from data_prep.files import progress_bar
 from data_prep.numeric import NeedsFloatPixels
 from data_prep.options import PrepareOptions, flag

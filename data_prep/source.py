@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from common.dataset import Samples
-from common.schema import Kind, Schema
+from common.data.dataset import Samples
+from common.data.schema import Kind, Schema
 
 Array = NDArray[Any]
 USERS_PER_SHARD = 100

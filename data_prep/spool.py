@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.dataset import Samples
+from common.data.dataset import Samples
 from data_prep.source import Array
 
 

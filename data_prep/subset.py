@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.dataset import SPLITS, Dataset
+from common.data.dataset import SPLITS, Dataset
 from common.errors import InputError
 from data_prep.source import User
 from data_prep.writer import new_dataset, write_files

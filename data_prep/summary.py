@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from common.dataset import SPLITS, Dataset
+from common.data.dataset import SPLITS, Dataset
 from data_prep.options import flag
 
 

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import h5py
 
-from common.dataset import (
+from common.data.dataset import (
     FORMAT,
     FORMAT_ATTRIBUTE,
     ORIGIN_ATTRIBUTE,
@@ -22,8 +22,8 @@ from common.dataset import (
     Samples,
     group_name,
 )
+from common.data.schema import FEATURES, Schema
 from common.errors import InputError
-from common.schema import FEATURES, Schema
 from data_prep.files import entries
 from data_prep.source import User
 

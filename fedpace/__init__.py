@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from fedpace.report.table import Table
     from fedpace.runtimes.flower_apps import client_app, server_app
     from server.algorithms.part import AlgorithmPart, Work
-    from server.presets import (
+    from server.flower.presets import (
         FedAdagrad,
         FedAdam,
         FedAvg,
@@ -67,7 +67,7 @@ _HOMES = {
     "fedpace.report.table": ("Table",),
     "fedpace.runtimes.flower_apps": ("client_app", "server_app"),
     "server.algorithms.part": ("AlgorithmPart", "Work"),
-    "server.presets": (
+    "server.flower.presets": (
         "FedAdagrad",
         "FedAdam",
         "FedAvg",

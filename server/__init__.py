@@ -1,1 +1,1 @@
-"""The ServerApp: rounds, algorithms, stragglers and the run folder."""
+"""The server. `rounds/play.py` says what a round does, and `run/loop.py` plays a run's rounds."""

@@ -11,7 +11,8 @@ class Notes:
     def __init__(self, earlier: Iterable[str] = ()) -> None:
         self.texts = list(earlier)
 
-    def add(self, text: str) -> None:
-        if text not in self.texts and len(self.texts) < LIMIT:
-            self.texts.append(text)
-            warn(text)
+    def add(self, *texts: str) -> None:
+        for text in texts:
+            if text not in self.texts and len(self.texts) < LIMIT:
+                self.texts.append(text)
+                warn(text)

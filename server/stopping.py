@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from common.config.tables import Stop
+from common.config.small_tables import Stop
 
 Reason = Literal["target", "converged"]
 

@@ -3,11 +3,12 @@ import signal
 import pytest
 
 import fedpace  # noqa: F401  First, since it turns off Flower's calls home.
-from common.settings import to_config
-from server.record import RunRecord, Runtime
-from server.run_folder import RunFolder
-from tests import toy
-from tests.processes import Processes
+from common.config.settings import to_config
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord, Runtime
+from tests.support import memory, toy
+from tests.support.helpers import examples
+from tests.support.processes import Processes
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -20,8 +21,8 @@ def toy_data(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def train(tmp_path_factory):
-    """Run in this process, whose trainers stay warm, and give the run's folder."""
-    from fedpace.launch import finish
+    """Run on Keras in this process, whose engines stay warm, and give the run's folder."""
+    from fedpace.runs.launch import finish
 
     def run(settings, **runtime):
         folder = tmp_path_factory.mktemp("run")
@@ -29,6 +30,19 @@ def train(tmp_path_factory):
         return folder
 
     return run
+
+
+@pytest.fixture(scope="session")
+def quick(tmp_path_factory):
+    """Run in memory on the NumPy engine, and give the run's folder."""
+    return lambda *arguments: memory.start(tmp_path_factory.mktemp("run"), *arguments)
+
+
+@pytest.fixture(scope="session")
+def feddyn(tmp_path_factory):
+    path = tmp_path_factory.mktemp("own") / "feddyn.py"
+    path.write_text(examples("algorithms.md", "python")[0])
+    return f"{path}:FedDyn"
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from benchmarks.speed.results import Results
 from benchmarks.speed.rows import ROWS
 from benchmarks.speed.schedule import Schedule
 from benchmarks.speed.workloads import WORKLOADS
-from common.dataset import Dataset
+from common.data.dataset import Dataset
 from common.errors import InputError
 
 DATASETS = {

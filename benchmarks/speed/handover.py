@@ -11,9 +11,9 @@ from benchmarks.speed.peers.task import FOLDER_VARIABLE, OUTCOME_FILE, TEST, Tas
 from benchmarks.speed.processes import ProcessTree
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.trial import Trial
-from common.dataset import Dataset
+from common.data.dataset import Dataset
+from common.protocol.counting import examples_seen
 from common.seeding import stream
-from common.workload import examples_seen
 
 
 def hand_over(trial: Trial) -> dict[str, str]:

@@ -8,10 +8,11 @@ from pathlib import Path
 import h5py
 
 from benchmarks.speed.workloads import Workload
-from common.dataset import Dataset, group_name
-from common.schema import Schema
-from common.tff_layout import find_pair
-from server.planning import Job, plan_round
+from common.data.dataset import Dataset, group_name
+from common.data.schema import Schema
+from common.data.tff_layout import find_pair
+from server.selection.uniform import Uniform
+from server.timing.jobs import Job, plan_jobs
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Trial:
     def cohorts(self) -> list[list[Job]]:
         config, sizes = self.workload.config(), _train_sizes(self.data)
         users = sorted(sizes)[: self.workload.nodes]
-        return [plan_round(config, sizes, users, number + 1) for number in range(config.rounds)]
+        select, numbers = Uniform(config).select, range(1, config.rounds + 1)
+        return [plan_jobs(config, number, select(number, users), sizes) for number in numbers]
 
     def users(self) -> int:
         return len(sorted(_train_sizes(self.data))[: self.workload.nodes])

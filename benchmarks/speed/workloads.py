@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from common.config import Config
-from common.settings import Settings, to_config
+from common.config.settings import Settings, to_config
 
 MEGABYTE_MODEL = f"{Path(__file__).with_name('megabyte_model.py')}:build"
 

@@ -4,7 +4,7 @@ from common.config.algorithm import PRESETS, Algorithm
 from common.config.experiment import Config
 from common.config.fleet import Device
 from common.config.section import Count, Section
-from common.config.tables import Compression, Data, Model
+from common.config.small_tables import Compression, Data, Model
 
 __all__ = [
     "PRESETS",

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from common.config.section import BelowOne, NonNegative, Positive, Section, with_defaults_of
 from common.errors import suggest
+from common.own_code import OwnCode
 
 PRESETS: dict[str, dict[str, Any]] = {
     "fedavg": {},
@@ -58,7 +59,7 @@ class Algorithm(Section):
     @classmethod
     def _start_from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
         name = str(given.get("name", "fedavg"))
-        name = name if ".py:" in name else name.lower()
+        name = name if OwnCode.named(name) else name.lower()
         given = PRESETS.get(name, {}) | given | {"name": name}
         given = with_defaults_of(given, "algorithm", "server", SERVERS)
         return with_defaults_of(given, "algorithm", "aggregate", AGGREGATES)
@@ -66,7 +67,7 @@ class Algorithm(Section):
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name in PRESETS or ".py:" in name:
+        if name in PRESETS or OwnCode.named(name):
             return name
         own = "An algorithm of your own is written file.py:Class."
         raise ValueError(f"is no built-in algorithm. {suggest(name, PRESETS)} {own}")

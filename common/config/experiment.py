@@ -1,13 +1,15 @@
 """All the tables together, and the rules that span several."""
 
+from operator import attrgetter
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
 from common.config.algorithm import Algorithm
 from common.config.fleet import Fleet
+from common.config.key_rules import KEY_RULES
 from common.config.section import Section
-from common.config.tables import (
+from common.config.small_tables import (
     Compression,
     Data,
     Evaluation,
@@ -69,29 +71,8 @@ class Config(Section):
         return self
 
     def _privacy_leak(self) -> str | None:
-        algorithm, fleet = self.algorithm, self.fleet
-        leaks = {
-            f"algorithm.aggregate = {algorithm.aggregate} is no sum that the noise would cover": (
-                algorithm.aggregate != "mean"
-            ),
-            f"algorithm.weighting = {algorithm.weighting} lets a user count by its data": (
-                algorithm.weighting != "uniform"
-            ),
-            "FedNova (algorithm.normalize) scales the step by users' step counts": (
-                algorithm.normalize
-            ),
-            "SCAFFOLD (algorithm.correction) keeps users' updates without noise": (
-                algorithm.correction != "none"
-            ),
-            "algorithm.mu_rule = adaptive follows users' losses": algorithm.mu_rule != "fixed",
-            "an algorithm of your own sees users' updates without noise": algorithm.is_own,
-            "stop.target and stop.patience follow users' validation data": self.stop.early,
-            "fleet.over_selection favours quick users over a uniform sample": fleet.over_selection,
-            "a device's availability below 1 makes the sample of users uneven": any(
-                device.availability < 1 for device in fleet.devices
-            ),
-        }
-        return next((leak for leak, present in leaks.items() if present), None)
+        leaks = (rule.leak(attrgetter(key)(self)) for key, rule in KEY_RULES.items())
+        return next(filter(None, leaks), None)
 
     def evaluates(self, round_number: int) -> bool:
         return round_number in (1, self.rounds) or round_number % self.eval.every == 0

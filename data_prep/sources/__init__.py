@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from common import tff_layout
 from common.console import warn
+from common.data import tff_layout
 from common.errors import InputError
 from data_prep.files import blame, entries, suffix
 from data_prep.options import SPLIT_OPTIONS, PrepareOptions

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.console import warn
-from common.dataset import Samples
+from common.data.dataset import Samples
 from data_prep import limits
 from data_prep.files import blame, open_bytes
 from data_prep.numeric import check_lengths, number_classes, numeric_coding

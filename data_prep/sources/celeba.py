@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from common.console import warn
-from common.dataset import Samples
+from common.data.dataset import Samples
+from common.data.schema import Schema
 from common.errors import InputError, suggest
-from common.schema import Schema
 from data_prep.files import blame, entries, open_text
 from data_prep.numeric import class_numbers
 from data_prep.options import PrepareOptions

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from common.schema import Kind, Schema, has_light_background
+from common.data.schema import Kind, Schema, has_light_background
 from data_prep import limits
 from data_prep.files import blame, is_litter
 from data_prep.options import PrepareOptions

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
+from common.data.schema import Schema
 from common.errors import InputError
-from common.schema import Schema
 from data_prep.numeric import number_classes
 from data_prep.options import PrepareOptions
 from data_prep.source import Source

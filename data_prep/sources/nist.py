@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.dataset import Samples
+from common.data.dataset import Samples
+from common.data.schema import Schema
 from common.errors import InputError
-from common.schema import Schema
 from data_prep.files import blame, progress_bar
 from data_prep.numeric import FEMNIST_CLASSES
 from data_prep.options import PrepareOptions

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common.cells import (
+from common.console import warn
+from common.data.cells import (
     DELIMITERS,
     ROWS_ABOVE_HEADER,
     DoubtfulMarkError,
@@ -15,7 +16,6 @@ from common.cells import (
     read_number,
     read_rows,
 )
-from common.console import warn
 from common.errors import InputError
 from data_prep import limits
 from data_prep.files import open_text

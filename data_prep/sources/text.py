@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from common.console import warn
-from common.dataset import Samples
-from common.schema import Kind, Schema
+from common.data.dataset import Samples
+from common.data.schema import Kind, Schema
 from data_prep.numeric import class_numbers
 from data_prep.source import Array, Coding, User
 

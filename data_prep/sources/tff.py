@@ -10,10 +10,10 @@ from typing import IO
 
 import h5py
 
-from common.dataset import SPLITS, Dataset, Samples, Split
+from common.data.dataset import SPLITS, Dataset, Samples, Split
+from common.data.schema import Schema
+from common.data.tff_layout import find_pair
 from common.errors import InputError
-from common.schema import Schema
-from common.tff_layout import find_pair
 from data_prep.files import blame
 from data_prep.numeric import FEMNIST_CLASSES, Pixels
 from data_prep.options import PrepareOptions

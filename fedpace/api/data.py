@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from common.dataset import Dataset
+from common.data.dataset import Dataset
 from data_prep import picture
 from data_prep.options import PrepareOptions
 from data_prep.prepare import prepare as convert

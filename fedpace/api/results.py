@@ -4,17 +4,18 @@ from functools import cached_property
 from os import PathLike
 from pathlib import Path
 
+from common.config.settings import Settings
+from common.console import inert
 from common.errors import InputError
-from common.settings import Settings
 from fedpace.report import page, tidy, verdict
 from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.figures.gallery import gallery
 from fedpace.report.figures.plot import Exhibit, Plot
 from fedpace.report.files import write_report
 from fedpace.report.table import Table
-from server import tables
-from server.run_folder import MODEL_FILE
-from server.tables import RoundRow
+from server.storage import history
+from server.storage.run_folder import MODEL_FILE
+from server.storage.tables import RoundRow
 
 
 class _Result:
@@ -26,7 +27,7 @@ class _Result:
 
     @property
     def verdict(self) -> str:
-        return str(verdict.of_study(self._analysis))
+        return inert(str(verdict.of_study(self._analysis)))
 
     @cached_property
     def summary(self) -> Table:
@@ -57,7 +58,7 @@ class _Result:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return (
+        return inert(
             f"<{type(self).__name__} in {self.path}: {verdict.of_study(self._analysis).headline}>"
         )
 
@@ -87,8 +88,7 @@ class Run(_Result):
 
     @cached_property
     def rounds(self) -> Table:
-        done = len(self._trial.history)
-        rows = tables.read(self.path, RoundRow, done) if done else []
+        rows = history.read_rounds(self.path, len(self._trial.history))
         return Table((row.model_dump() for row in rows), RoundRow.model_fields)
 
     @cached_property

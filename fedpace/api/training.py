@@ -9,19 +9,27 @@ from typing import Any, Literal
 
 import numpy as np
 
+from common.config.settings import (
+    anchor_paths,
+    check_nesting,
+    flatten,
+    from_file,
+    override,
+    to_config,
+)
 from common.console import warn
 from common.errors import InputError, RunError
-from common.settings import anchor_paths, flatten, from_file, override, to_config
 from fedpace.api.results import Run, Study
-from fedpace.pool import Pool, Task
 from fedpace.report.analysis import Analysis
+from fedpace.runs.resuming import other_settings
+from fedpace.runs.worker_pool import Pool, Task
+from fedpace.runs.worker_progress import Tracker
 from fedpace.runtimes.limits import NODE_LIMIT
 from fedpace.studies import runner
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
-from fedpace.tracking import Tracker
-from server import record
-from server.record import RunRecord, Runtime
+from server.storage import run_record
+from server.storage.run_record import RunRecord, Runtime
 
 Tables = Mapping[str, Any]
 """Nested as in a TOML file, or with dotted keys."""
@@ -54,8 +62,10 @@ def run(
     if earlier := _record(folder):
         if not resume:
             raise InputError(f"{out} already holds a run. Choose another, or pass resume=True.")
-        if earlier.config != task.config:
-            raise InputError(f"{out} holds a run with other settings. Choose another folder.")
+        if keys := other_settings(earlier, task.config):
+            raise InputError(
+                f"{out} holds a run with other settings ({', '.join(keys)}). Choose another folder."
+            )
     if not (earlier and earlier.finished):
         _train(task, folder)
     return Run(Analysis.read(folder))
@@ -99,7 +109,7 @@ def _train(task: Task, folder: Path) -> None:
 
 
 def _record(folder: Path) -> RunRecord | None:
-    return RunRecord.read(folder) if (folder / record.FILE_NAME).exists() else None
+    return RunRecord.read(folder) if (folder / run_record.FILE_NAME).exists() else None
 
 
 def _runtime(on: str, nodes: int | None, slow_nodes: int, step_rate: float | None) -> Runtime:
@@ -129,5 +139,6 @@ def _plain(tables: Tables) -> dict[str, Any]:
             return np.asarray(value).tolist()
         raise InputError(f"{value!r} cannot be a setting. Give numbers, text, paths or lists.")
 
+    check_nesting(tables)
     plain: dict[str, Any] = json.loads(json.dumps(dict(tables), default=convert))
     return plain

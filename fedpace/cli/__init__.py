@@ -50,21 +50,26 @@ def main() -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
-    try:
-        code = app(prog_name="fedpace", standalone_mode=False) or 0
-    except click.UsageError as error:
-        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
-        code = _report(InputError(error.format_message() + hint))
-    except FedpaceError as error:
-        code = _report(error)
-    except OSError as error:
-        code = _report(FedpaceError(str(error)))
-    except (click.Abort, KeyboardInterrupt):
-        code = 130
+    code = execute(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()
     # A normal exit would wait for any thread that is still inside a training step.
     os._exit(code)
+
+
+def execute(arguments: list[str]) -> int:
+    """Gives the exit code."""
+    try:
+        return app(arguments, prog_name="fedpace", standalone_mode=False) or 0
+    except click.UsageError as error:
+        hint = f" See `{error.ctx.command_path} --help`." if error.ctx else ""
+        return _report(InputError(error.format_message() + hint))
+    except FedpaceError as error:
+        return _report(error)
+    except OSError as error:
+        return _report(FedpaceError(str(error)))
+    except (click.Abort, KeyboardInterrupt):
+        return 130
 
 
 def _report(error: FedpaceError) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from common import settings
+from common.config import settings
 from common.console import out as console
 from common.errors import InputError
 from fedpace.cli.options import Arguments, StepRate, positive
@@ -27,7 +27,7 @@ def compose(
     cpus: Annotated[float | None, positive("Docker's CPU limit for each slow client.")] = None,
 ) -> None:
     """Write a compose project in which each container holds only its own users."""
-    from fedpace.compose import Device, write_project
+    from fedpace.runtimes.compose import Device, write_project
 
     config = settings.to_config(settings.from_arguments(arguments or []))
     if bool(slow_clients) != bool(step_rate or cpus):

@@ -113,7 +113,7 @@ def inspect(
     ] = None,
 ) -> None:
     """Describe a dataset: users, sizes, classes, label skew and duplicates."""
-    from common.dataset import Dataset
+    from common.data.dataset import Dataset
     from data_prep.summary import Summary
 
     if picture:

@@ -11,7 +11,7 @@ from rich.table import Table
 from common.console import out as console
 from common.errors import InputError
 from fedpace.cli.options import Run
-from server.fleet import calibration
+from server.timing import calibration
 
 
 def calibrate(

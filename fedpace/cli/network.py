@@ -9,17 +9,17 @@ from typing import Annotated
 
 import typer
 
-from common import settings
+from common.config import settings
 from common.console import out as console
 from common.errors import InputError
-from fedpace import summary
 from fedpace.cli.options import Arguments, CredentialsFolder, Server, StepRate, positive
 from fedpace.cli.runs import finish
+from fedpace.runs import summary
 from fedpace.runtimes import address
 from fedpace.runtimes.credentials import Credentials, create
 from fedpace.runtimes.limits import NODE_LIMIT
-from server.record import RunRecord, Runtime
-from server.run_folder import RunFolder
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord, Runtime
 
 
 def server(
@@ -43,7 +43,7 @@ def server(
     if out and not runs:
         finish(RunFolder(out, record))
     elif runs and not out:
-        from fedpace.series import resume_or_start
+        from fedpace.runs.numbered import resume_or_start
 
         summary.announce(resume_or_start(runs, record).path)
     else:
@@ -70,10 +70,10 @@ def client(
     if until_stdin_closes:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     from client.app import create_app
-    from common.environment import load_tensorflow
-    from common.models import ModelId
-    from fedpace.nodes import make_node
+    from common.model.identity import ModelId
+    from common.model.tensorflow_setup import load_tensorflow
     from fedpace.runtimes.grpc_node import GrpcNode
+    from fedpace.runtimes.nodes import make_node
 
     address.split(server)
     name = name or socket.gethostname()

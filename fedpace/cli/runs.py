@@ -9,15 +9,15 @@ from typing import Annotated
 
 import typer
 
-from common import settings
-from common.config import Data
+from common.config import Data, settings
 from common.console import out as console
 from common.errors import InputError, RunError
-from fedpace import summary
 from fedpace.cli.options import Arguments, Out, Run, SlowNodes, StepRate
+from fedpace.runs import summary
+from fedpace.runs.resuming import adopt
 from fedpace.runtimes.limits import NODE_LIMIT
-from server.record import RunRecord, Runtime
-from server.run_folder import RunFolder
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord, Runtime
 
 DEFAULT_NODES = 4
 
@@ -34,7 +34,7 @@ def demo(
     ] = None,
 ) -> None:
     """Compare FedAvg and FedProx on four real nodes, two of them slow."""
-    from fedpace.demo import run_demo
+    from fedpace.runs.demo import run_demo
 
     numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
     run_demo(out or next(path for path in numbered if not path.exists()))
@@ -103,7 +103,7 @@ def resume(
         summary.announce(run)
         return
     if data:
-        record.config = record.config.model_copy(update={"data": Data(path=str(data.resolve()))})
+        adopt(record, record.config.model_copy(update={"data": Data(path=str(data.resolve()))}))
     if record.runtime.on == "flower":
         record.runtime = Runtime()
     finish(folder)
@@ -123,8 +123,8 @@ def replay(
     ] = None,
 ) -> None:
     """Run a ledger again in one process: exactly, or with another algorithm."""
-    from fedpace import launch
-    from fedpace.replay import prepare_replay
+    from fedpace.runs import launch
+    from fedpace.runs.replay import prepare_replay
 
     changes = settings.from_words(overrides or [])
     changes |= {"data.path": str(data.resolve())} if data else {}
@@ -151,7 +151,7 @@ def replay(
 
 
 def finish(folder: RunFolder) -> None:
-    from fedpace import launch
+    from fedpace.runs import launch
 
     launch.finish(folder)
     summary.announce(folder.path)

@@ -8,16 +8,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Self, TypeVar
 
+from common.config.settings import Settings
 from common.errors import InputError
-from common.settings import Settings
+from common.own_code import short_name
 from fedpace.report.intervals import Estimate, paired
 from fedpace.report.measures import TO_TARGET
 from fedpace.report.trial import Trial
 from fedpace.studies import record as study_record
 from fedpace.studies.labels import Choices, label
 from fedpace.studies.record import Entry, StudyRecord
-from server import record as run_record
-from server.record import RunRecord
+from server.storage import run_record
+from server.storage.run_record import RunRecord
 
 T = TypeVar("T")
 
@@ -151,7 +152,7 @@ class Analysis:
         if not (folder / run_record.FILE_NAME).exists():
             raise InputError(f"{folder} is neither a run's folder nor a study's.")
         config = RunRecord.read(folder).config
-        arm = config.algorithm.name.rpartition(":")[2]
+        arm = short_name(config.algorithm.name)
         entry = Entry(folder=".", arm=arm, seed=config.seed, target=config.stop.target)
         # The final model's own score, as `fedpace run` prints it.
         study = StudyRecord(title=folder.resolve().name, last=1, baseline=arm, runs=[entry])

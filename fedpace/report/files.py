@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from common.atomic_files import write_atomically
 from common.errors import InputError
 from fedpace.report import page, tidy
 from fedpace.report.analysis import Analysis, Scenario
@@ -31,7 +32,8 @@ def write_report(analysis: Analysis) -> Path:
         listed = analysis.folder / FIGURE_LIST
         stale = set(listed.read_bytes().split()) if listed.exists() else set()
         for name, content in files.items():
-            _replace(analysis.folder / name, content)
+            (analysis.folder / name).parent.mkdir(exist_ok=True)
+            write_atomically(analysis.folder / name, content)
         for path in listed.parent.iterdir():
             if os.fsencode(path.name) in stale and path.name not in figures:
                 path.unlink()
@@ -52,13 +54,3 @@ def _draw(scenario: Scenario, prefix: str, figures: dict[str, bytes]) -> Section
             figures[f"{stem}.pdf"] = plot.encode("pdf")
             sections[section].append(Picture(stem, exhibit.caption, svg))
     return sections
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path.parent.mkdir(exist_ok=True)
-    draft = path.with_name(f".draft-{os.getpid()}-{path.name}")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from itertools import accumulate
 from statistics import fmean
 
-from server.record import RunRecord
-from server.tables import LedgerRow, RoundRow, UserRow
+from server.storage.run_record import RunRecord
+from server.storage.tables import LedgerRow, RoundRow, UserRow
 
 Measures = dict[str, float | None]
 

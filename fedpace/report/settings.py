@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from common.settings import Settings
+from common.config.settings import Settings
 from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.trial import Trial
 from fedpace.studies.labels import text

@@ -8,8 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from common.console import inert
 from common.errors import suggest
-from server.tables import as_cell
+from server.storage.tables import as_cell
 
 ROWS_SHOWN = 30
 
@@ -54,7 +55,7 @@ class Table:
         return text.getvalue().encode()
 
     def __repr__(self) -> str:
-        lines = self._shown()
+        lines = [list(map(inert, line)) for line in self._shown()]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
         return "\n".join([*text, *self._rest()])

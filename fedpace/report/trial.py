@@ -5,14 +5,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from common.config.settings import Settings, flatten
 from common.errors import InputError
-from common.settings import Settings, flatten
 from fedpace.report import measures
 from fedpace.report.measures import Measures
 from fedpace.studies.record import Entry
-from server import tables
-from server.record import FILE_NAME, RunRecord
-from server.tables import LedgerRow, RoundRow, UserRow
+from server.storage import tables
+from server.storage.history import read_ledger, read_rounds
+from server.storage.run_record import FILE_NAME, RunRecord
+from server.storage.tables import LedgerRow, UserRow
 
 
 @dataclass
@@ -59,14 +60,15 @@ class Trial:
         return "validation_accuracy" if stops else "test_accuracy"
 
     def ledger(self) -> list[LedgerRow]:
-        done = self.record.rounds_done if self.record else 0
-        return tables.read(self.folder, LedgerRow, done) if done else []
+        if not self.record:
+            return []
+        return read_ledger(self.folder, self.record.rounds_done, self.record.ledger_rows)
 
     def users(self) -> list[UserRow]:
         return tables.read(self.folder, UserRow)
 
     def _measure(self, record: RunRecord, last: int) -> None:
-        self.history = measures.history(tables.read(self.folder, RoundRow, record.rounds_done))
+        self.history = measures.history(read_rounds(self.folder, record.rounds_done))
         ledger, users = self.ledger(), self.users()
         self.measures = measures.scores(self.history, last) | measures.work(ledger)
         self.measures |= measures.groups(users, measures.slow_users(users, ledger))

@@ -13,7 +13,7 @@ from common.config import Config
 from common.errors import RunError
 from fedpace.runtimes.credentials import FOLDER_VARIABLE, TOKEN_VARIABLE, Credentials
 from fedpace.runtimes.grpc_server import GrpcGrid, listen
-from server.record import Runtime
+from server.storage.run_record import Runtime
 
 # -P keeps the working folder, and any server.py in it, off the import path.
 CLIENT = [sys.executable, "-P", "-m", "fedpace", "client", "--until-stdin-closes"]

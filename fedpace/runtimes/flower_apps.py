@@ -8,14 +8,15 @@ from pathlib import Path
 from flwr.app import Context
 
 import client.app
-import server.app
+import server.flower.app
 from client.node import Node
-from common import settings
+from common.config import settings
 from common.environment import ARITHMETIC
-from fedpace.nodes import make_node
+from fedpace.runs.resuming import adopt
+from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import offline_ray
-from server.record import RunRecord, Runtime
-from server.run_folder import RunFolder
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord, Runtime
 
 # SuperNodes start a process for each message, and simulated nodes queue for an actor.
 GRACE_SECONDS = 120
@@ -39,7 +40,10 @@ def _settings(context: Context) -> settings.Settings:
 def _open_run(context: Context) -> RunFolder:
     folder = Path(str(context.run_config["out"])).resolve()
     if context.run_config.get("resume"):
-        return RunFolder(folder)
+        run = RunFolder(folder)
+        before = settings.flatten(run.record.config.model_dump())
+        adopt(run.record, settings.to_config(settings.override(before, _settings(context))))
+        return run
     config = settings.to_config({"stragglers.grace": GRACE_SECONDS} | _settings(context))
     runtime = Runtime(on="flower", nodes=int(context.run_config.get("num-nodes", 0)) or None)
     return RunFolder(folder, RunRecord(config=config, runtime=runtime))
@@ -60,5 +64,5 @@ def _node(context: Context) -> Node:
     )
 
 
-server_app = server.app.create_app(_open_run)
+server_app = server.flower.app.create_app(_open_run)
 client_app = client.app.create_app(_node)

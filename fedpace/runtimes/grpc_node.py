@@ -16,12 +16,11 @@ from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
 from common.console import err, warn
 from common.errors import InputError, RunError
-from common.messages import APP_RAISED
+from common.protocol.flower_records import APP_RAISED, reason_for
 from fedpace.runtimes import frames, wire
 from fedpace.runtimes.channel import open_channel
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.mailbox import empty_context
-from server.courier import reason_for
 
 RETRY_SECONDS = 0.5
 HEARTBEAT_SECONDS = 2

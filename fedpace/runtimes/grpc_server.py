@@ -23,7 +23,7 @@ from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from common.console import warn
 from common.environment import share_one_heap
 from common.errors import InputError
-from common.messages import APP_RAISED, NODE_UNAVAILABLE
+from common.protocol.flower_records import APP_RAISED, NODE_UNAVAILABLE
 from fedpace.runtimes import address, frames, wire
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.limits import CHANNEL_OPTIONS, NODE_LIMIT

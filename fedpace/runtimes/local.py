@@ -9,10 +9,11 @@ from flwr.clientapp import ClientApp
 
 from client.app import create_app
 from common.config import Config
-from common.environment import cores, load_tensorflow
-from fedpace.nodes import make_node
+from common.environment import cores
+from common.model.tensorflow_setup import load_tensorflow
 from fedpace.runtimes.mailbox import MailboxGrid, empty_context
-from server.record import Runtime
+from fedpace.runtimes.nodes import make_node
+from server.storage.run_record import Runtime
 
 NODE_ID = 2
 

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from server.courier import POLL_SECONDS
+from server.nodes.transport import POLL_SECONDS
 
 
 def empty_context(node_id: int = 0) -> Context:
@@ -25,7 +25,7 @@ class MailboxGrid(Grid):
         TaskIdentity.run_id = TaskIdentity.task_id = TaskIdentity.node_id = 1
         self._run = Run.create_empty(run_id=1)
         self._ids = itertools.count(1)
-        self._replies: dict[str, Message] = {}
+        self._replies: dict[str, tuple[Message, float]] = {}
         self._arrival = threading.Condition()
 
     @abstractmethod
@@ -34,7 +34,7 @@ class MailboxGrid(Grid):
 
     def deliver(self, reply: Message) -> None:
         with self._arrival:
-            self._replies[reply.metadata.reply_to_message_id] = reply
+            self._replies[reply.metadata.reply_to_message_id] = reply, time.monotonic()
             self._arrival.notify_all()
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
@@ -46,6 +46,10 @@ class MailboxGrid(Grid):
         return ids
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        return [reply for reply, _ in self.pull_timed(message_ids)]
+
+    def pull_timed(self, message_ids: Iterable[str]) -> list[tuple[Message, float]]:
+        """Each reply with the moment at which it arrived."""
         wanted = set(message_ids)
         with self._arrival:
             self._arrival.wait_for(lambda: wanted & self._replies.keys(), POLL_SECONDS)

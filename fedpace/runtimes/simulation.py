@@ -20,13 +20,13 @@ from flwr.serverapp import Grid, ServerApp
 from client.app import create_app
 from client.node import Node
 from common.config import Config
-from common.environment import ARITHMETIC, OFFLINE, QUIET, load_tensorflow
-from common.errors import InputError, RunError
-from common.models import gist
-from fedpace.nodes import make_node
+from common.environment import ARITHMETIC, OFFLINE, QUIET
+from common.errors import InputError, RunError, gist
+from common.model.tensorflow_setup import load_tensorflow
 from fedpace.runtimes import address
+from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import offline_ray
-from server.record import Runtime
+from server.storage.run_record import Runtime
 
 STOP_SECONDS = 15
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from pydantic import BaseModel, NonNegativeInt
 
-from common.messages import APP_RAISED, records
+from common.protocol.flower_records import APP_RAISED, records
 from fedpace.runtimes.limits import HEADER_LIMIT, MESSAGE_LIMIT
 
 TOKEN_KEY = "fedpace-token"

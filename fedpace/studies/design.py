@@ -8,8 +8,8 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError, field_validator
 
 from common.config import Count, Section
+from common.config.settings import Settings, anchor_paths, flatten, read_toml
 from common.errors import InputError, suggest
-from common.settings import Settings, anchor_paths, flatten, read_toml
 from data_prep.files import entries
 from data_prep.sources import NAMES
 

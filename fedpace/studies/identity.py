@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from common import tff_layout
 from common.config import Config
+from common.config.key_rules import KEY_RULES, Resume
+from common.config.settings import Settings, flatten
+from common.data import tff_layout
 from common.errors import InputError
-from common.settings import Settings, flatten
+from common.own_code import OwnCode
 from data_prep.files import is_litter
 
 LENGTH = 10
+_FREE = {key for key, rule in KEY_RULES.items() if rule.resume is Resume.FREE}
 
 
 def changed_settings(config: Config) -> Settings:
@@ -31,7 +34,7 @@ class Digests:
         self._known: dict[Path, str] = {}
 
     def of(self, settings: Settings) -> str:
-        deciding = {k: self._value(k, v) for k, v in settings.items() if not k.startswith("nodes.")}
+        deciding = {k: self._value(k, v) for k, v in settings.items() if k not in _FREE}
         return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:LENGTH]
 
     def _value(self, key: str, value: Any) -> Any:
@@ -40,12 +43,8 @@ class Digests:
         try:
             if key == "data.path":
                 return [self._content(path) for path in tff_layout.find_pair(Path(value))]
-            file, marker, member = value.rpartition(".py:")
-            return (
-                [self._content(Path(f"{file}.py")), member]
-                if marker
-                else self._content(Path(value))
-            )
+            code = OwnCode.named(value)
+            return [self._content(code.file), code.member] if code else self._content(Path(value))
         except OSError as error:
             raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from error
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from common.config.settings import Settings, override, to_config
 from common.errors import InputError
-from common.settings import Settings, override, to_config
 from fedpace.studies.design import Design, anchor, is_sweep, pick, values_of
 from fedpace.studies.labels import joined
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.config import Config
+from common.config.settings import Settings, to_config
 from common.errors import InputError, suggest
-from common.settings import Settings, to_config
 from data_prep.options import PrepareOptions
 from fedpace.studies import overrides
 from fedpace.studies.design import Design, Options, under
@@ -15,8 +15,8 @@ from fedpace.studies.identity import Digests, changed_settings
 from fedpace.studies.labels import label, slug
 from fedpace.studies.points import Point, points
 from fedpace.studies.record import Entry, StudyRecord
-from server import record as run_record
-from server.record import RunRecord
+from server.storage import run_record
+from server.storage.run_record import RunRecord
 
 DATA = "data"
 

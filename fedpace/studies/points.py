@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from common.config.settings import Settings, override, to_config
 from common.errors import InputError
-from common.settings import Settings, override, to_config
+from common.own_code import short_name
 from fedpace.studies.design import RUN_LIMIT, Design, Options, is_sweep
 from fedpace.studies.labels import Choices, distinct, label
 
@@ -66,7 +67,7 @@ def _arms(design: Design, axes: Axes) -> Iterator[tuple[str, Choices, Choices, S
 
 
 def _algorithm(design: Design) -> str:
-    return str(design.shared.get("algorithm.name") or "fedavg").rpartition(":")[2]
+    return short_name(str(design.shared.get("algorithm.name") or "fedavg"))
 
 
 def _cross(axes: Axes) -> Iterator[tuple[Choices, Settings]]:

@@ -1,12 +1,11 @@
 """study.json: which run folder stands for which scenario, arm and seed."""
 
-import json
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
-from common.errors import InputError
+from common.json_records import read_record, write_record
 from fedpace.studies.labels import Choices, label
 
 FORMAT = 1
@@ -45,21 +44,7 @@ class StudyRecord(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / FILE_NAME
-        try:
-            fields = json.loads(path.read_bytes())
-            if fields["format"] > FORMAT:
-                raise InputError(f"{path} is in a newer format. Upgrade fedpace to read it.")
-            return cls.model_validate(fields)
-        except OSError as error:
-            raise InputError(f"{folder} holds no study: {path}: {error.strerror}.") from error
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"{path} is damaged: {' '.join(str(error).split())[:200]}") from error
+        return read_record(folder / FILE_NAME, cls, FORMAT, "study")
 
     def write(self, folder: Path) -> None:
-        draft = folder / f".draft-{FILE_NAME}"
-        try:
-            draft.write_text(self.model_dump_json(indent=2) + "\n", encoding="utf-8")
-            draft.replace(folder / FILE_NAME)
-        finally:
-            draft.unlink(missing_ok=True)
+        write_record(folder / FILE_NAME, self)

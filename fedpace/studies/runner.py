@@ -1,25 +1,26 @@
 """Carrying out a plan: prepare its data, check what is left to check, and run what is missing."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from common.console import err
-from common.dataset import Dataset
+from common.data.dataset import Dataset
 from common.environment import cores
 from common.errors import InputError
-from common.models import check_kind
+from common.folder_lock import lock_folder
+from common.model.identity import check_kind
+from common.own_code import OwnCode
 from data_prep.builtin import builtin_dataset
 from data_prep.files import entries
 from data_prep.prepare import prepare
-from fedpace.pool import Outcome, Pool, Task
+from fedpace.runs.worker_pool import Outcome, Pool, Task
+from fedpace.runs.worker_progress import Tracker
 from fedpace.studies import record
 from fedpace.studies.plan import DATA, Plan
 from fedpace.studies.record import StudyRecord
-from fedpace.tracking import Tracker
-from server.record import Runtime
+from server.storage.run_record import Runtime
 
 # A new study would overwrite these, or be taken for a run.
 RESERVED = (record.FILE_NAME, "run.json", "report.html", "summary.csv", "figures", "tables")
@@ -62,16 +63,8 @@ def check_unused(folder: Path) -> None:
 @contextmanager
 def _claim(folder: Path) -> Iterator[None]:
     is_new = not folder.exists()
+    handle = lock_folder(folder, "study", create=True)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        raise InputError(f"Cannot use {folder} as a study folder: {error.strerror}.") from error
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"Another fedpace command is writing {folder}.") from error
         if (folder / record.FILE_NAME).exists():
             StudyRecord.read(folder)
         else:
@@ -103,7 +96,7 @@ def _check_models(tasks: list[Task], pool: Pool) -> None:
     own = {
         (task.config.model.name, task.config.data.path): Task(config=task.config)
         for task in tasks
-        if ".py:" in (task.config.model.name or "")
+        if OwnCode.named(task.config.model.name)
     }
     for _, outcome in pool.work(own.values()):
         if outcome.bad_input:

@@ -1,7 +1,8 @@
 """The parts that a config asks for, called in turn."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,15 @@ import numpy as np
 
 from common.config import Config
 from common.errors import RunError
-from common.models import gist
-from common.weights import Trainable, Vector
+from common.model.weights import Trainable, Vector
+from common.own_code import blaming
 from server.algorithms import own
 from server.algorithms.drift import AdaptiveMu, FedNova, Scaffold
 from server.algorithms.optimisers import AdaptiveServer, ServerMomentum, ServerSGD
 from server.algorithms.part import AlgorithmPart, Work
 from server.algorithms.privacy import ClipAndNoise
-from server.checkpoint import PartState
-from server.user_states import UserStates
+from server.state import PartState
+from server.storage.user_states import StorageError, UserStates
 
 
 def parts_for(config: Config) -> dict[str, AlgorithmPart]:
@@ -27,7 +28,7 @@ def parts_for(config: Config) -> dict[str, AlgorithmPart]:
         "adaptive-mu": (algorithm.mu_rule == "adaptive", AdaptiveMu),
         "scaffold": (algorithm.correction == "scaffold", Scaffold),
         "fednova": (algorithm.normalize, FedNova),
-        "own": (algorithm.is_own, lambda: own.load(algorithm)),
+        own.PART_NAME: (algorithm.is_own, lambda: own.load(algorithm)),
         "privacy": (config.privacy.clip, ClipAndNoise),
         "sgd": (algorithm.server == "sgd" and algorithm.server_lr != 1, ServerSGD),
         "momentum": (algorithm.server == "momentum", ServerMomentum),
@@ -36,77 +37,94 @@ def parts_for(config: Config) -> dict[str, AlgorithmPart]:
     return {name: make() for name, (is_wanted, make) in wanted.items() if is_wanted}
 
 
-@dataclass
-class Chain:
+@dataclass(frozen=True)
+class ServerAlgorithm:
+    """What the parts remember is not here: each round hands it to them from the server's state."""
+
     config: Config
     parts: dict[str, AlgorithmPart]
     trainable: Trainable
-    kept: list[Work] = field(default_factory=list)
+    sizes: dict[str, int]
+    user_states: Path
 
-    def restore(self, sizes: dict[str, int], folder: Path, saved: dict[str, PartState]) -> None:
-        for name, part in self.parts.items():
-            state = saved.get(name, PartState({}, {}))
-            part.config, part.sizes, part._trainable = self.config, sizes, self.trainable
-            part.state = {k: v.copy() if v.ndim else v.item() for k, v in state.arrays.items()}
-            part.user_state = UserStates(folder, name, state.user_rounds)
 
-    def snapshot(self) -> dict[str, PartState]:
-        states = {}
-        for name, part in self.parts.items():
-            arrays = {str(key): np.array(value) for key, value in part.state.items()}
-            if odd := [key for key, array in arrays.items() if array.dtype.kind not in "biuf"]:
-                raise RunError(f"The algorithm's state[{odd[0]!r}] is no array or number.")
-            # The next round then sees what a resumed run would, down to the types.
-            part.state = {k: v.copy() if v.ndim else v.item() for k, v in arrays.items()}
-            states[name] = PartState(arrays, dict(part.user_state.rounds))
-        return states
+class Chain:
+    """The parts during one round."""
 
-    def begin(self, number: int, weights: Vector) -> float:
-        """Gives the round's mu."""
-        self.kept, mu = [], self.config.algorithm.mu
+    def __init__(
+        self, algorithm: ServerAlgorithm, saved: dict[str, PartState], number: int, weights: Vector
+    ) -> None:
+        self._config, self._parts = algorithm.config, algorithm.parts
+        self._size = algorithm.trainable.size
+        self._kept: list[Work] = []
         weights.flags.writeable = False
-        for part in self.parts.values():
-            part.round = part.user_state.round = number
-            part.lr, part.weights, part.kept = self.config.train.lr_in(number), weights, self.kept
-            mu = self._call(part, "mu", (), mu)
+        for name, part in self._parts.items():
+            state = saved.get(name, PartState({}, {}))
+            with self._blaming(name, "cannot be given its attributes"):
+                part.config, part.sizes = algorithm.config, algorithm.sizes
+                part._trainable, part.weights, part.kept = algorithm.trainable, weights, self._kept
+                part.round, part.lr = number, algorithm.config.train.lr_in(number)
+                part.state = {k: v.copy() if v.ndim else v.item() for k, v in state.arrays.items()}
+                part.user_state = UserStates(algorithm.user_states, name, state.user_rounds, number)
+
+    def mu(self) -> float:
+        mu = self._config.algorithm.mu
+        for name in self._parts:
+            mu = self._call(name, "mu", (), mu)
         return float(mu)
 
     def correction(self, user: str) -> Vector | None:
-        given = (self._call(part, "correction", None, user) for part in self.parts.values())
+        given = (self._call(name, "correction", None, user) for name in self._parts)
         terms = [term for term in given if term is not None]
         return np.sum(terms, axis=0, dtype=np.float32) if terms else None
 
     def contribution(self, work: Work, change: Vector) -> Vector:
-        self.kept.append(work)
-        for part in self.parts.values():
-            change = self._call(part, "contribution", change.shape, work, change)
+        self._kept.append(work)
+        for name in self._parts:
+            change = self._call(name, "contribution", change.shape, work, change)
         return change
 
     def step(self, change: Vector) -> Vector:
-        for part in self.parts.values():
-            change = self._call(part, "step", change.shape, change)
+        for name in self._parts:
+            change = self._call(name, "step", change.shape, change)
         return change
 
-    def _call(
-        self, part: AlgorithmPart, hook: str, shape: tuple[int, ...] | None, *arguments: Any
-    ) -> Any:
+    def snapshot(self) -> dict[str, PartState]:
+        states = {}
+        for name, part in self._parts.items():
+            with self._blaming(name, "has a state that cannot be saved"):
+                arrays = {str(key): np.array(value) for key, value in part.state.items()}
+                states[name] = PartState(arrays, part.user_state.rounds)
+            if odd := [key for key, array in arrays.items() if array.dtype.kind not in "biuf"]:
+                raise RunError(f"{self._subject(name)}: state[{odd[0]!r}] is no array or number.")
+        return states
+
+    def _call(self, name: str, hook: str, shape: tuple[int, ...] | None, *arguments: Any) -> Any:
         """Without a `shape`, the hook gives a whole vector or nothing."""
-        name = f"{type(part).__name__}.{hook}"
-        try:
-            # An overflow shows as a diverged run.
-            with np.errstate(all="ignore"):
-                result = getattr(part, hook)(*arguments)
-        except OSError:
-            raise
-        except Exception as error:
-            raise RunError(f"The algorithm's {name} fails: {gist(error)}.") from error
+        method = f"{type(self._parts[name]).__name__}.{hook}"
+        # An overflow shows as a diverged run.
+        with self._blaming(name, f"stops, as {method} fails"), np.errstate(all="ignore"):
+            result = getattr(self._parts[name], hook)(*arguments)
         if result is None and shape is None:
             return None
-        expected = (self.trainable.size,) if shape is None else shape
+        expected = (self._size,) if shape is None else shape
+        is_numeric = isinstance(result, np.ndarray | np.number | float | int)
         if (
-            not isinstance(result, np.ndarray | np.number | float | int)
+            not is_numeric
             or np.shape(result) != expected
+            or np.asarray(result).dtype.kind not in "biuf"
         ):
-            wanted = f"a vector of {self.trainable.size} values" if expected else "a number"
-            raise RunError(f"The algorithm's {name} must return {wanted}.")
+            wanted = f"a vector of {self._size} values" if expected else "a number"
+            raise RunError(f"{self._subject(name)}: {method} must return {wanted}.")
         return result
+
+    def _subject(self, name: str) -> str:
+        return (
+            f"The algorithm {self._config.algorithm.name}"
+            if name == own.PART_NAME
+            else "The algorithm"
+        )
+
+    def _blaming(self, name: str, failure: str) -> AbstractContextManager[None]:
+        code = self._config.algorithm.name
+        return blaming(f"{self._subject(name)} {failure}", code, RunError, sparing=(StorageError,))

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from common.config.algorithm import MU_CEILING
-from common.weights import Vector
+from common.model.weights import Vector
 from server.algorithms.part import AlgorithmPart, Work
 
 MU_STEP, FALLS_BEFORE_LOWERING = 0.1, 5

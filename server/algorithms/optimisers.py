@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from common.weights import Vector
+from common.model.weights import Vector
 from server.algorithms.part import AlgorithmPart
 
 

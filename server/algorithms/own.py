@@ -1,35 +1,68 @@
 """A part from a user's file."""
 
-from pathlib import Path
+import ast
+import inspect
+import tokenize
+from collections.abc import Iterator
 
 from common.config import Algorithm
-from common.errors import InputError
-from common.models import gist
-from common.own_code import load_module, source_digest
+from common.errors import InputError, suggest
+from common.own_code import OwnCode, blaming
 from server.algorithms.part import AlgorithmPart
 
+PART_NAME = "own"
 HOOKS = ("mu", "correction", "contribution", "step")
 
 
 def digest(algorithm: Algorithm) -> str | None:
-    file = Path(algorithm.name.rpartition(":")[0])
-    return source_digest(file, "algorithm") if algorithm.is_own else None
+    code = OwnCode.named(algorithm.name)
+    return code.digest("algorithm") if code else None
 
 
 def load(algorithm: Algorithm) -> AlgorithmPart:
-    digest(algorithm)
-    file, _, name = algorithm.name.rpartition(":")
-    try:
-        kind = getattr(load_module(Path(file), "algorithm"), name, None)
-        part = kind() if isinstance(kind, type) and issubclass(kind, AlgorithmPart) else None
-    except Exception as error:
-        raise InputError(f"The algorithm {algorithm.name} fails: {gist(error)}") from error
-    if part is None:
-        raise InputError(f"{file} has no class {name} that derives from fedpace.AlgorithmPart.")
-    if not any(overrides(part, hook) for hook in HOOKS):
-        raise InputError(f"{algorithm.name} defines none of the hooks {', '.join(HOOKS)}.")
+    code = OwnCode.named(algorithm.name)
+    assert code
+    kind = code.load("algorithm")
+    if not (isinstance(kind, type) and issubclass(kind, AlgorithmPart)):
+        raise InputError(
+            f"{code.file} has no class {code.member} that derives from fedpace.AlgorithmPart."
+        )
+    with blaming(f"The algorithm {code} cannot be made", algorithm.name):
+        part = kind()
+    if all(getattr(kind, hook) is getattr(AlgorithmPart, hook) for hook in HOOKS):
+        refusal = f"{code} defines none of the hooks {', '.join(HOOKS)}."
+        raise InputError(" ".join([refusal, *unused(part, algorithm)]))
     return part
 
 
-def overrides(part: AlgorithmPart, hook: str) -> bool:
-    return getattr(type(part), hook) is not getattr(AlgorithmPart, hook)
+def unused(part: AlgorithmPart, algorithm: Algorithm) -> list[str]:
+    """A warning for each method that is no hook, and each option, that the code never mentions."""
+    classes = [kind for kind in type(part).__mro__ if kind not in AlgorithmPart.__mro__]
+    files = {getattr(inspect.getmodule(kind), "__file__", None) or "" for kind in classes}
+    mentioned = {name for file in files if file.endswith(".py") for name in _mentions(file)}
+    methods = dict.fromkeys(
+        name
+        for kind in classes
+        for name, value in vars(kind).items()
+        if inspect.isroutine(value) and not (name.endswith("__") or hasattr(AlgorithmPart, name))
+    )
+    return [
+        f"{algorithm.title}.{name} is no hook, and nothing calls it. {suggest(name.lower(), HOOKS)}"
+        for name in methods
+        if name not in mentioned
+    ] + [
+        f"algorithm.options.{name} is set, and {algorithm.title} never mentions {name!r}."
+        for name in algorithm.options
+        if name not in mentioned
+    ]
+
+
+def _mentions(file: str) -> Iterator[str]:
+    with tokenize.open(file) as source:
+        tree = ast.parse(source.read())
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(value=ast.Call(func=ast.Name(id="super"))):
+                pass  # A misspelt hook often calls its own misspelling there.
+            case ast.Attribute(attr=name) | ast.Name(id=name) | ast.Constant(value=str(name)):
+                yield name

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from common.config import Config
-from common.weights import Trainable, Vector, Weights
-from server.user_states import UserStates
+from common.model.weights import Trainable, Vector, Weights
+from server.storage.user_states import UserStates
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,15 @@
 
 import math
 import os
+from functools import cache
 
 import numpy as np
 
 from common.config import Config
+from common.model.weights import Vector
 from common.seeding import stream
-from common.weights import Vector
 from server.algorithms.part import AlgorithmPart, Work
-from server.record import PrivacyRecord
+from server.storage.run_record import PrivacyRecord
 
 
 class ClipAndNoise(AlgorithmPart):
@@ -35,20 +36,25 @@ def spent(config: Config, users: int, rounds: int) -> PrivacyRecord | None:
         return None
     epsilon = math.inf if rounds else 0.0
     if privacy.noise_multiplier and rounds:
-        import dp_accounting as dp
-
-        # Cohorts have a fixed size, so neighbouring datasets differ by replacing a user. That
-        # moves the sum by up to twice the clip.
-        gaussian = dp.GaussianDpEvent(privacy.noise_multiplier / 2)
-        accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
-        accountant.compose(dp.SampledWithoutReplacementDpEvent(users, cohort, gaussian), rounds)
-        epsilon = float(accountant.get_epsilon(privacy.delta))
+        epsilon = _epsilon(privacy.noise_multiplier, privacy.delta, users, cohort, rounds)
     return PrivacyRecord(
         epsilon=epsilon if math.isfinite(epsilon) else None,
         delta=privacy.delta,
         sampling=f"{cohort} of {users} users a round, without replacement",
         noise=privacy.noise,
     )
+
+
+@cache  # It takes a second or so, and a study asks again for each seed.
+def _epsilon(multiplier: float, delta: float, users: int, cohort: int, rounds: int) -> float:
+    import dp_accounting as dp
+
+    # Cohorts have a fixed size, so neighbouring datasets differ by replacing a user. That moves
+    # the sum by up to twice the clip.
+    gaussian = dp.GaussianDpEvent(multiplier / 2)
+    accountant = dp.rdp.RdpAccountant(neighboring_relation=dp.NeighboringRelation.REPLACE_ONE)
+    accountant.compose(dp.SampledWithoutReplacementDpEvent(users, cohort, gaussian), rounds)
+    return float(accountant.get_epsilon(delta))
 
 
 def _secret_normals(size: int) -> Vector:

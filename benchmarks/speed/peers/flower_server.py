@@ -9,8 +9,8 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.speed.peers.task import TEST, Task, report, samples
-from common.models import build_model
-from common.schema import Schema
+from common.data.schema import Schema
+from common.model.keras_model import build_model
 
 WAIT_SECONDS = 600
 

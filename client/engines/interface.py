@@ -1,0 +1,51 @@
+"""What a node needs of an engine. Batches, clocks and messages are none of an engine's concern."""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.data.dataset import Samples
+from common.data.schema import Schema
+from common.model.weights import Trainable, Vector, Weights
+from common.protocol.messages import EngineId, Recipe, Score, TrainTask
+
+
+class Descent(Protocol):
+    """One user's training, under way."""
+
+    def step(self, indices: NDArray[np.int64], sizes: NDArray[np.int64]) -> float:
+        """Take a step for each batch, given their samples end to end and their sizes. Returns
+        when they are done, with the loss summed over every sample seen so far."""
+
+    def weights(self) -> Weights: ...
+
+
+class Engine(Protocol):
+    """Trains and scores one model. Any number of threads may share it."""
+
+    id: EngineId
+    platform: str
+    on_gpu: bool
+    trainable: Trainable
+
+    def trial_weights(self) -> Weights:
+        """The model as seed 0 makes it."""
+
+    def prepare(self, recipe: Recipe) -> None:
+        """Compile whatever such steps need, so that no user's clock pays for it."""
+
+    def begin(
+        self, weights: Weights, samples: Samples, task: TrainTask, correction: Vector | None
+    ) -> Descent: ...
+
+    def score(self, weights: Weights, users: Iterable[Samples]) -> list[Score]:
+        """A user's score must not depend on who else is scored."""
+
+    def gradient(self, weights: Weights, samples: Samples) -> Vector:
+        """Of the mean loss over all the samples, with the model as it is in evaluation."""
+
+
+EngineMaker = Callable[[str, Schema], Engine]
+"""Takes a model's name and the data's schema."""

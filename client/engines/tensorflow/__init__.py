@@ -1,0 +1,1 @@
+"""Keras models on TensorFlow. Import these modules after `load_tensorflow`."""

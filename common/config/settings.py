@@ -1,0 +1,149 @@
+"""From a TOML file and KEY=VALUE words to a checked Config, by way of dotted keys."""
+
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from common.config import Config, Device
+from common.config.fleet_file import read_fleet
+from common.errors import InputError, cause_of, suggest
+from common.own_code import OwnCode
+
+Settings = dict[str, Any]
+
+NESTING_LIMIT = 20
+_TOO_DEEP = f"tables or lists that are nested more than {NESTING_LIMIT} deep"
+
+
+def check_nesting(value: Any, source: str = "The config", depth: int = 0) -> None:
+    """Whatever takes settings from a user calls this first, so that nothing later runs out of
+    stack on them."""
+    if depth > NESTING_LIMIT:
+        raise InputError(f"{source} has {_TOO_DEEP}.")
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            check_nesting(item, source, depth + 1)
+
+
+def flatten(tables: Mapping[str, Any], prefix: str = "") -> Settings:
+    flat: Settings = {}
+    for key, value in tables.items():
+        is_table = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if is_table else {prefix + key: value}
+    return flat
+
+
+KEYS = list(flatten(Config().model_dump()))
+OWN_OPTIONS = "algorithm.options."
+# Setting one of these takes the place of the other.
+ALTERNATIVES = ({"train.epochs", "train.steps"}, {"fleet.file", "fleet.devices"})
+PATH_KEYS = ("data.path", "fleet.file")
+CODE_KEYS = ("model.name", "algorithm.name")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from error
+    except RecursionError:
+        raise InputError(f"{path} has {_TOO_DEEP}.") from None
+    check_nesting(tables, str(path))
+    return tables
+
+
+def from_file(path: Path) -> Settings:
+    return anchor_paths(flatten(read_toml(path)), path.parent)
+
+
+def from_words(words: Iterable[str]) -> Settings:
+    """An empty value stands for the key's default."""
+    settings: Settings = {}
+    for word in words:
+        key, equals, value = (part.strip() for part in word.partition("="))
+        if not (key and equals):
+            raise InputError(f"Expected KEY=VALUE, such as algorithm.mu=0.1, and got {word!r}.")
+        quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "\"'"
+        settings[key] = (value[1:-1] if quoted else value) or None
+    return anchor_paths(settings, Path.cwd())
+
+
+def from_arguments(arguments: list[str]) -> Settings:
+    """A command's `[CONFIG.toml] [KEY=VALUE ...]`."""
+    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+        return override(from_file(Path(arguments[0])), from_words(arguments[1:]))
+    return from_words(arguments)
+
+
+def anchor_paths(settings: Settings, folder: Path) -> Settings:
+    """Make paths absolute, so that a run resumes from any folder."""
+    anchored = dict(settings)
+    for key in (*PATH_KEYS, *CODE_KEYS):
+        value = settings.get(key)
+        if isinstance(value, str) and value and (key in PATH_KEYS or OwnCode.named(value)):
+            anchored[key] = str((folder / Path(value).expanduser()).resolve())
+    return anchored
+
+
+def override(base: Settings, changes: Settings) -> Settings:
+    replaced = {key for pair in ALTERNATIVES if pair & changes.keys() for key in pair}
+    return {key: value for key, value in base.items() if key not in replaced} | changes
+
+
+def to_config(settings: Settings) -> Config:
+    tables: dict[str, Any] = {}
+    for key, value in settings.items():
+        if key not in KEYS and not key.startswith(OWN_OPTIONS):
+            raise InputError(f"Unknown key {key}. {_suggest_key(key)}")
+        # TOML has no null, so an empty text stands for the default.
+        if value not in (None, ""):
+            *sections, name = key.split(".", 2)
+            table = tables
+            for section in sections:
+                table = table.setdefault(section, {})
+            table[name] = value
+    if file := tables.get("fleet", {}).pop("file", None):
+        if tables["fleet"].get("devices"):
+            raise InputError("fleet.file and fleet.devices both describe the fleet. Keep one.")
+        tables["fleet"]["devices"] = read_fleet(Path(str(file)))
+    try:
+        return Config.model_validate(tables)
+    except ValidationError as errors:
+        raise InputError(_explain(errors.errors()[0])) from errors
+
+
+def differences(before: Config, after: Config) -> list[str]:
+    """The keys whose values differ."""
+    old, new = flatten(before.model_dump()), flatten(after.model_dump())
+    return [key for key in old | new if old.get(key) != new.get(key)]
+
+
+def _explain(error: Mapping[str, Any]) -> str:
+    place = error["loc"]
+    key = ".".join(map(str, place[: 3 if "options" in place else 2]))
+    if key == "fleet.devices" and len(place) > 3:
+        key = f"Device {place[2] + 1} of fleet.devices: {place[3]}"
+        if error["type"] == "missing":
+            return f"{key} is missing."
+        if error["type"] == "extra_forbidden":
+            return f"{key} is unknown. {suggest(place[3], Device.model_fields)}"
+    elif key == "fleet.devices" and error["type"] != "too_long":
+        return "Write each device as a table [[fleet.devices]], or give a CSV file as fleet.file."
+    elif key not in KEYS and not key.startswith(OWN_OPTIONS):
+        return cause_of(error)
+    return f"{key} = {repr(error['input'])[:200]} {cause_of(error)}"
+
+
+def _suggest_key(key: str) -> str:
+    # A right name in the wrong table, or a table's name alone, is nearer than any spelling.
+    if key.startswith("fleet.devices."):
+        return "Write each device as a table [[fleet.devices]], with double brackets."
+    name = key.rpartition(".")[2]
+    return suggest(key, [known for known in KEYS if name in known.split(".")] or KEYS)

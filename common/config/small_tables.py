@@ -1,0 +1,106 @@
+"""The config's small tables."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from common.config.section import (
+    BelowOne,
+    Count,
+    NonNegative,
+    Positive,
+    Seconds,
+    Section,
+    Share,
+    with_defaults_of,
+)
+from common.errors import suggest
+from common.model.architectures import ARCHITECTURES
+from common.own_code import OwnCode
+
+METHODS: dict[str, dict[str, Any]] = {"none": {}, "float16": {}, "int8": {}, "topk": {"share": 0.1}}
+
+
+class Data(Section):
+    path: str | None = None
+
+
+class Model(Section):
+    name: str | None = None
+
+    @field_validator("name")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        if name is None or name in ARCHITECTURES or OwnCode.named(name):
+            return name
+        own = "A model of your own is written file.py:build."
+        raise ValueError(f"is no built-in model. {suggest(name, ARCHITECTURES)} {own}")
+
+
+class Stragglers(Section):
+    share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    unit: Literal["step", "epoch"] = "step"
+    deadline: Seconds | None = None
+    grace: Seconds = 10.0
+
+    @model_validator(mode="after")
+    def _drawn_or_measured(self) -> Self:
+        if self.share and self.deadline:
+            raise ValueError(
+                "stragglers.share draws stragglers and stragglers.deadline measures them. Keep one."
+            )
+        return self
+
+
+class Evaluation(Section):
+    every: Count = 10
+    validation: BelowOne = 0.0
+
+
+class Measure(Section):
+    dissimilarity: bool = False
+    inexactness: bool = False
+
+
+class Stop(Section):
+    target: Share | None = None
+    patience: Count | None = None
+    tolerance: BelowOne = 0.0
+
+    @model_validator(mode="after")
+    def _tolerance_needs_patience(self) -> Self:
+        if self.tolerance and not self.patience:
+            raise ValueError("stop.tolerance does nothing without stop.patience.")
+        return self
+
+    @property
+    def early(self) -> bool:
+        return bool(self.target or self.patience)
+
+
+class Privacy(Section):
+    clip: Positive | None = None
+    noise_multiplier: Annotated[NonNegative, Field(le=10**6)] | None = None
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    noise: Literal["seeded", "secret"] = "seeded"
+
+    @model_validator(mode="after")
+    def _clip_and_noise(self) -> Self:
+        if self.model_dump(exclude_defaults=True) and None in (self.clip, self.noise_multiplier):
+            raise ValueError("Privacy needs both privacy.clip and privacy.noise_multiplier.")
+        return self
+
+
+class Compression(Section):
+    method: Literal["none", "float16", "int8", "topk"] = "none"
+    share: Share | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return with_defaults_of(given, "compression", "method", METHODS)
+
+
+class Nodes(Section):
+    wait: Seconds = 300.0
+    timeout: Seconds = 3600.0

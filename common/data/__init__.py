@@ -1,0 +1,1 @@
+"""Reading a dataset, and what its samples look like."""

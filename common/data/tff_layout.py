@@ -1,0 +1,76 @@
+"""Files in TensorFlow Federated's layout that other tools wrote, which carry no schema."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.data.schema import MOST_CLASSES, Schema, has_light_background
+from common.errors import InputError
+
+SUFFIXES = (".h5", ".hdf5")
+_SAMPLES, _LABELS = ("pixels", "image", "x"), ("label", "y")
+
+
+def find_pair(path: Path) -> tuple[Path, Path]:
+    """The train and test files, from their folder or from the train file."""
+    if path.is_file():
+        trains = [path]
+    elif (path / "train.h5").is_file():
+        trains = [path / "train.h5"]
+    else:
+        trains = sorted(p for p in path.glob("*train*") if not p.name.startswith("."))
+    trains = [p for p in trains if p.suffix in SUFFIXES and "train" in p.name]
+    if not trains:
+        missing = (
+            f"{path} is not a train.h5" if path.is_file() else f"{path / 'train.h5'} does not exist"
+        )
+        raise InputError(f"{missing}. `fedpace prepare` makes a dataset.")
+    if len(trains) > 1:
+        names = ", ".join(p.name for p in trains)
+        raise InputError(f"{path} holds several datasets ({names}). Give the path of one of these.")
+    test = trains[0].with_name("test".join(trains[0].name.rsplit("train", 1)))
+    if not test.is_file():
+        raise InputError(f"{test} does not exist. `fedpace prepare` makes a dataset.")
+    return trains[0], test
+
+
+def feature_names(name: str, examples: Any) -> tuple[str, str]:
+    """What the first user calls its samples and its labels."""
+    if not len(examples):
+        raise InputError(f"{name} has no users.")
+    members = list(examples[next(iter(examples))])
+    if "snippets" in members:
+        raise InputError(f"{name} holds raw text. Convert it with `fedpace prepare` first.")
+    samples, labels = ([n for n in known if n in members] for known in (_SAMPLES, _LABELS))
+    if not samples or not labels:
+        raise InputError(
+            f"{name}: users hold {members}, but need one of {_SAMPLES} and one of {_LABELS}."
+        )
+    return samples[0], labels[0]
+
+
+def infer_schema(name: str, splits: list[Any], feature: str, label: str) -> Schema:
+    """This reads every label, since nothing else says how many classes there are."""
+    first, highest = None, 0
+    for examples in splits:
+        for user, group in examples.items():
+            y = group[label][()]
+            if y.dtype.kind not in "biuf" or not (np.isfinite(y) & (y == np.rint(y))).all():
+                raise InputError(f"{name}: user {user!r} has labels that are not whole numbers.")
+            highest = max(highest, int(y.max(initial=0)))
+            if highest >= MOST_CLASSES:
+                raise InputError(f"{name}: user {user!r} has labels over {MOST_CLASSES - 1}.")
+            if first is None and len(y):
+                first = group[feature][:1000]
+    if first is None or first.dtype.kind not in "iuf" or not 2 <= first.ndim <= 4:
+        raise InputError(f"{name}: {feature!r} holds no images or vectors of numbers.")
+    image = first.ndim > 2
+    white = 1 if first.dtype.kind == "f" else 255
+    return Schema(
+        kind="image" if image else "vector",
+        shape=first.shape[1:],
+        classes=highest + 1,
+        default_model="cnn" if image else "softmax",
+        light_background=has_light_background(first / white),
+    )

@@ -1,0 +1,1 @@
+"""Models: their names, their weights and building them in Keras."""

@@ -1,0 +1,61 @@
+"""A model's weights: a list of arrays in the order of Keras's `model.weights`."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Weights = list[NDArray[Any]]
+Vector = NDArray[np.floating[Any]]
+Layout = list[tuple[tuple[int, ...], str]]
+
+
+def sha256(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for array in weights:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
+
+
+def layout(weights: Weights) -> Layout:
+    return [(array.shape, array.dtype.str) for array in weights]
+
+
+def all_finite(weights: Weights) -> bool:
+    return all(np.isfinite(array).all() for array in weights)
+
+
+def size_in_bytes(arrays: Layout) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
+
+
+def join(arrays: Weights) -> Vector:
+    return np.concatenate([array.ravel() for array in arrays], dtype=np.float32)
+
+
+class Trainable:
+    """The weights that gradients move, as one vector, apart from statistics and frozen layers."""
+
+    def __init__(self, shapes: dict[int, tuple[int, ...]], count: int) -> None:
+        """Takes their shapes, by their positions among the model's `count` arrays."""
+        self.positions, self._shapes = list(shapes), list(shapes.values())
+        self._others = sorted(set(range(count)) - shapes.keys())
+        self._ends = np.cumsum([math.prod(shape) for shape in self._shapes])
+        self.size = int(self._ends[-1])
+
+    def vector(self, weights: Weights) -> Vector:
+        return join([weights[index] for index in self.positions])
+
+    def others(self, weights: Weights) -> Weights:
+        return [weights[index] for index in self._others]
+
+    def split(self, vector: Vector) -> Weights:
+        """Views, one for each trainable variable."""
+        parts = np.split(vector, self._ends[:-1])
+        return [part.reshape(shape) for part, shape in zip(parts, self._shapes, strict=True)]
+
+    def merge(self, vector: Vector, others: Weights) -> Weights:
+        arrays = zip(self.positions + self._others, self.split(vector) + others, strict=True)
+        return [array for _, array in sorted(arrays, key=lambda pair: pair[0])]

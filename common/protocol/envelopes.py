@@ -1,0 +1,38 @@
+"""A message's content together with its arrays, whatever carries them."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from common.console import one_line
+from common.errors import FedpaceError, gist
+from common.model.weights import Vector, Weights
+from common.protocol.messages import Content
+
+
+@dataclass(frozen=True)
+class Question:
+    content: Content
+    weights: Weights = field(default_factory=list)
+    correction: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    content: Content | None
+    arrays: Weights = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class NoAnswer:
+    cause: Literal["raised", "malformed", "gone", "late"]
+    reason: str
+
+    @classmethod
+    def because_of(cls, error: Exception) -> Self:
+        return cls(
+            "raised", one_line(str(error) if isinstance(error, FedpaceError) else gist(error))
+        )
+
+
+MALFORMED = NoAnswer("malformed", "the reply is malformed")
+TIMED_OUT = NoAnswer("late", "no reply before the cut-off")

@@ -1,0 +1,150 @@
+"""What the server and its nodes say to each other."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+
+from common.config import Compression
+from common.data.schema import Schema
+from common.model.identity import ModelId
+
+PROTOCOL = 1
+
+
+class Content(BaseModel):
+    # NaN must arrive, so that the server can say why it rejects a reply.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Greeting(Content):
+    protocol: int = PROTOCOL
+
+
+class Hello(Content):
+    name: Annotated[str, Field(pattern=r"^[^\p{C}]{1,200}$")]
+    data_schema: Schema
+    builtin_data: bool
+    users: list[str]
+    workers: PositiveInt
+    step_rate: float | None
+    is_device: bool
+    """A process of its own, whose times mean something."""
+
+
+class Recipe(Content):
+    """Which terms a local step has. Each recipe is one graph, without the terms that it lacks."""
+
+    proximal: bool = False
+    momentum: bool = False
+    weight_decay: bool = False
+    clip: bool = False
+    correction: bool = False
+
+
+class Assignment(Content):
+    model: ModelId
+    users: list[str]
+    recipe: Recipe = Recipe()
+    count_labels: bool = False
+    gpu: bool = False
+
+
+class UserFacts(Content):
+    train: NonNegativeInt
+    test: NonNegativeInt
+    digest: str
+    labels: dict[int, NonNegativeInt] = {}
+    """Training samples in each class, only where the server asks."""
+
+
+class EngineId(Content):
+    """The defaults are those of every run and node from before engines had names."""
+
+    name: str = "tensorflow"
+    arithmetic: int = 1
+    """Raised whenever a change to the engine changes a result's bytes."""
+
+    def __str__(self) -> str:
+        return f"{self.name} (arithmetic {self.arithmetic})"
+
+
+class Survey(Content):
+    users: dict[str, UserFacts]
+    engine: EngineId = EngineId()
+    platform: str
+    arithmetic: str
+    """A digest of one trial step: nodes that differ here will give other low bits."""
+    repeatable: bool
+    keeps_statistics: bool
+    """Whether training changes weights that are not trainable, as BatchNorm does."""
+
+
+class Throttle(Content):
+    """A modelled device, for a node to imitate. The times are seconds."""
+
+    step_rate: float
+    latency: float
+    download: float
+    upload: float
+
+    def link_seconds(self, uploads: bool) -> float:
+        return 2 * self.latency + self.download + self.upload * uploads
+
+
+class TrainTask(Content):
+    model: ModelId
+    seed: int
+    round: int
+    user: str
+    validation: float
+    steps: NonNegativeInt
+    batch_size: PositiveInt
+    lr: float
+    mu: float
+    deadline: float | None
+    momentum: float = 0
+    weight_decay: float = 0
+    clip: float | None = None
+    send_partial: bool = True
+    throttle: Throttle | None = None
+    compression: Compression = Compression()
+    inexactness: bool = False
+
+    def recipe(self, correction: bool) -> Recipe:
+        return Recipe(
+            proximal=self.mu > 0,
+            momentum=self.momentum > 0,
+            weight_decay=self.weight_decay > 0,
+            clip=self.clip is not None,
+            correction=correction,
+        )
+
+
+class TrainResult(Content):
+    steps: int
+    loss: float
+    seconds: float
+    inexactness: float | None = None
+    measuring_seconds: float = 0
+
+
+class EvaluateTask(Content):
+    model: ModelId
+    seed: int
+    users: list[str]
+    validation: float
+
+
+class GradientTask(EvaluateTask):
+    """For one user. The answer is one array and no content."""
+
+
+class Score(Content):
+    samples: NonNegativeInt
+    correct: NonNegativeInt
+    loss_sum: float
+
+
+class Scores(Content):
+    test: dict[str, Score]
+    validation: dict[str, Score]

@@ -1,0 +1,1 @@
+"""Starting, resuming and replaying runs, here or in worker processes."""

@@ -1,0 +1,66 @@
+"""FedAvg and FedProx on one throttled cluster, under one deadline."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from common.config.settings import to_config
+from common.console import err, out
+from fedpace.report import verdict, wording
+from fedpace.report.analysis import Analysis
+from fedpace.report.files import write_report
+from fedpace.report.trial import Trial
+from fedpace.runs import summary
+from fedpace.runs.launch import open_grid, play
+from fedpace.studies.record import Entry, StudyRecord
+from fedpace.studies.runner import check_unused
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord, Runtime
+
+RUNTIME = Runtime(on="cluster", nodes=4, slow_nodes=2, step_rate=500)
+SETTINGS = {
+    "rounds": 40,
+    "train.steps": 100,
+    "train.batch_size": 10,
+    "train.lr": 0.01,
+    "stragglers.deadline": 0.1,
+    "eval.every": 2,
+}
+ALGORITHMS = {"FedAvg": {"algorithm.name": "fedavg"}, "FedProx": {"algorithm.name": "fedprox"}}
+STUDY = StudyRecord(
+    title="FedAvg and FedProx on four nodes, two of them slow",
+    last=5,
+    baseline="FedAvg",
+    runs=[Entry(folder=title.lower(), arm=title, seed=0, target=0.5) for title in ALGORITHMS],
+)
+
+
+def run_demo(folder: Path) -> None:
+    with ExitStack() as stack:
+        runs = {
+            title: stack.enter_context(
+                RunFolder(
+                    folder / title.lower(),
+                    RunRecord(config=to_config(SETTINGS | algorithm), runtime=RUNTIME),
+                )
+            )
+            for title, algorithm in ALGORITHMS.items()
+        }
+        check_unused(folder)
+        err.print("Starting 4 nodes. Two are too slow to finish before the deadline.")
+        with open_grid(runs["FedAvg"].record.config, RUNTIME) as grid:
+            for run in runs.values():
+                play(run, grid)
+    STUDY.write(folder)
+    analysis = Analysis.read(folder)
+    summary.show({trial.entry.arm: _facts(trial) for trial in analysis.trials})
+    out.print("FedAvg drops the slow nodes' work and FedProx keeps it.")
+    out.print(verdict.of_study(analysis).headline)
+    out.print(f"The report is {write_report(analysis)}")
+
+
+def _facts(trial: Trial) -> dict[str, str]:
+    """With the report's scores, which are means of the last few evaluations."""
+    return summary.facts(trial.folder) | {
+        "test accuracy": wording.percent(trial.measures["test_accuracy"]),
+        "test loss": wording.number(trial.measures["test_loss"]),
+    }

@@ -1,0 +1,53 @@
+"""Numbered runs in one folder, for a container that is started with the same command each time."""
+
+import re
+from pathlib import Path
+
+from common.console import err
+from common.errors import InputError
+from common.model.identity import ModelId
+from fedpace.runs.launch import open_grid, play
+from fedpace.runs.resuming import adopt, other_settings
+from server.algorithms import own
+from server.run.registration import OtherDataError
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord
+
+
+def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:
+    """Finish the newest unfinished run of the same experiment, or else start the next number."""
+    numbered = {
+        int(match[1]): path
+        for path in parent.glob("run-*")
+        if (match := re.fullmatch(r"run-(\d+)", path.name))
+    }
+    with open_grid(wanted.config, wanted.runtime) as grid:
+        for _, path in sorted(numbered.items(), reverse=True):
+            if not _continues(path, wanted):
+                continue
+            try:
+                # Only the nodes can tell whether the data is the same.
+                with RunFolder(path) as run:
+                    err.print(f"Resuming {path} after round {run.record.rounds_done}.")
+                    adopt(run.record, wanted.config)
+                    run.record.runtime = wanted.runtime
+                    play(run, grid)
+                return run
+            except OtherDataError:
+                err.print(f"{path} was trained on other data, and stays as it is.")
+        with RunFolder(parent / f"run-{max(numbered, default=0) + 1:03d}", wanted) as run:
+            play(run, grid)
+        return run
+
+
+def _continues(path: Path, wanted: RunRecord) -> bool:
+    try:
+        earlier = RunRecord.read(path)
+    except InputError:
+        return False
+    name = earlier.config.model.name
+    if earlier.finished or other_settings(earlier, wanted.config):
+        return False
+    same_model = not (name and earlier.model) or earlier.model == ModelId.of(name)
+    same_algorithm = earlier.algorithm_sha256 in (None, own.digest(wanted.config.algorithm))
+    return same_model and same_algorithm and earlier.runtime.nodes == wanted.runtime.nodes

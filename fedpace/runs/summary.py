@@ -1,0 +1,64 @@
+"""What finished runs came to, side by side."""
+
+from collections import Counter
+from pathlib import Path
+
+from rich import box
+from rich.table import Table
+
+from common.console import out, warn
+from server.storage import history
+from server.storage.run_record import RunRecord
+
+
+def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
+    """As of the run's last round, or an earlier one."""
+    record = RunRecord.read(folder)
+    rounds = record.rounds_done if rounds is None else rounds
+    if not rounds:
+        return {"rounds": "0", "model_sha256": str(record.model_sha256)[:16]}
+    count = record.ledger_rows if rounds == record.rounds_done else None
+    last, ledger = (
+        history.read_rounds(folder, rounds)[-1],
+        history.read_ledger(folder, rounds, count),
+    )
+    statuses = Counter(row.status for row in ledger)
+    done = sum(row.steps_done for row in ledger)
+    kept = sum(row.steps_done for row in ledger if row.weight)
+    return {
+        "rounds": str(rounds),
+        "test accuracy": "-" if last.test_accuracy is None else f"{last.test_accuracy:.1%}",
+        "test loss": "-" if last.test_loss is None else f"{last.test_loss:.4g}",
+        **_ending(record, rounds),
+        "steps planned": f"{sum(row.steps_planned for row in ledger):,}",
+        "steps kept": f"{kept:,}",
+        "steps thrown away": f"{done - kept:,}",
+        **{f"updates {status}": f"{count:,}" for status, count in sorted(statuses.items())},
+        "model_sha256": last.model_sha256[:16],
+    }
+
+
+def _ending(record: RunRecord, rounds: int) -> dict[str, str]:
+    ending = {"stopped": str(record.stopped)} if record.stopped else {}
+    if privacy := record.privacy:
+        bound = "unbounded" if privacy.epsilon is None else f"{privacy.epsilon:.3g}"
+        ending[f"epsilon at delta {privacy.delta:g}"] = bound
+    return ending if rounds == record.rounds_done else {}
+
+
+def show(columns: dict[str, dict[str, str]]) -> None:
+    table = Table("", box=box.SIMPLE_HEAD)
+    for title in columns:
+        table.add_column(title, justify="right")
+    labels = dict.fromkeys(label for column in columns.values() for label in column)
+    for label in sorted(labels, key=lambda label: label == "model_sha256"):
+        table.add_row(label, *(column.get(label, "-") for column in columns.values()))
+    out.print(table)
+
+
+def announce(folder: Path) -> None:
+    column = facts(folder)
+    show({RunRecord.read(folder).config.algorithm.title: column})
+    if column.get("steps kept") == "0":
+        warn("No work was kept in any round, so the model is untrained. The ledger says why.")
+    out.print(f"The model and its tables are in {folder}.")

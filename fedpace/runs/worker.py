@@ -1,0 +1,72 @@
+"""A child process that trains one run after another: a task in, and a line of JSON out."""
+
+import gc
+import os
+import queue
+import signal
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from common.errors import FedpaceError, InputError, gist
+from common.model.keras_model import build_model
+from fedpace.runs import launch
+from fedpace.runs.resuming import adopt
+from fedpace.runs.worker_pool import Outcome, Task
+from fedpace.runtimes.nodes import open_dataset
+from server.storage import run_record
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A user's model file may print or read, and must not do it on our pipes.
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in requests:
+            lines.put(line)
+        # The pipe closes however the parent ends, kill -9 included.
+        os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    with suppress(KeyboardInterrupt):
+        while True:
+            outcome = _attempt(Task.model_validate_json(lines.get()))
+            replies.write(outcome.model_dump_json().encode() + b"\n")
+            gc.collect()
+    sys.stderr.flush()
+    os._exit(130)
+
+
+def _attempt(task: Task) -> Outcome:
+    try:
+        if task.folder:
+            launch.finish(_open(task, task.folder))
+        else:
+            schema = open_dataset(task.config.data.path).schema
+            build_model(task.config.model.name or schema.default_model, schema, task.config.seed)
+    except FedpaceError as error:
+        return Outcome(error=str(error), bad_input=isinstance(error, InputError))
+    except Exception as error:
+        return Outcome(error=gist(error))
+    return Outcome()
+
+
+def _open(task: Task, folder: Path) -> RunFolder:
+    if not (task.resume and (folder / run_record.FILE_NAME).exists()):
+        return RunFolder(folder, RunRecord(config=task.config, runtime=task.runtime))
+    run = RunFolder(folder)
+    adopt(run.record, task.config)
+    run.record.runtime = task.runtime
+    return run
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Writing a compose project in which each container can see only its own partition."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+import yaml
+
+from common.config import Config
+from common.data.dataset import Dataset
+from common.errors import InputError
+from common.model.identity import ModelId, check_kind
+from common.own_code import OwnCode
+from common.seeding import stream
+from data_prep.subset import write_subset
+from fedpace.runtimes import credentials
+from server.algorithms.chain import parts_for
+from server.nodes.dealing import deal
+
+CLIENT_WAIT_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    step_rate: float | None = None
+    cpus: float | None = None
+
+
+def write_project(
+    data: Path, config: Config, devices: list[Device], users_each: int | None, out: Path
+) -> None:
+    """`users_each` None deals out every user. The folder appears whole or not at all."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not an empty folder. Choose another.")
+    dataset = Dataset.open(data)
+    hands = _partitions(dataset, len(devices), users_each, config.seed)
+    name = config.model.name or dataset.schema.default_model
+    ModelId.of(name)
+    parts_for(config)
+    check_kind(name, dataset.schema)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".fedpace-", dir=out.parent) as scratch:
+        project = Path(scratch, "project")
+        (project / "runs").mkdir(parents=True)
+        own_model = None
+        if model := OwnCode.named(name):
+            name = _copy_into(project, model, "model.py")
+            own_model = f"/project/{name}"
+        # The server never opens this path. It is there for `fedpace replay` on the host.
+        settings = config.model_dump(exclude_none=True)
+        settings |= {"data": {"path": str(data.resolve())}, "model": {"name": name}}
+        if algorithm := OwnCode.named(config.algorithm.name):
+            settings["algorithm"]["name"] = _copy_into(project, algorithm, "algorithm.py")
+        (project / "config.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
+        credentials.create(project / "secrets", ["server"])
+        services = {"server": _server(len(devices), own_model, config.algorithm.is_own)}
+        for device, hand in zip(devices, hands, strict=True):
+            write_subset(dataset, hand, project / "data" / device.name)
+            services[device.name] = _client(device, own_model)
+        text = yaml.safe_dump({"services": services}, sort_keys=False)
+        (project / "docker-compose.yml").write_text(text)
+        _open_to_containers(project)
+        project.replace(out)
+
+
+def _copy_into(project: Path, code: OwnCode, file_name: str) -> str:
+    """Gives its name there."""
+    shutil.copyfile(code.file, project / file_name)
+    return str(OwnCode(Path(file_name), code.member))
+
+
+def _partitions(dataset: Dataset, count: int, users_each: int | None, seed: int) -> list[list[str]]:
+    users, needed = dataset.users, count * (users_each or 1)
+    if len(users) < needed:
+        raise InputError(f"{count} clients need {needed} users; {dataset.name} has {len(users)}.")
+    if users_each:
+        users = [
+            users[i] for i in stream(seed, "compose").choice(len(users), needed, replace=False)
+        ]
+    return deal([users] * count, seed)
+
+
+def _service(side: str, own_model: str | None, command: list[str], *mounts: str) -> dict[str, Any]:
+    folder = "server" if side == "server" else "node"
+    model = ["./model.py:/project/model.py:ro"] if own_model else []
+    return {
+        "image": f"fedpace-{side}",
+        "command": command,
+        "environment": {credentials.FOLDER_VARIABLE: "/secrets"},
+        "volumes": [*mounts, f"./secrets/{folder}:/secrets:ro", *model],
+        "cap_drop": ["ALL"],
+    }
+
+
+def _server(nodes: int, own_model: str | None, own_algorithm: bool) -> dict[str, Any]:
+    command = [f"--nodes={nodes}", "--runs=/runs", "/project/config.toml"]
+    mounts = ["./runs:/runs", "./config.toml:/project/config.toml:ro"]
+    mounts += ["./algorithm.py:/project/algorithm.py:ro"] if own_algorithm else []
+    return _service("server", own_model, command, *mounts) | {
+        "user": f"{os.getuid()}:{os.getgid()}"
+    }
+
+
+def _client(device: Device, own_model: str | None) -> dict[str, Any]:
+    command = ["--server=server:8080", f"--wait={CLIENT_WAIT_SECONDS}", "--data=/data"]
+    command += [f"--name={device.name}"]
+    command += [f"--step-rate={device.step_rate}"] if device.step_rate else []
+    command += [f"--model={own_model}"] if own_model else []
+    service = _service("client", own_model, command, f"./data/{device.name}:/data:ro")
+    return service | {"depends_on": ["server"]} | ({"cpus": device.cpus} if device.cpus else {})
+
+
+def _open_to_containers(project: Path) -> None:
+    """Clients run under another uid and must read what they mount. The folders above the mounts
+    stay closed, which keeps other accounts on the host out."""
+    for pattern in ("data/*", "data/*/*", "secrets/node", "secrets/node/*", "model.py"):
+        for path in project.glob(pattern):
+            path.chmod(0o755 if path.is_dir() else 0o644)
+    for name in ("data", "secrets"):
+        (project / name).chmod(0o700)

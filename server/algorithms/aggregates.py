@@ -1,0 +1,55 @@
+"""Combining users' arrays into one model's."""
+
+import numpy as np
+
+from common.model.weights import Weights
+
+# Values at a time, so that the float64 products stay in the cache.
+CHUNK = 2**15
+
+
+class Mean:
+    """Weighted, in float64, in the memory of one model."""
+
+    def __init__(self) -> None:
+        self._sums: Weights = []
+        self._total = 0
+
+    def add(self, arrays: Weights, weight: int) -> None:
+        self._sums = self._sums or [np.zeros(array.shape) for array in arrays]
+        for total, array in zip(self._sums, arrays, strict=True):
+            sums, values = total.reshape(-1), array.reshape(-1)
+            for start in range(0, values.size, CHUNK):
+                part = slice(start, start + CHUNK)
+                sums[part] += np.multiply(values[part], weight, dtype=np.float64)
+        self._total += weight
+
+    def result(self) -> Weights:
+        """Once only. Empty if nothing was added."""
+        return [np.divide(total, self._total, out=total) for total in self._sums]
+
+
+class TrimmedMean:
+    """Of each coordinate, unweighted, or without a `trim` its median: Yin et al. 2018,
+    arXiv:1803.01498. It needs the whole cohort in memory."""
+
+    def __init__(self, trim: float | None) -> None:
+        self._trim = trim
+        self._users: list[Weights] = []
+
+    def add(self, arrays: Weights, weight: int) -> None:
+        self._users.append(arrays)
+
+    def result(self) -> Weights:
+        count = len(self._users)
+        cut = (count - 1) // 2 if self._trim is None else int(self._trim * count + 1e-9)
+        columns = (np.sort(np.stack(column), axis=0) for column in zip(*self._users, strict=True))
+        return [np.asarray(c[cut : count - cut].mean(axis=0, dtype=np.float64)) for c in columns]
+
+
+def cast_like(arrays: Weights, like: Weights) -> Weights:
+    with np.errstate(over="ignore"):
+        return [
+            np.asarray(array if old.dtype.kind == "f" else np.rint(array), old.dtype)
+            for array, old in zip(arrays, like, strict=True)
+        ]

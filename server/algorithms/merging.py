@@ -1,0 +1,79 @@
+"""From the arrays that users send back to the next global model."""
+
+import numpy as np
+
+from common.model.weights import Vector, Weights, all_finite, layout, size_in_bytes
+from common.protocol import compression
+from server.algorithms.aggregates import Mean, TrimmedMean, cast_like
+from server.algorithms.chain import Chain, ServerAlgorithm
+from server.algorithms.part import Work
+from server.state import PartState, ServerState
+
+NOT_FINITE = "the reply has NaN or infinite values"
+
+
+class FlawError(Exception):
+    """Why a reply is rejected."""
+
+
+class Merger:
+    """One round's. With no part and no compression, models are averaged as they come. Otherwise
+    the trainable weights go through the chain as a change, and the others are averaged."""
+
+    def __init__(self, algorithm: ServerAlgorithm, state: ServerState) -> None:
+        config, trainable, weights = algorithm.config, algorithm.trainable, state.weights
+        self._config, self._trainable, self._weights = config, trainable, weights
+        self._compressed = config.compression.method != "none"
+        self._as_changes = bool(algorithm.parts) or self._compressed
+        self._start = trainable.vector(weights) if self._as_changes else np.empty(0, np.float32)
+        self._chain = Chain(algorithm, state.parts, state.round + 1, self._start)
+        self.mu = self._chain.mu()
+        self._layout = layout(weights)
+        if self._compressed:
+            self._layout = compression.encoded_layout(trainable.size, config.compression)
+            self._layout += layout(trainable.others(weights))
+        self.bytes_up = size_in_bytes(self._layout)
+        self._model_bytes = size_in_bytes(layout(weights))
+        is_mean = config.algorithm.aggregate == "mean"
+        self._aggregate = Mean() if is_mean else TrimmedMean(config.algorithm.trim)
+
+    def correction(self, user: str) -> Vector | None:
+        return self._chain.correction(user)
+
+    def bytes_down(self, correction: Vector | None) -> int:
+        return self._model_bytes + (0 if correction is None else correction.nbytes)
+
+    def read(self, arrays: Weights) -> Weights:
+        if layout(arrays) != self._layout:
+            raise FlawError("the reply's weights have the wrong shapes or types")
+        trainable, method = self._trainable, self._config.compression
+        if self._compressed:
+            encoded = len(arrays) - len(trainable.others(self._weights))
+            try:
+                change = compression.decode(arrays[:encoded], trainable.size, method)
+            except IndexError as error:
+                raise FlawError("the reply names weights that the model lacks") from error
+            arrays = [change, *arrays[encoded:]]
+        elif self._as_changes:
+            arrays = [trainable.vector(arrays) - self._start, *trainable.others(arrays)]
+        if not all_finite(arrays):
+            raise FlawError(NOT_FINITE)
+        return arrays
+
+    def add(self, work: Work, arrays: Weights) -> None:
+        """Takes what `read` gave, in summing order."""
+        if self._as_changes:
+            arrays = [self._chain.contribution(work, arrays[0]), *arrays[1:]]
+        self._aggregate.add(arrays, work.weight)
+
+    def finish(self) -> tuple[Weights, dict[str, PartState]]:
+        """The next model, the very same list if nothing moved it, and the parts' states."""
+        merged = self._aggregate.result()
+        if self._config.privacy.clip:
+            # Noise comes even if nobody replied, and no user moves what the noise does not cover.
+            merged = [merged[0] if merged else np.zeros(self._trainable.size)]
+            merged += self._trainable.others(self._weights)
+        if merged and self._as_changes:
+            merged = self._trainable.merge(self._start + self._chain.step(merged[0]), merged[1:])
+        weights = cast_like(merged, self._weights) if merged else self._weights
+        return weights, self._chain.snapshot()

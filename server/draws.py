@@ -1,0 +1,17 @@
+"""Drawing users. It follows from the seed, unless the privacy noise is secret."""
+
+import random
+
+from common.config import Config
+from common.seeding import stream
+
+
+def draw(
+    config: Config, purpose: str, number: int, size: int, count: int | None = None
+) -> list[int]:
+    """`count` of range(size), or all of it shuffled."""
+    if config.privacy.noise == "secret":
+        # Sampling adds to privacy only while nobody can work out who was drawn.
+        return random.SystemRandom().sample(range(size), count or size)
+    rng = stream(config.seed, purpose, number)
+    return list(rng.choice(size, count, replace=False) if count else rng.permutation(size))

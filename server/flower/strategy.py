@@ -1,0 +1,184 @@
+"""The core's round as a Flower strategy, whose loop sends the messages itself."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+
+from common.config import Config
+from common.console import err
+from common.model.keras_model import KerasModel
+from common.protocol.envelopes import TIMED_OUT
+from common.protocol.flower_records import answer_in, to_record, to_weights
+from server.algorithms.chain import parts_for
+from server.federation import Federation
+from server.flower.transport import GridTransport
+from server.nodes.courier import Reply
+from server.nodes.enrolment import enrol
+from server.nodes.roster import Request, Roster
+from server.notes import Notes
+from server.population import Population
+from server.rounds import evaluation
+from server.rounds.evaluation import Evaluation
+from server.rounds.ledger import Training
+from server.rounds.play import merge_replies, plan_training
+from server.state import PartState, ServerState
+from server.storage import user_states
+
+
+@dataclass(frozen=True)
+class TrainingOutcome(Training):
+    arrays: ArrayRecord | None
+    """None if the model stays as it was."""
+
+
+@dataclass(frozen=True)
+class _Connection:
+    transport: GridTransport
+    population: Population
+    roster: Roster
+
+    def messages(self, requests: Sequence[Request], number: int) -> list[Message]:
+        # The round is part of the group, so a reply to an earlier round matches nothing.
+        addressed = enumerate(self.roster.addressed(requests))
+        return [self.transport.message(*each, f"{number}.{index}") for index, each in addressed]
+
+
+class FederatedStrategy(Strategy):
+    """Its nodes run fedpace's ClientApp. `outcome` and `evaluation` are the latest round's."""
+
+    outcome: TrainingOutcome
+    evaluation: Evaluation
+    patience: float
+    """Seconds to wait for each reply to the latest training messages."""
+
+    def __init__(self, config: Config, num_nodes: int | None = None) -> None:
+        self.config, self._num_nodes, self._notes = config, num_nodes, Notes()
+        self._connection: _Connection | None = None
+        self._federation: Federation | None = None
+
+    def connect(self, grid: Grid) -> _Connection:
+        """Shake hands with a grid's nodes, once."""
+        if self._connection is None or self._connection.transport.grid is not grid:
+            transport = GridTransport(grid)
+            enrolled = enrol(transport, self.config, self._notes, self._num_nodes)
+            self._connection, self._federation = _Connection(transport, *enrolled), None
+        return self._connection
+
+    def build_model(self, grid: Grid) -> Any:
+        """The seeded, untrained Keras model for the nodes' data."""
+        return self._model(grid).model
+
+    def initial_arrays(self, grid: Grid) -> ArrayRecord:
+        return to_record(self._model(grid).initial_weights())
+
+    def restore(self, grid: Grid, folder: Path, saved: dict[str, PartState]) -> None:
+        """Put the algorithm into a saved state, or its first. Users' state goes in `folder`."""
+        population, trainable = self.connect(grid).population, self._model(grid).trainable
+        parts = parts_for(self.config)
+        self._federation = Federation.assemble(self.config, population, trainable, parts, folder)
+        self._state = ServerState(0, [], saved)
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Result:
+        """Flower's own loop, told which round is the last."""
+        self.config, self._federation = self._config_for(num_rounds), None
+        if self.config.stop.early:
+            self._notes.add("Flower's loop cannot stop early, so stop.* has no effect here.")
+        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+        result.arrays = result.arrays or initial_arrays
+        return result
+
+    def summary(self) -> None:
+        err.print(str(self.config.algorithm))
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        connection, federation = self.connect(grid), self._federate(grid)
+        connection.roster.wait_for_anyone()
+        self._state = replace(self._state, round=server_round - 1, weights=to_weights(arrays))
+        self._plan = plan_training(federation, self._state, connection.roster)
+        self.patience = self._plan.patience
+        return connection.messages(self._plan.requests, server_round)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        assert self._federation
+        before, matched = self._state, _matched(replies, self._plan.requests, server_round)
+        self._state, training = merge_replies(self._federation, before, self._plan, matched)
+        del self._plan  # It holds the old model and the sums.
+        for name in user_states.files_of(before) - user_states.files_of(self._state):
+            (self._federation.algorithm.user_states / name).unlink()
+        self._notes.add(*training.warnings)
+        arrays = None if self._state.weights is before.weights else to_record(self._state.weights)
+        self.outcome = TrainingOutcome(training.ledger, training.metrics, training.faults, arrays)
+        statuses = Counter[str](row.status for row in training.ledger)
+        return arrays, MetricRecord({**statuses, **training.metrics})
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        if not self.config.evaluates(server_round):
+            return []
+        connection, federation, weights = (
+            self.connect(grid),
+            self._federate(grid),
+            to_weights(arrays),
+        )
+        connection.roster.look_around()
+        self._measured = evaluation.measures(federation, weights, connection.roster)
+        self._scoring = evaluation.requests(federation, weights, connection.roster)
+        return connection.messages(self._scoring, server_round)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        if not self.config.evaluates(server_round):
+            self.evaluation = Evaluation({}, {})
+            return None
+        assert self._federation
+        matched = _matched(replies, self._scoring, server_round)
+        self.evaluation = evaluation.pool(self._federation, matched, self._measured)
+        self._notes.add(*self.evaluation.warnings)
+        return MetricRecord(dict(self.evaluation.metrics))
+
+    def _config_for(self, rounds: int) -> Config:
+        return self.config.model_copy(update={"rounds": rounds})
+
+    def _model(self, grid: Grid) -> KerasModel:
+        population = self.connect(grid).population
+        return KerasModel(population.model_name, population.schema, self.config.seed)
+
+    def _federate(self, grid: Grid) -> Federation:
+        self.connect(grid)
+        if self._federation is None:
+            # In a ServerApp of one's own there is no run folder.
+            self._scratch = tempfile.TemporaryDirectory(prefix="fedpace-")
+            self.restore(grid, Path(self._scratch.name), {})
+        assert self._federation
+        return self._federation
+
+
+def _matched(
+    replies: Iterable[Message], requests: Sequence[Request], number: int
+) -> Iterator[Reply]:
+    """One reply for each request. Flower's loop does not say how long each took."""
+    open_requests = {f"{number}.{position}": position for position in range(len(requests))}
+    for reply in replies:
+        if (position := open_requests.pop(reply.metadata.group_id, None)) is not None:
+            yield Reply(position, answer_in(reply, type(requests[position].question.content)))
+    yield from (Reply(position, TIMED_OUT) for position in open_requests.values())

@@ -1,0 +1,122 @@
+"""The start of a run: waiting for its nodes, checking their data and dealing their users."""
+
+import time
+from collections import Counter
+from collections.abc import Set
+
+from common.config import Config
+from common.data.schema import Schema
+from common.errors import InputError
+from common.model.architectures import ARCHITECTURES
+from common.model.identity import ModelId, check_kind
+from common.protocol.messages import Hello, Survey
+from server.nodes.assignment import assignment, survey_in
+from server.nodes.courier import Courier
+from server.nodes.dealing import deal
+from server.nodes.lobby import Lobby
+from server.nodes.roster import Roster
+from server.nodes.transport import POLL_SECONDS, Transport
+from server.notes import Notes
+from server.population import Population, Slot
+
+
+def enrol(
+    transport: Transport,
+    config: Config,
+    notes: Notes,
+    expected: int | None,
+    only: Set[str] | None = None,
+) -> tuple[Population, Roster]:
+    """Wait for `expected` nodes, or take those that are there. Deal their users, or `only` some."""
+    lobby, courier = Lobby(transport, config.nodes.wait), Courier(transport)
+    give_up = time.monotonic() + config.nodes.wait
+    while True:
+        hellos = _await_nodes(transport, lobby, config, expected, give_up)
+        # By speed first, so the same users are slow in every run, whatever the nodes are called.
+        nodes = sorted(hellos, key=lambda node: (hellos[node].step_rate or 0, hellos[node].name))
+        schema = _common_schema(config, [hellos[node] for node in nodes])
+        model_name = _model_name(config, schema)
+        model = ModelId.of(model_name)
+        held = [[u for u in hellos[node].users if only is None or u in only] for node in nodes]
+        hands = dict(zip(nodes, deal(held, config.seed), strict=True))
+        surveys = _hand_out(courier, config, model, hands, hellos)
+        # If one fell silent, the others wait for its replacement and are dealt to again.
+        silent = hellos.keys() - surveys.keys()
+        for node in silent or nodes:
+            del lobby.waiting[node]
+        if not silent:
+            break
+    names = _distinct([hellos[node].name for node in nodes])
+    slots = tuple(Slot(name, hellos[n], surveys[n]) for name, n in zip(names, nodes, strict=True))
+    population = Population(slots, schema, model_name, model, config.eval.validation)
+    seats = dict(zip(names, nodes, strict=True))
+    return population, Roster(transport, courier, lobby, config, population, seats, notes)
+
+
+def _await_nodes(
+    transport: Transport, lobby: Lobby, config: Config, expected: int | None, give_up: float
+) -> dict[int, Hello]:
+    while True:
+        for refusal in lobby.update(transport.connected()):
+            raise InputError(refusal)
+        out_of_time = time.monotonic() > give_up
+        enough = len(lobby.waiting) >= (expected or 1)
+        if enough and (expected or out_of_time or not lobby.greetings):
+            return dict(list(lobby.waiting.items())[:expected])
+        if out_of_time:
+            raise InputError(
+                f"Only {len(lobby.waiting)} of {expected or 1} nodes joined within "
+                f"{config.nodes.wait:g} s. Start the others, or raise nodes.wait."
+            )
+        time.sleep(0 if lobby.greetings else POLL_SECONDS)
+
+
+def _common_schema(config: Config, hellos: list[Hello]) -> Schema:
+    first = hellos[0]
+    for hello in hellos:
+        if hello.builtin_data and config.data.path:
+            raise InputError(
+                f"data.path is set, but the node {hello.name} serves the built-in data. "
+                "Start it with --data."
+            )
+        if hello.data_schema != first.data_schema:
+            raise InputError(
+                f"The nodes {first.name} ({first.data_schema}) and {hello.name} "
+                f"({hello.data_schema}) hold different datasets."
+            )
+    return first.data_schema
+
+
+def _model_name(config: Config, schema: Schema) -> str:
+    # A default comes from a node, which must not point the server at a file.
+    if config.model.name is None and schema.default_model not in ARCHITECTURES:
+        raise InputError("The data has no default model here. Set model.name.")
+    check_kind(name := config.model.name or schema.default_model, schema)
+    return name
+
+
+def _hand_out(
+    courier: Courier,
+    config: Config,
+    model: ModelId,
+    hands: dict[int, list[str]],
+    hellos: dict[int, Hello],
+) -> dict[int, Survey]:
+    questions = [(node, assignment(config, model, hand)) for node, hand in hands.items()]
+    surveys = {}
+    for reply in list(courier.exchange(questions, config.nodes.timeout)):
+        node = questions[reply.position][0]
+        found = survey_in(reply.body, hands[node])
+        if isinstance(found, str):
+            raise InputError(f"{found} (node {hellos[node].name})")
+        if found:
+            surveys[node] = found
+    return surveys
+
+
+def _distinct(names: list[str]) -> list[str]:
+    seen, distinct = Counter[str](), []
+    for name in names:
+        seen[name] += 1
+        distinct.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return distinct

@@ -1,0 +1,28 @@
+"""Questions to single nodes that the run does not wait for."""
+
+import time
+
+from common.protocol.envelopes import TIMED_OUT, Answer, NoAnswer, Question
+from server.nodes.transport import Transport
+
+
+class Errands:
+    def __init__(self, transport: Transport, patience: float) -> None:
+        self._transport, self._patience = transport, patience
+        self._open: dict[str, tuple[int, float]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def ask(self, nodes: list[int], question: Question) -> None:
+        tickets = self._transport.send([(node, question) for node in nodes]) if nodes else []
+        cutoff = time.monotonic() + self._patience
+        self._open.update(zip(tickets, ((node, cutoff) for node in nodes), strict=False))
+
+    def ended(self) -> dict[int, Answer | NoAnswer]:
+        """By node, since the last call."""
+        now = time.monotonic()
+        deliveries = self._transport.receive(self._open) if self._open else []
+        bodies = {self._open.pop(delivery.ticket)[0]: delivery.body for delivery in deliveries}
+        expired = [ticket for ticket, (_, cutoff) in self._open.items() if cutoff < now]
+        return bodies | {self._open.pop(ticket)[0]: TIMED_OUT for ticket in expired}

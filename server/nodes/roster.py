@@ -1,0 +1,83 @@
+"""Which node fills each slot now. It is neither fixed for a run nor part of a checkpoint."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from common.config import Config
+from common.errors import RunError
+from common.protocol.envelopes import Question
+from server.nodes.courier import Courier, Reply
+from server.nodes.lobby import Lobby
+from server.nodes.replacements import Replacements
+from server.nodes.transport import POLL_SECONDS, Transport
+from server.notes import Notes
+from server.population import Population, Slot
+
+
+class Request(NamedTuple):
+    slot: Slot
+    question: Question
+
+
+class Roster:
+    def __init__(
+        self,
+        transport: Transport,
+        courier: Courier,
+        lobby: Lobby,
+        config: Config,
+        population: Population,
+        seats: dict[str, int],
+        notes: Notes,
+    ) -> None:
+        """`seats` has the node in each slot, by the slot's name."""
+        self._transport, self._courier, self._lobby = transport, courier, lobby
+        self._slots, self._seats, self._notes = population.slots, seats, notes
+        self._wait = config.nodes.wait
+        self._replacements = Replacements(transport, config, population.model, notes)
+        self._busy: set[int] = set()
+
+    def absence(self, slot: Slot) -> Literal["vacant", "busy"] | None:
+        """Why a slot's users cannot be asked now. Not waiting for it keeps rounds quick."""
+        if slot.name not in self._seats:
+            return "vacant"
+        return "busy" if self._seats[slot.name] in self._busy else None
+
+    def addressed(self, requests: Sequence[Request]) -> list[tuple[int, Question]]:
+        """None of them may be for a slot that is absent."""
+        return [(self._seats[slot.name], question) for slot, question in requests]
+
+    def exchange(self, requests: Sequence[Request], patience: float) -> Iterator[Reply]:
+        # One question more than a node has workers, so that none of them waits for us.
+        windows = {self._seats[slot.name]: slot.hello.workers + 1 for slot, _ in requests}
+        return self._courier.exchange(self.addressed(requests), patience, windows)
+
+    def anyone_connected(self) -> bool:
+        return not self._transport.connected().isdisjoint(self._seats.values())
+
+    def wait_for_anyone(self) -> None:
+        """Look around, and wait only if nobody at all can work."""
+        give_up = time.monotonic() + self._wait
+        self.look_around()
+        while all(map(self.absence, self._slots)):
+            if time.monotonic() > give_up and not self._replacements.warming:
+                raise RunError(f"Every node is gone, and none came back within {self._wait:g} s.")
+            time.sleep(POLL_SECONDS)
+            self.look_around()
+
+    def look_around(self) -> None:
+        """Notice who left, who came back and who is still busy."""
+        connected = self._transport.connected()
+        for name, node in list(self._seats.items()):
+            if node not in connected:
+                del self._seats[name]
+                self._notes.add(f"The node {name} left. Its users are lost until it returns.")
+        self._notes.add(*self._lobby.update(connected))
+        vacant = [slot for slot in self._slots if slot.name not in self._seats]
+        for node, hello in list(self._lobby.waiting.items()):
+            # Otherwise it stays in line: after a network cut its old connection may still be up.
+            if self._replacements.offer(node, hello, vacant):
+                del self._lobby.waiting[node]
+        self._seats |= self._replacements.ready(connected)
+        self._busy = self._courier.busy_nodes()

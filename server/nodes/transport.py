@@ -1,0 +1,27 @@
+"""What the server needs of whatever carries its messages."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, Protocol
+
+from common.protocol.envelopes import Answer, NoAnswer, Question
+
+POLL_SECONDS = 0.05
+
+
+class Delivery(NamedTuple):
+    ticket: str
+    body: Answer | NoAnswer
+    arrived: float
+    """By `time.monotonic`. It may have lain there since."""
+
+
+class Transport(Protocol):
+    """Nodes have numbers. One that reconnects gets a new one."""
+
+    def connected(self) -> set[int]: ...
+
+    def send(self, questions: Sequence[tuple[int, Question]]) -> list[str]:
+        """Start each on its way to its node, and give a ticket for each."""
+
+    def receive(self, tickets: Collection[str]) -> list[Delivery]:
+        """Those that have come, each once. If none has, wait about POLL_SECONDS for one."""

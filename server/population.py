@@ -1,0 +1,60 @@
+"""A run's users, as their nodes described them, and the slot that serves each."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+
+from common.data.schema import Schema
+from common.model.identity import ModelId
+from common.protocol.counting import validation_size
+from common.protocol.messages import Hello, Survey, UserFacts
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A share of the users, with what its first node said. Another node may fill it later."""
+
+    name: str
+    hello: Hello
+    survey: Survey
+
+
+@dataclass(frozen=True)
+class Population:
+    slots: tuple[Slot, ...]
+    schema: Schema
+    model_name: str
+    model: ModelId
+    validation: float
+
+    @cached_property
+    def slot_of(self) -> dict[str, Slot]:
+        return {user: slot for slot in self.slots for user in slot.survey.users}
+
+    @cached_property
+    def facts(self) -> dict[str, UserFacts]:
+        return {user: self.slot_of[user].survey.users[user] for user in sorted(self.slot_of)}
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """Samples to train on, for those who have any."""
+        sizes = (
+            (u, f.train - validation_size(f.train, self.validation)) for u, f in self.facts.items()
+        )
+        return {user: size for user, size in sizes if size}
+
+    @cached_property
+    def trainable(self) -> list[str]:
+        return list(self.sizes)
+
+    @property
+    def on_real_devices(self) -> bool:
+        return all(slot.hello.is_device for slot in self.slots)
+
+    def fingerprint(self) -> str:
+        """Of the content, so it is the same however the users are spread over files."""
+        schema = self.schema
+        meaning = [schema.shape, schema.classes, schema.vocabulary, schema.light_background]
+        digests = {user: facts.digest for user, facts in self.facts.items()}
+        return hashlib.sha256(json.dumps([meaning, digests]).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""One round, from choosing its users to scoring the new model."""

@@ -1,0 +1,31 @@
+"""What a round came to, beside the new state."""
+
+from dataclasses import dataclass
+
+from common.model.weights import sha256
+from server.rounds.evaluation import Evaluation
+from server.rounds.ledger import Training
+from server.state import ServerState
+from server.storage.tables import RoundRow
+
+
+@dataclass(frozen=True)
+class Outcome:
+    training: Training
+    seconds: float
+    evaluation: Evaluation | None = None
+    eval_seconds: float | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.training.warnings + (self.evaluation.warnings if self.evaluation else [])
+
+    def row(self, after: ServerState) -> RoundRow:
+        cells = {
+            "round": after.round,
+            "seconds": round(self.seconds, 6),
+            "eval_seconds": None if self.eval_seconds is None else round(self.eval_seconds, 6),
+            "model_sha256": sha256(after.weights),
+        }
+        scores = self.evaluation.metrics if self.evaluation else {}
+        return RoundRow.model_validate(cells | self.training.metrics | scores)

@@ -1,0 +1,36 @@
+"""Noticing that a run has gone wrong."""
+
+import math
+
+from common.errors import RunError
+from server.algorithms.merging import NOT_FINITE
+from server.federation import Federation
+from server.notes import Notes
+from server.rounds.outcome import Outcome
+from server.state import ServerState
+
+# A test loss this many times that of guessing is worth a warning.
+SUSPECT_LOSS = 100
+ADVICE = "Try a lower train.lr."
+
+
+def diagnose(
+    federation: Federation, state: ServerState, outcome: Outcome, notes: Notes
+) -> str | None:
+    """Why the run has diverged, if it has. Raises if its nodes do nothing but fail."""
+    if outcome.evaluation and (loss := outcome.evaluation.metrics.get("test_loss")) is not None:
+        if not math.isfinite(loss):
+            return f"The run diverged: round {state.round} has no finite test loss. {ADVICE}"
+        if loss > SUSPECT_LOSS * math.log(max(2, federation.population.schema.classes)):
+            notes.add(
+                f"The run may have diverged: its test loss passed {SUSPECT_LOSS} times that of "
+                f"guessing. {ADVICE}"
+            )
+    # Enough replies that one bad node among good ones is unlikely to explain them all.
+    faults, cohort = outcome.training.faults, len(outcome.training.ledger)
+    limit = min(federation.config.rounds, max(3, math.ceil(10 / cohort)))
+    if state.faulty_rounds < limit or not faults:
+        return None
+    if NOT_FINITE in faults:
+        return f"The run diverged: by round {state.round} users send only NaN or inf. {ADVICE}"
+    raise RunError(f"No reply was usable for {limit} rounds: {faults[0].rstrip('.')}.")

@@ -1,0 +1,133 @@
+"""A run from its last checkpoint, or its start, to its end."""
+
+from functools import partial
+from pathlib import Path
+
+from common.console import err
+from common.errors import InputError, RunError
+from common.model.global_model import GlobalModel, ModelMaker
+from common.model.identity import ModelId
+from common.model.weights import layout, sha256
+from server.algorithms import own, privacy
+from server.algorithms.chain import parts_for
+from server.federation import Federation
+from server.nodes.enrolment import enrol
+from server.nodes.roster import Roster
+from server.nodes.transport import Transport
+from server.rounds.play import play_round
+from server.run.divergence import diagnose
+from server.run.progress import progress
+from server.run.registration import register
+from server.state import ServerState
+from server.storage.history import History
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord
+from server.storage.tables import UserRow
+from server.timing.device_owners import slow_users
+
+
+def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> None:
+    federation, roster, model = _set_up(run, transport, make_model)
+    state, divergence = _play(run, federation, roster, _first_state(run, federation, model))
+    run.save_checkpoint()
+    run.save_model(model, state.weights)
+    run.save_progress(
+        state,
+        status="diverged" if divergence else "complete",
+        stopped=state.watch.stopped,
+        privacy=privacy.spent(federation.config, len(federation.population.trainable), state.round),
+        model_sha256=sha256(state.weights),
+        error=divergence,
+    )
+    if divergence:
+        raise RunError(divergence)
+
+
+def _set_up(
+    run: RunFolder, transport: Transport, make_model: ModelMaker
+) -> tuple[Federation, Roster, GlobalModel]:
+    """Writes nothing, so that a refusal leaves the folder as it was."""
+    record, config = run.record, run.record.config
+    _pin_own_code(record)
+    parts = parts_for(config)
+    if config.algorithm.is_own:
+        run.notes.add(*own.unused(parts[own.PART_NAME], config.algorithm))
+    replayed = History.read(Path(record.replay_of), config.rounds) if record.replay_of else None
+    only = replayed.users if replayed else None
+    population, roster = enrol(transport, config, run.notes, record.runtime.nodes, only)
+    register(run, population)
+    model = make_model(population.model_name, population.schema, config.seed)
+    federation = Federation.assemble(
+        config, population, model.trainable, parts, run.user_states, replayed
+    )
+    return federation, roster, model
+
+
+def _pin_own_code(record: RunRecord) -> None:
+    config = record.config
+    if record.model and config.model.name and ModelId.of(config.model.name) != record.model:
+        raise InputError(f"The model {config.model.name} has changed since the run began.")
+    source = own.digest(config.algorithm)
+    if record.algorithm_sha256 not in (None, source):
+        raise InputError(f"The algorithm {config.algorithm.name} has changed since the run began.")
+    record.algorithm_sha256 = source
+
+
+def _first_state(run: RunFolder, federation: Federation, model: GlobalModel) -> ServerState:
+    start = ServerState(0, model.initial_weights())
+    state = run.rewind(start, partial(_users_drawn, federation))
+    if layout(state.weights) != layout(start.weights):
+        raise InputError(f"The checkpoint in {run.path} does not fit the run's model.")
+    if not state.round:
+        run.write_table(UserRow, _user_rows(federation, {}))
+    return state
+
+
+def _play(
+    run: RunFolder, federation: Federation, roster: Roster, state: ServerState
+) -> tuple[ServerState, str | None]:
+    """Gives the last state, and why the run diverged if it did."""
+    config, population, divergence = federation.config, federation.population, None
+    name, users, nodes = Path(population.model_name).name, population.facts, population.slots
+    err.print(f"{config.algorithm}: {name}, {len(users)} users, {len(nodes)} node(s)")
+    with progress(state.round + 1, config.rounds) as show:
+        while state.round < config.rounds and not (divergence or state.watch.stopped):
+            after, outcome = play_round(federation, state, roster)
+            if not roster.anyone_connected():
+                # A round that lost everyone says nothing about the run, so it gets another go.
+                after, outcome = play_round(federation, state, roster)
+            state, row, ledger = after, outcome.row(after), outcome.training.ledger
+            run.notes.add(*outcome.warnings)
+            divergence = diagnose(federation, state, outcome, run.notes)
+            if state.round == config.rounds or divergence or state.watch.stopped:
+                scores = outcome.evaluation.user_accuracy if outcome.evaluation else {}
+                run.write_table(UserRow, _user_rows(federation, scores))
+            # A resumed run must meet the divergence again, so that round is no checkpoint.
+            run.commit(ledger, row, None if divergence else state)
+            show(row, ledger)
+    return state, divergence
+
+
+def _users_drawn(federation: Federation, rounds: int) -> int:
+    select, numbers = federation.selector.select, range(1, rounds + 1)
+    return sum(len(select(number, federation.candidates(number))) for number in numbers)
+
+
+def _user_rows(federation: Federation, accuracy: dict[str, float]) -> list[UserRow]:
+    population, devices = (
+        federation.population,
+        federation.fleet.devices if federation.fleet else {},
+    )
+    slow = slow_users(devices) if devices else set()
+    return [
+        UserRow(
+            user=user,
+            node=population.slot_of[user].name,
+            train_samples=facts.train,
+            test_samples=facts.test,
+            test_accuracy=accuracy.get(user),
+            device=devices[user].name if devices else "",
+            slow=user in slow if devices else None,
+        )
+        for user, facts in population.facts.items()
+    ]

@@ -1,0 +1,105 @@
+"""Checking what the nodes brought against the run's record, and writing it down there."""
+
+from collections.abc import Iterator
+
+from common import environment
+from common.config import Model
+from common.errors import InputError
+from server.population import Population
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import DatasetRecord, NodeRecord, RunRecord
+
+
+class OtherDataError(InputError):
+    """The nodes' data is not what the run was trained on."""
+
+
+def register(run: RunFolder, population: Population) -> None:
+    """Changes the record in memory only, so a later refusal leaves the folder as it was."""
+    record, facts = run.record, population.facts.values()
+    dataset = DatasetRecord(
+        fingerprint=population.fingerprint(),
+        users=len(facts),
+        train_samples=sum(user.train for user in facts),
+        test_samples=sum(user.test for user in facts),
+        classes=population.schema.classes,
+        default_model=population.schema.default_model,
+    )
+    if record.dataset and record.dataset.fingerprint != dataset.fingerprint:
+        remedy = (
+            "Give the run's dataset with --data" if record.replay_of else "Put the old data back"
+        )
+        raise OtherDataError(
+            f"This is not the run's data, or it has changed: {_describe(dataset)} now, and "
+            f"{_describe(record.dataset)} in the run. {remedy}."
+        )
+    _check_engines(record, population)
+    _check_settings(record, population)
+    nodes = [
+        NodeRecord(
+            name=slot.name,
+            users=len(slot.survey.users),
+            step_rate=slot.hello.step_rate,
+            platform=slot.survey.platform,
+            arithmetic=slot.survey.arithmetic,
+        )
+        for slot in population.slots
+    ]
+    run.notes.add(*_oddities(record, population, nodes))
+    config = record.config.model_copy(update={"model": Model(name=population.model_name)})
+    found = {"dataset": dataset, "model": population.model, "nodes": nodes}
+    found["engine"] = population.slots[0].survey.engine
+    run.record = record.model_copy(update=found | {"config": config})
+
+
+def _check_engines(record: RunRecord, population: Population) -> None:
+    """Another engine would give other bytes from here on."""
+    engine = record.engine if record.dataset else population.slots[0].survey.engine
+    for slot in population.slots:
+        if slot.survey.engine != engine:
+            raise InputError(
+                f"The run trains with {engine}, and the node {slot.name} with "
+                f"{slot.survey.engine}. Use the release of fedpace that began the run."
+            )
+
+
+def _check_settings(record: RunRecord, population: Population) -> None:
+    config, sizes = record.config, population.sizes
+    if config.stop.early and all(sizes.get(u, 0) == f.train for u, f in population.facts.items()):
+        raise InputError(
+            f"eval.validation = {config.eval.validation} holds out no sample of any user, so the "
+            "run could not stop early. Raise it."
+        )
+    if config.fleet.clock == "real" and not (population.on_real_devices or record.replay_of):
+        raise InputError("fleet.clock = real needs real nodes. Add --on cluster.")
+
+
+def _describe(dataset: DatasetRecord) -> str:
+    return f"{dataset.users} users with fingerprint {dataset.fingerprint[:12]}"
+
+
+def _oddities(record: RunRecord, population: Population, nodes: list[NodeRecord]) -> Iterator[str]:
+    config = record.config
+    if not all(slot.survey.repeatable for slot in population.slots):
+        yield (
+            "The model draws unseeded random numbers, so this run cannot be repeated. "
+            "Give its layers a keras.random.SeedGenerator."
+        )
+    else:
+        reference = (record.nodes or nodes)[0]
+        for node in nodes:
+            if node.arithmetic != reference.arithmetic:
+                yield (
+                    f"The arithmetic of the node {node.name} ({node.platform}) differs from that "
+                    f"of {reference.name} ({reference.platform}), so replay will not be exact."
+                )
+    if record.versions != environment.versions():
+        yield (f"The run was continued with other versions: {environment.versions()}.")
+    if 0 < (users := len(population.trainable)) < config.train.clients_per_round:
+        yield f"Only {users} users have training data, so each round takes them all."
+    if config.privacy.noise == "secret":
+        yield ("The noise and the cohorts are secret, so this run cannot be replayed or repeated.")
+    elif config.privacy.noise_multiplier:
+        yield ("The noise is seeded: it protects nobody from those who know the seed.")
+    if config.stragglers.share and config.stragglers.unit == "epoch" and config.train.epochs == 1:
+        yield ('With one epoch and stragglers.unit = "epoch", stragglers do no work at all.')

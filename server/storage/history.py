@@ -1,0 +1,58 @@
+"""Reading a run's tables up to a round, having made sure that no row is missing."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from common.errors import InputError
+from server.storage import tables
+from server.storage.run_record import RunRecord
+from server.storage.tables import LedgerRow, RoundRow, UserRow
+
+
+def read_rounds(folder: Path, last: int) -> list[RoundRow]:
+    rows = tables.read(folder, RoundRow, last) if last else []
+    for number, row in enumerate(rows, start=1):
+        if row.round != number:
+            raise InputError(
+                f"{folder / RoundRow.file_name} is damaged: it has round {row.round} where round "
+                f"{number} belongs."
+            )
+    return rows
+
+
+def read_ledger(folder: Path, last: int, count: int | None) -> list[LedgerRow]:
+    """`count` is the number of rows that those rounds wrote, if it is known."""
+    rows = tables.read(folder, LedgerRow, last) if last else []
+    if count not in (None, len(rows)):
+        raise InputError(
+            f"{folder / LedgerRow.file_name} is cut short or was edited: it has {len(rows)} rows "
+            f"up to round {last}, and the run wrote {count}."
+        )
+    return rows
+
+
+@dataclass(frozen=True)
+class History:
+    """A run's finished rounds, for a replay to look up."""
+
+    folder: Path
+    users: set[str]
+    rounds: dict[int, RoundRow]
+    ledger: dict[tuple[int, str], LedgerRow]
+    """By round and user."""
+
+    @classmethod
+    def read(cls, folder: Path, rounds_needed: int) -> Self:
+        record = RunRecord.read(folder)
+        if record.rounds_done < rounds_needed:
+            raise InputError(f"The ledger has only {record.rounds_done} rounds to replay.")
+        users = {row.user for row in tables.read(folder, UserRow)}
+        if record.dataset and len(users) != record.dataset.users:
+            raise InputError(
+                f"{folder / UserRow.file_name} is cut short or was edited: it has {len(users)} of "
+                f"the run's {record.dataset.users} users."
+            )
+        rounds = {row.round: row for row in read_rounds(folder, record.rounds_done)}
+        ledger = read_ledger(folder, record.rounds_done, record.ledger_rows)
+        return cls(folder, users, rounds, {(row.round, row.user): row for row in ledger})

@@ -1,0 +1,86 @@
+"""run.json: what was run, where, and how it ended."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, Field
+
+from common import environment
+from common.config import Config
+from common.json_records import read_record
+from common.model.identity import ModelId
+from common.protocol.messages import EngineId
+from server.stopping import Reason
+
+FORMAT = 1
+FILE_NAME = "run.json"
+
+
+class Runtime(BaseModel):
+    """Enough to start the same runtime again. It holds no secret, only where one is."""
+
+    on: Literal["local", "cluster", "simulation", "server", "flower"] = "local"
+    nodes: int | None = 1
+    threads: int | None = None
+    slow_nodes: int = 0
+    step_rate: float | None = None
+    listen: str | None = None
+    credentials: str | None = None
+    ray_address: str | None = None
+
+
+class DatasetRecord(BaseModel):
+    fingerprint: str
+    users: int
+    train_samples: int
+    test_samples: int
+    classes: int
+    default_model: str
+
+
+class NodeRecord(BaseModel):
+    name: str
+    users: int
+    step_rate: float | None
+    platform: str
+    arithmetic: str
+
+
+class PrivacyRecord(BaseModel):
+    epsilon: float | None
+    """None where there is no bound."""
+    delta: float
+    sampling: str
+    noise: Literal["seeded", "secret"]
+
+
+class RunRecord(BaseModel):
+    format: int = FORMAT
+    status: Literal["running", "complete", "interrupted", "failed", "diverged"] = "running"
+    config: Config
+    runtime: Runtime = Runtime()
+    replay_of: str | None = None
+    rounds_done: int = 0
+    ledger_rows: int | None = None
+    """In those rounds. The first release did not count them."""
+    stopped: Reason | None = None
+    privacy: PrivacyRecord | None = None
+    model_sha256: str | None = None
+    model: ModelId | None = None
+    algorithm_sha256: str | None = None
+    """Of the file, for an algorithm of one's own."""
+    dataset: DatasetRecord | None = None
+    engine: EngineId = EngineId()
+    versions: dict[str, str] = Field(default_factory=environment.versions)
+    cpu: str = Field(default_factory=environment.cpu)
+    nodes: list[NodeRecord] = []
+    notes: list[str] = []
+    error: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.status in ("complete", "diverged")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        return read_record(folder / FILE_NAME, cls, FORMAT, "run")

@@ -1,0 +1,119 @@
+"""The rows of a run's CSV tables, and how they are written and read."""
+
+import csv
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+
+from common.errors import InputError
+
+Status = Literal["complete", "partial", "dropped", "late", "lost", "rejected"]
+KEPT: tuple[Status, ...] = ("complete", "partial")
+
+
+class Row(BaseModel):
+    model_config = ConfigDict(frozen=True)
+    file_name: ClassVar[str]
+
+
+class LedgerRow(Row):
+    file_name = "ledger.csv"
+
+    round: int
+    user: str
+    node: str
+    status: Status
+    steps_planned: NonNegativeInt
+    steps_done: NonNegativeInt = 0
+    weight: NonNegativeInt = 0
+    seconds: float | None = None
+    note: str = ""
+    transfer_seconds: float | None = None
+
+
+class RoundRow(Row):
+    file_name = "rounds.csv"
+
+    round: int
+    test_accuracy: float | None = None
+    test_loss: float | None = None
+    train_loss: float | None = None
+    seconds: float
+    eval_seconds: float | None = None
+    fleet_seconds: float | None = None
+    bytes_up: int
+    bytes_down: int
+    model_sha256: str
+    test_samples: int | None = None
+    test_accuracy_p10: float | None = None
+    test_accuracy_p50: float | None = None
+    test_accuracy_p90: float | None = None
+    validation_accuracy: float | None = None
+    validation_loss: float | None = None
+    mu: float | None = None
+    dissimilarity: float | None = None
+    inexactness: float | None = None
+
+
+class UserRow(Row):
+    file_name = "users.csv"
+
+    user: str
+    node: str
+    train_samples: int
+    test_samples: int
+    test_accuracy: float | None = None
+    device: str = ""
+    slow: bool | None = None
+
+
+R = TypeVar("R", bound=Row)
+
+# A spreadsheet would run text that starts so. The quote is here to keep the escape reversible.
+_FORMULA_STARTS = tuple("=+-@\t\r'")
+
+
+def as_cell(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
+
+
+def encode(rows: Iterable[Row], header: type[Row] | None = None) -> bytes:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    if header:
+        writer.writerow(header.model_fields)
+    writer.writerows(map(as_cell, row.model_dump().values()) for row in rows)
+    return text.getvalue().encode()
+
+
+def read(folder: Path, kind: type[R], last_round: int | None = None) -> list[R]:
+    """With `last_round`, whatever follows that round is ignored: a crash may have torn it."""
+    path = folder / kind.file_name
+    try:
+        with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+            lines = list(csv.DictReader(file))
+    except (OSError, csv.Error) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
+    rows: list[R] = []
+    reached = last_round == 0
+    for number, line in enumerate(lines, start=2):
+        cells = {key: cell.removeprefix("'") for key, cell in line.items() if key and cell}
+        is_last = cells.get("round") == str(last_round)
+        if reached and not is_last:
+            break
+        reached = is_last
+        if cells and None in line.values():
+            raise InputError(f"{path} is damaged at row {number}, which is cut short.")
+        try:
+            rows += [kind.model_validate(cells)] if cells else []
+        except ValidationError as errors:
+            first = errors.errors()[0]
+            raise InputError(
+                f"{path} is damaged at row {number}, column {first['loc'][0]}: {first['msg']}."
+            ) from errors
+    if last_round is not None and not reached:
+        raise InputError(f"{path} is cut short: it does not reach round {last_round}.")
+    return rows

@@ -1,0 +1,81 @@
+"""An array for each user, on disk, so that memory does not grow with the users.
+
+A file is named for the round that wrote it and never changed in a later one. A checkpoint lists
+the files that count, so a crash between checkpoints spoils nothing.
+"""
+
+import hashlib
+from collections.abc import Mapping, Set
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from common.errors import RunError
+from server.state import ServerState
+
+FOLDER_NAME = "user-states"
+
+
+class StorageError(RunError):
+    """The fault of a file or of the disk, and not of the algorithm that asked for it."""
+
+
+class UserStates:
+    """One part's, during one round."""
+
+    def __init__(self, folder: Path, part: str, rounds: Mapping[str, int], number: int) -> None:
+        self._folder, self._part, self.round = folder, part, number
+        self.rounds = dict(rounds)
+        """When each user's array was last written."""
+
+    def get(self, user: str) -> NDArray[Any] | None:
+        return _load(self._path(user)) if user in self.rounds else None
+
+    def __setitem__(self, user: str, array: ArrayLike) -> None:
+        self.rounds[user] = self.round
+        try:
+            self._folder.mkdir(exist_ok=True)
+            np.save(self._path(user), array, allow_pickle=False)
+        except OSError as error:
+            cause = error.strerror or "the disk may be full"
+            raise StorageError(f"Cannot write to {self._folder}: {cause}.") from error
+
+    def _path(self, user: str) -> Path:
+        return self._folder / _file_name(self._part, user, self.rounds[user])
+
+
+def files_of(state: ServerState) -> set[str]:
+    return {
+        _file_name(name, user, number)
+        for name, part in state.parts.items()
+        for user, number in part.user_rounds.items()
+    }
+
+
+def check_whole(folder: Path, names: Set[str]) -> None:
+    """Mapping a file compares its size with its header, and reads no more."""
+    for name in sorted(names):
+        _load(folder / name, mmap_mode="r")
+
+
+def keep_only(folder: Path, names: Set[str]) -> None:
+    for file in folder.glob("*.npy"):
+        if file.name not in names:
+            file.unlink()
+
+
+def _load(path: Path, mmap_mode: Literal["r"] | None = None) -> NDArray[Any]:
+    try:
+        array: NDArray[Any] = np.load(path, mmap_mode, allow_pickle=False)
+    except OSError as error:
+        raise StorageError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, EOFError, SyntaxError, TokenError) as error:
+        raise StorageError(f"{path} is damaged or cut short.") from error
+    return array
+
+
+def _file_name(part: str, user: str, round_number: int) -> str:
+    return f"{part}-{hashlib.sha256(user.encode()).hexdigest()[:32]}-{round_number}.npy"

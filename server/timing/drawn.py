@@ -1,0 +1,35 @@
+"""Timing by lot: a share of each cohort does only a part of its steps."""
+
+import math
+
+from common.protocol.counting import steps_per_epoch
+from common.seeding import stream
+from server.draws import draw
+from server.storage.tables import LedgerRow
+from server.timing.interface import Allotment
+from server.timing.jobs import Job
+from server.timing.measured import Measured
+from server.timing.trips import Trip
+
+
+class Drawn(Measured):
+    """The nodes' times are entered in the ledger, and say nothing of a slow device."""
+
+    def allot(self, jobs: list[Job]) -> list[Allotment]:
+        # Ranks rather than a draw of k, so that a larger share adds stragglers to a smaller one's.
+        ranks = draw(self.config, "stragglers", jobs[0].round, len(jobs))
+        stragglers = math.floor(self.config.stragglers.share * len(jobs) + 0.5 + 1e-9)
+        return [
+            Allotment(Trip(job, self._part_of(job) if rank < stragglers else job.steps_planned))
+            for job, rank in zip(jobs, ranks, strict=True)
+        ]
+
+    def round_seconds(self, ledger: list[LedgerRow]) -> None:
+        return None
+
+    def _part_of(self, job: Job) -> int:
+        whole_epochs = self.config.stragglers.unit == "epoch"
+        unit = steps_per_epoch(job.samples, job.batch_size) if whole_epochs else 1
+        units = job.steps_planned // unit
+        rng = stream(self.config.seed, "partial work", job.round, job.user)
+        return unit * int(rng.integers(1, units)) if units > 1 else 0

@@ -1,0 +1,53 @@
+"""Timing by the nodes' own clocks."""
+
+from dataclasses import dataclass
+
+from common.config import Config
+from common.protocol.messages import TrainResult
+from server.population import Population
+from server.storage.tables import LedgerRow
+from server.timing.fleet import Fleet
+from server.timing.interface import Allotment
+from server.timing.jobs import Job
+from server.timing.trips import Trip, last_awaited_arrival
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Each user is asked for all of its steps, and stops at the deadline if there is one."""
+
+    config: Config
+    population: Population
+
+    def allot(self, jobs: list[Job]) -> list[Allotment]:
+        deadline = self.config.stragglers.deadline
+        return [Allotment(Trip(job, job.steps_planned), deadline) for job in jobs]
+
+    def observe(self, expected: Trip, result: TrainResult, reply_seconds: float | None) -> Trip:
+        transfer = None
+        if reply_seconds is not None and self.population.slot_of[expected.job.user].hello.is_device:
+            transfer = round(max(0, reply_seconds - result.seconds - result.measuring_seconds), 6)
+        return Trip(expected.job, result.steps, round(result.seconds, 6), transfer)
+
+    def round_seconds(self, ledger: list[LedgerRow]) -> float | None:
+        meaningful = self.config.stragglers.deadline or self.population.on_real_devices
+        return last_awaited_arrival(self.config, ledger) if meaningful else None
+
+
+@dataclass(frozen=True)
+class Enforced(Measured):
+    """The nodes imitate a fleet's devices. One that drops out has nothing to measure."""
+
+    fleet: Fleet
+
+    def allot(self, jobs: list[Job]) -> list[Allotment]:
+        allotments = []
+        for measured in super().allot(jobs):
+            trip, throttle = self.fleet.trip(measured.expected.job)
+            allotments.append(
+                Allotment(trip) if trip.failure else measured._replace(throttle=throttle)
+            )
+        return allotments
+
+    def round_seconds(self, ledger: list[LedgerRow]) -> float | None:
+        return last_awaited_arrival(self.config, ledger)

@@ -1,0 +1,90 @@
+"""Timing by an earlier run's ledger."""
+
+from dataclasses import dataclass, replace
+
+from common.config import Config
+from common.errors import InputError
+from common.protocol.messages import TrainResult
+from server.storage.history import History
+from server.storage.tables import KEPT, LedgerRow
+from server.timing.interface import Allotment
+from server.timing.jobs import Job, traffic
+from server.timing.modelled import Modelled
+from server.timing.trips import SURPLUS, Failure, Trip, arrival
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Steps, training times and faults are as they were. Transfers, and who came too late for an
+    over-selected round, are so only while the same bytes travel."""
+
+    config: Config
+    history: History
+    modelled: Modelled | None
+    """The run's virtual clock, if it had one."""
+
+    def allot(self, jobs: list[Job]) -> list[Allotment]:
+        rows = [self._row(job) for job in jobs]
+        trips = [_trip(job, row) for job, row in zip(jobs, rows, strict=True)]
+        if not self._same_bytes_travel(trips, rows):
+            trips = self._retimed(trips, rows)
+        return [Allotment(trip) for trip in trips]
+
+    def observe(self, expected: Trip, result: TrainResult, reply_seconds: float | None) -> Trip:
+        return expected
+
+    def round_seconds(self, ledger: list[LedgerRow]) -> float | None:
+        before = [self.history.ledger[row.round, row.user] for row in ledger]
+        if list(map(_timing_of, before)) == list(map(_timing_of, ledger)):
+            return self.history.rounds[ledger[0].round].fleet_seconds
+        return self.modelled.round_seconds(ledger) if self.modelled else None
+
+    def _row(self, job: Job) -> LedgerRow:
+        row = self.history.ledger.get((job.round, job.user))
+        if row is None or not row.steps_done <= row.steps_planned == job.steps_planned:
+            raise InputError(
+                f"{self.history.folder / LedgerRow.file_name} has no row for round {job.round}, "
+                f"user {job.user!r} with {job.steps_planned} planned steps. Was it edited?"
+            )
+        return row
+
+    def _same_bytes_travel(self, trips: list[Trip], rows: list[LedgerRow]) -> bool:
+        then = self.history.rounds[rows[0].round]
+        same_sizes = traffic((t.job for t in trips), rows) == (then.bytes_down, then.bytes_up)
+        return same_sizes and all(
+            _reopened(trip).counts(self.config) == (row.status in KEPT or trip.failure == SURPLUS)
+            for trip, row in zip(trips, rows, strict=True)
+        )
+
+    def _retimed(self, before: list[Trip], rows: list[LedgerRow]) -> list[Trip]:
+        was_late = [trip.failure == SURPLUS for trip in before]
+        # A user who was counted on and then failed left a place that nobody took.
+        kept = sum(row.status in KEPT for row in rows)
+        places = kept if any(was_late) else self.config.train.clients_per_round
+        trips = list(map(_reopened, before))
+        if self.modelled:
+            fleet = self.modelled.fleet
+            trips = [trip if trip.seconds is None else fleet.with_transfer(trip) for trip in trips]
+            order = [(False, arrival(trip)) for trip in trips]
+        else:
+            # What other bytes take a real link is unknown, so the order stays as it was.
+            order = list(zip(was_late, map(arrival, trips), strict=True))
+            trips = [replace(trip, transfer_seconds=None) for trip in trips]
+        usable = [index for index, trip in enumerate(trips) if trip.counts(self.config)]
+        for index in sorted(usable, key=order.__getitem__)[places:]:
+            trips[index] = replace(trips[index], failure=SURPLUS)
+        return trips
+
+
+def _trip(job: Job, row: LedgerRow) -> Trip:
+    failure = None if row.status in (*KEPT, "dropped") else Failure(row.status, row.note)
+    return Trip(job, row.steps_done, row.seconds, row.transfer_seconds, failure, row.node)
+
+
+def _reopened(trip: Trip) -> Trip:
+    """Being surplus was the server's verdict, and no fact about the user."""
+    return replace(trip, failure=None) if trip.failure == SURPLUS else trip
+
+
+def _timing_of(row: LedgerRow) -> tuple[float | None, float | None, bool]:
+    return row.seconds, row.transfer_seconds, row.status == "late"

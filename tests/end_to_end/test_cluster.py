@@ -1,0 +1,106 @@
+"""`--on cluster`: real processes over gRPC."""
+
+import signal
+
+import pytest
+
+from tests.support import toy
+from tests.support.helpers import command, fedpace, real_data, record, table
+from tests.support.processes import timeless, wait_for, wait_for_round
+
+
+def test_two_threads_give_the_bytes_of_one(train, toy_data, reference_run):
+    run = train(toy.exacting(toy_data), threads=2)
+    assert timeless(run, "rounds") == timeless(reference_run, "rounds")
+
+
+def test_a_missing_gpu_is_an_error_and_no_quiet_run_on_the_cpu(processes, toy_data, tmp_path):
+    arguments = "run", *toy.words(toy_data, train__device="gpu"), "-o", tmp_path / "run"
+    said = processes.fedpace(*arguments, env={"CUDA_VISIBLE_DEVICES": ""}).finish(2)
+    assert "TensorFlow sees none" in said
+
+
+def test_a_cluster_gives_the_bytes_of_local(
+    processes, exacting_words, reference_run, littered_folder
+):
+    arguments = "run", *exacting_words, "--on", "cluster", "--nodes", 2, "-o", "run"
+    processes.fedpace(*arguments, cwd=littered_folder, env={"PYTHONPATH": "."}).finish()
+    run = littered_folder / "run"
+    assert record(run)["model_sha256"] == record(reference_run)["model_sha256"]
+    assert timeless(run, "rounds") == timeless(reference_run, "rounds")
+    assert timeless(run, "ledger", ["node"]) == timeless(reference_run, "ledger", ["node"])
+    assert {row["node"] for row in table(run, "ledger")} == {"node-1", "node-2"}
+    assert record(run)["notes"] == []
+    assert processes.alive() == []
+
+
+def test_real_stragglers_on_real_femnist_survive_kill_9_and_replay(processes, tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    command("prepare", real_data("leaf-femnist"), "-o", data)
+    words = f"data.path={data} model.name=cnn algorithm.name=fedprox rounds=6 train.batch_size=5"
+    words += " train.clients_per_round=4 train.lr=0.02 stragglers.deadline=0.6"
+    flags = "--on cluster --nodes 2 --slow-nodes 1 --step-rate 10"
+    first = processes.fedpace("run", *words.split(), *flags.split(), "-o", run)
+    wait_for_round(run, 2)
+    first.kill()
+    wait_for(lambda: not processes.alive(), 30)
+
+    processes.fedpace("resume", run).finish()
+    ledger = table(run, "ledger")
+    assert [int(row["round"]) for row in ledger] == sorted([*range(1, 7)] * 4)
+    slow = [row for row in ledger if row["node"] == "slow-1"]
+    assert slow and all(row["status"] == "partial" for row in slow)
+    assert all(0 < int(row["steps_done"]) <= 6 < int(row["steps_planned"]) for row in slow)
+    assert all(float(row["seconds"]) >= 0.59 for row in slow)
+    assert all(float(row["fleet_seconds"]) > 0 for row in table(run, "rounds"))
+    # Sticky: nobody is served by both nodes, before or after the crash.
+    assert len({(row["user"], row["node"]) for row in ledger}) == len({r["user"] for r in ledger})
+
+    assert record(run)["model_sha256"] in command("replay", run).stdout
+
+
+def test_ctrl_c_ends_every_process(processes, toy_data, tmp_path):
+    run, words = tmp_path / "run", toy.words(toy_data, rounds=10**6)
+    server = processes.fedpace("run", *words, "--on", "cluster", "--nodes", 1, "-o", run)
+    wait_for_round(run, 3)
+    (node,) = (process for process in processes.alive() if process.pid != server.pid)
+    node.suspend()
+    server.send_signal(signal.SIGINT)
+    assert "fedpace resume" in server.finish(130)
+    assert record(run)["status"] == "interrupted"
+    assert processes.alive() == []
+
+
+def test_a_cluster_whose_nodes_all_die_fails(processes, toy_data, tmp_path):
+    run, words = tmp_path / "run", toy.words(toy_data, rounds=10**6, nodes__wait=10**6)
+    server = processes.fedpace("run", *words, "--on", "cluster", "--nodes", 1, "-o", run)
+    wait_for_round(run, 3)
+    next(process for process in processes.alive() if process.pid != server.pid).kill()
+    assert "1 of 1 nodes are gone" in server.finish(1)
+    assert {row["status"] for row in table(run, "ledger")} == {"complete"}
+    assert record(run)["rounds_done"] == len(table(run, "rounds"))
+
+
+def test_an_enforced_fleet_is_calibrated_and_replayed(quick, toy_data, tmp_path):
+    fleet, run = tmp_path / "fleet.csv", tmp_path / "run"
+    fleet.write_text("name,user,step_rate,latency\nslow,b,50,0.1\nquick,,1000,0\n")
+    settings = {"train__steps": 40, "stragglers__deadline": 0.4, "algorithm__name": "fednova"}
+    words = toy.words(toy_data, fleet__file=fleet, fleet__clock="real", **settings)
+    fedpace("run", *words, "--on", "cluster", "--nodes", 2, "-o", run)
+    slow = [row for row in table(run, "ledger") if row["user"] == "b"]
+    assert {row["status"] for row in slow} == {"partial"}
+    # A busy machine can only make these slower.
+    assert all(int(row["steps_done"]) <= 20 for row in slow)
+    assert all(float(row["transfer_seconds"]) >= 0.19 for row in slow)
+    assert record(run)["model_sha256"] in command("replay", run).stdout
+
+    fitted = tmp_path / "fitted.csv"
+    command("calibrate", run, "-o", fitted)
+    assert "exists" in command("calibrate", run, "-o", fitted, code=2).stderr
+    predicted = quick(toy.settings(toy_data, fleet__file=str(fitted), **settings))
+    (device,) = (d for d in record(predicted)["config"]["fleet"]["devices"] if d["user"] == "b")
+    rates = [int(row["steps_done"]) / float(row["seconds"]) for row in slow]
+    assert min(rates) - 0.01 <= device["step_rate"] <= max(rates) + 0.01
+    trip = sum(float(row["transfer_seconds"]) for row in slow) / 3
+    assert device["latency"] == pytest.approx(trip / 2, rel=1e-3)
+    assert "no times" in command("calibrate", predicted, "-o", tmp_path / "x", code=2).stderr

@@ -1,0 +1,174 @@
+"""The real Dockerfiles and compose files, on whichever base $FEDPACE_BASE_IMAGE names."""
+
+import json
+import os
+import shutil
+import subprocess
+import uuid
+
+import pytest
+
+from common.data.dataset import Dataset
+from tests.support import toy
+from tests.support.helpers import (
+    PATIENCE,
+    ROOT,
+    command,
+    real_data,
+    record,
+    table,
+    unavailable,
+)
+from tests.support.processes import rows_so_far, wait_for, wait_for_round
+
+# Neither root nor the images' own user, where the tests have the right to choose.
+OWNER = os.getuid() or 4321
+
+
+def docker(*arguments, seconds=PATIENCE, **options):
+    done = subprocess.run(
+        ["docker", *map(str, arguments)], capture_output=True, text=True, timeout=seconds, **options
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout.strip()
+
+
+def inspect(name):
+    return json.loads(docker("inspect", name))[0]
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.name, self.variables = folder, f"fedpace-test-{uuid.uuid4().hex[:8]}", {}
+
+    def compose(self, *arguments):
+        environment = os.environ | {key: str(value) for key, value in self.variables.items()}
+        return docker("compose", "-p", self.name, *arguments, cwd=self.folder, env=environment)
+
+    def containers(self, *services):
+        return [inspect(name) for name in self.compose("ps", "--all", "-q", *services).split()]
+
+    def endings(self):
+        return [(c["State"]["Status"], c["State"]["ExitCode"]) for c in self.containers()]
+
+
+@pytest.fixture(scope="module")
+def images():
+    for probe in ("info", "compose version"):
+        if (
+            not shutil.which("docker")
+            or subprocess.run(["docker", *probe.split()], capture_output=True).returncode
+        ):
+            unavailable(f"`docker {probe}` fails, so there is no Docker Engine with Compose")
+    docker("compose", "build", cwd=ROOT, seconds=1200)
+    return [inspect(f"fedpace-{side}") for side in ("server", "client")]
+
+
+@pytest.fixture
+def project(images, tmp_path):
+    started = Project(tmp_path / "project")
+    yield started
+    print(started.compose("logs", "--tail=30"))
+    started.compose("down", "--timeout=1")
+
+
+@pytest.fixture
+def checkout(project):
+    shutil.copytree(ROOT / "docker", project.folder / "docker")
+    shutil.copy(ROOT / "docker-compose.yml", project.folder)
+    (project.folder / "runs").mkdir()
+    os.chown(project.folder / "runs", OWNER, -1)
+    return project
+
+
+def test_the_images(images):
+    server, client = images
+    assert server["RootFS"]["Layers"] == client["RootFS"]["Layers"]
+    for image in images:
+        assert docker("run", "--rm", "--entrypoint=id", image["Id"], "-u") == "1000"
+        assert not image["Config"].get("ExposedPorts")
+        check = image["Config"]["Healthcheck"]["Test"]
+        probe = ["sh", "-c", check[1]] if check[0] == "CMD-SHELL" else check[1:]
+        idle = ["docker", "run", "--rm", "--network=none", "--entrypoint", probe[0], image["Id"]]
+        assert subprocess.run([*idle, *probe[1:]], capture_output=True, timeout=120).returncode == 1
+
+
+def test_a_bare_up_trains_and_replays(checkout):
+    checkout.compose("up")
+    assert checkout.endings() == [("exited", 0)] * 5
+    assert not any(c["HostConfig"]["PortBindings"] for c in checkout.containers())
+    run = checkout.folder / "runs/run-001"
+    assert {path.stat().st_uid for path in [run, *run.iterdir()]} == {OWNER}
+    assert [node["step_rate"] for node in record(run)["nodes"]] == [None, None, 500, 500]
+    assert any(0 < int(r["steps_done"]) < int(r["steps_planned"]) for r in table(run, "ledger"))
+    assert record(run)["model_sha256"] in command("replay", run).stdout
+
+
+def test_own_experiment_with_a_network_cut_and_restarts(checkout, tmp_path):
+    data, config = toy.write(tmp_path / "my data"), tmp_path / "my.toml"
+    model = tmp_path / "mine.py"
+    model.write_text((ROOT / "tests/fixtures/models.py").read_text() + "\nbuild = regularised\n")
+    config.write_text(
+        "rounds = 1000000\ntrain.steps = 20\nstragglers = {deadline = 0.1, grace = 3}"
+    )
+    checkout.variables = {"FEDPACE_NODES": 2, "FEDPACE_STEP_RATE": 100, "FEDPACE_MODEL": model}
+    checkout.variables |= {"FEDPACE_DATA": data, "FEDPACE_CONFIG": config}
+    up, run = ("up", "--scale=client=1", "--scale=straggler=1"), checkout.folder / "runs/run-001"
+    checkout.compose(*up, "--detach")
+    wait_for_round(run, 3)
+    wait_for(lambda: {c["State"]["Health"]["Status"] for c in checkout.containers()} == {"healthy"})
+    (fast,), network = checkout.containers("client"), f"{checkout.name}_default"
+
+    def fast_node_is(status):
+        seen, name = len(rows_so_far(run, "ledger")), fast["Config"]["Hostname"]
+        wait_for(
+            lambda: (
+                (name, status)
+                in {(r["node"], r["status"]) for r in rows_so_far(run, "ledger")[seen:]}
+            )
+        )
+
+    docker("network", "disconnect", network, fast["Id"])
+    fast_node_is("lost")
+    docker("network", "connect", network, fast["Id"])
+    fast_node_is("complete")
+
+    checkout.compose("kill", "server")
+    reached = len(rows_so_far(run, "rounds"))
+    checkout.compose("start", "server")
+    wait_for_round(run, reached + 3)
+    assert inspect(fast["Id"])["State"]["StartedAt"] == fast["State"]["StartedAt"]
+    checkout.compose("stop")
+    assert record(run)["status"] == "interrupted"
+    assert [path.name for path in run.parent.iterdir()] == ["run-001"]
+    assert "exact" in command("replay", run, f"model.name={model}:build", "--data", data).stdout
+
+
+def test_a_written_project_isolates_each_writer(project, tmp_path):
+    data = tmp_path / "data"
+    command("prepare", real_data("leaf-femnist"), "-o", data)
+    words = (
+        "model.name=softmax algorithm.name=fedprox rounds=3 train.steps=50 stragglers.deadline=0.5"
+    )
+    flags = "--clients 2 --users-per-client 1 --slow-clients 1 --step-rate 20 --cpus 0.9"
+    command("compose", data, *words.split(), *flags.split(), "-o", project.folder)
+    project.compose("up")
+    assert project.endings() == [("exited", 0)] * 3
+
+    def mounts(service):
+        return {m["Destination"]: m["Source"] for m in project.containers(service)[0]["Mounts"]}
+
+    assert mounts("server").keys() == {"/runs", "/project/config.toml", "/secrets"}
+    run = project.folder / "runs/run-001"
+    for name in ("client-1", "slow-1"):
+        assert mounts(name).keys() == {"/data", "/secrets"}
+        own = Dataset.open(project.folder / "data" / name)
+        assert mounts(name)["/data"] == own.name
+        assert own.users == [row["user"] for row in table(run, "users") if row["node"] == name]
+        assert (len(own.users), own.schema.classes) == (1, 62)
+    assert project.containers("slow-1")[0]["HostConfig"]["NanoCpus"] == 9 * 10**8
+    assert all(
+        0 < int(r["steps_done"]) <= 10 for r in table(run, "ledger") if r["node"] == "slow-1"
+    )
+    assert "without TLS" not in project.compose("logs", "server")
+    assert record(run)["model_sha256"] in command("replay", run).stdout

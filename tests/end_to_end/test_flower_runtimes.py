@@ -1,0 +1,165 @@
+"""Flower's simulation on Ray, and its stock SuperLink and SuperNodes."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from common.environment import ARITHMETIC, OFFLINE
+from fedpace.runtimes.ray_environment import offline_ray
+from tests.support import toy
+from tests.support.helpers import FEDPACE, ROOT, command, real_data, record, unavailable
+from tests.support.processes import free_port, timeless, wait_for
+
+BIN = Path(FEDPACE).parent
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def ray_processes():
+    return [
+        p
+        for p in psutil.process_iter()
+        if re.match("ray|gcs_server", p.name()) and p.status() != "zombie"
+    ]
+
+
+@pytest.mark.parametrize("runtime", ["cluster --nodes 1", "simulation --nodes 3"])
+def test_same_bytes_no_call_home_and_nothing_left(
+    processes, isolated, toy_data, train, littered_folder, runtime
+):
+    if not shutil.which("strace"):
+        unavailable("strace is not installed")
+    trace, before = littered_folder / "trace", ray_processes()
+    strace = "strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-o", trace
+    settings = toy.laden(toy_data)
+    words = [f"{key}={value}" for key, value in settings.items()]
+    arguments = FEDPACE, "run", *words, "--on", *runtime.split(), "-o", "run"
+    # As in a user's shell, where nobody has turned anything off.
+    unset = dict.fromkeys(OFFLINE | ARITHMETIC)
+    # strace ends only when every descendant has.
+    processes.start(*isolated, *strace, *arguments, cwd=littered_folder, env=unset).finish()
+    assert timeless(littered_folder / "run", "rounds") == timeless(train(settings), "rounds")
+    assert record(littered_folder / "run")["notes"] == []
+    peers = re.findall(
+        r'port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()
+    )
+    assert peers
+    assert {
+        p for p in peers if not re.search(r"^(::ffff:)?127\.|^::1$", p[1]) or p[0] == "53"
+    } == set()
+    assert ray_processes() == before
+
+
+# The head has no CPU to offer, so any training can only have been the worker's.
+RAY_CLUSTER = """
+import time
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+cluster.add_node(num_cpus=0, gcs_server_port={port}, include_dashboard=False)
+cluster.add_node(num_cpus=1)
+print("ready", flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_ray_folder(monkeypatch):
+    """Else Ray finds other clusters on the machine. Its sockets need a path this short."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        yield
+
+
+@pytest.fixture
+def every_writer(tmp_path):
+    """All of FEMNIST's writers, each cut to four images."""
+    x, y, users = [], [], []
+    for path in sorted(real_data("femnist").glob("part-*.npz")):
+        with np.load(path) as part:
+            rows = (part["offsets"][:-1, None] + np.arange(4)).ravel()
+            x.append(part["images"][rows])
+            y.append(part["labels"][rows])
+            users.append(part["writers"].repeat(4))
+    np.savez(
+        tmp_path / "all.npz", x=np.concatenate(x), y=np.concatenate(y), user=np.concatenate(users)
+    )
+    command("prepare", tmp_path / "all.npz", "-o", tmp_path / "data")
+    return tmp_path / "data"
+
+
+def test_every_writer_on_an_existing_ray_cluster(processes, every_writer, train, tmp_path):
+    settings = {"data.path": str(every_writer), "model.name": "softmax", "rounds": 2}
+    words = [f"{key}={value}" for key, value in settings.items()]
+    port, environment = free_port(), offline_ray(tmp_path) | dict.fromkeys(ARITHMETIC)
+    ray = processes.start(BIN / "python", "-c", RAY_CLUSTER.format(port=port), env=environment)
+    wait_for(lambda: "ready" in ray.output() or ray.poll() is not None)
+    flags = "--on", "simulation", "--ray-address", f"127.0.0.1:{port}", "-o", tmp_path / "run"
+    processes.fedpace("run", *words, *flags, env=environment).finish()
+    assert sum(node["users"] for node in record(tmp_path / "run")["nodes"]) == 3597
+    assert timeless(tmp_path / "run", "rounds") == timeless(train(settings), "rounds")
+    assert listening(port)
+
+
+@pytest.fixture
+def superlink(processes, tmp_path):
+    """Starts a SuperLink and gives its port, a function that submits the checkout, and its env."""
+    port = free_port()
+    (tmp_path / "config.toml").write_text(
+        '[superlink]\ndefault = "test"\n'
+        f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
+    )
+    environment = dict.fromkeys(ARITHMETIC) | OFFLINE
+    environment |= {"FLWR_HOME": tmp_path, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+
+    class SuperLink:
+        address = f"127.0.0.1:{port}"
+
+        def daemon(self, name, *flags):
+            return processes.start(
+                BIN / name, "--insecure", "--host=127.0.0.1", *flags, env=environment
+            )
+
+        def start(self, *flags):
+            self.daemon("flower-superlink", f"--port={port}", *flags)
+            wait_for(lambda: listening(port))
+
+        def submit(self, settings, *flags):
+            settings = settings | {"out": str(tmp_path / "run")}
+            pairs = " ".join(f"{key}={json.dumps(value)}" for key, value in settings.items())
+            arguments = BIN / "flwr", "run", ".", "--stream", "--run-config", pairs, *flags
+            processes.start(*arguments, cwd=ROOT, env=environment).finish()
+            return tmp_path / "run"
+
+    return SuperLink()
+
+
+def test_flwr_run_simulates_the_checkout(superlink, toy_data, reference_run):
+    superlink.start("--simulation")
+    federation = "--federation-config", "num-supernodes=2 client-resources-num-cpus=1"
+    run = superlink.submit(toy.exacting(toy_data), *federation)
+    assert timeless(run, "rounds") == timeless(reference_run, "rounds")
+
+
+def test_stock_supernodes(superlink, train, toy_data):
+    superlink.start()
+    for index in range(2):
+        own = f'name="site-{index}" data="{toy_data}" model="{toy.model("stateful")}"'
+        flags = f"--port={free_port()}", f"--superlink={superlink.address}", "--node-config", own
+        superlink.daemon("flower-supernode", *flags)
+    settings = toy.settings(
+        toy_data, model__name=toy.model("stateful"), rounds=2, train__clients_per_round=2
+    )
+    run = superlink.submit(settings | {"num-nodes": 2})
+    assert record(run)["model_sha256"] == record(train(settings))["model_sha256"]
+    assert [node["name"] for node in record(run)["nodes"]] == ["site-0", "site-1"]

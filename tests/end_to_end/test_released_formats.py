@@ -1,0 +1,44 @@
+"""Files as the first release wrote them. Never regenerate these; add a folder for a new format."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support.helpers import ROOT, command, record, table
+from tests.support.processes import timeless
+
+RELEASED = ROOT / "tests/fixtures/format-1"
+DATA = RELEASED / "data"
+
+
+def assert_holds(rows, released):
+    """Later releases may add columns."""
+    assert [{key: row[key] for key in released[0]} for row in rows] == released
+
+
+def test_a_format_1_dataset_opens():
+    assert json.loads(command("inspect", DATA, "--json").stdout)["users"] == 4
+
+
+@pytest.mark.parametrize("name", ["fedprox", "scaffold", "private"])
+def test_a_format_1_run_resumes_and_replays(name, tmp_path):
+    interrupted, complete = RELEASED / name / "interrupted", RELEASED / name / "complete"
+    run = shutil.copytree(interrupted, tmp_path / "run")
+    command("resume", run, "--data", DATA)
+    assert record(run)["status"] == "complete"
+    assert_holds(table(run, "rounds")[:2], table(interrupted, "rounds"))
+    assert_holds(table(run, "ledger"), timeless(complete, "ledger"))
+
+    # With an override, since another CPU than the one that wrote them gives other low bits.
+    again = tmp_path / "again"
+    command("replay", complete, "train.lr=0.1000001", "--data", DATA, "-o", again)
+    losses = [float(table(r, "rounds")[-1]["test_loss"]) for r in (complete, run, again)]
+    assert losses == pytest.approx([losses[0]] * 3, rel=1e-4)
+
+
+def test_a_format_1_study_gives_the_same_summary(tmp_path):
+    study = shutil.copytree(RELEASED / "study", tmp_path / "study")
+    (study / "summary.csv").unlink()
+    command("report", study)
+    assert_holds(table(study, "summary"), table(RELEASED / "study", "summary"))

@@ -1,0 +1,52 @@
+"""The Python API, by the manual's own examples."""
+
+import subprocess
+import sys
+
+import pytest
+
+import fedpace
+from fedpace.studies.design import Design
+from fedpace.studies.plan import Plan
+from tests.support import toy
+from tests.support.helpers import examples, record, table
+
+
+def test_the_manuals_examples_run_as_one_script(tmp_path):
+    (tmp_path / "script.py").write_text("\n".join(examples("python.md", "python")))
+    done = subprocess.run(
+        [sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr
+    run, study = fedpace.load(tmp_path / "runs/first"), fedpace.load(tmp_path / "studies/mix")
+    assert run.accuracy == float(table(run.path, "rounds")[-1]["test_accuracy"])
+    assert run.model_sha256 == record(run.path)["model_sha256"]
+    assert len(run.ledger) == len(table(run.path, "ledger"))
+    assert study.verdict in done.stdout
+    assert set(study.runs["status"]) == {"complete"}
+    assert len(list(study.path.glob("data/*"))) == len(study.scenarios) == 2
+    assert (tmp_path / "accuracy.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_manuals_study_file_is_sound(tmp_path):
+    (tmp_path / "study.toml").write_text(examples("studies.md", "toml")[0])
+    (tmp_path / "leaf/data/femnist").mkdir(parents=True)
+    design = Design.read(tmp_path / "study.toml")
+    assert len(Plan(design, {}, tmp_path / "out").configs) == 2 * 2 * (1 + 3) * 3
+
+
+def test_mistakes_are_input_errors_and_harm_no_run(reference_run, toy_data, tmp_path):
+    with pytest.raises(fedpace.InputError, match="rounds"):
+        fedpace.run({"round": 3}, out=tmp_path / "run")
+    with pytest.raises(fedpace.InputError, match="already holds a run"):
+        fedpace.run(toy.exacting(toy_data), out=reference_run)
+    with pytest.raises(fedpace.InputError, match="other settings"):
+        fedpace.run(toy.settings(toy_data), out=reference_run, resume=True)
+    again = fedpace.run(toy.exacting(toy_data), out=reference_run, resume=True)
+    assert again.model_sha256 == record(reference_run)["model_sha256"]
+
+
+def test_a_run_of_the_default_model_counts_as_the_same_settings(quick, toy_data):
+    run = quick(toy.settings(toy_data))
+    again = fedpace.run(toy.settings(toy_data, nodes__wait=5), out=run, resume=True)
+    assert again.model_sha256 == record(run)["model_sha256"]

@@ -1,0 +1,140 @@
+import stat
+import threading
+from queue import SimpleQueue
+
+import grpc
+import pytest
+from flwr.app import Message
+from flwr.proto.transport_pb2 import ClientMessage
+from flwr.proto.transport_pb2_grpc import FlowerServiceStub
+
+from client.app import create_app
+from common.errors import InputError
+from common.model.identity import ModelId
+from common.protocol.envelopes import Question
+from common.protocol.flower_records import pack
+from common.protocol.messages import Assignment, Greeting
+from fedpace.runtimes import wire
+from fedpace.runtimes.channel import check_health, open_channel
+from fedpace.runtimes.credentials import Credentials, create
+from fedpace.runtimes.grpc_node import GrpcNode
+from fedpace.runtimes.grpc_server import listen
+from fedpace.runtimes.limits import HEADER_LIMIT, MESSAGE_LIMIT, METADATA_LIMIT
+from fedpace.runtimes.nodes import make_node
+from tests.support import toy
+from tests.support.helpers import FEDPACE, command, real_data, record, table
+from tests.support.processes import free_port, wait_for
+
+
+@pytest.fixture(scope="module")
+def secrets(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("secrets")
+    command("credentials", folder, "--host", "example.org")
+    return folder
+
+
+@pytest.fixture
+def grid(secrets):
+    with listen("127.0.0.1:0", Credentials.read(secrets / "server", with_key=True)) as listening:
+        yield listening
+
+
+@pytest.fixture
+def mine(secrets):
+    return Credentials.read(secrets / "node", with_key=False)
+
+
+def test_the_26_mb_model_passes_over_tls(processes, secrets, tmp_path):
+    data, run, address = tmp_path / "data", tmp_path / "run", f"localhost:{free_port()}"
+    command("prepare", real_data("leaf-femnist"), "-o", data)
+    words = "model.name=leaf-cnn rounds=2 train.steps=1 train.clients_per_round=2 --nodes 1"
+    flags = "--listen", address, "--credentials", secrets / "server", "-o", run
+    server = processes.fedpace("server", *words.split(), *flags)
+    flags = "--server", address, "--credentials", secrets / "node", "--data", data
+    processes.fedpace("client", *flags).finish()
+    assert "without TLS" not in server.finish()
+    assert [row["status"] for row in table(run, "ledger")] == ["complete"] * 4
+    assert int(table(run, "rounds")[0]["bytes_up"]) == 2 * 4 * 6_603_710
+    assert (secrets / "node/token").read_text() not in str(record(run))
+
+
+def test_secrets_are_private_and_never_overwritten(secrets):
+    assert {stat.S_IMODE(path.stat().st_mode) for path in secrets.glob("*/*")} == {0o600}
+    assert not (secrets / "node/key.pem").exists()
+    assert "already holds" in command("credentials", secrets, code=2).stderr
+    with pytest.raises(InputError, match="Give the server folder"):
+        Credentials.read(secrets / "node", with_key=True)
+
+
+@pytest.mark.parametrize("token", [None, "wrong"])
+def test_a_node_without_the_token_never_joins(grid, mine, token):
+    stranger = GrpcNode(create_app(pytest.fail), grid.address, Credentials(token, mine.certificate))
+    with pytest.raises(InputError, match="token is wrong or missing"):
+        stranger.serve(wait=30)
+    assert grid.joined == 0
+    check_health(grid.address, mine)
+
+
+def test_a_node_trusts_only_its_own_server(grid, mine, tmp_path):
+    create(tmp_path, [])
+    other = Credentials(mine.token, (tmp_path / "node/certificate.pem").read_bytes())
+    with pytest.raises(InputError, match="TLS failed"):
+        GrpcNode(create_app(pytest.fail), grid.address, other).serve(wait=30)
+    assert grid.joined == 0
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [[], [b"\x80\x04."], [b'{"message_type": "train"}', b"spare"], [b" " * (HEADER_LIMIT + 1)]],
+)
+def test_garbage_from_a_node_is_an_empty_reply(grid, mine, parts):
+    outbox = SimpleQueue()
+    with open_channel(grid.address, mine) as channel:
+        metadata = [(wire.TOKEN_KEY, mine.token)]
+        stream = FlowerServiceStub(channel).Join(iter(outbox.get, None), metadata=metadata)
+        (node,) = wait_for(grid.get_node_ids)
+
+        def answer():
+            next(stream)
+            outbox.put(ClientMessage(fit_res={"parameters": {"tensors": parts}}))
+
+        threading.Thread(target=answer).start()
+        (reply,) = grid.send_and_receive(
+            [Message(pack(Greeting()), node, "query.hello")], timeout=60
+        )
+        outbox.put(None)
+    assert len(reply.content) == 0
+
+
+def test_size_limits(grid, mine):
+    with pytest.raises(ValueError, match="over the limit of 512 MiB"):
+        wire.decode([b"{}", *[bytes(MESSAGE_LIMIT // 64)] * 64])
+    with open_channel(grid.address, mine) as channel, pytest.raises(grpc.RpcError) as refusal:
+        metadata = [(wire.TOKEN_KEY, mine.token), ("padding", "x" * METADATA_LIMIT)]
+        next(FlowerServiceStub(channel).Join(iter([]), metadata=metadata, timeout=30))
+    assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    wait_for(lambda: grid.get_node_ids() == [], 10)
+
+
+def test_a_server_cannot_name_code_for_a_node(toy_data, tmp_path):
+    trap = tmp_path / "trap.py"
+    trap.write_text(f"open({str(tmp_path / 'sprung')!r}, 'w')")
+    for own_model in (None, toy.model("stateful")):
+        node = make_node("n", str(toy_data), own_model)
+        for model in (ModelId(name=f"{trap}:build"), ModelId.of(f"{trap}:build")):
+            with pytest.raises(InputError, match=r"operator names|differs from the server's"):
+                node.answer(Question(Assignment(model=model, users=[])))
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "where"), [([], "127.0.0.1"), (["--listen", "0.0.0.0:8080"], "0.0.0.0")]
+)
+def test_listening_beyond_loopback_is_a_choice_and_warned_of(
+    processes, isolated, tmp_path, flags, where
+):
+    server = processes.start(
+        *isolated, FEDPACE, "server", "--nodes", 1, *flags, "-o", tmp_path / "run"
+    )
+    wait_for(lambda: f"Listening on {where}:8080 for" in server.output())
+    assert ("without TLS" in server.output()) == bool(flags)

@@ -1,0 +1,115 @@
+"""From a study file to its runs, without training."""
+
+import pytest
+
+from common.errors import InputError
+from fedpace.studies import overrides
+from fedpace.studies.design import Design
+from fedpace.studies.plan import Plan
+from tests.support.helpers import command
+
+STUDY = """
+rounds = 2
+eval.validation = 0.1
+
+[study]
+seeds = 2
+
+[grid]
+stragglers.share = [0.0, 0.5]
+
+[arms.FedAvg]
+
+[arms.FedProx]
+algorithm.name = "fedprox"
+algorithm.mu = [0.1, 1.0]
+"""
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def make(text=STUDY, *words):
+        (file := tmp_path / "study.toml").write_bytes(text.encode())
+        return Plan(Design.read(file), overrides.from_words(words), tmp_path / "out")
+
+    return make
+
+
+def cells(plan):
+    configs = plan.configs.values()
+    return sorted((c.seed, c.stragglers.share, c.algorithm.name, c.algorithm.mu) for c in configs)
+
+
+def test_every_scenario_arm_swept_value_and_seed_is_a_run(plan):
+    arms = [("fedavg", 0), ("fedprox", 0.1), ("fedprox", 1)]
+    expected = [(seed, share, *arm) for seed in (0, 1) for share in (0, 0.5) for arm in arms]
+    assert cells(plan()) == expected
+
+
+def test_the_command_line_narrows_a_sweep_and_leaves_fedavg_without_mu(plan):
+    narrowed = plan(STUDY, "algorithm.mu=0.3", "stragglers.share=0.9", "study.seeds=1")
+    assert cells(narrowed) == [(0, 0.9, "fedavg", 0), (0, 0.9, "fedprox", 0.3)]
+
+
+def test_a_grid_over_algorithms_makes_arms_and_any_other_key_scenarios(plan):
+    runs = plan('[grid]\nalgorithm.name = ["fedavg", "fedprox"]\ntrain.epochs = [1, 2]').record.runs
+    assert len({run.arm for run in runs}) == 2
+    assert {tuple(run.scenario.items()) for run in runs} == {
+        (("train.epochs", 1),),
+        (("train.epochs", 2),),
+    }
+
+
+def test_a_file_as_windows_saves_it_plans_the_same_runs(plan):
+    assert list(plan("\ufeff" + STUDY.replace("\n", "\r\n")).configs) == list(plan().configs)
+
+
+def test_a_run_keeps_its_folder_however_its_settings_are_spelt(plan):
+    respelt = STUDY.replace("[0.1, 1.0]", "[1, 1e-1]").replace("rounds", "train.lr = 0.1\nrounds")
+    assert set(plan(respelt).configs) == set(plan().configs)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("algorithm.mu", "algorithm.muu", "algorithm.mu"),
+        ("[0.1, 1.0]", "[0.1, -1.0]", "algorithm.mu"),
+        ("[0.1, 1.0]", "[]", "no values"),
+        ("[0.0, 0.5]", "[0.0, 5]", "stragglers.share"),
+        ("rounds = 2", "rounds = [2, 3]", "put it in \\[grid\\]"),
+        ("eval.validation = 0.1", "", "Set eval.validation"),
+        ("seeds = 2", "seed = 2", "study.seeds"),
+        ("seeds = 2", "seeds = [1, 1]", "different seeds"),
+        ("seeds = 2", "seeds = 99999", "more than 100,000 runs"),
+        ("seeds = 2", 'baseline = "FedAgv"', "FedAvg"),
+        ("[grid]", "[grid]\nseed = [1, 2]", "Use study.seeds"),
+        ("[grid]", "[grid]\nstragglers.deadline = [1.0]", "deadline"),
+        ("[grid]", "[grid]\nprepare.mix = [0, 1]", "prepare.source"),
+        ("[grid]", '[prepare]\nsource = "synthetic"\nmixx = 1\n[grid]', "mix"),
+        ("[grid]", "[grid", "line 8"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(plan, tmp_path, old, new, cause):
+    with pytest.raises(InputError, match=cause):
+        plan(STUDY.replace(old, new))
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "runs"),
+    [
+        ("wpi-femnist", 3 * 2 * 2 * (1 + 5) * 3),
+        ("wpi-celeba", 3 * 2 * 2 * (1 + 5) * 3),
+        ("fedprox-paper", 2 * 3 * 4 * 5),
+        ("fleet", 16 * 3 * 3),
+    ],
+)
+def test_a_dry_run_lists_a_shipped_study(name, runs, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for source in ("celeba", "mnist"):
+        (tmp_path / source).mkdir()
+        (tmp_path / source / "unread").touch()
+    listed = command("study", name, "-o", "out", "--dry-run").stdout
+    assert listed.count("missing") == runs
+    assert f"{runs} of {runs} runs to do" in listed
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,83 @@
+import dp_accounting as dp
+import numpy as np
+import pytest
+
+from common.config.settings import from_words, to_config
+from common.errors import InputError
+from common.seeding import stream
+from fedpace.runs.replay import prepare_replay
+from tests.support import toy
+from tests.support.helpers import record
+from tests.support.reference import assert_reached, changes, cohorts, weights_of
+
+
+def test_clipping_noise_and_a_fixed_denominator(uneven, start):
+    run = uneven(privacy__clip=0.3, privacy__noise_multiplier=0.5, algorithm__partial_work="drop")
+    w, norms = start, []
+    for number, cohort in cohorts(run):
+        assert len(cohort) < 4
+        deltas = list(changes(w, number, cohort).values())
+        norms += map(np.linalg.norm, deltas)
+        total = sum(delta * min(1, 0.3 / np.linalg.norm(delta)) for delta in deltas)
+        w = w + (total + 0.3 * 0.5 * stream(0, "noise", number).standard_normal(15)) / 4
+    assert min(norms) < 0.3 < max(norms)
+    assert_reached(run, w)
+
+
+def test_epsilon_is_that_of_a_gaussian_with_twice_the_clip(uneven):
+    settings = {"privacy__clip": 1, "privacy__noise_multiplier": 10}
+    everyone = record(uneven(train__clients_per_round=5, **settings))["privacy"]
+    # Five rounds at sensitivity 2 are one Gaussian, whose exact epsilon RDP bounds closely.
+    exact = dp.get_epsilon_gaussian(10 / 2 / 5**0.5, 1e-5)
+    assert exact < everyone["epsilon"] < 1.15 * exact
+    sampled = record(uneven(train__clients_per_round=1, **settings))["privacy"]
+    assert sampled["epsilon"] < everyone["epsilon"] / 2
+    assert sampled["sampling"] == "1 of 5 users a round, without replacement"
+    no_noise = uneven(privacy__clip=1, privacy__noise_multiplier=0)
+    assert record(no_noise)["privacy"]["epsilon"] is None
+
+
+def test_secret_noise_has_its_size_and_cannot_be_replayed(uneven, start, tmp_path):
+    settings = {"privacy__clip": 1e-6, "privacy__noise_multiplier": 4e4, "privacy__noise": "secret"}
+    runs = [uneven(rounds=4, **settings) for _ in range(20)]
+    noise = np.array([weights_of(run) - start for run in runs])
+    # Four rounds of 0.04 / 4. The bounds are six standard errors.
+    assert noise.std() == pytest.approx(0.02, rel=0.25)
+    assert abs(noise.mean()) < 0.007
+    assert len({record(run)["model_sha256"] for run in runs}) == 20
+    assert len({str([sorted(cohort) for _, cohort in cohorts(run)]) for run in runs}) > 1
+    with pytest.raises(InputError, match="secret"):
+        prepare_replay(runs[0], {}, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "algorithm.weighting=samples",
+        "algorithm.aggregate=median",
+        "algorithm.name=fednova",
+        "algorithm.name=scaffold",
+        "algorithm.name=mine.py:Mine",
+        "algorithm.mu_rule=adaptive",
+        "stop.patience=3 eval.validation=0.1",
+        "stop.target=0.5 eval.validation=0.1",
+    ],
+)
+def test_what_voids_the_guarantee_is_refused(words):
+    with pytest.raises(InputError, match="guarantee would not hold"):
+        to_config(from_words(["privacy.clip=1", "privacy.noise_multiplier=1", *words.split()]))
+
+
+@pytest.mark.parametrize(
+    ("device", "spare", "cause"), [({"availability": 0.5}, 0, "uneven"), ({}, 0.5, "favours quick")]
+)
+def test_a_fleet_that_skews_the_sample_is_refused(device, spare, cause):
+    fleet = {"fleet.devices": [{"step_rate": 1} | device], "fleet.over_selection": spare}
+    with pytest.raises(InputError, match=cause):
+        to_config({"privacy.clip": 1, "privacy.noise_multiplier": 1} | fleet)
+
+
+def test_batchnorm_is_refused(train, toy_data):
+    with pytest.raises(InputError, match="GroupNormalization"):
+        private = {"privacy__clip": 1, "privacy__noise_multiplier": 1}
+        train(toy.settings(toy_data, model__name=toy.model("normalising"), **private))

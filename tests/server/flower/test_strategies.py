@@ -1,0 +1,68 @@
+"""Our strategies inside a user's own ServerApp, driven by Flower's own loop."""
+
+import pytest
+from flwr.serverapp import ServerApp
+from flwr.serverapp.strategy import Strategy
+
+import fedpace
+from common.config.settings import flatten, to_config
+from common.errors import InputError
+from common.model.weights import sha256
+from fedpace.runtimes import local
+from fedpace.runtimes.mailbox import empty_context
+from server.storage.run_record import Runtime
+from tests.support import toy
+from tests.support.helpers import record, table
+
+TRAIN = {"clients_per_round": 5, "batch_size": 5, "lr": 0.05}
+
+
+def started(strategy, data, rounds=3):
+    app, results = ServerApp(), []
+
+    @app.main()
+    def main(grid, context):
+        results.append(strategy.start(grid, strategy.initial_arrays(grid), num_rounds=rounds))
+
+    with local.open_grid(to_config(toy.settings(data)), Runtime()) as grid:
+        app(grid, empty_context())
+    return results[0]
+
+
+@pytest.mark.parametrize("name", ["FedAvg", "FedProx", "FedSGD", "Scaffold", "FedYogi"])
+def test_flowers_loop_reaches_the_same_model(train, toy_data, name):
+    tables = {"stragglers": {"share": 0.4}, "measure": {"dissimilarity": True}}
+    strategy = getattr(fedpace, name)(train=TRAIN, **tables)
+    assert isinstance(strategy, Strategy)
+    result = started(strategy, toy_data)
+    run = train(toy.settings(toy_data, algorithm__name=name) | flatten(tables))
+    assert sha256(result.arrays.to_numpy_ndarrays()) == record(run)["model_sha256"]
+    for column in ("test_accuracy", "dissimilarity"):
+        expected = float(table(run, "rounds")[-1][column])
+        assert result.evaluate_metrics_clientapp[3][column] == expected
+        assert strategy.evaluation.metrics[column] == expected
+    assert result.train_metrics_clientapp[1]["complete"] == 3
+    assert strategy.outcome.arrays is result.arrays and len(strategy.outcome.ledger) == 5
+
+
+@pytest.mark.parametrize(
+    ("given", "period"), [({}, 4), ({"rounds": 9}, 9), ({"train.lr_decay_rounds": 2}, 2)]
+)
+def test_the_rate_decays_over_the_rounds_that_are_played(train, toy_data, given, period):
+    strategy = fedpace.FedAvg(train=TRAIN | {"lr_schedule": "cosine"}, **given)
+    keys = {"train__lr_schedule": "cosine", "train__lr_decay_rounds": period}
+    expected = record(train(toy.settings(toy_data, rounds=4, **keys)))["model_sha256"]
+    started(strategy, toy_data, rounds=2)
+    assert sha256(started(strategy, toy_data, rounds=4).arrays.to_numpy_ndarrays()) == expected
+
+
+def test_settings_that_flowers_loop_overrules_are_named(toy_data, capsys):
+    started(fedpace.FedAvg(rounds=9, stop={"target": 0.1}, eval={"validation": 0.2}), toy_data, 1)
+    said = capsys.readouterr().err
+    assert "num_rounds=1 decides" in said and "cannot stop early" in said
+
+
+def test_settings_are_checked():
+    assert fedpace.FedProx(mu=0.3, partial_work="drop").config.algorithm.mu == 0.3
+    with pytest.raises(InputError, match=r"Did you mean train\.lr"):
+        fedpace.FedAvg(lr=0.1)

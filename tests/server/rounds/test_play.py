@@ -1,0 +1,47 @@
+"""The core on its own."""
+
+import subprocess
+import sys
+
+from common.config.settings import to_config
+from common.model.weights import sha256
+from server.algorithms.chain import parts_for
+from server.federation import Federation
+from server.nodes.enrolment import enrol
+from server.notes import Notes
+from server.rounds.play import play_round
+from server.state import ServerState
+from tests.support import memory, toy
+from tests.support.helpers import ROOT
+from tests.support.numpy_engine import NumpyModel
+
+
+def test_a_round_follows_from_its_state_alone(toy_data, tmp_path):
+    config = to_config(toy.laden(toy_data) | {"model.name": None})
+    transport = memory.MemoryTransport([memory.node(toy_data)])
+    with transport.clock.installed():
+        population, roster = enrol(transport, config, Notes(), 1)
+        model = NumpyModel("softmax", population.schema, 0)
+        parts = parts_for(config)
+        federation = Federation.assemble(config, population, model.trainable, parts, tmp_path)
+        states = [ServerState(0, model.initial_weights())]
+        for _ in range(3):
+            states.append(play_round(federation, states[-1], roster)[0])
+        digests = [sha256(state.weights) for state in states]
+        again = [play_round(federation, states[number], roster)[0] for number in (2, 0, 1)]
+    assert len(set(digests)) == 4
+    assert [sha256(state.weights) for state in again] == [digests[3], digests[1], digests[2]]
+
+
+WHOLE_RUN = """
+import pathlib, sys
+from tests.support import memory
+memory.start(pathlib.Path(sys.argv[1]), {"rounds": 1})
+print(sorted({"flwr", "keras", "tensorflow"} & sys.modules.keys()))
+"""
+
+
+def test_a_whole_run_needs_neither_flower_nor_tensorflow(tmp_path):
+    line = [sys.executable, "-c", WHOLE_RUN, tmp_path]
+    done = subprocess.run(line, capture_output=True, text=True, cwd=ROOT, timeout=120)
+    assert (done.returncode, done.stdout) == (0, "[]\n"), done.stderr

@@ -1,0 +1,118 @@
+"""The real server and nodes in one thread, over a `Transport` in memory, on a virtual clock."""
+
+import itertools
+import math
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+from client.node import Node
+from common.config.settings import to_config
+from common.protocol.envelopes import NoAnswer
+from fedpace.runtimes.nodes import open_dataset
+from server.nodes.transport import POLL_SECONDS, Delivery
+from server.run.loop import run_to_end
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord, Runtime
+from tests.support.numpy_engine import NumpyEngine, NumpyModel
+
+READERS_OF_TIME = ["client.node", "client.pace"]
+READERS_OF_TIME += [f"server.nodes.{n}" for n in ("courier", "enrolment", "errands", "roster")]
+GONE = NoAnswer("gone", "the connection was lost")
+
+
+class Clock:
+    """Stands in for the module `time`. It ticks when read, since no interval may be empty."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def monotonic(self):
+        self.now += 1e-9
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    @contextmanager
+    def installed(self):
+        with ExitStack() as stack:
+            for module in READERS_OF_TIME:
+                stack.enter_context(patch(f"{module}.time", self))
+            yield
+
+
+class MemoryTransport:
+    """Nodes work side by side, each on its questions in turn.
+
+    `meddle(transport, node, question, answer)` runs as a part of the node's work. It may sleep on
+    the clock, make nodes join or leave, and give another answer.
+    """
+
+    def __init__(self, nodes, meddle=None):
+        self.clock, self.nodes, self._meddle = Clock(), {}, meddle
+        self._numbers, self._free_at, self._under_way = itertools.count(), {}, {}
+        for node in nodes:
+            self.join(node)
+
+    def join(self, node):
+        self.nodes[next(self._numbers)] = node
+
+    def leave(self, name):
+        self.nodes = {number: node for number, node in self.nodes.items() if node.name != name}
+
+    def connected(self):
+        return set(self.nodes)
+
+    def send(self, questions):
+        tickets = [str(next(self._numbers)) for _ in questions]
+        for ticket, (number, question) in zip(tickets, questions, strict=True):
+            sent = self.clock.now
+            self.clock.now = max(sent, self._free_at.get(number, 0))
+            body = self._answer(number, question)
+            self._under_way[ticket] = Delivery(ticket, body, self.clock.now)
+            self._free_at[number], self.clock.now = self.clock.now, sent
+        return tickets
+
+    def receive(self, tickets):
+        awaited = [self._under_way[ticket] for ticket in tickets]
+        first = min((delivery.arrived for delivery in awaited), default=math.inf)
+        self.clock.sleep(min(max(0, first - self.clock.now), POLL_SECONDS))
+        return [self._under_way.pop(d.ticket) for d in awaited if d.arrived <= self.clock.now]
+
+    def _answer(self, number, question):
+        if not (node := self.nodes.get(number)):
+            return GONE
+        try:
+            body = node.answer(question)
+        except Exception as error:
+            body = NoAnswer.because_of(error)
+        body = (self._meddle and self._meddle(self, node, question, body)) or body
+        return body if number in self.nodes else GONE
+
+
+def node(data, name="local", engine=NumpyEngine, **options):
+    return Node(name, open_dataset(data and str(data)), engine, not data, **options)
+
+
+def devices(data, *step_rates, **options):
+    """Named as a cluster names them."""
+    return [
+        node(data, f"{'slow' if rate else 'node'}-{n}", step_rate=rate, is_device=True, **options)
+        for rates in ([r for r in step_rates if not r], [r for r in step_rates if r])
+        for n, rate in enumerate(rates, start=1)
+    ]
+
+
+def finish(run, nodes=None, meddle=None, model=NumpyModel):
+    """Take an open run folder to its end, by default on one node that holds the run's data."""
+    with run:
+        nodes = nodes or [node(run.record.config.data.path)]
+        run.record.runtime = Runtime(nodes=len(nodes))
+        transport = MemoryTransport(nodes, meddle)
+        with transport.clock.installed():
+            run_to_end(run, transport, model)
+    return run.path
+
+
+def start(folder, settings, *arguments, **options):
+    return finish(RunFolder(folder, RunRecord(config=to_config(settings))), *arguments, **options)

@@ -1,0 +1,85 @@
+"""Softmax regression as an `Engine` and a `GlobalModel`, for tests that are not about Keras."""
+
+import math
+
+import numpy as np
+
+from common.model.weights import Trainable
+from common.protocol.messages import EngineId, Score
+from common.seeding import stream
+
+
+class NumpyModel:
+    def __init__(self, name, schema, seed):
+        self._shape, self._seed = (math.prod(schema.shape), schema.classes), seed
+        self.trainable = Trainable({0: self._shape, 1: self._shape[1:]}, 2)
+
+    def initial_weights(self):
+        kernel = stream(self._seed, "model").uniform(-0.5, 0.5, self._shape)
+        return [kernel.astype(np.float32), np.zeros(self._shape[1], np.float32)]
+
+    def save(self, weights, path):
+        with path.open("wb") as file:
+            np.savez(file, *weights)
+
+
+class NumpyEngine:
+    id, platform, on_gpu = EngineId(name="numpy"), "NumPy", False
+
+    def __init__(self, name, schema):
+        model = NumpyModel(name, schema, 0)
+        self.trainable, self.trial_weights = model.trainable, model.initial_weights
+
+    def prepare(self, recipe):
+        pass
+
+    def begin(self, weights, samples, task, correction):
+        return _Descent(self.trainable, weights, samples, task, correction)
+
+    def score(self, weights, users):
+        scores = []
+        for x, y in users:
+            losses, guesses, _ = _forward(weights, x, y)
+            hits = int((guesses == y).sum())
+            scores.append(Score(samples=len(y), correct=hits, loss_sum=losses.sum(dtype=float)))
+        return scores
+
+    def gradient(self, weights, samples):
+        return _forward(weights, *samples)[2]
+
+
+class _Descent:
+    def __init__(self, trainable, weights, samples, task, correction):
+        self._split, self._samples, self._task = trainable.split, samples, task
+        self._correction = 0 if correction is None else correction
+        self._now = self._start = trainable.vector(weights)
+        self._velocity, self._loss_sum = 0, 0.0
+
+    @np.errstate(all="ignore")
+    def step(self, indices, sizes):
+        task, (x, y) = self._task, self._samples
+        for rows in np.split(indices, sizes.cumsum()[:-1]):
+            losses, _, gradient = _forward(self.weights(), x[rows], y[rows])
+            if task.clip:
+                gradient *= task.clip / max(task.clip, np.linalg.norm(gradient))
+            pulls = task.weight_decay * self._now + task.mu * (self._now - self._start)
+            self._velocity = task.momentum * self._velocity + gradient + pulls + self._correction
+            self._now = self._now - task.lr * self._velocity
+            self._loss_sum += float(losses.sum())
+        return self._loss_sum
+
+    def weights(self):
+        return self._split(self._now)
+
+
+@np.errstate(all="ignore")
+def _forward(weights, x, y):
+    """Each sample's loss and likeliest class, and the gradient of the mean loss."""
+    kernel, bias = weights
+    x = x.reshape(len(y), len(kernel))
+    logits = x @ kernel + bias
+    logits -= logits.max(axis=1, keepdims=True)
+    logs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    errors = (np.exp(logs) - np.eye(len(bias), dtype=np.float32)[y]) / max(1, len(y))
+    gradient = np.concatenate([(x.T @ errors).ravel(), errors.sum(axis=0)])
+    return -logs[np.arange(len(y)), y], logs.argmax(axis=1), gradient
