@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles the bytecode of what it installs, which halves TensorFlow's import time.
+INSTALL ?= $(BIN)/pip install --compile
 PACKAGES := fedpace common client server data_prep
 
 .PHONY: demo test lint install constraints
@@ -8,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/fedpace demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -26,11 +28,10 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fedpace needs Python 3.11 or newer: make PYTHON=...")'
 	$(PYTHON) -m venv .venv
 
-# pip compiles the bytecode of what it installs, which halves TensorFlow's import time.
 .venv/.installed: EXTRAS :=
 .venv/.installed-dev: EXTRAS := [dev,simulation]
 .venv/.installed .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv, which takes a few minutes the first time."
-	$(BIN)/pip install --quiet --compile -c constraints.txt -e '.$(EXTRAS)'
+	$(INSTALL) --quiet -c constraints.txt -e '.$(EXTRAS)'
 	$(BIN)/python -m compileall -q $(PACKAGES)
 	touch .venv/.installed $@

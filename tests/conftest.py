@@ -1,4 +1,7 @@
+import os
+import shutil
 import signal
+import subprocess
 
 import pytest
 
@@ -7,7 +10,7 @@ from common.config.settings import to_config
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord, Runtime
 from tests.support import memory, toy
-from tests.support.helpers import examples
+from tests.support.helpers import ROOT, examples, unavailable
 from tests.support.processes import Processes
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
@@ -51,6 +54,21 @@ def reference_run(train, toy_data):
 
 
 @pytest.fixture
+def without_keras(monkeypatch):
+    """The processes that the test starts train on the NumPy engine."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/without_keras"))
+
+
+@pytest.fixture
 def processes(tmp_path):
     with Processes(tmp_path) as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def isolated():
+    """A command prefix that gives a network with nothing but loopback."""
+    prefix = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    if os.geteuid() or not shutil.which("ip") or subprocess.run([*prefix, "true"]).returncode:
+        unavailable("network namespaces need Linux, root and iproute2")
+    return prefix

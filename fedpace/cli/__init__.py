@@ -12,6 +12,7 @@ import typer
 
 from common.console import err
 from common.errors import FedpaceError, InputError
+from common.model.tensorflow_setup import withhold_keras_extras
 from fedpace.cli import containers, data, fleets, network, runs, studies
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -50,6 +51,7 @@ def main() -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+    withhold_keras_extras()
     code = execute(sys.argv[1:])
     with suppress(OSError):
         sys.stdout.flush()

@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from common.errors import FedpaceError, InputError, gist
 from common.model.keras_model import build_model
+from common.model.tensorflow_setup import withhold_keras_extras
 from fedpace.runs import launch
 from fedpace.runs.resuming import adopt
 from fedpace.runs.worker_pool import Outcome, Task
@@ -23,6 +24,7 @@ from server.storage.run_record import RunRecord
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    withhold_keras_extras()
     # A user's model file may print or read, and must not do it on our pipes.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

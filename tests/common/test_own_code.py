@@ -2,10 +2,12 @@
 
 import pytest
 
+from client.engines.choice import tensorflow_engine
 from common.errors import InputError, RunError
+from common.model.keras_model import KerasModel
 from common.own_code import OwnCode, short_name
 from tests.support import memory, toy
-from tests.support.helpers import command, fedpace, record
+from tests.support.helpers import command, fedpace, record, table
 
 ARGPARSE = "import argparse\nargparse.ArgumentParser().parse_args()\n"
 MODEL = """
@@ -30,10 +32,9 @@ def test_names():
     assert [short_name(name) for name in ("fedavg", "a/b.py:Mine")] == ["fedavg", "Mine"]
 
 
-@pytest.mark.parametrize("runtime", ["local", "cluster --nodes 1"])
-def test_a_model_file_that_parses_arguments(toy_data, tmp_path, runtime):
+def test_a_model_file_that_parses_arguments(toy_data, tmp_path):
     (file := tmp_path / "mine.py").write_text(ARGPARSE)
-    words = *toy.words(toy_data, model__name=f"{file}:build"), "--on", *runtime.split()
+    words = toy.words(toy_data, model__name=f"{file}:build")
     said = fedpace("run", *words, "-o", tmp_path / "run", code=2).stderr
     assert f"{file}:build fails when it is imported, at line 2: it calls sys.exit(2)" in said
     assert not (tmp_path / "run").exists()
@@ -55,6 +56,21 @@ def test_whatever_a_model_raises(toy_data, tmp_path, place, code, cause):
     words = toy.words(toy_data, model__name=f"{file}:build", nodes__timeout=60)
     said = command("run", *words, "-o", tmp_path / "run", code=2).stderr
     assert f"The model {file}:build" in said and cause in said
+
+
+def test_a_model_that_fails_in_mid_run_is_named_in_the_ledger(toy_data, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIPWIRE", str(tmp_path / "tripwire"))
+    name = toy.model("tripwire")
+
+    def meddle(transport, node, question, answer):
+        if getattr(question.content, "round", 0) == 1:
+            (tmp_path / "tripwire").touch()
+
+    nodes = [memory.node(toy_data, engine=tensorflow_engine, own_model=name)]
+    settings = toy.settings(toy_data, model__name=name, rounds=1)
+    run = memory.start(tmp_path / "run", settings, nodes, meddle, model=KerasModel)
+    _, *lost = table(run, "ledger")
+    assert [name in row["note"] and "tripped" in row["note"] for row in lost] == [True] * 4
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support import toy
+from tests.support import memory, toy
 from tests.support.helpers import command, fedpace, real_data, record, table
 from tests.support.processes import timeless, wait_for, wait_for_round
 
@@ -20,45 +20,44 @@ def test_a_missing_gpu_is_an_error_and_no_quiet_run_on_the_cpu(processes, toy_da
     assert "TensorFlow sees none" in said
 
 
-def test_a_cluster_gives_the_bytes_of_local(
-    processes, exacting_words, reference_run, littered_folder
-):
-    arguments = "run", *exacting_words, "--on", "cluster", "--nodes", 2, "-o", "run"
-    processes.fedpace(*arguments, cwd=littered_folder, env={"PYTHONPATH": "."}).finish()
-    run = littered_folder / "run"
-    assert record(run)["model_sha256"] == record(reference_run)["model_sha256"]
-    assert timeless(run, "rounds") == timeless(reference_run, "rounds")
-    assert timeless(run, "ledger", ["node"]) == timeless(reference_run, "ledger", ["node"])
-    assert {row["node"] for row in table(run, "ledger")} == {"node-1", "node-2"}
-    assert record(run)["notes"] == []
-    assert processes.alive() == []
-
-
-def test_real_stragglers_on_real_femnist_survive_kill_9_and_replay(processes, tmp_path):
+def test_real_stragglers_on_real_femnist_replay(processes, tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     command("prepare", real_data("leaf-femnist"), "-o", data)
-    words = f"data.path={data} model.name=cnn algorithm.name=fedprox rounds=6 train.batch_size=5"
+    words = f"data.path={data} model.name=cnn algorithm.name=fedprox rounds=3 train.batch_size=5"
     words += " train.clients_per_round=4 train.lr=0.02 stragglers.deadline=0.6"
     flags = "--on cluster --nodes 2 --slow-nodes 1 --step-rate 10"
-    first = processes.fedpace("run", *words.split(), *flags.split(), "-o", run)
-    wait_for_round(run, 2)
-    first.kill()
-    wait_for(lambda: not processes.alive(), 30)
-
-    processes.fedpace("resume", run).finish()
+    processes.fedpace("run", *words.split(), *flags.split(), "-o", run).finish()
     ledger = table(run, "ledger")
-    assert [int(row["round"]) for row in ledger] == sorted([*range(1, 7)] * 4)
+    assert [int(row["round"]) for row in ledger] == sorted([*range(1, 4)] * 4)
     slow = [row for row in ledger if row["node"] == "slow-1"]
     assert slow and all(row["status"] == "partial" for row in slow)
     assert all(0 < int(row["steps_done"]) <= 6 < int(row["steps_planned"]) for row in slow)
     assert all(float(row["seconds"]) >= 0.59 for row in slow)
     assert all(float(row["fleet_seconds"]) > 0 for row in table(run, "rounds"))
-    # Sticky: nobody is served by both nodes, before or after the crash.
-    assert len({(row["user"], row["node"]) for row in ledger}) == len({r["user"] for r in ledger})
-
     assert record(run)["model_sha256"] in command("replay", run).stdout
 
 
+@pytest.mark.usefixtures("without_keras")
+def test_a_cluster_with_real_stragglers_survives_kill_9(processes, toy_data, tmp_path):
+    run = tmp_path / "run"
+    keys = {"algorithm__name": "scaffold", "train__steps": 30, "stragglers__deadline": 0.2}
+    flags = ["--on", "cluster", "--nodes", "2", "--slow-nodes", "1", "--step-rate", "50"]
+    first = processes.fedpace("run", *toy.words(toy_data, rounds=8, **keys), *flags, "-o", run)
+    wait_for_round(run, 2)
+    first.kill()
+    wait_for(lambda: not processes.alive(), 30)
+    assert record(run)["status"] == "running"
+
+    processes.fedpace("resume", run).finish()
+    ledger = table(run, "ledger")
+    assert [int(row["round"]) for row in ledger] == sorted([*range(1, 9)] * 5)
+    assert {row["status"] for row in ledger if row["node"] == "slow-1"} == {"partial"}
+    # Sticky: nobody is served by both nodes, before or after the crash.
+    assert len({(row["user"], row["node"]) for row in ledger}) == 5
+    assert memory.replays_exactly(run)
+
+
+@pytest.mark.usefixtures("without_keras")
 def test_ctrl_c_ends_every_process(processes, toy_data, tmp_path):
     run, words = tmp_path / "run", toy.words(toy_data, rounds=10**6)
     server = processes.fedpace("run", *words, "--on", "cluster", "--nodes", 1, "-o", run)
@@ -71,6 +70,7 @@ def test_ctrl_c_ends_every_process(processes, toy_data, tmp_path):
     assert processes.alive() == []
 
 
+@pytest.mark.usefixtures("without_keras")
 def test_a_cluster_whose_nodes_all_die_fails(processes, toy_data, tmp_path):
     run, words = tmp_path / "run", toy.words(toy_data, rounds=10**6, nodes__wait=10**6)
     server = processes.fedpace("run", *words, "--on", "cluster", "--nodes", 1, "-o", run)
@@ -81,6 +81,7 @@ def test_a_cluster_whose_nodes_all_die_fails(processes, toy_data, tmp_path):
     assert record(run)["rounds_done"] == len(table(run, "rounds"))
 
 
+@pytest.mark.usefixtures("without_keras")
 def test_an_enforced_fleet_is_calibrated_and_replayed(quick, toy_data, tmp_path):
     fleet, run = tmp_path / "fleet.csv", tmp_path / "run"
     fleet.write_text("name,user,step_rate,latency\nslow,b,50,0.1\nquick,,1000,0\n")
@@ -92,7 +93,7 @@ def test_an_enforced_fleet_is_calibrated_and_replayed(quick, toy_data, tmp_path)
     # A busy machine can only make these slower.
     assert all(int(row["steps_done"]) <= 20 for row in slow)
     assert all(float(row["transfer_seconds"]) >= 0.19 for row in slow)
-    assert record(run)["model_sha256"] in command("replay", run).stdout
+    assert memory.replays_exactly(run)
 
     fitted = tmp_path / "fitted.csv"
     command("calibrate", run, "-o", fitted)

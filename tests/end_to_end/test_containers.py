@@ -21,6 +21,8 @@ from tests.support.helpers import (
 )
 from tests.support.processes import rows_so_far, wait_for, wait_for_round
 
+pytestmark = pytest.mark.containers
+
 # Neither root nor the images' own user, where the tests have the right to choose.
 OWNER = os.getuid() or 4321
 

@@ -3,19 +3,19 @@
 import signal
 import socket
 
-from tests.support import toy
+import pytest
+
+from tests.support import memory, toy
 from tests.support.helpers import command, record, table
 from tests.support.processes import free_port, rows_so_far, wait_for, wait_for_round
 
-TRIPWIRE = toy.model("tripwire")
 
-
+@pytest.mark.usefixtures("without_keras")
 def test_one_run_outlives_every_fault(processes, toy_data, tmp_path):
-    """One story, because each process takes seconds to start."""
     address, run, tripwire = f"127.0.0.1:{free_port()}", tmp_path / "run", tmp_path / "tripwire"
 
     def client(name, **options):
-        flags = "--server", address, "--data", toy_data, "--model", TRIPWIRE, "--step-rate", 200
+        flags = "--server", address, "--data", toy_data, "--step-rate", 200
         return processes.fedpace("client", "--name", name, *flags, **options)
 
     def next_row(node, *statuses):
@@ -30,7 +30,7 @@ def test_one_run_outlives_every_fault(processes, toy_data, tmp_path):
     # The clients come first, and wait.
     steady, victim = client("steady"), client("victim", env={"TRIPWIRE": tripwire})
     wait_for(lambda: "Waiting" in steady.output() and "Waiting" in victim.output())
-    words = toy.words(toy_data, model__name=TRIPWIRE, rounds=10**6, train__steps=10)
+    words = toy.words(toy_data, rounds=10**6, train__steps=10)
     words += ["algorithm.name=fedprox", "stragglers.deadline=0.5", "stragglers.grace=3"]
     server = processes.fedpace("server", *words, "--nodes", 2, "--listen", address, "-o", run)
     next_row("victim", "complete")
@@ -38,8 +38,7 @@ def test_one_run_outlives_every_fault(processes, toy_data, tmp_path):
 
     # It raises, and lives on.
     tripwire.touch()
-    note = next_row("victim", "lost")["note"]
-    assert "tripped" in note and TRIPWIRE in note
+    assert "tripped" in next_row("victim", "lost")["note"]
     tripwire.unlink()
     next_row("victim", "complete")
 
@@ -74,7 +73,7 @@ def test_one_run_outlives_every_fault(processes, toy_data, tmp_path):
 
     rounds = [int(row["round"]) for row in table(run, "rounds")]
     assert rounds[: record(run)["rounds_done"]] == list(range(1, record(run)["rounds_done"] + 1))
-    assert "exact" in command("replay", run).stdout
+    assert memory.replays_exactly(run)
 
 
 def test_too_few_nodes(tmp_path):

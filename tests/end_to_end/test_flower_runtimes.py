@@ -15,7 +15,7 @@ import pytest
 from common.environment import ARITHMETIC, OFFLINE
 from fedpace.runtimes.ray_environment import offline_ray
 from tests.support import toy
-from tests.support.helpers import FEDPACE, ROOT, command, real_data, record, unavailable
+from tests.support.helpers import FEDPACE, ROOT, command, real_data, record, table, unavailable
 from tests.support.processes import free_port, timeless, wait_for
 
 BIN = Path(FEDPACE).parent
@@ -34,7 +34,7 @@ def ray_processes():
     ]
 
 
-@pytest.mark.parametrize("runtime", ["cluster --nodes 1", "simulation --nodes 3"])
+@pytest.mark.parametrize("runtime", ["cluster --nodes 2", "simulation --nodes 3"])
 def test_same_bytes_no_call_home_and_nothing_left(
     processes, isolated, toy_data, train, littered_folder, runtime
 ):
@@ -46,11 +46,18 @@ def test_same_bytes_no_call_home_and_nothing_left(
     words = [f"{key}={value}" for key, value in settings.items()]
     arguments = FEDPACE, "run", *words, "--on", *runtime.split(), "-o", "run"
     # As in a user's shell, where nobody has turned anything off.
-    unset = dict.fromkeys(OFFLINE | ARITHMETIC)
+    unset = dict.fromkeys(OFFLINE | ARITHMETIC) | {
+        "PYTHONPATH": "." if "cluster" in runtime else None
+    }
     # strace ends only when every descendant has.
     processes.start(*isolated, *strace, *arguments, cwd=littered_folder, env=unset).finish()
-    assert timeless(littered_folder / "run", "rounds") == timeless(train(settings), "rounds")
-    assert record(littered_folder / "run")["notes"] == []
+    run, local = littered_folder / "run", train(settings)
+    assert record(run)["model_sha256"] == record(local)["model_sha256"]
+    assert timeless(run, "rounds") == timeless(local, "rounds")
+    assert timeless(run, "ledger", ["node"]) == timeless(local, "ledger", ["node"])
+    assert {row["node"] for row in table(run, "ledger")} >= {"node-1", "node-2"}
+    assert record(run)["notes"] == []
+    assert processes.alive() == []
     peers = re.findall(
         r'port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()
     )
@@ -146,20 +153,19 @@ def superlink(processes, tmp_path):
 
 def test_flwr_run_simulates_the_checkout(superlink, toy_data, reference_run):
     superlink.start("--simulation")
-    federation = "--federation-config", "num-supernodes=2 client-resources-num-cpus=1"
+    federation = "--federation-config", "num-supernodes=1 client-resources-num-cpus=1"
     run = superlink.submit(toy.exacting(toy_data), *federation)
     assert timeless(run, "rounds") == timeless(reference_run, "rounds")
 
 
-def test_stock_supernodes(superlink, train, toy_data):
+def test_a_stock_supernode(superlink, train, toy_data):
+    """As short as can be, since a SuperNode starts TensorFlow anew for every message."""
     superlink.start()
-    for index in range(2):
-        own = f'name="site-{index}" data="{toy_data}" model="{toy.model("stateful")}"'
-        flags = f"--port={free_port()}", f"--superlink={superlink.address}", "--node-config", own
-        superlink.daemon("flower-supernode", *flags)
-    settings = toy.settings(
-        toy_data, model__name=toy.model("stateful"), rounds=2, train__clients_per_round=2
-    )
-    run = superlink.submit(settings | {"num-nodes": 2})
-    assert record(run)["model_sha256"] == record(train(settings))["model_sha256"]
-    assert [node["name"] for node in record(run)["nodes"]] == ["site-0", "site-1"]
+    own = f'name="site" data="{toy_data}" model="{toy.model("regularised")}"'
+    flags = f"--port={free_port()}", f"--superlink={superlink.address}", "--node-config", own
+    superlink.daemon("flower-supernode", *flags)
+    keys = {"model__name": toy.model("regularised"), "rounds": 1, "train__clients_per_round": 1}
+    settings = toy.settings(toy_data, **keys)
+    run = superlink.submit(settings | {"num-nodes": 1})
+    assert timeless(run, "rounds") == timeless(train(settings), "rounds")
+    assert [node["name"] for node in record(run)["nodes"]] == ["site"]

@@ -16,6 +16,7 @@ def call(*command, **options):
     return done.stdout
 
 
+@pytest.mark.usefixtures("without_keras")
 def test_a_wheel_runs_the_demo_from_any_folder(tmp_path):
     pip = sys.executable, "-m", "pip"
     call(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT)

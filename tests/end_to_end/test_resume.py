@@ -4,31 +4,41 @@ import os
 import signal
 import subprocess
 
-from fedpace.runs.launch import finish
+import pytest
+
 from server.storage import checkpoint
 from server.storage.run_folder import RunFolder
 from tests.support import toy
 from tests.support.helpers import command, record, unavailable
+from tests.support.memory import finish
 from tests.support.processes import assert_same, wait_for_round
 
 
-def test_kill_9_then_ctrl_c(processes, toy_data, train, tmp_path):
-    settings, run = toy.exacting(toy_data) | {"rounds": 150}, tmp_path / "run"
+def test_kill_9(processes, toy_data, train, tmp_path):
+    settings, run = toy.exacting(toy_data) | {"rounds": 40}, tmp_path / "run"
     first = processes.fedpace("run", *(f"{k}={v}" for k, v in settings.items()), "-o", run)
     wait_for_round(run, 10)
     first.kill()
     first.wait()
-    second = processes.fedpace("resume", run)
-    wait_for_round(run, 40)
-    second.send_signal(signal.SIGINT)
-    second.finish(130)
-    assert 39 <= record(run)["rounds_done"] < 150
-    finish(RunFolder(run))
+    assert record(run)["status"] == "running"
+    command("resume", run)
     assert_same(run, train(settings))
     assert "nothing to resume" in command("resume", run).stdout
 
 
-def test_a_full_disk(processes, toy_data, train, tmp_path):
+@pytest.mark.usefixtures("without_keras")
+def test_ctrl_c(processes, toy_data, quick, tmp_path):
+    keys, run = {"rounds": 600, "algorithm__name": "fedadam"}, tmp_path / "run"
+    process = processes.fedpace("run", *toy.words(toy_data, **keys), "-o", run)
+    wait_for_round(run, 40)
+    process.send_signal(signal.SIGINT)
+    process.finish(130)
+    assert 39 <= record(run)["rounds_done"] < 600
+    assert_same(finish(RunFolder(run)), quick(toy.settings(toy_data, **keys)))
+
+
+@pytest.mark.usefixtures("without_keras")
+def test_a_full_disk(processes, toy_data, quick, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
     if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-osize=48k", "-", disk]).returncode:
@@ -40,6 +50,6 @@ def test_a_full_disk(processes, toy_data, train, tmp_path):
         assert checkpoint.read(disk / "run/checkpoint.npz", None).round > 0
         subprocess.run(["mount", "-oremount,size=9m", disk], check=True)
         finish(RunFolder(disk / "run"))
-        assert_same(disk / "run", train(toy.settings(toy_data, rounds=150)))
+        assert_same(disk / "run", quick(toy.settings(toy_data, rounds=150)))
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from tests.support import toy
-from tests.support.helpers import fedpace, record, table
+from tests.support.helpers import command, record, table
 from tests.support.processes import rows_so_far, wait_for
 
 STUDY = """
@@ -40,14 +40,15 @@ def runs(study):
     return {(row["arm"], int(row["seed"])): row for row in table(study / "tables", "runs")}
 
 
+@pytest.mark.usefixtures("without_keras")
 def test_trouble_stops_no_other_run_and_a_second_call_does_what_is_missing(
-    file, tmp_path, train, toy_data
+    file, tmp_path, quick, toy_data
 ):
     file.write_text(file.read_text() + TROUBLE)
     (out := tmp_path / "out").mkdir()
-    listed = fedpace("study", file, "-o", out, "--dry-run").stdout
+    listed = command("study", file, "-o", out, "--dry-run").stdout
     (obstacle := out / re.search(r"broken-seed0-\w+", listed)[0]).touch()
-    first = fedpace("study", file, "-o", out, "study.seeds=1", code=1)
+    first = command("study", file, "-o", out, "study.seeds=1", code=1)
     assert "1 run(s) failed" in first.stderr
     statuses = {arm: row["status"] for (arm, _), row in runs(out).items()}
     expected = {"FedAvg": "complete", "FedProx": "complete", "wild": "diverged"}
@@ -56,7 +57,7 @@ def test_trouble_stops_no_other_run_and_a_second_call_does_what_is_missing(
 
     written = {path: path.stat().st_mtime_ns for path in out.glob("fed*/*")}
     obstacle.unlink()
-    assert "5 of 8 runs to do" in fedpace("study", file, "-o", out).stderr
+    assert "5 of 8 runs to do" in command("study", file, "-o", out).stderr
     assert written == {path: path.stat().st_mtime_ns for path in written} != {}
     found = {key: out / row["folder"] for key, row in runs(out).items()}
     assert record(found["broken", 0])["status"] == "complete"
@@ -68,14 +69,15 @@ def test_trouble_stops_no_other_run_and_a_second_call_does_what_is_missing(
     # A worker that is warm from other runs gives what a run on its own gives.
     alone = toy.settings(toy_data, rounds=8, seed=1, algorithm__name="fedprox")
     alone |= {"train.clients_per_round": 3, "train.lr": 0.1, "stragglers.share": 0.5}
-    assert record(train(alone))["model_sha256"] == record(found["FedProx", 1])["model_sha256"]
+    assert record(quick(alone))["model_sha256"] == record(found["FedProx", 1])["model_sha256"]
 
 
+@pytest.mark.usefixtures("without_keras")
 def test_finished_runs_stay_in_the_report_beside_a_value_that_the_file_lacks(file, tmp_path):
     file.write_text(file.read_text() + "[grid]\ntrain.epochs = [1, 2]\ntrain.clip = [1, 2]\n")
-    command = ("study", file, "-o", tmp_path / "out", "study.seeds=1", "train.epochs=3")
-    fedpace(*command, "train.clip=1", "--jobs", 1)
-    fedpace(*command, "train.clip=2", "--jobs", 1)
+    arguments = ("study", file, "-o", tmp_path / "out", "study.seeds=1", "train.epochs=3")
+    command(*arguments, "train.clip=1", "--jobs", 1)
+    command(*arguments, "train.clip=2", "--jobs", 1)
     rows = table(tmp_path / "out", "summary")
     assert sorted((row["train.epochs"], row["train.clip"], row["arm"]) for row in rows) == [
         ("3", clip, arm) for clip in "12" for arm in ("FedAvg", "FedProx")
@@ -84,17 +86,18 @@ def test_finished_runs_stay_in_the_report_beside_a_value_that_the_file_lacks(fil
 
 def test_a_model_that_cannot_be_built_is_found_before_the_first_run(file, tmp_path):
     wrong = f"arms.FedProx.model.name={toy.model('wrong_classes')}"
-    assert "wrong_classes" in fedpace("study", file, "-o", tmp_path / "out", wrong, code=2).stderr
+    assert "wrong_classes" in command("study", file, "-o", tmp_path / "out", wrong, code=2).stderr
     assert not list(tmp_path.glob("out/*/run.json"))
 
 
+@pytest.mark.usefixtures("without_keras")
 def test_ctrl_c_leaves_no_worker_and_a_run_that_can_go_on(file, tmp_path, processes):
     out = tmp_path / "out"
-    command = ("study", file, "-o", out, "rounds=100000", "--jobs", 1)
-    study = processes.fedpace(*command)
+    arguments = ("study", file, "-o", out, "rounds=100000", "--jobs", 1)
+    study = processes.fedpace(*arguments)
     wait_for(lambda: any(rows_so_far(run, "rounds") for run in out.glob("*-seed*")))
-    assert "Another fedpace command" in fedpace(*command, code=2).stderr
+    assert "Another fedpace command" in command(*arguments, code=2).stderr
     study.send_signal(signal.SIGINT)
     assert "The same command continues" in study.finish(code=130)
     assert not processes.alive()
-    assert fedpace(*command, "--dry-run").stdout.split().count("interrupted") == 1
+    assert command(*arguments, "--dry-run").stdout.split().count("interrupted") == 1

@@ -18,7 +18,7 @@ from fedpace.cli import execute
 
 ROOT = Path(__file__).parents[2]
 FEDPACE = str(Path(sys.executable).with_name("fedpace"))
-# Only a guard against a hang. Stock SuperNodes need over 240 s for two rounds on two slow cores.
+# Only a guard against a hang.
 PATIENCE = 600
 # For what depends on the arithmetic of a local step.
 on_both_engines = pytest.mark.parametrize("runner", ["quick", "train"], indirect=True)

@@ -8,12 +8,13 @@ from unittest.mock import patch
 from client.node import Node
 from common.config.settings import to_config
 from common.protocol.envelopes import NoAnswer
+from fedpace.runs.replay import prepare_replay
 from fedpace.runtimes.nodes import open_dataset
 from server.nodes.transport import POLL_SECONDS, Delivery
 from server.run.loop import run_to_end
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord, Runtime
-from tests.support.numpy_engine import NumpyEngine, NumpyModel
+from tests.support.without_keras.numpy_engine import NumpyEngine, NumpyModel
 
 READERS_OF_TIME = ["client.node", "client.pace"]
 READERS_OF_TIME += [f"server.nodes.{n}" for n in ("courier", "enrolment", "errands", "roster")]
@@ -116,3 +117,9 @@ def finish(run, nodes=None, meddle=None, model=NumpyModel):
 
 def start(folder, settings, *arguments, **options):
     return finish(RunFolder(folder, RunRecord(config=to_config(settings))), *arguments, **options)
+
+
+def replays_exactly(run):
+    replay = prepare_replay(run, {}, run.with_name(f"{run.name}-replayed"))
+    finish(replay.run)
+    return replay.run.record.rounds_done > 0 and replay.first_difference() is None

@@ -13,7 +13,7 @@ from server.rounds.play import play_round
 from server.state import ServerState
 from tests.support import memory, toy
 from tests.support.helpers import ROOT
-from tests.support.numpy_engine import NumpyModel
+from tests.support.without_keras.numpy_engine import NumpyModel
 
 
 def test_a_round_follows_from_its_state_alone(toy_data, tmp_path):
