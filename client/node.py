@@ -2,15 +2,15 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from client import training
 from client.batches import hold_out
 from client.engines.interface import Engine, EngineMaker
+from client.scoring import score_users
 from client.warmup import WarmEngine, warm_up
 from common.data.dataset import Dataset, Samples
 from common.data.schema import Schema
@@ -33,6 +33,7 @@ from common.protocol.messages import (
     TrainTask,
     UserFacts,
 )
+from common.tasks.choice import task_of
 
 # Per process rather than per node, because simulated nodes share their processes.
 _engines: dict[tuple[EngineMaker, ModelId, Schema], WarmEngine] = {}
@@ -78,6 +79,7 @@ class Node:
         return Hello(
             name=self.name,
             data_schema=self.dataset.schema,
+            data_stamp=self.dataset.stamp,
             builtin_data=self.builtin_data,
             users=self.dataset.users,
             workers=self.workers,
@@ -96,13 +98,17 @@ class Node:
             raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")
         with self._engine(assignment.model) as engine:
             engine.prepare(assignment.recipe)
-        users = {}
+        users, labels = {}, []
         for user in assignment.users:
-            train, test, digest = self.dataset.survey(user)
-            labels = self._labels(user) if assignment.count_labels else {}
-            users[user] = UserFacts(train=train, test=test, digest=digest, labels=labels)
+            y, test, digest = self.dataset.survey(user)
+            counts = Counter(y.tolist()) if assignment.count_labels and y.dtype.kind == "i" else {}
+            users[user] = UserFacts(train=len(y), test=test, digest=digest, labels=counts)
+            labels.append(y)
+        targets = task_of(self.dataset.schema).summarise(labels)
         return Survey(
             users=users,
+            compared={user: self.dataset.survey(user)[2] for user in assignment.compare},
+            targets=targets.model_copy(update={"samples": sum(map(len, labels))}),
             engine=engine.id,
             platform=engine.platform,
             arithmetic=warm.arithmetic,
@@ -141,20 +147,20 @@ class Node:
     def _evaluate(self, task: EvaluateTask, weights: Weights) -> Scores:
         read, validating = self.dataset.read, task.users if task.validation else []
         held = (hold_out(read(u, "train"), task.validation, task.seed, u)[1] for u in validating)
+        tested, schema = (read(user, "test") for user in task.users), self.dataset.schema
         with self._engine(task.model, weights) as engine:
-            test = engine.score(weights, (read(user, "test") for user in task.users))
-            validation = engine.score(weights, held)
+            test, test_tally = score_users(engine, weights, tested, schema, task)
+            validation, validation_tally = score_users(engine, weights, held, schema, task)
         return Scores(
             test=dict(zip(task.users, test, strict=True)),
             validation=dict(zip(validating, validation, strict=True)),
+            test_tally=test_tally,
+            validation_tally=validation_tally,
         )
 
     def _training_samples(self, task: TrainTask | EvaluateTask, user: str) -> Samples:
-        return hold_out(self.dataset.read(user, "train"), task.validation, task.seed, user)[0]
-
-    def _labels(self, user: str) -> dict[int, int]:
-        labels, counts = np.unique(self.dataset.stored(user, "train").y, return_counts=True)
-        return dict(zip(labels.tolist(), counts.tolist(), strict=True))
+        x, y = hold_out(self.dataset.read(user, "train"), task.validation, task.seed, user)[0]
+        return Samples(x, self.dataset.schema.model_targets(y))
 
     @contextmanager
     def _engine(self, model: ModelId, weights: Weights | None = None) -> Iterator[Engine]:

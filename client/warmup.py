@@ -31,7 +31,9 @@ def warm_up(make_engine: EngineMaker, name: str, schema: Schema) -> WarmEngine:
     engine, rng = make_engine(name, schema), stream(0, "trial")
     # Values in [0, 1) are valid pixels, features and, rounded down, tokens.
     x = rng.random((8, *schema.input_shape)).astype(schema.input_dtype)
-    samples = Samples(x, rng.integers(schema.classes, size=8, dtype=np.int32))
+    samples = Samples(
+        x, rng.integers(schema.classes, size=8, dtype=np.int32).astype(schema.target_dtype)
+    )
     task = TrainTask(
         model=ModelId(name=name),
         seed=0,

@@ -40,7 +40,9 @@ def sample_iid(
         named += count
 
 
-def split_by_sample(user: User, fraction: float, overlap: int, rng: Random) -> User | None:
+def split_by_sample(
+    user: User, fraction: float, overlap: int, rng: Random, stratify: bool = False
+) -> User | None:
     """None for a user who cannot have both halves.
 
     Overlapping windows of text are cut in order, with a gap, so that the halves share no text.
@@ -52,13 +54,23 @@ def split_by_sample(user: User, fraction: float, overlap: int, rng: Random) -> U
         rows = np.arange(user.size)
         train, test = rows < kept, rows >= kept + overlap
     else:
-        train = _chosen(user.size, kept, rng)
+        train = _stratified(user.train.y, kept, rng) if stratify else _chosen(user.size, kept, rng)
         test = ~train
     return User(user.name, take(user.train, train), take(user.train, test)) if test.any() else None
 
 
 def training_users(count: int, fraction: float, rng: Random) -> list[bool]:
     return list(_chosen(count, int(fraction * count), rng))
+
+
+def _stratified(labels: np.ndarray, wanted: int, rng: Random) -> np.ndarray:
+    """Evenly spaced along the shuffled classes, so each gives its share to within one sample."""
+    shuffled = np.array(rng.sample(range(len(labels)), len(labels)))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    places = (np.arange(wanted) * len(labels) + rng.randrange(len(labels))) // wanted
+    chosen = np.zeros(len(labels), bool)
+    chosen[by_class[places]] = True
+    return chosen
 
 
 def _chosen(count: int, wanted: int, rng: Random) -> np.ndarray:

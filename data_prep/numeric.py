@@ -1,4 +1,4 @@
-"""Samples that are numbers: feature vectors, pixels and labels. A ValueError gives a cause."""
+"""Samples that are numbers: vectors, sequences and pixels. A ValueError gives a cause."""
 
 import math
 import string
@@ -8,50 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from common.console import warn
 from common.data.schema import Kind, Schema, has_light_background
-from data_prep import limits
-from data_prep.options import PrepareOptions
+from data_prep.options import PrepareOptions, StartAgain
 from data_prep.source import Array, Coding
 
 FEMNIST_CLASSES = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
-
-
-class NeedsFloatPixels(Exception):
-    """Pixels that uint8 cannot hold have turned up after some that it could."""
-
-
-def class_numbers(labels: Any) -> NDArray[np.int32]:
-    try:
-        y = np.asarray(labels, np.float64)
-    except (TypeError, ValueError):
-        raise ValueError("y must hold one class number for each sample") from None
-    if y.ndim == 0 or y.size != len(y):
-        raise ValueError(f"y has shape {y.shape}; it must hold one class number for each sample")
-    y = y.reshape(-1)
-    if len(wrong := y[~((y >= 0) & (y < limits.CLASSES) & (y == np.rint(y)))]):
-        label = "NaN or null" if np.isnan(wrong[0]) else f"{wrong[0]:g}"
-        raise ValueError(f"the label {label} is not a whole number from 0 to {limits.CLASSES - 1}")
-    return y.astype(np.int32)
-
-
-def number_classes(
-    labels: Array, keep_numbers: bool = True
-) -> tuple[NDArray[np.int32], tuple[str, ...]]:
-    """Class numbers stay as they are. Words, or labels such as -1 and 1, are numbered in order."""
-    try:
-        values = labels.astype(np.float64)
-    except ValueError:
-        values = labels.astype(str)
-    else:
-        whole = (np.abs(values) < 2**53).all() and (values == np.rint(values)).all()
-        if keep_numbers and not (whole and (values < 0).any()):
-            return class_numbers(values), ()
-        distinct = len(np.unique(values)) == len(np.unique(labels))
-        values = values.astype(np.int64) if whole and distinct else labels.astype(str)
-    names, numbers = np.unique(values, return_inverse=True)
-    if len(names) > limits.CLASSES:
-        raise ValueError(f"there are {len(names)} different labels; the limit is {limits.CLASSES}")
-    return class_numbers(numbers.reshape(labels.shape)), tuple(map(str, names))
+# Fractions up to here are more likely standardised pixels than dark ones out of 255.
+SMALL_VALUES = 16
 
 
 def check_lengths(x: Sequence[Any] | Array, y: Sequence[Any] | Array) -> None:
@@ -59,24 +23,30 @@ def check_lengths(x: Sequence[Any] | Array, y: Sequence[Any] | Array) -> None:
         raise ValueError(f"x has {len(x)} samples and y has {len(y)} labels")
 
 
-def _finite(x: Array) -> NDArray[np.float32]:
+def white_for(highest: float) -> float:
+    """That of the smallest usual bit depth that holds the value."""
+    return next((2**bits - 1 for bits in (8, 10, 12, 14, 16) if highest < 2**bits), highest)
+
+
+def _finite(x: Array, gaps_allowed: bool = False) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
         x = x.astype(np.float32, copy=False)
-    if not (finite := np.isfinite(x)).all():
-        raise ValueError(f"sample {np.argwhere(~finite)[0, 0]} has a NaN or infinite value")
+    if (wrong := np.isinf(x) if gaps_allowed else ~np.isfinite(x)).any():
+        raise ValueError(f"sample {np.argwhere(wrong)[0, 0]} has a NaN or infinite value")
     return x
 
 
 class Vectors(Coding):
     kind: Kind = "vector"
-    takes = frozenset({"shape"})
+    takes = frozenset({"shape", "kind", "scale"})
+    gaps_allowed = False
 
     def __init__(self, shape: tuple[int, ...], class_names: tuple[str, ...] = ()) -> None:
         self.shape = shape
         self.class_names = class_names
 
     def encode(self, x: Array) -> Array:
-        return _finite(self._shaped(x))
+        return _finite(self._shaped(x), self.gaps_allowed)
 
     def schema(self, classes: int) -> Schema:
         return Schema(
@@ -94,37 +64,60 @@ class Vectors(Coding):
         return x.reshape(len(x), *self.shape)
 
 
+class Sequences(Vectors):
+    """Steps by channels, with the values as they are."""
+
+    kind = "sequence"
+
+
 class Pixels(Vectors):
     """Held as uint8 wherever that loses nothing."""
 
     kind = "image"
-    takes = frozenset({"shape", "pixels"})
+    takes = Vectors.takes | {"pixels"}
 
     def __init__(
-        self, first: Array, shape: tuple[int, ...], options: PrepareOptions, white: int = 0
+        self, first: Array, layout: tuple[int, ...], options: PrepareOptions, white: float = 0
     ) -> None:
         """`first` is the start of the data. It settles the background, and `white` if not given."""
+        self._layout = layout if _has_channels_first(layout) else None
+        shape = (*layout[1:], layout[0]) if self._layout else layout
         super().__init__(shape[:2] if shape[2:] == (1,) else shape)
-        first = self._shaped(first)
-        whole = first.dtype.kind in "iu" or bool((first == np.rint(first)).all())
-        in_bytes = whole and first.min() >= 0 and 1 < first.max() <= 255
-        self._white = white or (255 if in_bytes else 1)
-        self._compact = options.pixels == "uint8" and self._as_bytes(first) is not None
+        first, like = self._shaped(first), options.like_schema
+        self._white = white or (like and like.pixel_range and like.pixel_range[1]) or _white(first)
+        self._is_usual_range = not (like and like.pixel_range) and _in_range(first, self._white)
+        # Values that are kept as they are must be so in a later source too, whatever it spans.
+        self._is_told = self._white > 255 or first.min() < 0 or not _in_range(first, self._white)
+        self._flat_channels_first = bool(self._layout) and options.shape is not None
+        self._compact = not options.float_pixels and self._as_bytes(first) is not None
         self.light = has_light_background(first[:1000] / self._white)
+        if self._white > 255 and not like:
+            warn(f"The pixels reach {first.max():g}, so {self._white:g} is taken as white.")
 
     def encode(self, x: Array) -> Array:
         x = self._shaped(x)
-        if not self._compact:
-            return _finite(x) / np.float32(self._white)
-        if (compact := self._as_bytes(x)) is None:
-            raise NeedsFloatPixels
-        return compact
+        if self._compact and (compact := self._as_bytes(x)) is not None:
+            return compact
+        if self._is_usual_range and not _in_range(x, self._white):
+            self._is_usual_range = False
+            warn(f"The first images go up to {self._white:g}, and later ones to {x.max():g}.")
+        if self._compact:
+            reason = "Some pixels do not fit uint8 exactly. Starting again, to store float32."
+            raise StartAgain({"pixels": "float32"}, reason)
+        return _finite(x) / np.float32(self._white)
 
     def schema(self, classes: int) -> Schema:
-        image = {"default_model": "cnn", "light_background": self.light}
+        image: dict[str, Any] = {"default_model": "cnn", "light_background": self.light}
+        image["pixel_range"] = (0, self._white) if self._is_told else None
+        image["channels_first"] = self._flat_channels_first
         # A small part of FEMNIST may lack the last letters, and is still a task of 62 classes.
         named = self.class_names if classes <= len(self.class_names) else ()
         return super().schema(classes).model_copy(update=image | {"class_names": named})
+
+    def _shaped(self, x: Array) -> Array:
+        if self._layout and x.size == len(x) * math.prod(self._layout):
+            x = np.ascontiguousarray(np.moveaxis(x.reshape(len(x), *self._layout), 1, -1))
+        return super()._shaped(x)
 
     def _as_bytes(self, x: Array) -> Array | None:
         if x.dtype == np.uint8 and self._white == 255:
@@ -136,15 +129,45 @@ class Pixels(Vectors):
         return compact if np.array_equal(compact / scale, x) else None
 
 
+def _has_channels_first(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3) and shape[2] not in (1, 3)
+
+
+def _white(x: Array) -> float:
+    """1 leaves the values as they are."""
+    whole = x.dtype.kind in "iu" or bool((x == np.rint(x)).all())
+    counts = x.min() >= 0 and x.max() > (1 if whole else SMALL_VALUES)
+    return white_for(float(x.max())) if counts else 1
+
+
+def _in_range(x: Array, white: float) -> bool:
+    return not len(x) or bool(x.max() <= white * 1.01)
+
+
 def numeric_coding(first: Array, options: PrepareOptions) -> Vectors:
-    """Rows are vectors, and grids with no, 1 or 3 channels are images, unless --shape is given."""
-    shape = options.shape or first.shape[1:] or (1,)
+    """Rows are vectors and grids are images, unless --kind, --shape or --like says otherwise."""
     if 0 in first.shape:
         raise ValueError("it holds no values")
+    like, own = options.like_schema, first.shape[1:] or (1,)
+    shape = options.shape or (like.row_layout if like and len(own) == 1 else own)
+    kind = like.kind if like else options.kind
+    if kind == "vector" or (kind is None and len(shape) == 1):
+        return Vectors((math.prod(shape),))
+    if kind == "sequence":
+        if len(shape) > 2:
+            raise ValueError(f"a sample has shape {shape}; a sequence is steps x channels")
+        return Sequences((*shape, 1)[:2])
     if len(shape) == 1:
-        return Vectors(shape)
-    if shape[2:] not in ((), (1,), (3,)):
+        raise ValueError(f"a sample is a row of {shape[0]} values; give its size with --shape")
+    if shape[2:] not in ((), (1,), (3,)) and not _has_channels_first(shape):
         raise ValueError(
-            f"a sample has shape {shape}; images must be height x width, with 1 or 3 channels last"
+            f"a sample has shape {shape}; an image is height x width, with 1 or 3 channels first "
+            "or last. --kind vector takes the values in a row"
+        )
+    is_odd = len(shape) == 2 and (max(shape) >= 3 * min(shape) or first.min() < 0)
+    if is_odd and kind is None:
+        warn(
+            f"Samples of {shape[0]}x{shape[1]} are read as grey images. If they are steps by "
+            "channels, add --kind sequence. --kind image says that they are images."
         )
     return Pixels(first, shape, options)

@@ -1,6 +1,7 @@
 """The options of `fedpace prepare`, named as its flags are."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from common.data.schema import Schema, TaskName
 from common.errors import InputError, suggest
 from data_prep import limits
 
@@ -22,10 +24,19 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 SOURCE_OPTIONS = frozenset(
     {"shape", "pixels", "images", "attribute", "label_column", "user_column", "skip_columns"}
     | {"decimal", "alpha", "beta", "features", "classes", "mirror"}
+    | {"task", "labels", "kind", "scale", "missing", "category_columns"}
 )
 """The options that only some sources take."""
 DEALING_OPTIONS = frozenset({"users", "dirichlet", "classes_per_user", "power_law"})
-SPLIT_OPTIONS = frozenset({"s", "t", "tf", "spltseed"})
+SPLIT_OPTIONS = frozenset({"s", "t", "tf", "spltseed", "stratify"})
+_SET_BY_SCHEMA = frozenset({"task", "labels", "kind", "scale", "category_columns"})
+
+
+class StartAgain(Exception):
+    """A source that streams has turned out to need other options than it was begun with."""
+
+    def __init__(self, changes: dict[str, Any], reason: str | None = None) -> None:
+        self.changes, self.reason = changes, reason
 
 
 def flag(name: str) -> str:
@@ -35,7 +46,9 @@ def flag(name: str) -> str:
 class PrepareOptions(BaseModel):
     """None counts as not given. An option that is given and would do nothing is an error."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
 
     s: Literal["iid", "niid"] | None = None
     sf: float = Field(0.1, gt=0, le=1)
@@ -46,6 +59,7 @@ class PrepareOptions(BaseModel):
     # The seeds of LEAF's own example, where LEAF would take the clock.
     smplseed: int = Field(1549786595, ge=0)
     spltseed: int = Field(1549786796, ge=0)
+    stratify: bool = False
     resplit: bool = False
     drop_duplicates: bool = False
 
@@ -70,6 +84,43 @@ class PrepareOptions(BaseModel):
     classes: int | None = Field(None, ge=2, le=limits.CLASSES)
     mirror: str | None = None
 
+    task: TaskName = "classification"
+    labels: tuple[Annotated[str, Field(min_length=1)], ...] = Field((), max_length=limits.CLASSES)
+    kind: Literal["vector", "image", "sequence"] | None = None
+    scale: Literal["none", "standard"] = "none"
+    missing: Literal["mean", "drop"] = "mean"
+    category_columns: tuple[str, ...] = ()
+    like: str | None = None
+    user_prefix: str = ""
+
+    _like_schema: Schema | None = None
+    _labelled: bool = True
+
+    @property
+    def like_schema(self) -> Schema | None:
+        """What the samples must be made to match."""
+        return self._like_schema
+
+    @property
+    def labelled(self) -> bool:
+        """Samples to predict need no labels, and any that they have are passed over."""
+        return self._labelled
+
+    @property
+    def label_name(self) -> str:
+        inherited = self._like_schema and self._like_schema.label_column
+        return inherited if inherited and "label_column" not in self.given else self.label_column
+
+    @property
+    def float_pixels(self) -> bool:
+        """Scaled pixels cannot be bytes."""
+        return self.pixels == "float32" or bool(self._like_schema and self._like_schema.scaling)
+
+    def following(self, schema: Schema, *, labelled: bool = True) -> Self:
+        options = self.model_copy()
+        options._like_schema, options._labelled = schema, labelled
+        return options
+
     @property
     def given(self) -> set[str]:
         return self.model_fields_set
@@ -78,6 +129,22 @@ class PrepareOptions(BaseModel):
     @classmethod
     def _parse_shape(cls, value: Any) -> Any:
         return re.split("[xX,]", value) if isinstance(value, str) else value
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _parse_labels(cls, value: Any) -> Any:
+        labels = value.split(",") if isinstance(value, str) else value
+        if not isinstance(labels, list | tuple):
+            return labels
+        names = [unicodedata.normalize("NFC", str(label)).strip() for label in labels]
+        if not 1 < len(names) == len(set(names)):
+            raise ValueError("it must list two classes or more, each once")
+        return names
+
+    @field_validator("skip_columns", "category_columns", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
 
     @model_validator(mode="wrap")
     @classmethod
@@ -106,8 +173,12 @@ class PrepareOptions(BaseModel):
             raise InputError(f"{' and '.join(map(flag, ways))} each set the label mix. Give one.")
         if self.mix is not None and self.power_law is not None:
             raise InputError("--mix keeps every user's size, so it cannot go with --power-law.")
-        if self.shape and len(self.shape) == 3 and self.shape[2] not in (1, 3):
+        if self.shape and len(self.shape) == 3 and not {self.shape[0], self.shape[2]} & {1, 3}:
             raise InputError("--shape is HEIGHTxWIDTH for grey, or HEIGHTxWIDTHx3 for colour.")
+        for name in sorted(self.given & _SET_BY_SCHEMA) if self.like else []:
+            raise InputError(f"--like settles what {flag(name)} would. Give one of the two.")
+        if self.stratify and self.t == "user":
+            raise InputError("--stratify splits each user's samples, and -t user splits none.")
 
     @model_serializer(mode="wrap")
     def _only_given(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:

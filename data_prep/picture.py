@@ -36,7 +36,8 @@ def draw(dataset: Dataset, summary: Summary, path: Path) -> None:
         figure.suptitle(f"{printable(dataset.name)}: {len(sizes):,} users, {dataset.schema}")
         axes = figure.subplot_mosaic([["sizes", "mix", "mix"], ["samples"] * 3])
         _sizes(axes["sizes"], sizes[ranked])
-        _label_mix(axes["mix"], dataset, summary, _spread(ranked, _USERS_IN_MIX))
+        labels = _target_means if dataset.schema.task == "regression" else _label_mix
+        labels(axes["mix"], dataset, summary, _spread(ranked, _USERS_IN_MIX))
         users = [dataset.users[row] for row in _spread(ranked, _USERS_IN_SAMPLES)]
         _samples(axes["samples"], dataset, users)
         figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
@@ -56,6 +57,11 @@ def _spread(rows: Any, most: int) -> Any:
 def _sizes(axes: Any, sizes: Any) -> None:
     axes.hist(sizes, bins=min(30, len(set(sizes.tolist()))), color="#3b6ea5")
     axes.set(title="Sizes", xlabel="samples", ylabel="users")
+
+
+def _target_means(axes: Any, dataset: Dataset, summary: Summary, rows: Any) -> None:
+    axes.plot(summary.user_means[rows], "o", color="#3b6ea5")
+    axes.set(title="Mean label", xlabel=f"{len(rows)} users, from largest to smallest", xticks=[])
 
 
 def _label_mix(axes: Any, dataset: Dataset, summary: Summary, rows: Any) -> None:
@@ -88,7 +94,7 @@ def _samples(axes: Any, dataset: Dataset, users: list[str]) -> None:
             words = len(schema.vocabulary[0]) > 1
             text = " ".join(t for t in tokens if t != "<pad>") if words else "".join(tokens)
         else:
-            text = " ".join(f"{value:7.3g}" for value in stored[0][:12])
+            text = " ".join(f"{value:7.3g}" for value in stored[0].ravel()[:12])
         axes.text(0.1, row, printable(text[:100]), family="monospace", va="center")
     axes.set_yticks(range(len(users)), [printable(user[:24]) for user in users])
     axes.set(title="Samples", xticks=[], xlim=(0, _SAMPLES_EACH), ylim=(len(users) - 0.5, -0.5))

@@ -10,6 +10,7 @@ import numpy as np
 from common.console import warn
 from common.errors import InputError
 from data_prep import leaf_steps, partition
+from data_prep.files import blame
 from data_prep.options import DEALING_OPTIONS, SOURCE_OPTIONS, SPLIT_OPTIONS, PrepareOptions, flag
 from data_prep.source import Array, Coding, Shard, Source, User, join, nothing, take
 from data_prep.spool import Spool
@@ -40,7 +41,7 @@ class Pipeline:
 
     def users(self, shards: Iterable[Shard]) -> Iterator[User]:
         options = self._options
-        shards = map(self._tidy, shards)
+        shards = self._tidied(shards)
         if options.s == "niid":
             shards = leaf_steps.sample_niid(shards, options.sf, Random(options.smplseed))
         elif options.s == "iid":
@@ -51,6 +52,7 @@ class Pipeline:
             users = self._split_by_sample(users)
         if self._partitions or holds_out:
             users = self._regroup(users, holds_out)
+        users = (user._replace(name=options.user_prefix + user.name) for user in users)
         return self._source.coding.finish(users)
 
     @property
@@ -60,8 +62,12 @@ class Pipeline:
     def _check_options(self) -> None:
         source, options = self._source, self._options
         given = options.given
-        for name in sorted(given & SOURCE_OPTIONS - source.takes - source.coding.takes):
-            raise InputError(f"{flag(name)} does not apply to this source ({source.format}).")
+        check_source_options(source, options)
+        for name in sorted(given & {"labels", "stratify", "dirichlet", "classes_per_user"}):
+            if source.schema(1).task == "regression":
+                raise InputError(f"{flag(name)} needs classes, and regression has none.")
+        if options.stratify and source.coding.overlap:
+            raise InputError("--stratify cannot split running text, which is cut in order.")
         if not self._splits and (names := sorted(given & SPLIT_OPTIONS)):
             raise InputError(
                 f"This source is already split into train and test. Leave out {flag(names[0])} to "
@@ -84,9 +90,15 @@ class Pipeline:
         if "spltseed" in given and source.coding.overlap and options.t == "sample":
             warn("--spltseed has no effect: running text is split in order, as in LEAF.")
 
+    def _tidied(self, shards: Iterable[Shard]) -> Iterator[Shard]:
+        yield from map(self._tidy, shards)
+        if self._source.labels:
+            with blame("The labels"):
+                self._source.labels.settle()
+
     def _tidy(self, shard: Shard) -> Shard:
-        highest = (int(y.max()) for _, *splits in shard for _, y in splits if len(y))
-        self.classes = max(self.classes, max(highest, default=-1) + 1)
+        labels = (y for _, *splits in shard for _, y in splits if len(y) and y.dtype.kind != "f")
+        self.classes = max(self.classes, max((int(y.max()) for y in labels), default=-1) + 1)
         if self._options.drop_duplicates:
             shard = [_without_duplicates(user, self._source.coding) for user in shard]
         if self._options.resplit:
@@ -97,7 +109,9 @@ class Pipeline:
         options, left_out = self._options, 0
         rng, overlap = Random(options.spltseed), self._source.coding.overlap
         for user in users:
-            if halves := leaf_steps.split_by_sample(user, options.tf, overlap, rng):
+            if halves := leaf_steps.split_by_sample(
+                user, options.tf, overlap, rng, options.stratify
+            ):
                 yield halves
             else:
                 left_out += 1
@@ -147,6 +161,14 @@ class Pipeline:
             raise InputError(f"{total} samples are too few for {count} users. Lower --users.")
         names = [str(number).zfill(len(str(count - 1))) for number in range(count)]
         return names, partition.deal(labels, count, options, rng)
+
+
+def check_source_options(source: Source, options: PrepareOptions) -> None:
+    takes = source.takes | source.coding.takes | ({"task", "labels"} if source.labels else set())
+    if options.task == "regression" or options.scale == "none":
+        takes |= {"scale"}
+    for name in sorted(options.given & SOURCE_OPTIONS - takes):
+        raise InputError(f"{flag(name)} does not apply to this source ({source.format}).")
 
 
 def _without_duplicates(user: User, coding: Coding) -> User:

@@ -8,43 +8,65 @@ from rich.progress import Progress, TaskID
 
 from common.console import warn
 from common.data.schema import Schema
+from common.data.schema_differences import differences
+from common.data.schema_file import read_schema
 from common.errors import InputError
+from data_prep.audit import Audit
 from data_prep.files import progress_bar
-from data_prep.numeric import NeedsFloatPixels
-from data_prep.options import PrepareOptions, flag
+from data_prep.options import PrepareOptions, StartAgain, flag
 from data_prep.pipeline import Pipeline
-from data_prep.source import User
-from data_prep.sources import open_source
+from data_prep.scaling import Standardiser
+from data_prep.source import Source, User
+from data_prep.sources import name_of, open_source
 from data_prep.writer import Totals, new_dataset, write_files
 
 
-def prepare(source: str | Path, out: Path, options: PrepareOptions | None = None) -> Totals:
-    """`source` is a file, a folder, or the name of data to download or generate."""
+def prepare(source: object, out: Path, options: PrepareOptions | None = None) -> Totals:
+    """`source` is a file, a folder, the name of data to download or generate, or data in memory."""
     options = options or PrepareOptions.model_validate({})
-    try:
-        with new_dataset(out) as outputs:
-            return _convert(source, options, outputs, out)
-    except NeedsFloatPixels:
-        warn("Some pixels do not fit uint8 exactly. Starting again, to store float32.")
-        return prepare(source, out, options.model_copy(update={"pixels": "float32"}))
+    if options.like:
+        options = options.following(read_schema(Path(options.like)))
+    while True:
+        try:
+            with new_dataset(out) as outputs:
+                return _convert(source, options, outputs, out)
+        except StartAgain as signal:
+            if signal.reason:
+                warn(signal.reason)
+            options = options.model_copy(update=signal.changes)
+
+
+def check_like(name: str, source: Source, like: Schema, classes: int) -> None:
+    """The steps that `like` prescribes were followed, so only the samples themselves can differ."""
+    own = source.schema(classes)
+    found = {key: getattr(own, key) for key in ("kind", "shape", "vocabulary")}
+    if not source.labels:
+        found |= {key: getattr(own, key) for key in ("task", "classes", "class_names")}
+    if clashes := list(differences(like, like.model_copy(update=found))):
+        raise InputError(f"The schema does not fit {name}: {'; '.join(clashes)}.")
 
 
 def _convert(
-    name: str | Path, options: PrepareOptions, outputs: list[IO[bytes]], scratch: Path
+    given: object, options: PrepareOptions, outputs: list[IO[bytes]], scratch: Path
 ) -> Totals:
-    source = open_source(name, options, scratch)
-    pipeline = Pipeline(source, options, scratch)
+    source, name = open_source(given, options, scratch), name_of(given)
+    pipeline, audit = Pipeline(source, options, scratch), Audit(source.coding.kind)
+    standardiser = Standardiser(source, options, scratch)
 
     def describe() -> tuple[Schema, dict[str, Any]]:
         settings = pipeline.defaults_used() | options.model_dump(mode="json")
         origin = {"source": Path(name).resolve().name, "format": source.format, "options": settings}
-        return source.coding.schema(max(1, pipeline.classes)), origin
+        if like := options.like_schema:
+            check_like(name, source, like, max(1, pipeline.classes))
+        return like or standardiser.describe(source.schema(max(1, pipeline.classes))), origin
 
     with progress_bar() as progress:
         shards = progress.track(source.shards, source.shard_count, description="Shards read")
         written = progress.add_task("Users written", total=None)
-        users = _counted(pipeline.users(shards), progress, written)
-        totals = write_files(outputs, source.coding.kind, users, describe)
+        users = map(audit.look_at, standardiser.users(pipeline.users(shards)))
+        totals = write_files(
+            outputs, source.coding.kind, _counted(users, progress, written), describe
+        )
     if not totals.train_samples:
         narrowing = [
             n for n in ("k", "sf", "tf") if n in options.given | {*pipeline.defaults_used()}
@@ -53,7 +75,9 @@ def _convert(
         cause = f" with {flags}. Loosen these settings" if flags else ""
         raise InputError(f"{name}: no user is left with training samples{cause}.")
     if not totals.test_samples:
-        warn("The dataset has no test samples, so a run on it cannot measure test accuracy.")
+        warn("The dataset has no test samples, so a run on it cannot be scored.")
+    standardiser.warn_of_trouble(totals.schema)
+    audit.report(totals.schema)
     return totals
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.data.dataset import Samples
-from common.data.schema import Kind, Schema
+from common.data.schema import Column, Kind, Schema
+from data_prep.labels import Labels
 
 Array = NDArray[Any]
 USERS_PER_SHARD = 100
@@ -45,6 +46,19 @@ class User(NamedTuple):
 
 
 Shard = list[User]
+
+
+class Rows(NamedTuple):
+    """All of a source's samples, in its own order."""
+
+    x: Array
+    y: Array
+    users: Array | None
+    in_test: Array
+    files: Array | None = None
+
+    def only(self, kept: Array) -> "Rows":
+        return Rows(*(part if part is None else part[kept] for part in self))  # type: ignore[arg-type]
 
 
 class Coding(ABC):
@@ -84,3 +98,15 @@ class Source:
     """The options that it uses, beyond its coding's."""
     seed: int | None = None
     """What it was generated from."""
+    labels: Labels | None = None
+    """None for a known dataset, whose classes are fixed."""
+    rows: Rows | None = None
+    has_gaps: bool = False
+    columns: tuple[Column, ...] = ()
+    label_column: str | None = None
+
+    def schema(self, classes: int) -> Schema:
+        fields = self.labels.schema_fields() if self.labels else {}
+        if self.columns:
+            fields |= {"columns": self.columns, "label_column": self.label_column}
+        return self.coding.schema(classes).model_copy(update=fields)

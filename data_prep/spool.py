@@ -18,27 +18,27 @@ class Spool:
         self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._labels = bytearray()
-        self._empty: Array = np.empty(0)
+        self._empty = Samples(np.empty(0), np.empty(0, np.int32))
 
     @property
     def labels(self) -> Array:
-        return np.frombuffer(self._labels, np.int32)
+        return np.frombuffer(self._labels, self._empty.y.dtype)
 
     def add(self, samples: Samples) -> Array:
         """Give the new rows' numbers."""
         start = len(self.labels)
         if len(samples.y) or not start:
-            self._empty = samples.x[:0].copy()
+            self._empty = Samples(samples.x[:0].copy(), samples.y[:0].copy())
         data = memoryview(samples.x.tobytes())
         while data:
             data = data[self._file.write(data) :]
-        self._labels += samples.y.astype(np.int32).tobytes()
+        self._labels += samples.y.tobytes()
         return np.arange(start, len(self.labels))
 
     def read(self, rows: Array) -> Samples:
         if not len(rows):
-            return Samples(self._empty, np.empty(0, np.int32))
+            return self._empty
         # Mapped anew each time, so that the pages read do not add up in this process.
-        shape = (len(self.labels), *self._empty.shape[1:])
-        x = np.memmap(self._file, self._empty.dtype, "r", shape=shape)
+        shape = (len(self.labels), *self._empty.x.shape[1:])
+        x = np.memmap(self._file, self._empty.x.dtype, "r", shape=shape)
         return Samples(np.asarray(x[rows]), self.labels[rows])

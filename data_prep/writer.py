@@ -23,18 +23,22 @@ from common.data.dataset import (
     group_name,
 )
 from common.data.schema import FEATURES, Schema
+from common.data.schema_file import read_schema, write_schema
 from common.errors import InputError
 from data_prep.files import entries
 from data_prep.source import User
 
 _PARTIAL = ".fedpace-partial"
 _METADATA_CACHE_BYTES = 256 * 1024
+_FORMAT_1_FIELDS = {"kind", "shape", "classes", "default_model", "class_names", "vocabulary"}
+_FORMAT_1_FIELDS |= {"light_background"}
 
 
 class Totals(NamedTuple):
     users: int
     train_samples: int
     test_samples: int
+    schema: Schema
 
 
 class _Output(io.FileIO):
@@ -127,15 +131,22 @@ def write_files(
         schema, origin = describe()
         with _uninterrupted():
             for file in files:
-                file.attrs[FORMAT_ATTRIBUTE] = FORMAT
-                file.attrs[SCHEMA_ATTRIBUTE] = schema.model_dump_json()
+                file.attrs[FORMAT_ATTRIBUTE], file.attrs[SCHEMA_ATTRIBUTE] = _versioned(schema)
                 file.attrs[ORIGIN_ATTRIBUTE] = json.dumps(origin)
     finally:
         with _uninterrupted():
             for file in files:
                 file.close()
     _raise_failure(outputs)
-    return Totals(count, *sizes)
+    return Totals(count, sizes[0], sizes[1], schema)
+
+
+def _versioned(schema: Schema) -> tuple[int, str]:
+    """In the oldest format that can hold it, so that older releases open what they can."""
+    used = schema.model_dump(exclude_defaults=True).keys()
+    if used <= _FORMAT_1_FIELDS and schema.kind != "sequence":
+        return 1, schema.model_dump_json(include=_FORMAT_1_FIELDS)
+    return FORMAT, schema.model_dump_json()
 
 
 def _check_free(folder: Path) -> None:
@@ -167,6 +178,7 @@ def new_dataset(folder: Path) -> Iterator[list[IO[bytes]]]:
             with _uninterrupted():
                 for path, split in zip(partial, SPLITS, strict=True):
                     path.rename(folder / f"{split}.h5")
+                write_schema(folder, read_schema(folder))
     except OSError as error:
         raise InputError(f"Cannot write {folder}: {error.strerror or error}.") from error
 

@@ -7,6 +7,9 @@ from typing import Self
 from common.config import Config
 from common.errors import InputError
 from common.model.weights import Trainable
+from common.tasks.choice import metric_for, task_of
+from common.tasks.interface import Task
+from common.tasks.metrics import Metric
 from server.algorithms.chain import ServerAlgorithm
 from server.algorithms.part import AlgorithmPart
 from server.population import Population
@@ -26,6 +29,8 @@ from server.timing.recorded import Recorded
 class Federation:
     config: Config
     population: Population
+    task: Task
+    metric: Metric
     fleet: Fleet | None
     selector: Selector
     timing: Timing
@@ -44,13 +49,15 @@ class Federation:
         _check_privacy(config, population)
         fleet = None
         if config.fleet.devices and population.facts:
-            classes = population.schema.classes
+            classes = population.schema.classes if population.schema.task == "classification" else 0
             fleet = Fleet(
                 config, assign(config.fleet.devices, population.facts, classes, config.seed)
             )
         return cls(
             config,
             population,
+            task_of(population.schema),
+            metric_for(config.eval.metric, population.schema),
             fleet,
             Uniform(config),
             _timing(config, population, fleet, replayed),

@@ -55,6 +55,13 @@ class Population:
     def fingerprint(self) -> str:
         """Of the content, so it is the same however the users are spread over files."""
         schema = self.schema
-        meaning = [schema.shape, schema.classes, schema.vocabulary, schema.light_background]
+        meaning: list[object] = [
+            schema.shape,
+            schema.classes,
+            schema.vocabulary,
+            schema.light_background,
+        ]
+        if schema.task != "classification":
+            meaning.append(repr(schema.target_scaling))
         digests = {user: facts.digest for user, facts in self.facts.items()}
         return hashlib.sha256(json.dumps([meaning, digests]).encode()).hexdigest()

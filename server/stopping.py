@@ -1,8 +1,9 @@
-"""Ending a run early, by its validation accuracy."""
+"""Ending a run early, by its validation score."""
 
 from typing import Literal, NamedTuple
 
 from common.config.small_tables import Stop
+from common.tasks.metrics import Metric
 
 Reason = Literal["target", "converged"]
 
@@ -13,11 +14,13 @@ class Watch(NamedTuple):
     """Evaluations since one beat the best by more than the tolerance."""
     stopped: Reason | None = None
 
-    def after(self, accuracy: float | None, stop: Stop) -> "Watch":
-        if accuracy is None or not stop.early:
+    def after(self, score: float | None, stop: Stop, metric: Metric) -> "Watch":
+        if score is None or not stop.early:
             return self
-        improved = self.best is None or accuracy > self.best + stop.tolerance
-        best, stale = (accuracy, 0) if improved else (self.best, self.stale + 1)
-        if stop.target and accuracy >= stop.target:
+        improved = (
+            self.best is None or metric.merit(score) > metric.merit(self.best) + stop.tolerance
+        )
+        best, stale = (score, 0) if improved else (self.best, self.stale + 1)
+        if stop.target and metric.reaches(score, stop.target):
             return Watch(best, stale, "target")
         return Watch(best, stale, "converged" if stale == stop.patience else None)

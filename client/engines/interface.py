@@ -1,7 +1,7 @@
 """What a node needs of an engine. Batches, clocks and messages are none of an engine's concern."""
 
 from collections.abc import Callable, Iterable
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,9 @@ class Engine(Protocol):
 
     def score(self, weights: Weights, users: Iterable[Samples]) -> list[Score]:
         """A user's score must not depend on who else is scored."""
+
+    def outputs(self, weights: Weights, x: NDArray[Any]) -> NDArray[np.float32]:
+        """For one user's samples: logits, or one value each."""
 
     def gradient(self, weights: Weights, samples: Samples) -> Vector:
         """Of the mean loss over all the samples, with the model as it is in evaluation."""

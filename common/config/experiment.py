@@ -21,6 +21,7 @@ from common.config.small_tables import (
     Stragglers,
 )
 from common.config.train import Train
+from common.tasks.metrics import out_of_range
 
 ROUNDS = 200
 
@@ -63,6 +64,9 @@ class Config(Section):
             raise ValueError("stragglers.share draws stragglers and a fleet models them. Keep one.")
         if self.privacy.clip and (leak := self._privacy_leak()):
             raise ValueError(f"The privacy guarantee would not hold: {leak}.")
+        for key in ("target", "tolerance"):
+            if cause := out_of_range(f"stop.{key}", getattr(self.stop, key), self.eval.metric):
+                raise ValueError(cause)
         if self.stop.early and not self.eval.validation:
             raise ValueError(
                 "Stopping early goes by validation data, never test. Set eval.validation, such "

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from common.config import Device
 from common.data import cells
-from common.errors import InputError, cause_of, suggest
+from common.errors import InputError, cause_of
 
 _TEXTS = ("name", "classes", "user")
 _FRACTIONS = ("share", "jitter", "availability", "dropout")
@@ -56,7 +56,7 @@ def _table(path: Path, text: str) -> tuple[str, list[str], list[tuple[int, list[
                 continue
             for name in filter(None, header):
                 if name not in Device.model_fields:
-                    hint = suggest(name, Device.model_fields)
+                    hint = f"The columns are {', '.join(Device.model_fields)}."
                     raise InputError(f"{path}: {name!r} is no column of a fleet. {hint}")
                 if header.count(name) > 1:
                     raise InputError(f"{path} has the column {name} twice.")

@@ -106,6 +106,7 @@ KEY_RULES = {
     "compression.share": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "eval.every": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "eval.validation": Rule(Replay.FIXED, Resume.FIXED, _safe),
+    "eval.metric": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "measure.dissimilarity": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "measure.inexactness": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "stop.target": Rule(Replay.HARMLESS, Resume.FIXED, _STOPPING),

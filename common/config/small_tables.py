@@ -17,6 +17,7 @@ from common.config.section import (
 from common.errors import suggest
 from common.model.architectures import ARCHITECTURES
 from common.own_code import OwnCode
+from common.tasks.metrics import MetricName
 
 METHODS: dict[str, dict[str, Any]] = {"none": {}, "float16": {}, "int8": {}, "topk": {"share": 0.1}}
 
@@ -55,6 +56,7 @@ class Stragglers(Section):
 class Evaluation(Section):
     every: Count = 10
     validation: BelowOne = 0.0
+    metric: MetricName | None = None
 
 
 class Measure(Section):
@@ -63,9 +65,9 @@ class Measure(Section):
 
 
 class Stop(Section):
-    target: Share | None = None
+    target: Positive | None = None
     patience: Count | None = None
-    tolerance: BelowOne = 0.0
+    tolerance: NonNegative = 0.0
 
     @model_validator(mode="after")
     def _tolerance_needs_patience(self) -> Self:

@@ -18,7 +18,7 @@ from common.data.schema import Schema
 from common.errors import InputError
 from common.json_records import check_format
 
-FORMAT = 1
+FORMAT = 2
 FORMAT_ATTRIBUTE = "fedpace_format"
 SCHEMA_ATTRIBUTE = "fedpace_schema"
 ORIGIN_ATTRIBUTE = "fedpace_origin"
@@ -29,7 +29,8 @@ SPLITS: tuple[Split, Split] = ("train", "test")
 
 class Samples(NamedTuple):
     x: NDArray[Any]
-    y: NDArray[np.int32]
+    y: NDArray[Any]
+    """Class numbers as int32, or targets as float32."""
 
 
 def group_name(user: str) -> str:
@@ -47,6 +48,12 @@ def _array(group: Any, path: str) -> NDArray[Any]:
     return array
 
 
+def _stamp(name: str, *sources: Path | IO[bytes]) -> str:
+    files = [source.stat() for source in sources if isinstance(source, Path)]
+    facts = [(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
+    return hashlib.sha256(repr(facts or name).encode()).hexdigest()[:32]
+
+
 class Dataset:
     """Threads may share one. Opening one of ours costs the same however many users it has."""
 
@@ -59,13 +66,15 @@ class Dataset:
                 # Without locking, since read-only mounts and network drives often refuse it.
                 self._files[split] = h5py.File(source, "r", locking=False)
                 self._examples[split] = self._files[split]["examples"]
+        self.stamp = _stamp(name, train, test)
+        """Equal for those who opened the very same files, who need not compare their users."""
         schema, origin = self._read_attributes("train")
         if self._read_attributes("test") != (schema, origin):
             files = " and ".join(self._file_names.values())
             raise InputError(f"{name}: {files} are from different datasets.")
         self.origin = origin
         """How it was made; empty for another tool's files."""
-        self._ours = schema is not None
+        self.is_ours = schema is not None
         if schema:
             self._features = schema.feature, "label"
         else:
@@ -92,7 +101,7 @@ class Dataset:
                 self._examples[split].id.links.iterate(names.append)
         with self._reading(*SPLITS):
             users = {name.decode() for name in names}
-        return sorted(map(unquote, users) if self._ours else users)
+        return sorted(map(unquote, users) if self.is_ours else users)
 
     def __contains__(self, user: str) -> bool:
         with self._reading(*SPLITS):
@@ -104,19 +113,14 @@ class Dataset:
             if group := self._group(user, split):
                 x, y = (_array(self._examples[split], f"{group}/{f}") for f in self._features)
                 if x.size or y.size:
-                    return Samples(x, y.astype(np.int32, copy=False).reshape(-1))
-            return Samples(np.empty((0, *self.schema.shape), np.uint8), np.empty(0, np.int32))
+                    return Samples(x, y.astype(self.schema.target_dtype, copy=False).reshape(-1))
+            no_labels = np.empty(0, self.schema.target_dtype)
+            return Samples(np.empty((0, *self.schema.shape), np.uint8), no_labels)
 
     def read(self, user: str, split: Split) -> Samples:
-        """A user's samples as a model takes them."""
-        stored, y = self.stored(user, split)
-        x = stored.astype(self.schema.input_dtype, copy=False)
-        x = x.reshape(len(y), *self.schema.input_shape)
-        if self.schema.kind == "image" and stored.dtype.kind in "iu":
-            x /= 255
-        if self.schema.light_background:
-            np.subtract(1, x, out=x)
-        return Samples(x, y)
+        """A user's samples as a model takes them, with their labels as they are stored."""
+        x, y = self.stored(user, split)
+        return Samples(self.schema.model_inputs(x), y)
 
     def checked(self, user: str, split: Split) -> Samples:
         """As `stored`, having made sure that the samples fit the schema."""
@@ -128,27 +132,30 @@ class Dataset:
             raise InputError(f"{where} has samples that are not numbers.")
         if not len(y):
             return samples
-        if not 0 <= y.min() <= y.max() < self.schema.classes:
+        if (
+            self.schema.task == "classification"
+            and not 0 <= y.min() <= y.max() < self.schema.classes
+        ):
             raise InputError(f"{where} has labels outside 0..{self.schema.classes - 1}.")
-        if x.dtype.kind == "f" and not np.isfinite(x).all():
+        if any(part.dtype.kind == "f" and not np.isfinite(part).all() for part in samples):
             raise InputError(f"{where} has NaN or infinite values.")
         if self.schema.vocabulary and not 0 <= x.min() <= x.max() < len(self.schema.vocabulary):
             raise InputError(f"{where} has tokens outside the vocabulary.")
         return samples
 
-    def survey(self, user: str) -> tuple[int, int, str]:
-        """Check a user's samples; give the train and test counts and a digest of the content."""
+    def survey(self, user: str) -> tuple[NDArray[Any], int, str]:
+        """Check a user's samples; give its train labels, its test count and a digest of it all."""
         digest = hashlib.sha256()
-        counts = []
+        labels = []
         for split in SPLITS:
             x, y = self.checked(user, split)
             for part in (f"{len(y)};".encode(), x.data, y.data):
                 digest.update(part)
-            counts.append(len(y))
-        return counts[0], counts[1], digest.hexdigest()[:32]
+            labels.append(y)
+        return labels[0], len(labels[1]), digest.hexdigest()[:32]
 
     def _group(self, user: str, split: Split) -> str | None:
-        name = group_name(user) if self._ours else user
+        name = group_name(user) if self.is_ours else user
         return name if name and self._examples[split].id.links.exists(name.encode()) else None
 
     def _read_attributes(self, split: Split) -> tuple[Schema | None, dict[str, Any]]:

@@ -1,14 +1,15 @@
-"""What a dataset's samples look like. Every file of a dataset carries all of it."""
+"""What a dataset's samples mean, and how they were made from the source. It holds no sample."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
 
-Kind = Literal["image", "vector", "text"]
+Kind = Literal["image", "vector", "sequence", "text"]
+TaskName = Literal["classification", "regression"]
 MOST_CLASSES = 10_000
-FEATURES = {"image": "pixels", "vector": "x", "text": "tokens"}
+FEATURES = {"image": "pixels", "vector": "x", "sequence": "x", "text": "tokens"}
 
 
 def has_light_background(images: NDArray[Any]) -> bool:
@@ -16,13 +17,39 @@ def has_light_background(images: NDArray[Any]) -> bool:
     return images.ndim == 3 and bool(images.max() <= 1 and np.median(images) > 0.9)
 
 
-class Schema(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+class _Fixed(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+
+class Column(_Fixed):
+    name: str
+    categories: tuple[str, ...] = ()
+    """If it has any, the column is one feature for each."""
+
+    @property
+    def features(self) -> list[str]:
+        return [f"{self.name}={category}" for category in self.categories] or [self.name]
+
+
+class Scaling(_Fixed):
+    """A value becomes (value - mean) / std."""
+
+    mean: tuple[float, ...]
+    std: tuple[Annotated[float, Field(gt=0)], ...]
+
+    def apply(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        return np.asarray((values - np.array(self.mean)) / np.array(self.std), np.float32)
+
+    def undo(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        return np.asarray(values * np.array(self.std) + np.array(self.mean), np.float64)
+
+
+class Schema(_Fixed):
     kind: Kind
     shape: tuple[PositiveInt, ...]
     """Of one stored sample."""
     classes: PositiveInt
+    """A model's outputs, so 1 for regression."""
     default_model: str
     class_names: tuple[str, ...] = ()
     vocabulary: tuple[str, ...] = ()
@@ -30,9 +57,43 @@ class Schema(BaseModel):
     light_background: bool = False
     """Dark ink on white, which is inverted on reading so that the background is 0."""
 
+    task: TaskName = "classification"
+    columns: tuple[Column, ...] = ()
+    """Of a table, in the order of their features."""
+    label_column: str | None = None
+    fill: tuple[float, ...] = ()
+    """For each feature, what stands in for a gap. Scaling comes after that."""
+    scaling: Scaling | None = None
+    """For each feature or channel. The stored samples are scaled already."""
+    target_scaling: Scaling | None = None
+    """Targets are stored as they were given, and a model learns them scaled."""
+    pixel_range: tuple[float, float] | None = None
+    """The source's black and white, unless they were 0 and 255, or 0 and 1."""
+    channels_first: bool = False
+    """Whether a source's flat row of pixels has one channel after another."""
+
+    @model_validator(mode="after")
+    def _lengths_agree(self) -> Self:
+        counts = [len(self.feature_names), len(self.fill)]
+        counts += [len(self.scaling.mean), len(self.scaling.std)] if self.scaling else []
+        if any(count not in (0, self.channels) for count in counts[2:]) or any(
+            count not in (0, self.channels, np.prod(self.shape)) for count in counts[:2]
+        ):
+            raise ValueError(f"its columns, fill or scaling do not fit the shape {self.shape}")
+        return self
+
     @property
     def feature(self) -> str:
         return FEATURES[self.kind]
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [name for column in self.columns for name in column.features]
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The classes' names, or else their numbers."""
+        return self.class_names or tuple(map(str, range(self.classes)))
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -41,8 +102,34 @@ class Schema(BaseModel):
         return (*self.shape, 1) if grey else self.shape
 
     @property
+    def row_layout(self) -> tuple[int, ...]:
+        """The shape into which a source's flat row is folded."""
+        return (self.channels, *self.shape[:2]) if self.channels_first else self.shape
+
+    @property
+    def channels(self) -> int:
+        return self.input_shape[-1]
+
+    @property
     def input_dtype(self) -> str:
         return "int32" if self.kind == "text" else "float32"
 
+    @property
+    def target_dtype(self) -> str:
+        return "float32" if self.task == "regression" else "int32"
+
+    def model_inputs(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """It may write into `stored`."""
+        x = stored.astype(self.input_dtype, copy=False).reshape(len(stored), *self.input_shape)
+        if self.kind == "image" and stored.dtype.kind in "iu":
+            x /= 255
+        if self.light_background:
+            np.subtract(1, x, out=x)
+        return x
+
+    def model_targets(self, stored: NDArray[Any]) -> NDArray[Any]:
+        return self.target_scaling.apply(stored) if self.target_scaling else stored
+
     def __str__(self) -> str:
-        return f"{self.kind} samples of {'x'.join(map(str, self.shape))} in {self.classes} classes"
+        target = "for regression" if self.task == "regression" else f"in {self.classes} classes"
+        return f"{self.kind} samples of {'x'.join(map(str, self.shape))} {target}"

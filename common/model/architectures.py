@@ -78,7 +78,7 @@ class Architecture(NamedTuple):
 
 # Keras is imported inside the builders, so that a config is checked without loading it.
 ARCHITECTURES = {
-    "softmax": Architecture(("image", "vector"), softmax),
+    "softmax": Architecture(("image", "vector", "sequence"), softmax),
     "cnn": Architecture(("image",), lambda schema: _two_convolutions(schema, 512)),
     "leaf-cnn": Architecture(("image",), lambda schema: _two_convolutions(schema, 2048)),
     "celeba-cnn": Architecture(("image",), celeba_cnn),

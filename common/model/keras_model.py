@@ -96,9 +96,11 @@ def _check_output(name: str, model: Any, logits: Any, schema: Schema) -> None:
 
     shape = tuple(getattr(logits, "shape", ()))
     if shape != (2, schema.classes):
+        needed = f"one logit for each of its {schema.classes} classes"
+        needed = "one value, as from Dense(1)" if schema.task == "regression" else needed
         raise InputError(
             f"The model {name} does not fit the data: it gives outputs of shape {shape[1:]}, and "
-            f"the data needs one logit for each of its {schema.classes} classes."
+            f"the data needs {needed}."
         )
     last = model.layers[-1] if model.layers else None
     squashes = getattr(last, "activation", None) is keras.activations.softmax

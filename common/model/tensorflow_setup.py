@@ -12,9 +12,9 @@ from common.environment import ARITHMETIC
 GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "TF_DETERMINISTIC_OPS": "1"}
 
 
-# Keras imports these if it can, to read sound files and draw galleries. They are a quarter of its
-# import time.
-_KERAS_EXTRAS = ("scipy.signal", "matplotlib")
+# Keras imports these if it can, to read sound files and data frames and to draw galleries. They are
+# a quarter of its import time.
+_KERAS_EXTRAS = ("scipy.signal", "matplotlib", "pandas")
 _withheld: list[str] = []
 
 

@@ -23,6 +23,7 @@ class Greeting(Content):
 class Hello(Content):
     name: Annotated[str, Field(pattern=r"^[^\p{C}]{1,200}$")]
     data_schema: Schema
+    data_stamp: str = ""
     builtin_data: bool
     users: list[str]
     workers: PositiveInt
@@ -45,6 +46,8 @@ class Assignment(Content):
     model: ModelId
     users: list[str]
     recipe: Recipe = Recipe()
+    compare: list[str] = []
+    """Users whom another node serves. Only their digests are wanted."""
     count_labels: bool = False
     gpu: bool = False
 
@@ -55,6 +58,14 @@ class UserFacts(Content):
     digest: str
     labels: dict[int, NonNegativeInt] = {}
     """Training samples in each class, only where the server asks."""
+
+
+class Targets(Content):
+    """All of a node's training labels, from which the server works out the best guess."""
+
+    samples: NonNegativeInt = 0
+    counts: dict[int, NonNegativeInt] = {}
+    total: float = 0
 
 
 class EngineId(Content):
@@ -70,6 +81,8 @@ class EngineId(Content):
 
 class Survey(Content):
     users: dict[str, UserFacts]
+    compared: dict[str, str] = {}
+    targets: Targets = Targets()
     engine: EngineId = EngineId()
     platform: str
     arithmetic: str
@@ -133,18 +146,41 @@ class EvaluateTask(Content):
     seed: int
     users: list[str]
     validation: float
+    metric: str | None = None
+    guess: float | None = None
+    """A constant prediction, to be scored beside the model's."""
 
 
 class GradientTask(EvaluateTask):
     """For one user. The answer is one array and no content."""
 
 
+class Errors(Content):
+    absolute: float
+    squared: float
+
+
 class Score(Content):
+    """One user's."""
+
     samples: NonNegativeInt
     correct: NonNegativeInt
     loss_sum: float
+    value: float | None = None
+    """Of a metric that does not follow from the sums."""
+    errors: Errors | None = None
+    guess_errors: Errors | None = None
+
+
+class Tally(Content):
+    """Counts over all the users of a task, which add up exactly."""
+
+    cells: dict[int, NonNegativeInt] = {}
+    guessed: NonNegativeInt = 0
 
 
 class Scores(Content):
     test: dict[str, Score]
     validation: dict[str, Score]
+    test_tally: Tally = Tally()
+    validation_tally: Tally = Tally()

@@ -1,20 +1,22 @@
 """Telling what a source is, and opening it."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 
-from common.console import warn
 from common.data import tff_layout
+from common.data.dataset import Dataset
 from common.errors import InputError
 from data_prep.files import blame, entries, suffix
 from data_prep.options import SPLIT_OPTIONS, PrepareOptions
 from data_prep.source import Source
-from data_prep.sources import arrays, celeba, synthetic, tff
+from data_prep.sources import arrays, celeba, file_sets, in_memory, synthetic, tff
+from data_prep.sources.image_files import SUFFIXES as IMAGE_SUFFIXES
 from data_prep.sources.image_files import ImageStore
 from data_prep.sources.image_folder import open_image_folder
 from data_prep.sources.leaf_json import open_leaf
 from data_prep.sources.nist import open_nist
-from data_prep.sources.table import open_table
+from data_prep.splits import role_of, split_of
 
 _GENERATED: dict[str, Callable[[PrepareOptions], Source]] = {
     "synthetic": synthetic.fedprox,
@@ -23,22 +25,38 @@ _GENERATED: dict[str, Callable[[PrepareOptions], Source]] = {
 }
 _DOWNLOADED = ("femnist", "tff-femnist")
 NAMES = (*_DOWNLOADED, *_GENERATED)
-_TABLES = (".csv", ".tsv", ".txt")
-_KNOWN = "LEAF JSON, TFF's HDF5, NIST's zips, CelebA, idx files, .npz, CSV or folders of images"
+# What other tools, and fedpace, put beside data.
+_NOT_DATA = ("config.json", "schema.json", "metadata.json", "dataset-metadata.json")
+_KNOWN = "CSV, Parquet, .npz, folders of images, idx files, LEAF JSON, TFF's HDF5, NIST or CelebA"
 
 
-def open_source(name: str | Path, options: PrepareOptions, scratch: Path) -> Source:
+def name_of(source: object) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+
+
+def prepared_dataset(source: object) -> Dataset | None:
+    if not (isinstance(source, str | os.PathLike) and Path(source, "train.h5").is_file()):
+        return None
+    dataset = Dataset.open(Path(source))
+    return dataset if dataset.is_ours else None
+
+
+def open_source(source: object, options: PrepareOptions, scratch: Path) -> Source:
     """A folder with something in it wins over a source of the same name."""
+    name = name_of(source)
+    if not isinstance(source, str | os.PathLike):
+        with blame(f"The {name}"):
+            return in_memory.open_object(f"The {name}", source, options)
     path = Path(name)
     with blame(path):
         if path.is_file():
             return _open_file(path, options, scratch)
         if path.is_dir() and entries(path):
             return _open_folder(path, options, scratch)
-        if str(name) in _GENERATED:
-            return _GENERATED[str(name)](options)
-        if str(name) in _DOWNLOADED:
-            return _download(str(name), options, scratch)
+        if name in _GENERATED:
+            return _GENERATED[name](options)
+        if name in _DOWNLOADED:
+            return _download(name, options, scratch)
         if path.exists():
             raise InputError(f"{path} is empty, or is not a file or a folder.")
     names = ", ".join(NAMES)
@@ -66,8 +84,6 @@ def _open_file(path: Path, options: PrepareOptions, scratch: Path) -> Source:
         return open_leaf([path], [], options, scratch)
     if kind in tff_layout.SUFFIXES:
         return tff.open_hdf5(path, options)
-    if kind == ".npz":
-        return arrays.open_npz(path, options)
     if path.name.endswith(".tar.bz2"):
         return tff.open_archive(path, options, scratch)
     part_of_a_set = path.stem.lower() in (
@@ -78,8 +94,10 @@ def _open_file(path: Path, options: PrepareOptions, scratch: Path) -> Source:
     )
     if part_of_a_set or arrays.IDX_NAME.fullmatch(path.name.lower()):
         raise InputError(f"{path} is one file of several. Give the folder that holds them all.")
-    if kind in _TABLES:
-        return open_table(path, options)
+    if kind in (*file_sets.SUFFIXES, ".txt", ".npy"):
+        return file_sets.open_files(path, [file_sets.DataFile(path)], options)
+    if kind in IMAGE_SUFFIXES and not options.labelled:
+        return open_image_folder(ImageStore(path), options)
     if kind == ".zip" and (store := ImageStore(path)).names:
         return open_image_folder(store, options)
     raise InputError(f"{path} is not a source that fedpace reads: {_KNOWN}.")
@@ -102,33 +120,32 @@ def _open_folder(folder: Path, options: PrepareOptions, scratch: Path) -> Source
         return arrays.open_idx(idx, options)
     if (store := ImageStore(folder)).names:
         return open_image_folder(store, options)
-    files = _files(folder, ".npz", ".csv", ".tsv", ".bz2")
-    if len(files) == 1:
-        with blame(files[0]):
-            return _open_file(files[0], options, scratch)
-    if files:
-        raise InputError(f"{folder} holds several files of data. Give one, such as {files[0]}.")
+    if files := file_sets.find(folder):
+        return file_sets.open_files(folder, files, options)
+    if len(archives := _files(folder, ".bz2")) == 1:
+        return tff.open_archive(archives[0], options, scratch)
     raise InputError(f"{folder} holds nothing that fedpace reads: {_KNOWN}.")
 
 
 def _open_leaf_folder(folder: Path, options: PrepareOptions, scratch: Path) -> Source | None:
     """LEAF keeps every stage side by side under data/. Its flags ask for the unsplit one."""
     for root in (folder, folder / "data"):
-        train, test, unsplit = (_files(root / n, ".json") for n in ("train", "test", "all_data"))
+        inner = [p for p in entries(root) if role_of(p.name)] if root.is_dir() else []
+        shards = {path.name: files for path in inner if (files := _files(path, ".json"))}
+        train = [file for name in shards if role_of(name) == "train" for file in shards[name]]
+        unsplit = _files(root / "all_data", ".json")
         if unsplit and (not train or (options.given & SPLIT_OPTIONS and not options.resplit)):
             return open_leaf(unsplit, [], options, scratch)
-        if train and test:
-            if _files(root / "val", ".json"):
-                warn(
-                    f"{root / 'val'} is not used: a run validates on a share of the training data."
-                )
+        if not shards:
+            continue
+        split = split_of(root, shards) or {}
+        if test := [file for name, in_test in split.items() if in_test for file in shards[name]]:
             return open_leaf(train, test, options, scratch)
-        if train or test:
-            lacking, found = ("test", "train") if train else ("train", "test")
-            raise InputError(
-                f"{root / lacking} has no JSON. To split {root / found} anew, give that folder."
-            )
-    loose = _files(folder, ".json")
+        lacking, found = "test" if train else "train", next(iter(shards))
+        raise InputError(
+            f"{root / lacking} has no JSON. To split {root / found} anew, give that folder."
+        )
+    loose = [path for path in _files(folder, ".json") if path.name.lower() not in _NOT_DATA]
     return open_leaf(loose, [], options, scratch) if loose else None
 
 

@@ -11,9 +11,8 @@ from common.data.dataset import Samples
 from common.data.schema import Schema
 from common.errors import InputError, suggest
 from data_prep.files import blame, entries, open_text
-from data_prep.numeric import class_numbers
 from data_prep.options import PrepareOptions
-from data_prep.source import Source, User
+from data_prep.source import Array, Source, User
 from data_prep.sources.image_files import ImageFiles, ImageStore
 
 IDENTITIES, ATTRIBUTES, IMAGES = "identity_celeba", "list_attr_celeba", "img_align_celeba"
@@ -51,11 +50,11 @@ class Faces(ImageFiles):
             if first != position:
                 raise InputError(f"{path} has both {self._store.names[first]!r} and {name!r}.")
 
-    def decode(self, x: list[Any], y: list[Any]) -> Samples:
+    def positions(self, x: list[Any]) -> Array:
         for name in x:
             if not isinstance(name, str) or name not in self._positions:
                 raise ValueError(f"the image {name!r} is missing from {self._store.path}")
-        return Samples(np.array([self._positions[name] for name in x], int), class_numbers(y))
+        return np.array([self._positions[name] for name in x], int)
 
 
 def open_celeba(folder: Path, identities: Path, options: PrepareOptions) -> Source:
@@ -70,7 +69,8 @@ def open_celeba(folder: Path, identities: Path, options: PrepareOptions) -> Sour
         with blame(f"{identities}, user {person!r}"):
             if unlabelled := [image for image in images if image not in labels]:
                 raise ValueError(f"the image {unlabelled[0]!r} has no line in {attributes.name}")
-            users.append(User.unsplit(person, coding.decode(images, [labels[i] for i in images])))
+            y = np.array([labels[image] for image in images], np.int32)
+            users.append(User.unsplit(person, Samples(coding.positions(images), y)))
     if not users:
         raise InputError(f"{identities} lists nobody with {FEWEST_IMAGES} images or more.")
     if few := len(everyone) - len(users):

@@ -25,10 +25,11 @@ class ImageStore:
     """A zip is read where it is, without unpacking."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        is_image = path.suffix.lower() in SUFFIXES and path.is_file()
+        self.path = path.parent if is_image else path
         with blame(path):
-            self._zip = None if path.is_dir() else zipfile.ZipFile(path)
-            found = self._zip.namelist() if self._zip else self._walk()
+            self._zip = None if self.path.is_dir() else zipfile.ZipFile(path)
+            found = [path.name] if is_image else self._zip.namelist() if self._zip else self._walk()
             self.names = sorted(
                 name
                 for name in found
@@ -72,11 +73,21 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def squash(image: Image.Image, shape: tuple[int, ...]) -> Image.Image:
-    """Upright, on white where it is transparent, and resized with no crop."""
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def squash(
+    image: Image.Image, shape: tuple[int, ...], pixel_range: tuple[float, float] | None = None
+) -> Image.Image:
+    """Upright, in 8 bits, on white where it is transparent, and resized with no crop."""
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if is_deep(image):
+        low, high = pixel_range or (0, 65535)
+        # Whole numbers fall into 256 equal parts, which for 16 bits is their upper byte.
+        span = high - low + (image.mode != "F")
+        levels = (np.nan_to_num(np.asarray(image, np.float64)) - low) * 256 / span
+        image = Image.fromarray(levels.clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -97,12 +108,12 @@ class ImageFiles(Coding):
         options: PrepareOptions,
         fit: Callable[[Image.Image, tuple[int, ...]], Image.Image] = squash,
     ) -> None:
-        shape = options.shape or schema.shape
+        shape = options.shape or (options.like_schema or schema).shape
         self._shape = shape[:2] if shape[2:] == (1,) else shape
-        if len(shape) < 2:
+        if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)):
             raise ValueError("--shape for images is HEIGHTxWIDTH, or HEIGHTxWIDTHx3 for colour")
         self._store, self._schema, self._fit = store, schema, fit
-        self._as_floats = options.pixels == "float32"
+        self._as_floats = options.float_pixels
 
     def load(self, x: Array) -> Array:
         size = len(x) * int(np.prod(self._shape)) * (4 if self._as_floats else 1)

@@ -14,7 +14,8 @@ from common.data.dataset import Samples
 from common.errors import InputError
 from data_prep import limits
 from data_prep.files import blame, open_bytes
-from data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, class_numbers, numeric_coding
+from data_prep.labels import Labels
+from data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, numeric_coding
 from data_prep.options import PrepareOptions
 from data_prep.source import Array, Coding, Shard, Source, User, nothing
 from data_prep.sources.celeba import Faces
@@ -25,6 +26,7 @@ from data_prep.spool import Spool
 
 Decode = Callable[[Any, Any], Samples]
 """From one user's x and y."""
+Recognised = tuple[str, Coding, Labels | None, Decode]
 T = TypeVar("T")
 
 
@@ -35,11 +37,18 @@ def open_leaf(
     for path in train + test:
         with blame(path):
             limits.check_size(path, path.stat().st_size, limits.SHARD_BYTES, "Cut it into shards.")
-    name, coding, decode = _recognise(train + test, options)
+    name, coding, labels, decode = _recognise(train + test, options)
     if not test:
         shards = ([User.unsplit(*user) for user in s.items()] for s in _read_all(train, decode))
-        return Source(name, coding, shards, len(train))
-    return Source(name, coding, _joined(train, test, decode, scratch), len(train) + 1, split=True)
+        return Source(name, coding, shards, len(train), labels=labels)
+    return Source(
+        name,
+        coding,
+        _joined(train, test, decode, scratch),
+        len(train) + 1,
+        split=True,
+        labels=labels,
+    )
 
 
 def _joined(train: list[Path], test: list[Path], decode: Decode, scratch: Path) -> Iterator[Shard]:
@@ -148,10 +157,11 @@ def _numbers(x: Any) -> Array:
         raise ValueError("x is ragged, or holds something that is not a number") from None
 
 
-def _recognise(paths: list[Path], options: PrepareOptions) -> tuple[str, Coding, Decode]:
+def _recognise(paths: list[Path], options: PrepareOptions) -> Recognised:
     """Tell the dataset by its first user with any samples."""
+    labels = Labels(options)
 
-    def recognise(x: Any, y: list[Any]) -> tuple[str, Coding, Decode] | None:
+    def recognise(x: Any, y: list[Any]) -> Recognised | None:
         if not y:
             return None
         first = plain(x[0])
@@ -159,20 +169,36 @@ def _recognise(paths: list[Path], options: PrepareOptions) -> tuple[str, Coding,
             raise ValueError("its labels are objects, as in LEAF's Reddit, which is not supported")
         if not isinstance(first, str) and not _is_tweet(first):
             return _numeric(_numbers(x), options)
-        coding: Faces | Characters | Words
-        if isinstance(first, str) and isinstance(y[0], str):
-            name, coding = "characters", Characters(len(first))
-        elif isinstance(first, str) and first.lower().endswith(IMAGE_SUFFIXES):
-            name, coding = "image names", Faces(list(paths[0].resolve().parents)[:2], options, ())
-        else:
-            name, coding = "words", Words()
-        return f"LEAF JSON of {name}", coding, lambda x, y: coding.decode(plain(x), y)
+        if isinstance(first, str) and first.lower().endswith(IMAGE_SUFFIXES):
+            faces = Faces(list(paths[0].resolve().parents)[:2], options, ())
+            return "LEAF JSON of image names", faces, labels, _labelled(faces.positions, labels)
+        if isinstance(first, str) and _are_next_characters(plain(x), y):
+            letters = Characters(len(first))
+            return (
+                "LEAF JSON of characters",
+                letters,
+                None,
+                lambda x, y: letters.decode(plain(x), y),
+            )
+        words = Words(options.like_schema)
+        return "LEAF JSON of words", words, labels, _labelled(words.tokens, labels)
 
     for path in paths:
         for _, found in _records(path, {}, recognise):
             if found:
                 return found
     raise InputError(f"{paths[0].parent}: no user in its JSON has any samples.")
+
+
+def _labelled(encode: Callable[[list[Any]], Array], labels: Labels) -> Decode:
+    return lambda x, y: Samples(encode(plain(x)), labels.encode(y))
+
+
+def _are_next_characters(x: list[Any], y: list[Any]) -> bool:
+    """As against short texts whose classes are words or letters."""
+    return (
+        isinstance(y[0], str) and len(y[0]) == 1 and len({len(str(text)) for text in x[:20]}) == 1
+    )
 
 
 def _is_tweet(sample: Any) -> bool:
@@ -183,12 +209,12 @@ def _is_tweet(sample: Any) -> bool:
     return texts and not all(re.fullmatch(r"[-+.\deE]+", field) for field in sample[1:5])
 
 
-def _numeric(first: Array, options: PrepareOptions) -> tuple[str, Coding, Decode]:
+def _numeric(first: Array, options: PrepareOptions) -> Recognised:
     pixels = first.shape[1:] == (784,) and 0 <= first.min() <= first.max() <= 1
-    if pixels and not options.shape:
+    if pixels and not (options.shape or options.like_schema) and options.kind in (None, "image"):
         options = options.model_copy(update={"shape": (28, 28)})
     coding = numeric_coding(first, options)
     if isinstance(coding, Pixels) and coding.light and coding.shape == (28, 28):
         coding.class_names = FEMNIST_CLASSES
-    name = f"LEAF JSON of {coding.kind}s"
-    return name, coding, lambda x, y: Samples(coding.encode(_numbers(x)), class_numbers(y))
+    name, labels = f"LEAF JSON of {coding.kind}s", Labels(options, coding.class_names)
+    return name, coding, labels, lambda x, y: Samples(coding.encode(_numbers(x)), labels.encode(y))

@@ -11,7 +11,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 from common.console import warn
 from common.data.dataset import Samples
 from common.data.schema import Kind, Schema
-from data_prep.numeric import class_numbers
 from data_prep.source import Array, Coding, User
 
 ALPHABET = f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}}}"
@@ -79,11 +78,12 @@ class Words(Coding):
 
     kind: Kind = "text"
 
-    def __init__(self) -> None:
-        self._numbers = {"<pad>": _PAD, "<unknown>": _UNKNOWN}
-        self._vocabulary: tuple[str, ...] = ()
+    def __init__(self, like: Schema | None) -> None:
+        self._given = self._vocabulary = like.vocabulary if like else ()
+        start = self._given or ("<pad>", "<unknown>")
+        self._numbers = {word: number for number, word in enumerate(start)}
 
-    def decode(self, x: list[Any], y: list[Any]) -> Samples:
+    def tokens(self, x: list[Any]) -> Array:
         rows = np.full((len(x), TWEET_WORDS), _PAD, np.int32)
         for index, tweet in enumerate(x):
             # Sent140's fields are id, date, query, user and text, and sometimes one more.
@@ -93,21 +93,25 @@ class Words(Coding):
             words = _WORD.findall(text.lower())[:TWEET_WORDS]
             numbers = [self._numbers.setdefault(word, len(self._numbers)) for word in words]
             rows[index, : len(words)] = numbers
-        return Samples(rows, class_numbers(y))
+        return rows
 
     def finish(self, users: Iterable[User]) -> Iterator[User]:
         users = list(users)
-        words, counts = list(self._numbers), np.zeros(len(self._numbers), int)
-        for user in users:
-            np.add.at(counts, user.train.x, 1)
-        seen = [int(number) for number in np.flatnonzero(counts) if number > _UNKNOWN]
-        seen.sort(key=lambda number: (-counts[number], words[number]))
-        kept = [_PAD, _UNKNOWN, *seen][:VOCABULARY_SIZE]
+        kept = list(range(len(self._given))) or self._commonest(users)
+        words = list(self._numbers)
         self._vocabulary = tuple(words[number] for number in kept)
         tokens = np.full(len(words), _UNKNOWN, np.uint16)
         tokens[kept] = np.arange(len(kept))
         for name, *splits in users:
             yield User(name, *(Samples(tokens[x], y) for x, y in splits))
+
+    def _commonest(self, users: list[User]) -> list[int]:
+        words, counts = list(self._numbers), np.zeros(len(self._numbers), int)
+        for user in users:
+            np.add.at(counts, user.train.x, 1)
+        seen = [int(number) for number in np.flatnonzero(counts) if number > _UNKNOWN]
+        seen.sort(key=lambda number: (-counts[number], words[number]))
+        return [_PAD, _UNKNOWN, *seen][:VOCABULARY_SIZE]
 
     def schema(self, classes: int) -> Schema:
         return Schema(

@@ -4,18 +4,20 @@ import math
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 import h5py
+import numpy as np
 
-from common.data.dataset import SPLITS, Dataset, Samples, Split
+from common.data.dataset import FORMAT_ATTRIBUTE, SPLITS, Dataset, Samples, Split
 from common.data.schema import Schema
-from common.data.tff_layout import find_pair
+from common.data.tff_layout import feature_names, find_pair
 from common.errors import InputError
 from data_prep.files import blame
-from data_prep.numeric import FEMNIST_CLASSES, Pixels
+from data_prep.labels import Labels
+from data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, numeric_coding
 from data_prep.options import PrepareOptions
 from data_prep.source import USERS_PER_SHARD, Coding, Shard, Source, User, nothing
 from data_prep.sources.text import Characters
@@ -28,18 +30,12 @@ class _AsStored(Coding):
         self.overlap = schema.shape[0] - 1 if schema.default_model == "char-lstm" else 0
 
     def schema(self, classes: int) -> Schema:
-        schema = self._schema
-        femnist = (schema.shape, schema.classes, schema.light_background) == ((28, 28), 62, True)
-        names = schema.class_names or (FEMNIST_CLASSES if femnist else ())
-        return schema.model_copy(update={"class_names": names})
+        return self._schema
 
 
 def open_hdf5(path: Path, options: PrepareOptions) -> Source:
     pair = find_pair(path)
-    with blame(pair[0]), h5py.File(pair[0], "r", locking=False) as file:
-        first = next(iter(file.get("examples", {}).values()), ())
-        speeches = "snippets" in first
-    return _shakespeare(*pair) if speeches else _numbers(Dataset(str(path), *pair), options)
+    return _open(str(path), pair, options)
 
 
 def open_archive(path: Path, options: PrepareOptions, scratch: Path) -> Source:
@@ -54,10 +50,54 @@ def open_archive(path: Path, options: PrepareOptions, scratch: Path) -> Source:
                 shutil.copyfileobj(packed, files[name])
     if len(files) < len(wanted):
         raise InputError(f"{path} does not hold {' and '.join(wanted)}. Unpack it first.")
-    return _numbers(Dataset(str(path), *(files[name] for name in wanted)), options)
+    return _open(str(path), [files[name] for name in wanted], options)
 
 
-def _numbers(dataset: Dataset, options: PrepareOptions) -> Source:
+def _open(name: str, pair: Sequence[Path | IO[bytes]], options: PrepareOptions) -> Source:
+    files = []
+    for file in pair:
+        with blame(file if isinstance(file, Path) else name):
+            files.append(h5py.File(file, "r", locking=False))
+    if FORMAT_ATTRIBUTE in files[0].attrs:
+        return _ours(Dataset(name, *pair), options)
+    examples = {split: file.get("examples", {}) for split, file in zip(SPLITS, files, strict=True)}
+    users = sorted({*examples["train"], *examples["test"]})
+    if "snippets" in next(iter(examples["train"].values()), ()):
+        return _shakespeare(name, examples, users)
+    return _numbers(name, examples, users, options)
+
+
+def _numbers(
+    name: str, examples: dict[Split, Any], users: list[str], options: PrepareOptions
+) -> Source:
+    feature, label = feature_names(name, examples["train"])
+    held = (group[feature] for group in examples["train"].values() if len(group.get(feature, ())))
+    with blame(name):
+        coding = numeric_coding(np.asarray(next(held, [])), options)
+    labels = Labels(options)
+
+    def read(user: str, split: Split) -> Samples:
+        with blame(f"{name}, user {user!r}"):
+            group = examples[split].get(user, {feature: [], label: []})
+            if not (feature in group and label in group):
+                raise ValueError(f"it lacks {feature!r} or {label!r}")
+            x, y = np.asarray(group[feature]), np.asarray(group[label])
+            check_lengths(x, y)
+            y = y.astype(bytes) if y.dtype == object else y
+            return Samples(coding.encode(x), labels.encode(y))
+
+    if isinstance(coding, Pixels) and coding.light and coding.shape == (28, 28):
+        groups = (group for split in examples.values() for group in split.values())
+        if any(np.any(np.asarray(g.get(label, [])) == len(FEMNIST_CLASSES) - 1) for g in groups):
+            coding.class_names, labels = FEMNIST_CLASSES, Labels(options, FEMNIST_CLASSES)
+    source = _source("HDF5", coding, users, read)
+    source.labels = labels
+    return source
+
+
+def _ours(dataset: Dataset, options: PrepareOptions) -> Source:
+    if options.like_schema:
+        raise InputError(f"{dataset.name} is prepared already. Give --like with its source.")
     pixels: Pixels | None = None
 
     def read(user: str, split: Split) -> Samples:
@@ -73,14 +113,11 @@ def _numbers(dataset: Dataset, options: PrepareOptions) -> Source:
     return _source("HDF5", _AsStored(dataset.schema), dataset.users, read)
 
 
-def _shakespeare(*paths: Path) -> Source:
-    coding, examples = Characters(), {}
-    for split, path in zip(SPLITS, paths, strict=True):
-        with blame(path):
-            examples[split] = h5py.File(path, "r", locking=False).get("examples", {})
+def _shakespeare(name: str, examples: dict[Split, Any], users: list[str]) -> Source:
+    coding = Characters()
 
     def read(user: str, split: Split) -> Samples:
-        with blame(f"{paths[SPLITS.index(split)]}, user {user!r}"):
+        with blame(f"{name}, {split}, user {user!r}"):
             if user not in examples[split]:
                 return coding.windows([])
             if "snippets" not in examples[split][user]:
@@ -88,7 +125,6 @@ def _shakespeare(*paths: Path) -> Source:
             speeches = examples[split][user]["snippets"][()]
             return coding.windows(bytes(speech).decode() for speech in speeches)
 
-    users = sorted({*examples["train"], *examples["test"]})
     return _source("TFF's Shakespeare", coding, users, read)
 
 

@@ -55,9 +55,11 @@ class Picture(bytes):
         return f"<PNG of {len(self):,} bytes>"
 
 
-def prepare(source: str | PathLike[str], out: str | PathLike[str], **options: Any) -> Data:
-    """As `fedpace prepare`. The options are its flags, such as `s="niid"` or `power_law=1`."""
+def prepare(source: Any, out: str | PathLike[str], **options: Any) -> Data:
+    """As `fedpace prepare`. The options are its flags, such as `s="niid"` or `power_law=1`.
+
+    `source` may also be a data frame, `(x, y)`, `(x, y, user)`, or a dictionary of such arrays.
+    """
     given = {k: os.fspath(v) if isinstance(v, PathLike) else v for k, v in options.items()}
-    named = source if isinstance(source, str) else Path(source)
-    convert(named, Path(out), PrepareOptions.model_validate(given))
+    convert(source, Path(out), PrepareOptions.model_validate(given))
     return Data(out)

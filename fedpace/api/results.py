@@ -1,18 +1,23 @@
 """Runs and studies on disk, as tables and plots."""
 
+import os
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from common.config.settings import Settings
 from common.console import inert
 from common.errors import InputError
+from common.tasks.metrics import ACCURACY, METRICS
+from data_prep.options import PrepareOptions
 from fedpace.report import page, tidy, verdict
 from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.figures.gallery import gallery
 from fedpace.report.figures.plot import Exhibit, Plot
 from fedpace.report.files import write_report
 from fedpace.report.table import Table
+from fedpace.runs import prediction
 from server.storage import history
 from server.storage.run_folder import MODEL_FILE
 from server.storage.tables import RoundRow
@@ -43,9 +48,10 @@ class _Result:
         """The names that `plot` takes, with their captions."""
         return {name: exhibit.caption for name, exhibit in self._exhibits(scenario).items()}
 
-    def plot(self, name: str = "accuracy", scenario: int | str = 0) -> Plot:
-        """One of the report's figures. A scenario is given by its title or its index."""
+    def plot(self, name: str | None = None, scenario: int | str = 0) -> Plot:
+        """A figure of the report, by default the score's. A scenario is a title or an index."""
         exhibits = self._exhibits(scenario)
+        name = name or next((each for each in exhibits if each in METRICS), ACCURACY.name)
         if name not in exhibits:
             raise InputError(f"There is no plot {name!r} here, only: {', '.join(exhibits)}.")
         return exhibits[name].draw()
@@ -83,8 +89,16 @@ class Run(_Result):
         """Every setting, under its dotted key."""
         self.accuracy = self._trial.measures.get("test_accuracy")
         """At the last evaluation."""
+        self.metric = self._trial.metric.name
+        self.score = self._trial.measures.get(self._trial.metric.test)
+        """By `metric`, at the last evaluation."""
         self.model_path = self.path / MODEL_FILE
         self.model_sha256 = self._trial.record.model_sha256
+
+    def predict(self, source: Any, **options: Any) -> Table:
+        """As `fedpace predict`, for anything that `prepare` takes. It loads Keras here."""
+        given = {k: os.fspath(v) if isinstance(v, PathLike) else v for k, v in options.items()}
+        return Table(prediction.predict(self.path, source, PrepareOptions.model_validate(given)))
 
     @cached_property
     def rounds(self) -> Table:

@@ -13,7 +13,7 @@ import typer
 from common.console import err
 from common.errors import FedpaceError, InputError
 from common.model.tensorflow_setup import withhold_keras_extras
-from fedpace.cli import containers, data, fleets, network, runs, studies
+from fedpace.cli import containers, data, fleets, network, predictions, runs, studies
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -23,6 +23,7 @@ for command in (
     runs.run,
     runs.resume,
     runs.replay,
+    predictions.predict,
     studies.study,
     studies.report,
     fleets.calibrate,

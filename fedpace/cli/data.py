@@ -9,6 +9,7 @@ import typer
 from common.console import out
 
 _LEAF, _PARTITION, _SOURCE = "LEAF's flags", "Partitions", "For some sources"
+_OWN = "For your own data"
 
 
 def _option(name: str, metavar: str | None, panel: str, text: str, **settings: Any) -> Any:
@@ -31,6 +32,22 @@ def prepare(
         "tff-femnist, synthetic, synthetic-iid, leaf-synthetic.")],
     output: Annotated[Path, typer.Option("-o", "--out", metavar="DATA",
         help="The folder to make.")],
+    task: Annotated[str | None, _option("--task", "classification|regression", _OWN,
+        "Whether the label is a class (default) or a number.")] = None,
+    labels: Annotated[str | None, _option("--labels", "A,B,C", _OWN,
+        "The classes, in order, whether or not this source has them all.")] = None,
+    like: Annotated[str | None, _option("--like", "DATA|SCHEMA.json", _OWN,
+        "Take the columns, categories, classes and scaling from another site's data.")] = None,
+    scale: Annotated[str | None, _option("--scale", "none|standard", _OWN,
+        "standard gives each feature a mean of 0 and a spread of 1 in training.")] = None,
+    missing: Annotated[str | None, _option("--missing", "mean|drop", _OWN,
+        "Fill gaps with the training mean (default for tables), or drop their rows.")] = None,
+    kind: Annotated[str | None, _option("--kind", "vector|image|sequence", _OWN,
+        "What a sample of numbers is. Default: rows are vectors, and grids images.")] = None,
+    stratify: Annotated[bool, _option("--stratify", None, _OWN,
+        "Split each user so that train and test have the same mix of classes.")] = False,
+    user_prefix: Annotated[str | None, _option("--user-prefix", "TEXT", _OWN,
+        "Put this before every user's id, to keep a site's users apart from others'.")] = None,
     s: Annotated[str | None, _option("-s", "iid|niid", _LEAF,
         "Sample whole users (niid), or samples for new users (iid).", callback=_two_dashes)] = None,
     sf: Annotated[float | None, _option("--sf", "F", _LEAF,
@@ -72,11 +89,13 @@ def prepare(
     attribute: Annotated[str | None, _option("--attribute", "NAME", _SOURCE,
         "CelebA: what to predict. Default Smiling.")] = None,
     label_column: Annotated[str | None, _option("--label-column", "NAME", _SOURCE,
-        "CSV: the column to predict. Default label.")] = None,
+        "Tables: the column to predict, by name or by place from 1. Default label.")] = None,
     user_column: Annotated[str | None, _option("--user-column", "NAME", _SOURCE,
-        "CSV: the column of user ids. Default user, if there is one.")] = None,
+        "Tables: the column of user ids. Default user, if there is one.")] = None,
     skip_columns: Annotated[list[str] | None, _option("--skip-columns", "NAME", _SOURCE,
-        "CSV: a column that is not a feature. Repeat it for more.")] = None,
+        "Tables: a column that is not a feature. Repeat it for more.")] = None,
+    category_columns: Annotated[list[str] | None, _option("--category-columns", "NAME", _SOURCE,
+        "Tables: a column of codes to encode one-hot. Repeat it for more.")] = None,
     decimal: Annotated[str | None, _option("--decimal", ".|,", _SOURCE,
         "CSV: the decimal mark, where the file leaves it open.")] = None,
     alpha: Annotated[float | None, _option("--alpha", "F", _SOURCE,
@@ -92,16 +111,19 @@ def prepare(
 ) -> None:
     # fmt: on
     """Convert LEAF's datasets, or your own data, to a dataset that `fedpace run` trains on."""
+    from common.data.schema_file import describe_inputs
     from data_prep.options import PrepareOptions
     from data_prep.prepare import prepare as convert
 
     flags = {name: context.params[name] for name in PrepareOptions.model_fields}
-    options = PrepareOptions.model_validate(flags | {"skip_columns": skip_columns or None})
+    lists = {"skip_columns": skip_columns or None, "category_columns": category_columns or None}
+    options = PrepareOptions.model_validate(flags | lists)
     totals = convert(source, output, options)
     out.print(
         f"Wrote {output}: {totals.users:,} users, {totals.train_samples:,} train and "
         f"{totals.test_samples:,} test samples."
     )
+    out.print(f"It has {totals.schema}. A model takes {describe_inputs(totals.schema)}.")
 
 
 def inspect(

@@ -1,7 +1,8 @@
 """A study's runs, grouped into scenarios, arms and swept values, and compared across seeds."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import Self, TypeVar
 from common.config.settings import Settings
 from common.errors import InputError
 from common.own_code import short_name
-from fedpace.report.intervals import Estimate, paired
+from common.tasks.metrics import ACCURACY, Metric
+from fedpace.report.intervals import Estimate, estimate
 from fedpace.report.measures import TO_TARGET
 from fedpace.report.trial import Trial
 from fedpace.studies import record as study_record
@@ -58,6 +60,20 @@ class Variant:
         partial = len(known) < len(found) or (measure in TO_TARGET and self.diverged)
         return {} if partial else known
 
+    @property
+    def metric(self) -> Metric:
+        return metric_of(self.trials)
+
+    def minus(
+        self, other: "Variant", measure: str, comparisons: int, seeds: Set[int] | None = None
+    ) -> Estimate | None:
+        """Paired, at the seeds that both have, or at some of them."""
+        ours, theirs = self.values(measure), other.values(measure)
+        shared = [seed for seed in ours if seed in theirs and (seeds is None or seed in seeds)]
+        steps = (trial.resolutions.get(measure, 0) for trial in self.counted + other.counted)
+        gaps = [ours[seed] - theirs[seed] for seed in shared]
+        return estimate(gaps, comparisons, max(steps, default=0))
+
     def mean(self, measure: str) -> float | None:
         if not (values := self.values(measure).values()):
             return None
@@ -72,15 +88,17 @@ class Arm:
 
     @cached_property
     def ranking(self) -> list[Variant]:
-        """Best first: by fewest divergences, then by validation accuracy at the shared seeds."""
-        measure = "validation_accuracy"
+        """Best first: by fewest divergences, then by the validation score at the shared seeds."""
+        metric = metric_of(trial for variant in self.variants for trial in variant.trials)
+        measure = metric.validation
         seeds = [set(v.values(measure)) for v in self.variants if v.counted and not v.diverged]
         shared = set.intersection(*seeds) if seeds else set()
 
         def merit(variant: Variant) -> tuple[bool, int, float]:
             score = variant.values(measure)
             values = [score[seed] for seed in score if seed in shared] or list(score.values())
-            return bool(variant.counted), -variant.diverged, fmean(values or [0.0])
+            mean = metric.merit(fmean(values)) if values else -math.inf
+            return bool(variant.counted), -variant.diverged, mean
 
         return sorted(self.variants, key=merit, reverse=True)
 
@@ -98,8 +116,12 @@ class Arm:
         return f"{self.name} ({label(self.chosen.sweep)})" if chose else self.name
 
     @property
-    def accuracy(self) -> float | None:
-        return self.chosen.mean("test_accuracy")
+    def score(self) -> float | None:
+        return self.chosen.mean(self.chosen.metric.test)
+
+    @property
+    def merit(self) -> float:
+        return -math.inf if self.score is None else self.chosen.metric.merit(self.score)
 
 
 @dataclass
@@ -121,18 +143,26 @@ class Scenario:
         return self.trials[0].entry.target
 
     @property
+    def metric(self) -> Metric:
+        return metric_of(self.trials)
+
+    @property
+    def guess(self) -> float | None:
+        means = (arm.chosen.mean("guess") for arm in (self.baseline, *self.rivals))
+        return next((mean for mean in means if mean is not None), None)
+
+    @property
     def rivals(self) -> list[Arm]:
         return [arm for arm in self.arms if arm is not self.baseline]
 
     def has(self, measure: str) -> bool:
         return any(arm.chosen.values(measure) for arm in self.arms)
 
-    def difference(self, arm: Arm, measure: str = "test_accuracy") -> Estimate | None:
-        """The arm minus the baseline."""
+    def difference(self, arm: Arm, measure: str | None = None) -> Estimate | None:
+        """The arm minus the baseline, by default in the score."""
         if arm is self.baseline:
             return None
-        ours, theirs = arm.chosen.values(measure), self.baseline.chosen.values(measure)
-        return paired(ours, theirs, len(self.rivals))
+        return arm.chosen.minus(self.baseline.chosen, measure or self.metric.test, len(self.rivals))
 
 
 @dataclass
@@ -147,7 +177,7 @@ class Analysis:
         """A study's folder, or one run's, which is then a study of one."""
         if (folder / study_record.FILE_NAME).exists():
             study = StudyRecord.read(folder)
-            trials = [Trial.within(folder, entry, study.last) for entry in study.runs]
+            trials = [Trial.within(folder, entry, study) for entry in study.runs]
             return cls(folder, study, trials, is_run=False)
         if not (folder / run_record.FILE_NAME).exists():
             raise InputError(f"{folder} is neither a run's folder nor a study's.")
@@ -156,7 +186,7 @@ class Analysis:
         entry = Entry(folder=".", arm=arm, seed=config.seed, target=config.stop.target)
         # The final model's own score, as `fedpace run` prints it.
         study = StudyRecord(title=folder.resolve().name, last=1, baseline=arm, runs=[entry])
-        return cls(folder, study, [Trial.read(entry, folder, study.last)], is_run=True)
+        return cls(folder, study, [Trial.read(entry, folder, study)], is_run=True)
 
     @cached_property
     def scenarios(self) -> list[Scenario]:
@@ -174,6 +204,10 @@ class Analysis:
             Variant(runs, [run for run in runs if run.status == "complete" or self.is_run])
             for runs in grouped(trials, lambda trial: label(trial.entry.sweep)).values()
         ]
+
+
+def metric_of(trials: Iterable[Trial]) -> Metric:
+    return next((trial.metric for trial in trials if trial.history), ACCURACY)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from common.config.settings import Settings
 from fedpace.report.analysis import Scenario, Variant
-from fedpace.report.intervals import Estimate, paired
+from fedpace.report.intervals import Estimate
 
 MU, PARTIAL_WORK = "algorithm.mu", "algorithm.partial_work"
 KEEPING, ADDING_MU, BOTH, MU_ALONE = "keeping partial work", "then adding mu", "both", "mu alone"
@@ -15,7 +15,7 @@ class Decomposition:
     arm: str
     mu: float
     gains: dict[str, Estimate]
-    """In test accuracy. KEEPING and ADDING_MU sum to BOTH."""
+    """In the test score. KEEPING and ADDING_MU sum to BOTH."""
 
 
 def decompose(scenario: Scenario) -> list[Decomposition]:
@@ -31,7 +31,7 @@ def decompose(scenario: Scenario) -> list[Decomposition]:
 
 def _gains(scenario: Scenario, both: Variant) -> dict[str, Estimate]:
     cells = {
-        (variant.settings[PARTIAL_WORK], variant.settings[MU]): variant.values("test_accuracy")
+        (variant.settings[PARTIAL_WORK], variant.settings[MU]): variant
         for arm in scenario.arms
         for variant in arm.variants
         if _is_usable(variant) and _otherwise(variant) == _otherwise(both)
@@ -43,9 +43,10 @@ def _gains(scenario: Scenario, both: Variant) -> dict[str, Estimate]:
     steps = {KEEPING: (keep, plain), ADDING_MU: (keep_mu, keep), BOTH: (keep_mu, plain)}
     steps |= {MU_ALONE: (drop_mu, plain)} if drop_mu in cells else {}
     # The same seeds throughout, or the parts would not add up.
-    seeds = set.intersection(*(set(cells[after]) for after, _ in steps.values()), set(cells[plain]))
+    score, used = scenario.metric.test, {cell for pair in steps.values() for cell in pair}
+    seeds = set.intersection(*(set(cells[cell].values(score)) for cell in used))
     gains = {
-        name: paired({seed: cells[after][seed] for seed in seeds}, cells[before], len(steps))
+        name: cells[after].minus(cells[before], score, len(steps), seeds)
         for name, (after, before) in steps.items()
     }
     return {name: gain for name, gain in gains.items() if gain}

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from scipy.special import stdtrit
@@ -28,22 +27,20 @@ class Estimate:
     @property
     def is_clear(self) -> bool:
         """Whether the interval leaves out zero."""
-        return self.margin is not None and abs(self.mean) > self.margin
+        return self.margin is not None and abs(self.mean) > self.margin * (1 + 1e-9)
 
 
-def estimate(values: list[float], comparisons: int = 1) -> Estimate | None:
-    """By Bonferroni's rule, `comparisons` such intervals all hold 95% of the time."""
+def estimate(values: list[float], comparisons: int = 1, resolution: float = 0) -> Estimate | None:
+    """By Bonferroni's rule, `comparisons` such intervals all hold 95% of the time.
+
+    Values that move in steps of `resolution` can agree by chance. So their spread is taken to be
+    at least that of a difference of two rounding errors, and the margin at least one step.
+    """
     if not values:
         return None
     count, margin = len(values), None
     if count > 1:
         quantile = float(stdtrit(count - 1, 1 - ERROR_RATE / (2 * comparisons)))
-        margin = quantile * statistics.stdev(values) / math.sqrt(count)
+        spread = max(statistics.stdev(values), resolution / math.sqrt(6))
+        margin = max(quantile * spread / math.sqrt(count), resolution)
     return Estimate(statistics.fmean(values), count, margin)
-
-
-def paired(
-    ours: Mapping[int, float], theirs: Mapping[int, float], comparisons: int
-) -> Estimate | None:
-    """Ours minus theirs, at the seeds that both have."""
-    return estimate([ours[seed] - theirs[seed] for seed in ours if seed in theirs], comparisons)

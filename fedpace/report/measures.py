@@ -2,49 +2,93 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from itertools import accumulate
-from statistics import fmean
+from statistics import fmean, median
 
+from common.tasks.metrics import ACCURACY, Metric
 from server.storage.run_record import RunRecord
 from server.storage.tables import LedgerRow, RoundRow, UserRow
 
 Measures = dict[str, float | None]
 
-PERCENTILES = ("test_accuracy_p10", "test_accuracy_p50", "test_accuracy_p90")
-SCORES = ("test_accuracy", "test_loss", "validation_accuracy", *PERCENTILES)
 COSTS = ("rounds", "fleet_seconds", "bytes")
 TO_TARGET = tuple(f"{cost}_to_target" for cost in COSTS)
 WORK = ("steps_planned", "steps_done", "steps_kept", "steps_thrown_away")
-GROUPS = ("slow_users", "slow_accuracy", "rest_accuracy")
 DIAGNOSTICS = ("dissimilarity", "inexactness")
 PRIVACY = ("epsilon", "delta")
-NAMES = (*SCORES, *GROUPS, *COSTS, *TO_TARGET, *WORK, *DIAGNOSTICS, *PRIVACY)
+# By default a run is scored on this part of its rounds, in which it is nearly what it ends as.
+FINAL_SHARE = 0.25
 
 
-def history(rounds: list[RoundRow]) -> list[Measures]:
+def score_names(metric: Metric) -> list[str]:
+    """Accuracy's columns stand in every table, whatever the metric."""
+    own = [ACCURACY.test, "test_loss", ACCURACY.validation, *ACCURACY.percentiles]
+    return list(dict.fromkeys([*own, metric.test, metric.validation, *metric.percentiles]))
+
+
+def group_names(metric: Metric) -> tuple[str, str]:
+    return f"slow_{metric.name}", f"rest_{metric.name}"
+
+
+def names(metric: Metric) -> list[str]:
+    first = [*score_names(ACCURACY), "slow_users", *group_names(ACCURACY), *COSTS, *TO_TARGET]
+    last = [*WORK, *DIAGNOSTICS, *PRIVACY, *score_names(metric), *group_names(metric), "guess"]
+    return list(dict.fromkeys(first + last))
+
+
+def history(rounds: list[RoundRow], metric: Metric) -> list[Measures]:
     """A row for each round, with what had been spent by its end."""
     seconds = [row.fleet_seconds for row in rounds]
     clock = list(accumulate(value or 0.0 for value in seconds))
     traffic = accumulate(row.bytes_up + row.bytes_down for row in rounds)
     timed = None not in seconds
+    columns = [*score_names(ACCURACY), *DIAGNOSTICS, "mu", *score_names(metric)]
     return [
         {"rounds": row.round, "fleet_seconds": elapsed if timed else None, "bytes": sent}
-        | {name: _finite(getattr(row, name)) for name in (*SCORES, *DIAGNOSTICS, "mu")}
+        | {name: _finite(getattr(row, name, None)) for name in columns}
         for row, elapsed, sent in zip(rounds, clock, traffic, strict=True)
     ]
 
 
-def scores(rows: list[Measures], last: int) -> Measures:
-    found = {name: _mean(_column(rows, name)[-last:]) for name in SCORES}
+def scores(rows: list[Measures], metric: Metric, last: int, final_part_only: bool) -> Measures:
+    """Round 1 is evaluated to show where a run began, so it counts only if the run ends there."""
+    skipped = int(len(rows) * (1 - FINAL_SHARE)) if final_part_only else 1
+    found = {
+        name: _mean(_column(rows[skipped:], name)[-last:] or _column(rows, name)[-1:])
+        for name in score_names(metric)
+    }
     found |= {name: _mean(_column(rows, name)) for name in DIAGNOSTICS}
     return found | {cost: rows[-1][cost] for cost in COSTS}
 
 
-def to_target(rows: list[Measures], target: float, score: str) -> Measures:
-    """The costs until the first evaluation at or above the target."""
-    first = next((row for row in rows if (row[score] or 0) >= target), {})
-    return {f"{cost}_to_target": first.get(cost) for cost in COSTS}
+def to_target(
+    rows: list[Measures], target: float, metric: Metric, score: str
+) -> tuple[Measures, dict[str, float]]:
+    """The costs until the first evaluation that meets the target, and those since the evaluation
+    before it, within which nobody knows when the target was met."""
+    before: Measures = {}
+    for row in (row for row in rows if row[score] is not None):
+        if metric.reaches(row[score], target):
+            gaps = {f"{c}_to_target": (row[c] or 0) - (before.get(c) or 0) for c in COSTS}
+            return {f"{cost}_to_target": row[cost] for cost in COSTS}, gaps
+        before = row
+    return dict.fromkeys(TO_TARGET), {}
+
+
+def resolutions(
+    record: RunRecord, last: RoundRow, users: list[UserRow], slow: set[str], metric: Metric
+) -> dict[str, float]:
+    """The least steps that the test samples can show. Errors and losses have none."""
+    if not last.test_samples:
+        return {}
+    sizes = [row.test_samples for row in users if row.test_samples]
+    slow_samples = sum(row.test_samples for row in users if row.user in slow)
+    found = {}
+    for share in (each for each in (ACCURACY, metric) if each.is_share):
+        found[share.test] = 1 / last.test_samples
+        found[group_names(share)[0]] = 1 / max(1, slow_samples)
+        found |= dict.fromkeys(share.percentiles, 1 / median(sizes or [1]))
+    return found | ({metric.test: record.resolution} if record.resolution else {})
 
 
 def work(ledger: list[LedgerRow]) -> Measures:
@@ -64,12 +108,12 @@ def slow_users(users: list[UserRow], ledger: list[LedgerRow]) -> set[str]:
     return {user for user, count in missed.items() if count > max(1, asked[user] / 2)}
 
 
-def groups(users: list[UserRow], slow: set[str]) -> Measures:
-    return {
-        "slow_users": len(slow),
-        "slow_accuracy": _pooled(row for row in users if row.user in slow),
-        "rest_accuracy": _pooled(row for row in users if row.user not in slow),
-    }
+def groups(users: list[UserRow], slow: set[str], metric: Metric) -> Measures:
+    found: Measures = {"slow_users": len(slow)}
+    for each in (ACCURACY, metric):
+        for name, is_slow in zip(group_names(each), (True, False), strict=True):
+            found[name] = _pooled([row for row in users if (row.user in slow) == is_slow], each)
+    return found
 
 
 def privacy(record: RunRecord) -> Measures:
@@ -78,9 +122,12 @@ def privacy(record: RunRecord) -> Measures:
     return {"epsilon": math.inf if spent.epsilon is None else spent.epsilon, "delta": spent.delta}
 
 
-def _pooled(users: Iterable[UserRow]) -> float | None:
-    scored = [(u.test_accuracy, u.test_samples) for u in users if u.test_accuracy is not None]
-    return fmean(*zip(*scored, strict=True)) if scored else None
+def _pooled(users: list[UserRow], metric: Metric) -> float | None:
+    """For AUC and balanced accuracy it is a mean of the users' own, not one over their samples."""
+    power = 2 if metric.name == "rmse" else 1
+    own = ((_finite(getattr(user, metric.test, None)), user.test_samples) for user in users)
+    scored = [(value**power, samples) for value, samples in own if value is not None]
+    return math.pow(fmean(*zip(*scored, strict=True)), 1 / power) if scored else None
 
 
 def _column(rows: list[Measures], name: str) -> list[float]:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from fedpace.report import wording
 from fedpace.report.analysis import Arm, Scenario, Variant
-from fedpace.report.measures import PERCENTILES
-from fedpace.report.wording import NOTHING, number, percent
+from fedpace.report.measures import group_names
+from fedpace.report.wording import NOTHING, number
 
 DIFFERENCE = "difference (95% interval)"
 COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -16,33 +16,37 @@ COSTS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 def ranked(scenario: Scenario) -> list[Arm]:
-    return sorted(scenario.arms, key=lambda arm: (bool(arm.chosen.diverged), -(arm.accuracy or 0)))
+    return sorted(scenario.arms, key=lambda arm: (bool(arm.chosen.diverged), -arm.merit))
 
 
 def rows(scenario: Scenario, *, compact: bool = False) -> list[dict[str, str]]:
-    """The most accurate arm first. A column that is empty for every arm is left out."""
+    """The best arm first. A column that is empty for every arm is left out."""
     found = [_row(scenario, arm, compact) for arm in ranked(scenario)]
     filled = [title for title in found[0] if any(row[title] != NOTHING for row in found)]
     return [{title: row[title] for title in filled} for row in found]
 
 
 def _row(scenario: Scenario, arm: Arm, compact: bool) -> dict[str, str]:
-    variant = arm.chosen
-    row = {"arm": arm.title, "accuracy": percent(arm.accuracy), DIFFERENCE: NOTHING}
+    variant, metric = arm.chosen, scenario.metric
+    row = {"arm": arm.title, metric.title: metric.show(arm.score), DIFFERENCE: NOTHING}
     if gap := scenario.difference(arm):
-        row[DIFFERENCE] = f"{wording.points(gap.mean)} ({wording.interval(gap)})"
+        row[DIFFERENCE] = f"{wording.change(gap.mean, metric)} ({wording.interval(gap, metric)})"
     elif scenario.rivals and arm is scenario.baseline:
         row[DIFFERENCE] = "baseline"
     if not compact:
-        row["loss"] = number(variant.mean("test_loss"))
-        spread = [f"{100 * p:.0f}" for name in PERCENTILES if (p := variant.mean(name)) is not None]
-        row["users' p10, p50, p90"] = f"{' · '.join(spread)}%" if spread else NOTHING
-        row["slow users"] = percent(variant.mean("slow_accuracy"))
+        row.setdefault("loss", number(variant.mean("test_loss")))
+        spread = [
+            metric.show(p) for name in metric.percentiles if (p := variant.mean(name)) is not None
+        ]
+        row[f"users' {metric.title}: p10, p50, p90"] = " · ".join(spread) or NOTHING
+        row[f"slow users' {metric.title}"] = metric.show(variant.mean(group_names(metric)[0]))
     if scenario.target:
         costs = [cost for cost in COSTS if scenario.has(cost)]
         # Time, where it is known, says more than rounds do.
         for cost in costs[:-1][-1:] if compact else costs:
-            row[f"{COSTS[cost][0]} to {100 * scenario.target:g}%"] = _to_target(variant, cost)
+            row[f"{COSTS[cost][0]} to {wording.target(scenario.target, metric)}"] = _to_target(
+                variant, cost
+            )
     if not compact:
         done, wasted = variant.mean("steps_done"), variant.mean("steps_thrown_away")
         row["steps done"] = number(done)

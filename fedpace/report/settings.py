@@ -43,8 +43,10 @@ def _of(analysis: Analysis, trial: Trial) -> Settings:
     found = trial.settings | {f"prepare.{key}": value for key, value in prepared.items()}
     if data := trial.record.dataset:
         found["model.name"] = found["model.name"] or data.default_model
+        found["eval.metric"] = trial.metric.name
+        task = "regression" if data.task == "regression" else f"{data.classes:,} classes"
         found["dataset"] = (
-            f"{data.users:,} users, {data.classes:,} classes, {data.train_samples:,} train and "
+            f"{data.users:,} users, {task}, {data.train_samples:,} train and "
             f"{data.test_samples:,} test samples"
         )
     if spent := trial.record and trial.record.privacy:

@@ -16,7 +16,7 @@ def show(analysis: Analysis) -> None:
                 title.replace(" (", "\n(").replace(" to ", "\nto "),
                 justify="right" if index else "left",
                 overflow="fold",
-                no_wrap=title in ("accuracy", scoreboard.DIFFERENCE),
+                no_wrap=title in (scenario.metric.title, scoreboard.DIFFERENCE),
             )
             for index, title in enumerate(rows[0])
         )

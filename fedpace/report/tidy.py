@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from common.tasks.metrics import ACCURACY, Metric
 from fedpace.report import measures, wording
 from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.decomposition import decompose
@@ -10,7 +11,6 @@ from fedpace.report.table import Table
 from fedpace.report.trial import Trial
 from fedpace.studies.labels import label
 
-COMPARED = ("test_accuracy", "test_loss", *measures.PERCENTILES, "slow_accuracy")
 ESTIMATE = ("seeds", "difference", "low", "high", "clear")
 
 
@@ -34,7 +34,8 @@ def summary(analysis: Analysis) -> Table:
                     "target": scenario.target,
                     "target_status": wording.reach(variant) if scenario.target else None,
                 }
-                rows.append(row | {name: variant.mean(name) for name in measures.NAMES})
+                means = {name: variant.mean(name) for name in measures.names(scenario.metric)}
+                rows.append(row | means | {"metric": scenario.metric.name})
     return Table(rows, _keys(analysis))
 
 
@@ -43,7 +44,7 @@ def runs(analysis: Analysis) -> Table:
         _place(trial)
         | {"seed": trial.entry.seed, "status": trial.status}
         | {"stopped": trial.record and trial.record.stopped}
-        | {name: trial.measures.get(name) for name in measures.NAMES}
+        | {name: trial.measures.get(name) for name in measures.names(trial.metric)}
         | {"folder": trial.entry.folder, "error": trial.error}
         for trial in analysis.trials
     )
@@ -56,7 +57,7 @@ def curves(analysis: Analysis) -> Table:
         _place(trial) | {"seed": trial.entry.seed, "status": trial.status} | row
         for trial in analysis.trials
         for row in trial.history
-        if any(row[name] is not None for name in measures.SCORES)
+        if any(row[name] is not None for name in measures.score_names(trial.metric))
     )
     return Table(rows, _keys(analysis))
 
@@ -68,7 +69,7 @@ def differences(analysis: Analysis) -> Table:
         | _estimate(gap)
         for scenario in analysis.scenarios
         for arm in scenario.rivals
-        for measure in (*COMPARED, *measures.TO_TARGET)
+        for measure in _compared(scenario.metric)
         if (gap := scenario.difference(arm, measure))
     )
     return Table(rows, [*_scene(analysis.scenarios[0]), "arm", "baseline", "measure", *ESTIMATE])
@@ -82,6 +83,12 @@ def decomposition(analysis: Analysis) -> Table:
         for change, gain in parts.gains.items()
     )
     return Table(rows, [*_scene(analysis.scenarios[0]), "arm", "mu", "change", *ESTIMATE])
+
+
+def _compared(metric: Metric) -> list[str]:
+    scores = [name for name in measures.score_names(metric) if name.startswith("test_")]
+    slow = dict.fromkeys(measures.group_names(each)[0] for each in (ACCURACY, metric))
+    return [*scores, *slow, *measures.TO_TARGET]
 
 
 def _scene(scenario: Scenario) -> dict[str, Any]:

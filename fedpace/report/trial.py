@@ -7,9 +7,10 @@ from typing import Self
 
 from common.config.settings import Settings, flatten
 from common.errors import InputError
+from common.tasks.metrics import ACCURACY, METRICS, Metric
 from fedpace.report import measures
 from fedpace.report.measures import Measures
-from fedpace.studies.record import Entry
+from fedpace.studies.record import Entry, StudyRecord
 from server.storage import tables
 from server.storage.history import read_ledger, read_rounds
 from server.storage.run_record import FILE_NAME, RunRecord
@@ -26,26 +27,28 @@ class Trial:
     record: RunRecord | None = None
     history: list[Measures] = field(default_factory=list)
     measures: Measures = field(default_factory=dict)
+    resolutions: dict[str, float] = field(default_factory=dict)
+    """Of those measures that move in steps."""
 
     @classmethod
-    def read(cls, entry: Entry, folder: Path, last: int) -> Self:
+    def read(cls, entry: Entry, folder: Path, study: StudyRecord) -> Self:
         record = RunRecord.read(folder)
         # A run that was killed still calls itself running.
         failed = entry.error and not record.finished
         status = "failed" if failed else record.status
         trial = cls(entry, folder, status, entry.error if failed else record.error, record)
         if record.rounds_done:
-            trial._measure(record, last)
+            trial._measure(record, study)
         return trial
 
     @classmethod
-    def within(cls, study: Path, entry: Entry, last: int) -> Self:
+    def within(cls, parent: Path, entry: Entry, study: StudyRecord) -> Self:
         """One unreadable run does not hide the others."""
-        folder = study / entry.folder
+        folder = parent / entry.folder
         if not (folder / FILE_NAME).exists():
             return cls(entry, folder, "failed" if entry.error else "missing", entry.error)
         try:
-            return cls.read(entry, folder, last)
+            return cls.read(entry, folder, study)
         except InputError as error:
             return cls(entry, folder, "damaged", str(error))
 
@@ -54,10 +57,14 @@ class Trial:
         return flatten(self.record.config.model_dump(mode="json")) if self.record else {}
 
     @property
+    def metric(self) -> Metric:
+        return METRICS[self.record.metric] if self.record else ACCURACY
+
+    @property
     def target_score(self) -> str:
         """A target that stops the run is judged as the run judged it."""
         stops = self.entry.target and self.entry.target == self.settings.get("stop.target")
-        return "validation_accuracy" if stops else "test_accuracy"
+        return self.metric.validation if stops else self.metric.test
 
     def ledger(self) -> list[LedgerRow]:
         if not self.record:
@@ -67,11 +74,16 @@ class Trial:
     def users(self) -> list[UserRow]:
         return tables.read(self.folder, UserRow)
 
-    def _measure(self, record: RunRecord, last: int) -> None:
-        self.history = measures.history(read_rounds(self.folder, record.rounds_done))
+    def _measure(self, record: RunRecord, study: StudyRecord) -> None:
+        rounds, metric = read_rounds(self.folder, record.rounds_done), self.metric
+        self.history = measures.history(rounds, metric)
         ledger, users = self.ledger(), self.users()
-        self.measures = measures.scores(self.history, last) | measures.work(ledger)
-        self.measures |= measures.groups(users, measures.slow_users(users, ledger))
-        self.measures |= measures.privacy(record)
-        if self.entry.target:
-            self.measures |= measures.to_target(self.history, self.entry.target, self.target_score)
+        slow = measures.slow_users(users, ledger)
+        self.measures = measures.scores(self.history, metric, study.last, study.final_part_only)
+        self.measures |= measures.work(ledger) | measures.groups(users, slow, metric)
+        self.measures |= measures.privacy(record) | {"guess": record.guess}
+        self.resolutions = measures.resolutions(record, rounds[-1], users, slow, metric)
+        if target := self.entry.target:
+            costs, gaps = measures.to_target(self.history, target, metric, self.target_score)
+            self.measures |= costs
+            self.resolutions |= gaps

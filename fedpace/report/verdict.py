@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from common.tasks.metrics import ACCURACY
 from fedpace.report import wording
 from fedpace.report.analysis import Analysis, Arm, Scenario
 from fedpace.report.decomposition import ADDING_MU, KEEPING, decompose
-from fedpace.report.intervals import paired
-from fedpace.report.wording import count, gain, listing, percent
+from fedpace.report.measures import group_names
+from fedpace.report.wording import count, gain, listing, score
 
 NO_DIFFERENCE, TOO_FEW = "there is no clear difference", "there are too few finished seeds to tell"
 
@@ -29,7 +30,7 @@ def of_study(analysis: Analysis) -> Verdict:
         only = of_scenario(analysis.scenarios[0])
         return Verdict(only.headline, only.details + caveats)
     total = len(analysis.scenarios)
-    findings = Counter(_accuracy(scenario)[0] for scenario in analysis.scenarios).most_common()
+    findings = Counter(_standing(scenario)[0] for scenario in analysis.scenarios).most_common()
     if len(findings) == 1:
         return Verdict(f"In all {total} scenarios, {findings[0][0]}.", caveats)
     (first, most), *rest = findings
@@ -38,28 +39,29 @@ def of_study(analysis: Analysis) -> Verdict:
 
 
 def of_scenario(scenario: Scenario) -> Verdict:
-    _, headline, *details = _accuracy(scenario)
-    details += [*_runner_up(scenario), *_parts(scenario), *_target(scenario), *_slow(scenario)]
+    _, headline, *details = _standing(scenario)
+    details += [*_runner_up(scenario), *_guessing(scenario), *_parts(scenario)]
+    details += [*_target(scenario), *_slow(scenario)]
     return Verdict(headline, [*details, *_divergence(scenario), *_privacy(scenario)])
 
 
 def _ranked(scenario: Scenario) -> list[Arm]:
     """An arm that diverged at any seed is no candidate, whatever its other seeds scored."""
-    sound = [arm for arm in scenario.arms if arm.accuracy is not None and not arm.chosen.diverged]
-    return sorted(sound, key=lambda arm: arm.accuracy or 0, reverse=True)
+    sound = [arm for arm in scenario.arms if arm.score is not None and not arm.chosen.diverged]
+    return sorted(sound, key=lambda arm: arm.merit, reverse=True)
 
 
 def _tuned(arm: Arm) -> str:
     return f"{arm}{arm.title.removeprefix(arm.name)}"
 
 
-def _accuracy(scenario: Scenario) -> list[str]:
+def _standing(scenario: Scenario) -> list[str]:
     """A clause for the study's tally, a headline, and sentences that back it."""
-    ranked, baseline = _ranked(scenario), scenario.baseline
+    ranked, baseline, metric = _ranked(scenario), scenario.baseline, scenario.metric
     if not ranked:
-        return ["there is no result", "There is no test accuracy to report."]
+        return ["there is no result", f"There is no test {metric.title} to report."]
     best = ranked[0]
-    scored = f"{_tuned(best)} scores {percent(best.accuracy)} on the test data"
+    scored = f"{_tuned(best)} scores {score(best.score, metric)} on the test data"
     if not scenario.rivals:
         rounds = round(best.chosen.mean("rounds") or 0)
         return [f"{best} has no rival", f"{scored} after {count(rounds, 'round')}."]
@@ -70,61 +72,79 @@ def _accuracy(scenario: Scenario) -> list[str]:
             finding = f"only {best} never diverged"
             return [finding, f"Only {best} never diverged.", f"{scored}."]
         return [TOO_FEW, f"{scored}, with no finished pair of runs to compare."]
-    top, top_gap = next(((a, gap) for a, gap in gaps if gap.is_clear and gap.mean > 0), gaps[0])
+    top, top_gap = next(
+        ((a, gap) for a, gap in gaps if gap.is_clear and metric.merit(gap.mean) > 0), gaps[0]
+    )
     evidence = (
-        f"{_tuned(top)} scores {percent(top.accuracy)} against {percent(baseline.accuracy)} for "
-        f"{_tuned(baseline)}: {gain(top_gap)}"
+        f"{_tuned(top)} scores {score(top.score, metric)} against "
+        f"{score(baseline.score, metric)} for "
+        f"{_tuned(baseline)}: {gain(top_gap, metric)}"
     ) + ("." if top_gap.margin is None else f" over {top_gap.seeds} paired seeds.")
     tested = [(arm, gap) for arm, gap in gaps if gap.margin is not None]
     if not tested:
-        lead = f"{best} is ahead" if top_gap.mean else "The arms tie"
+        first = [str(arm) for arm in ranked if math.isclose(arm.merit, best.merit, abs_tol=1e-12)]
+        lead = f"{listing(first)} {'are' if first[1:] else 'is'} ahead"
+        lead = "The arms tie" if len(first) == len(ranked) else lead
         return [TOO_FEW, f"{lead}, but one seed cannot show a clear difference.", evidence]
-    better = [str(arm) for arm, gap in tested if gap.is_clear and gap.mean > 0]
-    worse = [str(arm) for arm, gap in tested if gap.is_clear and gap.mean < 0]
+    better = [str(arm) for arm, gap in tested if gap.is_clear and metric.merit(gap.mean) > 0]
+    worse = [str(arm) for arm, gap in tested if gap.is_clear and metric.merit(gap.mean) < 0]
     level = [str(arm) for arm, gap in tested if not gap.is_clear]
     sides = {
-        "Clearly above": better,
-        "Clearly below": worse,
+        "Clearly above" if metric.is_share else "Clearly better than": better,
+        "Clearly below" if metric.is_share else "Clearly worse than": worse,
         "With no clear difference from": level,
     }
     details = [evidence]
     if len(gaps) > 1:
         details += [f"{side} {baseline}: {listing(a)}." for side, a in sides.items() if a]
+    beats = "is more accurate than" if metric == ACCURACY else f"has a better {metric.title} than"
     if better:
-        finding = f"{top} is more accurate than {baseline}"
+        finding = f"{top} {beats} {baseline}"
     elif not level:
         others = listing(worse) if len(worse) < 3 else f"{len(worse)} other arms"
-        finding = f"{baseline} is more accurate than {others}"
+        finding = f"{baseline} {beats} {others}"
     else:
         others = level[0] if len(level) == 1 else f"{len(level)} other arms"
-        headline = f"There is no clear difference in accuracy between {baseline} and {others}."
+        headline = (
+            f"There is no clear difference in {metric.title} between {baseline} and {others}."
+        )
         return [NO_DIFFERENCE, headline, *details]
     return [finding, f"{finding}.", *details]
 
 
 def _runner_up(scenario: Scenario) -> Iterator[str]:
-    leaders = _ranked(scenario)[:2]
+    leaders, metric = _ranked(scenario)[:2], scenario.metric
     if len(leaders) < 2 or any(arm is scenario.baseline for arm in leaders):
         return
     # This pair was picked after the fact, so its interval answers for every pair.
-    ours, theirs = (arm.chosen.values("test_accuracy") for arm in leaders)
-    gap = paired(ours, theirs, math.comb(len(scenario.arms), 2))
+    gap = leaders[0].chosen.minus(leaders[1].chosen, metric.test, math.comb(len(scenario.arms), 2))
     if gap and gap.margin is not None:
         outcome = "the difference is clear" if gap.is_clear else NO_DIFFERENCE
-        pair = listing(f"{arm} at {percent(arm.accuracy)}" for arm in leaders)
-        yield f"The top two are {pair}, and between them {outcome}: {gain(gap)}."
+        pair = listing(f"{arm} at {score(arm.score, metric)}" for arm in leaders)
+        yield f"The top two are {pair}, and between them {outcome}: {gain(gap, metric)}."
+
+
+def _guessing(scenario: Scenario) -> Iterator[str]:
+    if (guess := scenario.guess) is None:
+        return
+    metric, ranked = scenario.metric, _ranked(scenario)
+    what = "the commonest class" if metric.is_share else "the mean"
+    text = f"Always guessing {what} scores {score(guess, metric)}"
+    if weak := [str(arm) for arm in ranked if arm.merit <= metric.merit(guess) + 1e-12]:
+        text += f", and {listing(weak)} {'do' if weak[1:] else 'does'} no better"
+    yield f"{text}."
 
 
 def _parts(scenario: Scenario) -> Iterator[str]:
     for parts in decompose(scenario):
-        keeping, adding = gain(parts.gains[KEEPING]), gain(parts.gains[ADDING_MU])
+        keeping, adding = (gain(parts.gains[n], scenario.metric) for n in (KEEPING, ADDING_MU))
         yield f"Keeping partial work gives {keeping}, and mu={parts.mu:g} then gives {adding}."
 
 
 def _target(scenario: Scenario) -> Iterator[str]:
     if not scenario.target:
         return
-    goal = f"{100 * scenario.target:g}%"
+    goal = wording.target(scenario.target, scenario.metric)
     timed = scenario.has("fleet_seconds_to_target")
     measure = "fleet_seconds_to_target" if timed else "rounds_to_target"
 
@@ -150,17 +170,18 @@ def _target(scenario: Scenario) -> Iterator[str]:
 
 
 def _slow(scenario: Scenario) -> Iterator[str]:
+    metric, (slow, _) = scenario.metric, group_names(scenario.metric)
     # Drawn stragglers are nobody in particular.
     arms = [arm for arm in _ranked(scenario) if not arm.chosen.settings["stragglers.share"]]
-    if not (arms := [arm for arm in arms if arm.chosen.values("slow_accuracy")]):
+    if not (arms := [arm for arm in arms if arm.chosen.values(slow)]):
         return
-    best = max(arms, key=lambda arm: arm.chosen.mean("slow_accuracy") or 0)
-    text = f"Slow users score {percent(best.chosen.mean('slow_accuracy'))} with {best}"
-    if gap := scenario.difference(best, "slow_accuracy"):
-        text += f", {gain(gap)} against {scenario.baseline}"
+    best = max(arms, key=lambda arm: metric.merit(arm.chosen.mean(slow) or 0))
+    text = f"Slow users score {score(best.chosen.mean(slow), metric)} with {best}"
+    if gap := scenario.difference(best, slow):
+        text += f", {gain(gap, metric)} against {scenario.baseline}"
         text += ": no clear difference" if gap.margin is not None and not gap.is_clear else ""
     elif len(arms) > 1:
-        text += ", and no more with any other arm"
+        text += ", and no better with any other arm"
     yield f"{text}."
 
 
@@ -194,4 +215,4 @@ def _caveats(analysis: Analysis) -> Iterator[str]:
     records = [trial.record for trial in analysis.trials if trial.record]
     stops = any(record.stopped == "target" for record in records)
     if stops and not analysis.is_run:
-        yield "Some runs stopped at the target, so compare their costs and not their accuracy."
+        yield "Some runs stopped at the target, so compare their costs and not their scores."

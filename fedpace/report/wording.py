@@ -1,16 +1,13 @@
 """Numbers and lists as people read them."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+from common.tasks.metrics import ACCURACY, Metric
 from fedpace.report.analysis import Variant
 from fedpace.report.intervals import Estimate
 
 NOTHING = "-"
-
-
-def percent(value: float | None) -> str:
-    return NOTHING if value is None else f"{value:.1%}"
 
 
 def number(value: float | None) -> str:
@@ -30,20 +27,35 @@ def seconds(value: float) -> str:
     return f"{number(value)} s"
 
 
-def points(difference: float) -> str:
-    """Of accuracy. A small one gets another digit, so that its sign can be seen."""
-    return f"{100 * difference:+.{2 if 0 < abs(difference) < 0.001 else 1}f}"
+def change(difference: float, metric: Metric) -> str:
+    """Percentages change by points. A small change gets another digit, to show its sign."""
+    if metric.as_percent:
+        return f"{100 * difference:+.{2 if 0 < abs(difference) < 0.001 else 1}f}"
+    if metric.is_share:
+        return f"{difference:+.{4 if 0 < abs(difference) < 0.001 else 3}f}"
+    return f"{'-' if difference < 0 else '+'}{number(abs(difference))}"
 
 
-def interval(estimate: Estimate, show: Callable[[float], str] = points) -> str:
+def interval(estimate: Estimate, metric: Metric) -> str:
     if estimate.low is None or estimate.high is None:
         return "one seed"
-    return f"{show(estimate.low)} to {show(estimate.high)}"
+    return f"{change(estimate.low, metric)} to {change(estimate.high, metric)}"
 
 
-def gain(estimate: Estimate) -> str:
+def gain(estimate: Estimate, metric: Metric) -> str:
     lead = "" if estimate.margin is None else "95% interval "
-    return f"{points(estimate.mean)} points ({lead}{interval(estimate)})"
+    unit = "points" if metric.as_percent else f"in {metric.title}"
+    return f"{change(estimate.mean, metric)} {unit} ({lead}{interval(estimate, metric)})"
+
+
+def score(value: float | None, metric: Metric) -> str:
+    """With its name, unless it is accuracy."""
+    return metric.show(value) + ("" if metric == ACCURACY else f" {metric.title}")
+
+
+def target(value: float, metric: Metric) -> str:
+    plain = f"{100 * value:g}%" if metric.as_percent else f"{value:g}"
+    return plain + ("" if metric == ACCURACY else f" {metric.title}")
 
 
 def count(amount: int, noun: str) -> str:

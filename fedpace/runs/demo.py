@@ -61,6 +61,6 @@ def run_demo(folder: Path) -> None:
 def _facts(trial: Trial) -> dict[str, str]:
     """With the report's scores, which are means of the last few evaluations."""
     return summary.facts(trial.folder) | {
-        "test accuracy": wording.percent(trial.measures["test_accuracy"]),
+        "test accuracy": trial.metric.show(trial.measures["test_accuracy"]),
         "test loss": wording.number(trial.measures["test_loss"]),
     }

@@ -9,6 +9,7 @@ from flwr.serverapp import Grid
 from common.config import Config
 from common.console import err
 from common.model.identity import ModelId, check_kind
+from common.tasks.choice import metric_for
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.mailbox import empty_context
 from fedpace.runtimes.nodes import open_dataset
@@ -27,6 +28,7 @@ def open_grid(config: Config, runtime: Runtime) -> AbstractContextManager[Grid]:
     # The nodes would find these mistakes too, but only once they have all started.
     schema = open_dataset(config.data.path).schema
     check_kind(config.model.name or schema.default_model, schema)
+    metric_for(config.eval.metric, schema)
     module = import_module(f"fedpace.runtimes.{runtime.on}")
     grid: AbstractContextManager[Grid] = module.open_grid(config, runtime)
     return grid

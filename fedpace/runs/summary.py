@@ -7,6 +7,7 @@ from rich import box
 from rich.table import Table
 
 from common.console import out, warn
+from common.tasks.metrics import ACCURACY, METRICS
 from server.storage import history
 from server.storage.run_record import RunRecord
 
@@ -22,13 +23,19 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
         history.read_rounds(folder, rounds)[-1],
         history.read_ledger(folder, rounds, count),
     )
+    metric = METRICS[record.metric]
+    shown = [metric, *[ACCURACY] * (last.test_accuracy is not None), METRICS["loss"]]
     statuses = Counter(row.status for row in ledger)
     done = sum(row.steps_done for row in ledger)
     kept = sum(row.steps_done for row in ledger if row.weight)
     return {
         "rounds": str(rounds),
-        "test accuracy": "-" if last.test_accuracy is None else f"{last.test_accuracy:.1%}",
-        "test loss": "-" if last.test_loss is None else f"{last.test_loss:.4g}",
+        **{f"test {each.title}": each.show(getattr(last, each.test, None)) for each in shown},
+        **(
+            {}
+            if record.guess is None
+            else {f"{metric.title} of guessing": metric.show(record.guess)}
+        ),
         **_ending(record, rounds),
         "steps planned": f"{sum(row.steps_planned for row in ledger):,}",
         "steps kept": f"{kept:,}",

@@ -16,7 +16,7 @@ from data_prep.sources import NAMES
 SHIPPED = Path(__file__).with_name("shipped")
 RUN_LIMIT = 100_000
 # Their one value is a list.
-LIST_KEYS = ("prepare.shape", "prepare.skip_columns")
+LIST_KEYS = ("prepare.shape", "prepare.skip_columns", "prepare.category_columns", "prepare.labels")
 
 
 class Options(Section):
@@ -24,7 +24,7 @@ class Options(Section):
 
     title: str | None = None
     seeds: Annotated[int, Field(ge=1, le=RUN_LIMIT)] | list[Annotated[int, Field(ge=0)]] = 3
-    target: Annotated[float, Field(gt=0, le=1)] | None = None
+    target: Annotated[float, Field(gt=0)] | None = None
     last: Count = 3
     baseline: str | None = None
 
@@ -141,7 +141,9 @@ def values_of(key: str, value: Any) -> list[Any]:
 def anchor(key: str, value: Any, folder: Path, sources: Path) -> Any:
     if is_sweep(key, value):
         return [anchor(key, item, folder, sources) for item in value]
-    if key not in ("prepare.source", "prepare.images") or not (value and isinstance(value, str)):
+    if key not in ("prepare.source", "prepare.images", "prepare.like") or not (
+        value and isinstance(value, str)
+    ):
         return anchor_paths({key: value}, folder)[key]
     if value not in NAMES:
         return str((sources / Path(value).expanduser()).resolve())

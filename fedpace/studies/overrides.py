@@ -11,7 +11,13 @@ from common.errors import InputError
 from fedpace.studies.design import Design, anchor, is_sweep, pick, values_of
 from fedpace.studies.labels import joined
 
-_COMMA_IS_TEXT = ("study.title", "study.baseline", "prepare.decimal", "prepare.shape")
+_COMMA_IS_TEXT: tuple[str, ...] = (
+    "study.title",
+    "study.baseline",
+    "prepare.decimal",
+    "prepare.shape",
+)
+_COMMA_IS_TEXT += ("prepare.labels",)
 
 
 def from_words(words: Iterable[str]) -> Settings:
@@ -25,7 +31,7 @@ def from_words(words: Iterable[str]) -> Settings:
             changes[key] = text[1:-1]
         elif key.endswith(_COMMA_IS_TEXT):
             changes[key] = text or None
-        elif "," in text or key.endswith("prepare.skip_columns"):
+        elif "," in text or key.endswith(("prepare.skip_columns", "prepare.category_columns")):
             items = text.removeprefix("[").removesuffix("]").split(",")
             changes[key] = [item.strip() for item in items if item.strip()]
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from common.config import Config
 from common.config.settings import Settings, to_config
 from common.errors import InputError, suggest
+from common.tasks.metrics import out_of_range
 from data_prep.options import PrepareOptions
 from fedpace.studies import overrides
 from fedpace.studies.design import Design, Options, under
@@ -43,6 +44,7 @@ class Plan:
         chosen = overrides.apply(design, changes)
         wanted, whole = points(chosen), points(overrides.apply(design, changes, narrow=False))
         _check_sweeps(wanted)
+        _check_metrics(wanted)
         entries = {}
         for point in wanted:
             entry, config = self._resolve(point)
@@ -60,6 +62,7 @@ class Plan:
         self.record = StudyRecord(
             title=options.title or design.name,
             last=options.last,
+            final_part_only="last" not in options.model_fields_set,
             baseline=_baseline(options.baseline, runs, whole),
             prepared={run.data: self._describe(run.data) for run in runs if run.data},
             runs=runs,
@@ -145,6 +148,19 @@ def _check_sweeps(wanted: list[Point]) -> None:
                 f"The arm {point.arm} sweeps {', '.join(point.sweep)}, and the best value is "
                 "chosen on validation data. Set eval.validation, such as 0.1."
             )
+
+
+def _check_metrics(wanted: list[Point]) -> None:
+    metrics: dict[str, object] = {}
+    for point in wanted:
+        metric = point.settings.get("eval.metric") or None
+        if metrics.setdefault(label(point.scenario), metric) != metric:
+            raise InputError(
+                "Arms are compared by one score, so they cannot differ in eval.metric."
+            )
+        target = Options.of(point.settings).target
+        if target and (cause := out_of_range("study.target", target, config_of(point).eval.metric)):
+            raise InputError(cause)
 
 
 def _baseline(name: str | None, runs: list[Entry], whole: list[Point]) -> str:

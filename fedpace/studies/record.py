@@ -37,6 +37,8 @@ class StudyRecord(BaseModel):
     format: int = FORMAT
     title: str
     last: int = Field(3, ge=1)
+    final_part_only: bool = False
+    """Whether those evaluations must lie near the end, as they must unless `last` was given."""
     baseline: str
     prepared: dict[str, dict[str, Any]] = {}
     """The source and options of each folder under data/."""

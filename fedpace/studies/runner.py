@@ -12,6 +12,7 @@ from common.errors import InputError
 from common.folder_lock import lock_folder
 from common.model.identity import check_kind
 from common.own_code import OwnCode
+from common.tasks.choice import metric_for
 from data_prep.builtin import builtin_dataset
 from data_prep.files import entries
 from data_prep.prepare import prepare
@@ -47,12 +48,15 @@ def carry_out(plan: Plan, jobs: int | None = None) -> None:
 
 
 def check_data(plan: Plan, names: list[str]) -> None:
-    """That each model fits its data, as far as that is there yet."""
-    pairs = {(plan.configs[name].data.path, plan.configs[name].model.name) for name in names}
-    for path, model in sorted(pairs, key=str):
+    """That each model and metric fits its data, as far as that is there yet."""
+    configs = (plan.configs[name] for name in names)
+    for path, model, metric in sorted(
+        {(c.data.path, c.model.name, c.eval.metric) for c in configs}, key=str
+    ):
         if path is None or (Path(path).is_file() or _is_prepared(Path(path))):
             with closing(Dataset.open(Path(path)) if path else builtin_dataset()) as dataset:
                 check_kind(model or dataset.schema.default_model, dataset.schema)
+                metric_for(metric, dataset.schema)
 
 
 def check_unused(folder: Path) -> None:

@@ -1,5 +1,7 @@
 """Handing a node its users, and reading what it found out about them."""
 
+from collections.abc import Sequence
+
 from common.config import Config
 from common.model.identity import ModelId
 from common.protocol.envelopes import Answer, NoAnswer, Question
@@ -7,7 +9,9 @@ from common.protocol.messages import Assignment, Recipe, Survey
 from server.nodes.lobby import refusal_in
 
 
-def assignment(config: Config, model: ModelId, users: list[str]) -> Question:
+def assignment(
+    config: Config, model: ModelId, users: list[str], compare: Sequence[str] = ()
+) -> Question:
     """It names the steps that the run will need, so that a node compiles them before any round."""
     algorithm, train = config.algorithm, config.train
     recipe = Recipe(
@@ -20,6 +24,7 @@ def assignment(config: Config, model: ModelId, users: list[str]) -> Question:
     content = Assignment(
         model=model,
         users=users,
+        compare=list(compare),
         recipe=recipe,
         count_labels=any(device.classes for device in config.fleet.devices),
         gpu=train.device == "gpu",

@@ -6,15 +6,18 @@ from collections.abc import Set
 
 from common.config import Config
 from common.data.schema import Schema
+from common.data.schema_differences import differences
 from common.errors import InputError
 from common.model.architectures import ARCHITECTURES
 from common.model.identity import ModelId, check_kind
 from common.protocol.messages import Hello, Survey
+from common.tasks.choice import metric_for
 from server.nodes.assignment import assignment, survey_in
 from server.nodes.courier import Courier
 from server.nodes.dealing import deal
 from server.nodes.lobby import Lobby
 from server.nodes.roster import Roster
+from server.nodes.shared_users import check_agreement, to_compare
 from server.nodes.transport import POLL_SECONDS, Transport
 from server.notes import Notes
 from server.population import Population, Slot
@@ -37,6 +40,7 @@ def enrol(
         schema = _common_schema(config, [hellos[node] for node in nodes])
         model_name = _model_name(config, schema)
         model = ModelId.of(model_name)
+        metric_for(config.eval.metric, schema)
         held = [[u for u in hellos[node].users if only is None or u in only] for node in nodes]
         hands = dict(zip(nodes, deal(held, config.seed), strict=True))
         surveys = _hand_out(courier, config, model, hands, hellos)
@@ -79,12 +83,14 @@ def _common_schema(config: Config, hellos: list[Hello]) -> Schema:
                 f"data.path is set, but the node {hello.name} serves the built-in data. "
                 "Start it with --data."
             )
-        if hello.data_schema != first.data_schema:
+        if clashes := list(differences(first.data_schema, hello.data_schema)):
             raise InputError(
-                f"The nodes {first.name} ({first.data_schema}) and {hello.name} "
-                f"({hello.data_schema}) hold different datasets."
+                f"The nodes {first.name} and {hello.name} hold different datasets: "
+                f"{'; '.join(clashes)}. Prepare one site's data with --labels for every class, and "
+                "the others' with --like and its schema.json."
             )
-    return first.data_schema
+    # The one that says most, for the run folder.
+    return max((hello.data_schema for hello in hellos), key=lambda schema: bool(schema.columns))
 
 
 def _model_name(config: Config, schema: Schema) -> str:
@@ -102,7 +108,8 @@ def _hand_out(
     hands: dict[int, list[str]],
     hellos: dict[int, Hello],
 ) -> dict[int, Survey]:
-    questions = [(node, assignment(config, model, hand)) for node, hand in hands.items()]
+    shared = to_compare(hellos, hands)
+    questions = [(node, assignment(config, model, hands[node], shared[node])) for node in hands]
     surveys = {}
     for reply in list(courier.exchange(questions, config.nodes.timeout)):
         node = questions[reply.position][0]
@@ -111,6 +118,7 @@ def _hand_out(
             raise InputError(f"{found} (node {hellos[node].name})")
         if found:
             surveys[node] = found
+    check_agreement(hellos, surveys)
     return surveys
 
 

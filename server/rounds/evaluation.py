@@ -1,5 +1,6 @@
 """Evaluation on the nodes, and pooling their users' scores."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,7 +8,9 @@ import numpy as np
 
 from common.model.weights import Weights
 from common.protocol.envelopes import Answer, Question
-from common.protocol.messages import EvaluateTask, Score, Scores
+from common.protocol.messages import EvaluateTask, Score, Scores, Tally
+from common.tasks.interface import Pooled
+from common.tasks.metrics import ACCURACY, PERCENTILES, Metric
 from server.federation import Federation
 from server.nodes.courier import Reply
 from server.nodes.roster import Request, Roster
@@ -18,8 +21,16 @@ from server.rounds.dissimilarity import dissimilarity
 class Evaluation:
     metrics: dict[str, float]
     """Under their names in rounds.csv."""
-    user_accuracy: dict[str, float]
+    users: dict[str, dict[str, float]]
+    """Each user's own scores, under their names in users.csv."""
     warnings: list[str] = field(default_factory=list)
+    guess: float | None = None
+    """What always guessing the commonest class, or the mean, scores on the test samples."""
+    resolution: float | None = None
+
+    @property
+    def user_accuracy(self) -> dict[str, float]:
+        return _column(self.users, ACCURACY)
 
 
 def evaluate(federation: Federation, weights: Weights, roster: Roster) -> Evaluation:
@@ -38,6 +49,7 @@ def measures(federation: Federation, weights: Weights, roster: Roster) -> dict[s
 def requests(federation: Federation, weights: Weights, roster: Roster) -> list[Request]:
     """One for each worker of each node that is there."""
     config, found = federation.config, []
+    guess = federation.task.best_guess([s.survey.targets for s in federation.population.slots])
     for slot in federation.population.slots:
         users, workers = list(slot.survey.users), slot.hello.workers
         for worker in range(0 if roster.absence(slot) else min(workers, len(users))):
@@ -46,6 +58,8 @@ def requests(federation: Federation, weights: Weights, roster: Roster) -> list[R
                 seed=config.seed,
                 users=users[worker::workers],
                 validation=config.eval.validation,
+                metric=federation.metric.name,
+                guess=guess,
             )
             found.append(Request(slot, Question(task, weights)))
     return found
@@ -54,39 +68,55 @@ def requests(federation: Federation, weights: Weights, roster: Roster) -> list[R
 def pool(
     federation: Federation, replies: Iterable[Reply], measured: dict[str, float]
 ) -> Evaluation:
-    test: dict[str, Score] = {}
-    validation: dict[str, Score] = {}
-    warnings = []
+    answers, warnings = [], []
     for _, body, _ in replies:
         if isinstance(body, Answer):
             assert isinstance(body.content, Scores)
-            test |= body.content.test
-            validation |= body.content.validation
+            answers.append(body.content)
         else:
             warnings.append(f"A node did not evaluate: {body.reason}")
+    task, metric = federation.task, federation.metric
+    test = {user: score for answer in answers for user, score in answer.test.items()}
     if federation.population.facts.keys() - test.keys():
         warnings.append(
             "Some evaluations miss users. The column test_samples says what each covered."
         )
-    metrics = _pooled("test", test) | _pooled("validation", validation)
-    accuracy = {
-        user: score.correct / score.samples for user, score in test.items() if score.samples
+    held = {user: score for answer in answers for user, score in answer.validation.items()}
+    pooled = {
+        "test": _pooled(federation, test, [answer.test_tally for answer in answers]),
+        "validation": _pooled(federation, held, [answer.validation_tally for answer in answers]),
     }
-    if accuracy:
+    metrics = {
+        f"{split}_{k}": v for split, found in pooled.items() for k, v in found.values.items()
+    }
+    for split, found in pooled.items():
+        if found.values and metric.name not in found.values:
+            warnings.append(
+                f"The {split} samples are all of one class, so they have no {metric.title}."
+            )
+    users = {
+        user: {f"test_{name}": value for name, value in task.user_scores(metric, score).items()}
+        for user, score in test.items()
+        if score.samples
+    }
+    if users:
         metrics["test_samples"] = sum(score.samples for score in test.values())
-        for percent in (10, 50, 90):
-            value = np.percentile(list(accuracy.values()), percent)
-            metrics[f"test_accuracy_p{percent}"] = float(value)
-    return Evaluation(metrics | measured, accuracy, warnings)
+    for each in {ACCURACY, metric}:
+        if own := list(_column(users, each).values()):
+            with np.errstate(all="ignore"):
+                spread = [float(np.percentile(own, percent)) for percent in PERCENTILES]
+            metrics |= dict(zip(each.percentiles, spread, strict=True))
+    _, guess, resolution = pooled["test"]
+    return Evaluation(metrics | measured, users, warnings, guess, resolution)
 
 
-def _pooled(split: str, scores: dict[str, Score]) -> dict[str, float]:
-    samples = sum(score.samples for score in scores.values())
-    if not samples:
-        return {}
-    # Sorted, so the sum does not depend on which node answered first.
-    loss_sum = sum(scores[user].loss_sum for user in sorted(scores))
-    return {
-        f"{split}_accuracy": sum(score.correct for score in scores.values()) / samples,
-        f"{split}_loss": loss_sum / samples,
-    }
+def _pooled(federation: Federation, scores: dict[str, Score], tallies: list[Tally]) -> Pooled:
+    # Sorted, so the sums do not depend on which node answered first.
+    ordered = [scores[user] for user in sorted(scores) if scores[user].samples]
+    cells = sum((Counter(tally.cells) for tally in tallies), Counter[int]())
+    tally = Tally(cells=cells, guessed=sum(tally.guessed for tally in tallies))
+    return federation.task.pool(federation.metric, ordered, tally) if ordered else Pooled({})
+
+
+def _column(users: dict[str, dict[str, float]], metric: Metric) -> dict[str, float]:
+    return {user: own[metric.test] for user, own in users.items() if metric.test in own}

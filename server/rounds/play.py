@@ -36,7 +36,8 @@ def play_round(
     start = time.monotonic()
     roster.look_around()
     scores = evaluation.evaluate(federation, state.weights, roster)
-    watch = state.watch.after(scores.metrics.get("validation_accuracy"), config.stop)
+    metric = federation.metric
+    watch = state.watch.after(scores.metrics.get(metric.validation), config.stop, metric)
     return replace(state, watch=watch), Outcome(training, seconds, scores, time.monotonic() - start)
 
 

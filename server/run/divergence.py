@@ -11,7 +11,7 @@ from server.state import ServerState
 
 # A test loss this many times that of guessing is worth a warning.
 SUSPECT_LOSS = 100
-ADVICE = "Try a lower train.lr."
+ADVICE = "Try a lower train.lr, or prepare the data with --scale standard."
 
 
 def diagnose(
@@ -21,7 +21,7 @@ def diagnose(
     if outcome.evaluation and (loss := outcome.evaluation.metrics.get("test_loss")) is not None:
         if not math.isfinite(loss):
             return f"The run diverged: round {state.round} has no finite test loss. {ADVICE}"
-        if loss > SUSPECT_LOSS * math.log(max(2, federation.population.schema.classes)):
+        if loss > SUSPECT_LOSS * (federation.task.guessing_loss or math.inf):
             notes.add(
                 f"The run may have diverged: its test loss passed {SUSPECT_LOSS} times that of "
                 f"guessing. {ADVICE}"

@@ -2,8 +2,10 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from common.console import err
+from common.data.schema_file import write_schema
 from common.errors import InputError, RunError
 from common.model.global_model import GlobalModel, ModelMaker
 from common.model.identity import ModelId
@@ -78,6 +80,7 @@ def _first_state(run: RunFolder, federation: Federation, model: GlobalModel) -> 
     state = run.rewind(start, partial(_users_drawn, federation))
     if layout(state.weights) != layout(start.weights):
         raise InputError(f"The checkpoint in {run.path} does not fit the run's model.")
+    write_schema(run.path, federation.population.schema)
     if not state.round:
         run.write_table(UserRow, _user_rows(federation, {}))
     return state
@@ -90,7 +93,7 @@ def _play(
     config, population, divergence = federation.config, federation.population, None
     name, users, nodes = Path(population.model_name).name, population.facts, population.slots
     err.print(f"{config.algorithm}: {name}, {len(users)} users, {len(nodes)} node(s)")
-    with progress(state.round + 1, config.rounds) as show:
+    with progress(state.round + 1, config.rounds, federation.metric) as show:
         while state.round < config.rounds and not (divergence or state.watch.stopped):
             after, outcome = play_round(federation, state, roster)
             if not roster.anyone_connected():
@@ -98,10 +101,11 @@ def _play(
                 after, outcome = play_round(federation, state, roster)
             state, row, ledger = after, outcome.row(after), outcome.training.ledger
             run.notes.add(*outcome.warnings)
+            if found := outcome.evaluation:
+                run.record.guess, run.record.resolution = found.guess, found.resolution
             divergence = diagnose(federation, state, outcome, run.notes)
             if state.round == config.rounds or divergence or state.watch.stopped:
-                scores = outcome.evaluation.user_accuracy if outcome.evaluation else {}
-                run.write_table(UserRow, _user_rows(federation, scores))
+                run.write_table(UserRow, _user_rows(federation, found.users if found else {}))
             # A resumed run must meet the divergence again, so that round is no checkpoint.
             run.commit(ledger, row, None if divergence else state)
             show(row, ledger)
@@ -113,7 +117,7 @@ def _users_drawn(federation: Federation, rounds: int) -> int:
     return sum(len(select(number, federation.candidates(number))) for number in numbers)
 
 
-def _user_rows(federation: Federation, accuracy: dict[str, float]) -> list[UserRow]:
+def _user_rows(federation: Federation, scores: dict[str, dict[str, Any]]) -> list[UserRow]:
     population, devices = (
         federation.population,
         federation.fleet.devices if federation.fleet else {},
@@ -125,9 +129,9 @@ def _user_rows(federation: Federation, accuracy: dict[str, float]) -> list[UserR
             node=population.slot_of[user].name,
             train_samples=facts.train,
             test_samples=facts.test,
-            test_accuracy=accuracy.get(user),
             device=devices[user].name if devices else "",
             slow=user in slow if devices else None,
+            **scores.get(user, {}),
         )
         for user, facts in population.facts.items()
     ]

@@ -8,24 +8,27 @@ from datetime import timedelta
 from rich.progress import BarColumn, Progress, TextColumn
 
 from common.console import err
+from common.tasks.metrics import Metric
 from server.storage.tables import LedgerRow, RoundRow
 
 
 @contextmanager
-def progress(first: int, last: int) -> Iterator[Callable[[RoundRow, list[LedgerRow]], None]]:
-    start, accuracy = time.monotonic(), "-"
+def progress(
+    first: int, last: int, metric: Metric
+) -> Iterator[Callable[[RoundRow, list[LedgerRow]], None]]:
+    start, score = time.monotonic(), "-"
     columns = BarColumn(bar_width=14), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=err, refresh_per_second=4, disable=not err.is_terminal)
     task = bar.add_task(f"round {first}/{last}", total=last, completed=first - 1)
 
     def show(row: RoundRow, ledger: list[LedgerRow]) -> None:
-        nonlocal accuracy
-        if row.test_accuracy is not None:
-            accuracy = f"{row.test_accuracy:.1%}"
+        nonlocal score
+        if (value := getattr(row, metric.test, None)) is not None:
+            score = metric.show(value)
         left = (time.monotonic() - start) / (row.round - first + 1) * (last - row.round)
         stragglers = sum(entry.status != "complete" for entry in ledger)
         text = (
-            f"round {row.round}/{last}  accuracy {accuracy}  "
+            f"round {row.round}/{last}  {metric.title} {score}  "
             f"stragglers {stragglers}/{len(ledger)}  {timedelta(seconds=round(left))} left"
         )
         bar.update(task, description=text, completed=row.round)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from common import environment
 from common.config import Model
 from common.errors import InputError
+from common.tasks.choice import metric_for
 from server.population import Population
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import DatasetRecord, NodeRecord, RunRecord
@@ -24,6 +25,7 @@ def register(run: RunFolder, population: Population) -> None:
         test_samples=sum(user.test for user in facts),
         classes=population.schema.classes,
         default_model=population.schema.default_model,
+        task=population.schema.task,
     )
     if record.dataset and record.dataset.fingerprint != dataset.fingerprint:
         remedy = (
@@ -48,6 +50,7 @@ def register(run: RunFolder, population: Population) -> None:
     run.notes.add(*_oddities(record, population, nodes))
     config = record.config.model_copy(update={"model": Model(name=population.model_name)})
     found = {"dataset": dataset, "model": population.model, "nodes": nodes}
+    found["metric"] = metric_for(config.eval.metric, population.schema).name
     found["engine"] = population.slots[0].survey.engine
     run.record = record.model_copy(update=found | {"config": config})
 

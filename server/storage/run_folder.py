@@ -12,11 +12,13 @@ from typing import Any, Self
 
 from common.atomic_files import remove_drafts, sync, write_atomically
 from common.console import err
+from common.data import schema_file
 from common.errors import InputError, RunError
 from common.folder_lock import lock_folder
 from common.json_records import write_record
 from common.model.global_model import GlobalModel
 from common.model.weights import Weights, sha256
+from common.tasks.metrics import METRICS
 from server.notes import Notes
 from server.state import ServerState
 from server.storage import checkpoint, history, run_record, tables, user_states
@@ -26,7 +28,7 @@ from server.storage.user_states import StorageError
 
 MODEL_FILE = "model.keras"
 TABLES: tuple[type[Row], ...] = (LedgerRow, RoundRow)
-FILES = [run_record.FILE_NAME, checkpoint.FILE_NAME, MODEL_FILE]
+FILES = [run_record.FILE_NAME, checkpoint.FILE_NAME, MODEL_FILE, schema_file.FILE_NAME]
 FILES += [LedgerRow.file_name, RoundRow.file_name, UserRow.file_name]
 
 # Checkpoints follow every round unless that would take more than this share of the time.
@@ -134,11 +136,16 @@ class RunFolder:
         write_atomically(self.path / MODEL_FILE, partial(model.save, weights))
 
     def write_table(self, kind: type[Row], rows: Iterable[Row]) -> None:
-        write_atomically(self.path / kind.file_name, tables.encode(rows, kind))
+        write_atomically(self.path / kind.file_name, self._encode(kind, rows, header=True))
 
     def _append(self, kind: type[Row], rows: Iterable[Row]) -> None:
         with (self.path / kind.file_name).open("ab") as file:
-            file.write(tables.encode(rows))
+            file.write(self._encode(kind, rows, header=False))
+
+    def _encode(self, kind: type[Row], rows: Iterable[Row], header: bool) -> bytes:
+        task = self.record.dataset.task if self.record.dataset else "classification"
+        columns = tables.columns_of(kind, METRICS[self.record.metric], task)
+        return tables.encode(rows, columns, header=header)
 
     def _undo(self) -> None:
         """Bad input found before the first round leaves the folder as it was."""

@@ -7,9 +7,11 @@ from pydantic import BaseModel, Field
 
 from common import environment
 from common.config import Config
+from common.data.schema import TaskName
 from common.json_records import read_record
 from common.model.identity import ModelId
 from common.protocol.messages import EngineId
+from common.tasks.metrics import MetricName
 from server.stopping import Reason
 
 FORMAT = 1
@@ -36,6 +38,7 @@ class DatasetRecord(BaseModel):
     test_samples: int
     classes: int
     default_model: str
+    task: TaskName = "classification"
 
 
 class NodeRecord(BaseModel):
@@ -63,6 +66,11 @@ class RunRecord(BaseModel):
     rounds_done: int = 0
     ledger_rows: int | None = None
     """In those rounds. The first release did not count them."""
+    metric: MetricName = "accuracy"
+    guess: float | None = None
+    """What always guessing the commonest class, or the mean, scores on the test samples."""
+    resolution: float | None = None
+    """The least step of the score that the test samples can show."""
     stopped: Reason | None = None
     privacy: PrivacyRecord | None = None
     model_sha256: str | None = None

@@ -8,7 +8,9 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
+from common.data.schema import TaskName
 from common.errors import InputError
+from common.tasks.metrics import Metric
 
 Status = Literal["complete", "partial", "dropped", "late", "lost", "rejected"]
 KEPT: tuple[Status, ...] = ("complete", "partial")
@@ -17,6 +19,13 @@ KEPT: tuple[Status, ...] = ("complete", "partial")
 class Row(BaseModel):
     model_config = ConfigDict(frozen=True)
     file_name: ClassVar[str]
+
+
+class ScoredRow(Row):
+    """A run whose metric is not accuracy has more columns, which `columns_of` names."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float]
 
 
 class LedgerRow(Row):
@@ -34,7 +43,7 @@ class LedgerRow(Row):
     transfer_seconds: float | None = None
 
 
-class RoundRow(Row):
+class RoundRow(ScoredRow):
     file_name = "rounds.csv"
 
     round: int
@@ -58,7 +67,7 @@ class RoundRow(Row):
     inexactness: float | None = None
 
 
-class UserRow(Row):
+class UserRow(ScoredRow):
     file_name = "users.csv"
 
     user: str
@@ -80,12 +89,24 @@ def as_cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
-def encode(rows: Iterable[Row], header: type[Row] | None = None) -> bytes:
+def columns_of(kind: type[Row], metric: Metric, task: TaskName) -> list[str]:
+    more: list[str] = []
+    if kind is RoundRow:
+        names = ["rmse", "mae"] if task == "regression" else [metric.name]
+        names += ["auc_bound"] * (metric.name == "auc")
+        more = [f"{split}_{name}" for split in ("test", "validation") for name in names]
+        more += metric.percentiles
+    elif kind is UserRow:
+        more = [metric.test]
+    return list(dict.fromkeys([*kind.model_fields, *more]))
+
+
+def encode(rows: Iterable[Row], columns: list[str], *, header: bool) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
-    if header:
-        writer.writerow(header.model_fields)
-    writer.writerows(map(as_cell, row.model_dump().values()) for row in rows)
+    writer.writerows([columns] if header else [])
+    dumps = (row.model_dump() for row in rows)
+    writer.writerows([as_cell(cells.get(column)) for column in columns] for cells in dumps)
     return text.getvalue().encode()
 
 
@@ -97,10 +118,15 @@ def read(folder: Path, kind: type[R], last_round: int | None = None) -> list[R]:
             lines = list(csv.DictReader(file))
     except (OSError, csv.Error) as error:
         raise InputError(f"Cannot read {path}: {error}.") from error
-    rows: list[R] = []
+    scores = {
+        key
+        for key in (lines[0] if lines else ())
+        if key and key.startswith(("test_", "validation_"))
+    }
+    ours, rows = kind.model_fields.keys() | scores, list[R]()
     reached = last_round == 0
     for number, line in enumerate(lines, start=2):
-        cells = {key: cell.removeprefix("'") for key, cell in line.items() if key and cell}
+        cells = {key: cell.removeprefix("'") for key, cell in line.items() if key in ours and cell}
         is_last = cells.get("round") == str(last_round)
         if reached and not is_last:
             break

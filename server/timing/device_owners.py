@@ -18,7 +18,11 @@ def assign(
     if strangers := sorted(owned.keys() - facts.keys()):
         raise InputError(f"The fleet names the user {strangers[0]!r}, who is not in the data.")
     for device in devices:
-        if max(device.classes, default=0) >= classes:
+        if device.classes and not classes:
+            raise InputError(
+                f"The device {device.name} is tied to classes, and regression has none."
+            )
+        if max(device.classes, default=-1) >= classes:
             raise InputError(
                 f"The device {device.name} is tied to class {max(device.classes)}, and the data "
                 f"has the classes 0 to {classes - 1}."

@@ -42,6 +42,11 @@ def arrays(folder, split):
         }
 
 
+def digest(dataset, user):
+    """Of both splits, with their sizes."""
+    return dataset.survey(user)[2]
+
+
 def content(folder):
     return [
         {user: (x.tolist(), y.tolist()) for user, (x, y) in arrays(folder, split).items()}

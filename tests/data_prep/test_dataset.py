@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import h5py
 import numpy as np
@@ -17,7 +18,7 @@ from common.data.dataset import Dataset
 from common.errors import InputError
 from data_prep.builtin import builtin_dataset
 from data_prep.subset import write_subset
-from tests.data_prep.files import convert, write_leaf, write_tff
+from tests.data_prep.files import convert, digest, write_leaf, write_tff
 from tests.support.helpers import FEDPACE, fedpace, real_data
 
 
@@ -65,7 +66,7 @@ def test_a_subset_reads_as_the_original(small, tmp_path):
         write_subset(whole, users, tmp_path / str(number))
         part = Dataset.open(tmp_path / str(number))
         assert (part.users, part.schema) == (users, whole.schema)
-        assert [*map(part.survey, users)] == [*map(whole.survey, users)]
+        assert [digest(part, user) for user in users] == [digest(whole, user) for user in users]
     with pytest.raises(InputError, match="no user 'eve'"):
         write_subset(foreign, ["eve"], tmp_path / "none")
 
@@ -73,8 +74,8 @@ def test_a_subset_reads_as_the_original(small, tmp_path):
 def test_threads_can_share_a_dataset():
     dataset = builtin_dataset()
     with ThreadPoolExecutor(4) as pool:
-        surveys = list(pool.map(dataset.survey, dataset.users * 5))
-    assert surveys == [*map(dataset.survey, dataset.users)] * 5
+        surveys = list(pool.map(partial(digest, dataset), dataset.users * 5))
+    assert surveys == [*map(partial(digest, dataset), dataset.users)] * 5
 
 
 def test_damaged_datasets(small):
@@ -82,7 +83,7 @@ def test_damaged_datasets(small):
         file["examples/b/x"][0] = np.nan
     assert "user 'b' in train.h5 has NaN" in fedpace("inspect", small, code=2).stderr
     with h5py.File(small / "train.h5", "r+") as file:
-        file.attrs["fedpace_format"] = 2
+        file.attrs["fedpace_format"] = 3
     with pytest.raises(InputError, match="newer format"):
         Dataset.open(small)
     (small / "test.h5").write_bytes((small / "test.h5").read_bytes()[:500])
@@ -128,4 +129,4 @@ def test_an_interrupted_conversion_leaves_no_dataset(tmp_path, how):
     with pytest.raises(InputError, match="does not exist"):
         Dataset.open(out)
     fedpace("prepare", "synthetic", "-o", out)
-    assert sorted(path.name for path in out.iterdir()) == ["test.h5", "train.h5"]
+    assert sorted(path.name for path in out.iterdir()) == ["schema.json", "test.h5", "train.h5"]

@@ -17,7 +17,16 @@ from common.data.dataset import Dataset
 from data_prep.builtin import builtin_dataset
 from data_prep.sources import download
 from tests.data_prep import files
-from tests.data_prep.files import arrays, content, convert, read_leaf, refusal, write, write_leaf
+from tests.data_prep.files import (
+    arrays,
+    content,
+    convert,
+    digest,
+    read_leaf,
+    refusal,
+    write,
+    write_leaf,
+)
 from tests.support.helpers import real_data
 
 
@@ -187,4 +196,4 @@ def test_fedprox_synthetic_has_the_papers_spreads(tmp_path):
     pooled = np.concatenate(users("synthetic-iid"))
     assert pooled.var(axis=0) == pytest.approx(np.arange(1, 61) ** -1.2, rel=0.1)
     ours, builtin = Dataset.open(convert("synthetic", tmp_path)), builtin_dataset()
-    assert [*map(ours.survey, ours.users)] == [*map(builtin.survey, builtin.users)]
+    assert [digest(ours, u) for u in ours.users] == [digest(builtin, u) for u in builtin.users]

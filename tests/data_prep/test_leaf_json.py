@@ -98,10 +98,8 @@ def test_files_as_people_have_them(tmp_path, capsys, name, data):
         ([[1, None]], [0], "NaN"),
         ([[1, 1e300]], [0], "infinite"),
         ([[1, "two"]], [0], "not a number"),
-        ([[1, 2]], [0.5], "label 0.5"),
-        ([[1, 2]], [-1], "label -1"),
-        ([[1, 2]], [10**9], "from 0 to 9999"),
-        ([[1, 2]], [[0, 1]], "one class number"),
+        ([[1, 2]], [None], "a label is NaN, null"),
+        ([[1, 2]], [[1, 1]], "a row with a single 1"),
     ],
 )
 def test_a_broken_user_is_named(tmp_path, x, y, cause):
@@ -149,7 +147,10 @@ def test_empty_users_are_ordinary(tmp_path):
     write_leaf(tmp_path / "in/test/a.json", {"none": ([], []), "some": ([], [])})
     for options in ({}, {"mix": 1}):
         dataset = Dataset.open(convert(tmp_path / "in", tmp_path, **options))
-        assert [dataset.survey(user)[:2] for user in dataset.users] == [(0, 0), (1, 0)]
+        assert [(len(y), tested) for y, tested, _ in map(dataset.survey, dataset.users)] == [
+            (0, 0),
+            (1, 0),
+        ]
         assert dataset.read("none", "train").x.shape == (0, 2)
 
 

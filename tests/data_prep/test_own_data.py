@@ -54,14 +54,15 @@ def test_columns_can_be_named_and_skipped(tmp_path):
     ("text", "cause"),
     [
         (TABLE.replace("label", "kind"), "--label-column"),
-        (TABLE.replace("0.25", ""), "line 3, column 'b': the cell is empty"),
-        (TABLE.replace("0.25", "NaN"), "line 3, column 'b': 'NaN'"),
+        (TABLE.replace("0.25", "1/4"), "line 3, column 'b': '1/4' is not a number"),
+        (TABLE.replace("0.25", "inf"), "line 3, column 'b': 'inf'"),
+        (TABLE.replace("0.25", "1e300"), "line 3, column 'b': 1e+300 is too large"),
         (TABLE.replace("0.25,", ""), "line 3: the row has 3 cells"),
-        (TABLE.replace("cat", "NA"), "line 2: the label is missing"),
+        (TABLE.replace("cat", "NA"), "line 2, the label: it is missing"),
         (TABLE.replace("b/o", ""), "line 3: the user is missing"),
         (TABLE.encode("cp1252"), "not UTF-8"),
         ("a;label\n1,234;0\n2;1\n", "--decimal"),
-        ("a,label\n1,0.5\n2,1.5\n", "label 0.5"),
+        ("a,label\n" + "".join(f"1,{n}.5\n" for n in range(30)), "--task regression"),
         ("a,label\n", "no rows"),
     ],
 )
@@ -93,7 +94,7 @@ def test_keras_style_npz_keeps_its_split(tmp_path):
         ({"x": np.array([[1], [1, 2]], object), "y": [0, 1]}, "Python objects"),
         ({"x": [[1], [2]], "y": [0]}, "x has 2 samples and y has 1"),
         ({"x": [[1], [np.nan]], "y": [0, 1]}, "sample 1 has a NaN"),
-        ({"x": np.ones((2, 3, 8, 8)), "y": [0, 1]}, "channels last"),
+        ({"x": np.ones((2, 5, 8, 8)), "y": [0, 1]}, "channels first or last"),
         ({"data": [[1]]}, "it holds ['data']"),
     ],
 )

@@ -50,7 +50,8 @@ class TensorFlowEngine:
         if recipe not in self._ready:
             anchor, state = self._tensors(self.model.get_weights(), stream(0, "trial"))
             x = np.zeros((2, *self._schema.input_shape), self._schema.input_dtype)
-            batch = x, *(np.array(part, np.int32) for part in ([0, 0], [0, 1], [0, 2]))
+            y = np.zeros(2, self._schema.target_dtype)
+            batch = x, y, *(np.array(part, np.int32) for part in ([0, 1], [0, 2]))
             numbers = np.ones(len(Rates._fields), np.float32), np.float64(0)
             slots = self._slots(recipe, anchor, anchor)
             self.graphs.steps(recipe, slots, state, *map(tensor, (*batch, *numbers)))
@@ -87,6 +88,14 @@ class TensorFlowEngine:
                 )
                 scores.append(Score(samples=size, correct=int(hits), loss_sum=loss))
         return scores
+
+    def outputs(self, weights: Weights, x: NDArray[Any]) -> NDArray[np.float32]:
+        inputs, starts = (
+            self._tensors(weights, stream(0, "evaluation")),
+            range(0, len(x), EVALUATION_BATCH),
+        )
+        batches = (tensor(x[start : start + EVALUATION_BATCH].copy()) for start in starts)
+        return np.concatenate([self.graphs.outputs(*inputs, batch) for batch in batches])
 
     def gradient(self, weights: Weights, samples: Samples) -> Vector:
         inputs = self._tensors(weights, stream(0, "evaluation"))

@@ -31,22 +31,28 @@ class Graphs:
         )
         # An open batch dimension needs no padding, so BatchNorm sees only real samples.
         self._x = tf.TensorSpec((None, *schema.input_shape), schema.input_dtype)
+        self._y = tf.TensorSpec([None], schema.target_dtype)
         self._integers = tf.TensorSpec([None], tf.int32)
+        self._loss = _LOSSES[schema.task]
 
     def steps(self, recipe: Recipe, slots: list[Slots], *inputs: Any) -> Any:
         """Takes state, x, y, indices, bounds, rates and the loss so far. Gives state and loss."""
         numbers = tf.TensorSpec([len(Rates._fields)], tf.float32), tf.TensorSpec([], tf.float64)
-        signature = slots, self._state, self._x, *[self._integers] * 3, *numbers
+        signature = slots, self._state, self._x, self._y, *[self._integers] * 2, *numbers
         return self._graph(recipe, partial(self._steps, recipe), signature)(slots, *inputs)
 
     def score(self, *inputs: Any) -> Any:
         """Takes weights, state, x, y and bounds. Gives each batch's hits and summed loss."""
-        signature = self._weights, self._state, self._x, self._integers, self._integers
+        signature = self._weights, self._state, self._x, self._y, self._integers
         return self._graph("score", self._score, signature)(*inputs)
+
+    def outputs(self, *inputs: Any) -> Any:
+        """Takes weights, state and x."""
+        return self._graph("outputs", self._outputs, (self._weights, self._state, self._x))(*inputs)
 
     def gradient(self, *inputs: Any) -> Any:
         """Takes weights, state, x and y. The model behaves as it does in evaluation."""
-        signature = self._weights, self._state, self._x, self._integers
+        signature = self._weights, self._state, self._x, self._y
         return self._graph("gradient", partial(self._backward, False), signature)(*inputs)[0]
 
     def _graph(self, key: object, function: Graph, signature: tuple[Any, ...]) -> Graph:
@@ -67,7 +73,7 @@ class Graphs:
             logits, state, penalties = self._model.stateless_call(
                 weights, state, x, training=training, return_losses=True
             )
-            loss = tf.reduce_mean(_cross_entropy(y, logits))
+            loss = tf.reduce_mean(self._loss(y, logits))
             for penalty in penalties:
                 loss += tf.cast(tf.reduce_sum(penalty), loss.dtype)
         gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
@@ -94,6 +100,10 @@ class Graphs:
             1:
         ]
 
+    def _outputs(self, weights: Any, state: Any, x: Any) -> Any:
+        self.traces += 1
+        return tf.cast(self._model.stateless_call(weights, state, x, training=False)[0], tf.float32)
+
     def _score(self, weights: Any, state: Any, x: Any, y: Any, bounds: Any) -> Any:
         self.traces += 1
 
@@ -104,8 +114,8 @@ class Graphs:
             logits, _ = self._model.stateless_call(
                 weights, state, tf.gather(x, rows), training=False
             )
-            hits = tf.argmax(logits, axis=1, output_type=tf.int32) == labels
-            parts = hits, _cross_entropy(labels, logits)
+            hits = tf.argmax(logits, axis=1, output_type=tf.int32) == tf.cast(labels, tf.int32)
+            parts = hits, self._loss(labels, logits)
             return tf.stack([tf.reduce_sum(tf.cast(part, tf.float64)) for part in parts])
 
         batches = tf.range(tf.size(bounds) - 1)
@@ -114,3 +124,10 @@ class Graphs:
 
 def _cross_entropy(labels: Any, logits: Any) -> Any:
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, tf.cast(logits, tf.float32))
+
+
+def _squared_error(targets: Any, outputs: Any) -> Any:
+    return tf.square(tf.cast(outputs[:, 0], tf.float32) - targets)
+
+
+_LOSSES = {"classification": _cross_entropy, "regression": _squared_error}

@@ -7,26 +7,24 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from common.tasks.metrics import METRICS, Metric
 from fedpace.report.analysis import Arm, Scenario
-from fedpace.report.figures.plot import COLOURS, GREY, INK, Exhibit, legend
+from fedpace.report.figures.plot import COLOURS, GREY, INK, Exhibit, label_scores, legend
 from fedpace.report.trial import Trial
 
 AXES = {
     "rounds": "round",
     "fleet_seconds": "fleet time (s)",
     "bytes": "bytes sent, both ways",
-    "test_accuracy": "test accuracy",
-    "test_loss": "test loss",
+    **{metric.test: f"test {metric.title}" for metric in METRICS.values()},
     "dissimilarity": "gradient dissimilarity",
     "inexactness": "inexactness (gamma)",
     "mu": "mu",
 }
 CURVES = {
     "accuracy": ("rounds", "test_accuracy", "Accuracy by round"),
-    "accuracy-by-time": ("fleet_seconds", "test_accuracy", "Accuracy by the devices' time"),
-    "accuracy-by-bytes": ("bytes", "test_accuracy", "Accuracy by traffic"),
     "loss": ("rounds", "test_loss", "Loss by round"),
     "dissimilarity": ("rounds", "dissimilarity", "How far users' gradients disagree"),
     "inexactness": ("rounds", "inexactness", "How far local training is from done"),
@@ -34,11 +32,20 @@ CURVES = {
 }
 
 
+def _curves(metric: Metric) -> dict[str, tuple[str, str, str]]:
+    title = metric.title[0].upper() + metric.title[1:]
+    return {
+        metric.name: ("rounds", metric.test, f"{title} by round"),
+        f"{metric.name}-by-time": ("fleet_seconds", metric.test, f"{title} by the devices' time"),
+        f"{metric.name}-by-bytes": ("bytes", metric.test, f"{title} by traffic"),
+    } | CURVES
+
+
 def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
     """Many arms are spread over several panels, each with the baseline."""
     panels = max(1, math.ceil(len(scenario.rivals) / len(COLOURS)))
     each = math.ceil(len(scenario.rivals) / panels)
-    for name, (x, y, caption) in CURVES.items():
+    for name, (x, y, caption) in _curves(scenario.metric).items():
         for panel in range(panels):
             arms = [scenario.baseline, *scenario.rivals[panel * each : (panel + 1) * each]]
             series = [points for arm in arms for t in _trials(arm) if (points := _points(t, x, y))]
@@ -62,7 +69,7 @@ def _points(trial: Trial, x: str, y: str) -> dict[Any, tuple[float, float]]:
     return {
         row["rounds"]: (across, up)
         for row in trial.history
-        if (across := row[x]) is not None and (up := row[y]) is not None
+        if (across := row[x]) is not None and (up := row.get(y)) is not None
     }
 
 
@@ -75,15 +82,19 @@ def _paint(scenario: Scenario, arms: list[Arm], x: str, y: str, axes: Axes) -> N
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=x != "fleet_seconds"))
     if x == "bytes":
         axes.xaxis.set_major_formatter(EngFormatter("B"))
-    if y == "test_accuracy":
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
-        if scenario.target:
-            axes.axhline(scenario.target, color=GREY, linewidth=0.8, linestyle="--")
+    if metric := METRICS.get(y.removeprefix("test_")):
+        label_scores(axes.yaxis, metric, AXES[y])
+    if y == scenario.metric.test:
+        for level, style in ((scenario.target, "--"), (scenario.guess, ":")):
+            if level is not None:
+                axes.axhline(level, color=GREY, linewidth=0.8, linestyle=style)
         # One scale for all of a scenario's panels.
         rows = (row for arm in scenario.arms for trial in _trials(arm) for row in trial.history)
-        axes.update_datalim([(0, v) for row in rows if (v := row[y]) is not None], updatex=False)
+        axes.update_datalim(
+            [(0, v) for row in rows if (v := row.get(y)) is not None], updatex=False
+        )
         axes.autoscale(axis="y")
-    elif y == "test_loss":
+    if metric and not metric.is_share:
         # One exploding run would flatten the rest.
         losses = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
         if losses.max() > (ceiling := 10 * float(np.median(losses))) > 0:

@@ -10,8 +10,11 @@ from typing import Any
 
 from matplotlib import style
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
 
+from common.tasks.metrics import Metric
 from data_prep.summary import printable
 
 INK, GREY = "#2b3440", "#8a94a0"
@@ -92,6 +95,12 @@ def legend(axes: Axes, entries: list[tuple[Any, str]]) -> None:
     columns = max(1, 60 // (6 + max(map(len, labels))))
     handles = [handle for handle, _ in entries]
     axes.figure.legend(handles, labels, loc="outside upper center", ncols=columns, handlelength=1.5)
+
+
+def label_scores(axis: Axis, metric: Metric, label: str) -> None:
+    axis.set_label_text(label)
+    if metric.as_percent:
+        axis.set_major_formatter(PercentFormatter(1))
 
 
 def name_rows(axes: Axes, names: list[str]) -> None:

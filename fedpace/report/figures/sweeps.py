@@ -1,4 +1,4 @@
-"""Accuracy at each value of a sweep, on the validation data that chooses and on test data."""
+"""The score at each value of a sweep, on the validation data that chooses and on test data."""
 
 import math
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from functools import partial
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 
+from common.tasks.metrics import Metric
 from fedpace.report.analysis import Arm, Scenario, Variant, grouped
 from fedpace.report.decomposition import MU
-from fedpace.report.figures.plot import BLUE, ORANGE, Exhibit, legend, wrap
+from fedpace.report.figures.plot import BLUE, ORANGE, Exhibit, label_scores, legend, wrap
 from fedpace.studies.labels import Choices, label, short, text
 
 Steps = list[tuple[Choices, Variant]]
@@ -19,11 +19,11 @@ Steps = list[tuple[Choices, Variant]]
 def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
     for index, (caption, steps, chosen) in enumerate(_sweeps(scenario), start=1):
         name = "sweep" if index == 1 else f"sweep-{index}"
-        yield Exhibit(name, caption, partial(_paint, steps, chosen), height=2.5)
+        yield Exhibit(name, caption, partial(_paint, scenario.metric, steps, chosen), height=2.5)
 
 
 def _sweeps(scenario: Scenario) -> Iterator[tuple[str, Steps, Variant | None]]:
-    scored = [arm for arm in scenario.arms if arm.accuracy is not None]
+    scored = [arm for arm in scenario.arms if arm.score is not None]
     for arm in scored:
         if len(arm.variants) > 1:
             steps = [(variant.sweep, variant) for variant in arm.variants]
@@ -31,7 +31,7 @@ def _sweeps(scenario: Scenario) -> Iterator[tuple[str, Steps, Variant | None]]:
     # A mu in the grid makes an arm of each value.
     crossed = [arm for arm in scenario.arms if MU in _choices(arm)]
     for rest, arms in grouped(crossed, _name_without_mu).items():
-        if len(arms) > 1 and any(arm.accuracy is not None for arm in arms):
+        if len(arms) > 1 and any(arm.score is not None for arm in arms):
             steps = [({MU: _choices(arm)[MU]}, arm.chosen) for arm in arms]
             yield f"Each mu, with {rest}" if rest else "Each mu", steps, None
 
@@ -45,10 +45,10 @@ def _name_without_mu(arm: Arm) -> str:
     return ", ".join(part for part in arm.name.split(", ") if part != mu)
 
 
-def _paint(steps: Steps, chosen: Variant | None, axes: Axes) -> None:
+def _paint(metric: Metric, steps: Steps, chosen: Variant | None, axes: Axes) -> None:
     entries: list[tuple[Artist, str]] = []
     for split, colour, shift in (("validation", ORANGE, -0.05), ("test", BLUE, 0.05)):
-        seeds = [list(variant.values(f"{split}_accuracy").values()) for _, variant in steps]
+        seeds = [list(variant.values(f"{split}_{metric.name}").values()) for _, variant in steps]
         if any(seeds):
             places = [index + shift for index in range(len(steps))]
             means = [sum(values) / len(values) if values else math.nan for values in seeds]
@@ -65,7 +65,6 @@ def _paint(steps: Steps, chosen: Variant | None, axes: Axes) -> None:
             )
     axes.set_xticks(range(len(steps)), ticks, rotation=90 if len(steps) > 7 else 0)
     axes.set(xlabel=", ".join(map(short, steps[0][0])), xlim=(-0.5, len(steps) - 0.5))
-    axes.set_ylabel("accuracy")
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    label_scores(axes.yaxis, metric, metric.title)
     axes.grid(axis="y")
     legend(axes, entries)

@@ -1,4 +1,4 @@
-"""Softmax regression as an `Engine` and a `GlobalModel`, for tests that are not about Keras."""
+"""A linear model as an `Engine` and a `GlobalModel`, for tests that are not about Keras."""
 
 import math
 
@@ -44,6 +44,9 @@ class NumpyEngine:
             scores.append(Score(samples=len(y), correct=hits, loss_sum=losses.sum(dtype=float)))
         return scores
 
+    def outputs(self, weights, x):
+        return x.reshape(len(x), -1) @ weights[0] + weights[1]
+
     def gradient(self, weights, samples):
         return _forward(weights, *samples)[2]
 
@@ -78,6 +81,10 @@ def _forward(weights, x, y):
     kernel, bias = weights
     x = x.reshape(len(y), len(kernel))
     logits = x @ kernel + bias
+    if y.dtype.kind == "f":
+        gaps = logits - y[:, None]
+        errors = 2 * gaps / max(1, len(y))
+        return gaps[:, 0] ** 2, np.nan, np.concatenate([(x.T @ errors).ravel(), errors.sum(axis=0)])
     logits -= logits.max(axis=1, keepdims=True)
     logs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
     errors = (np.exp(logs) - np.eye(len(bias), dtype=np.float32)[y]) / max(1, len(y))

@@ -1,0 +1,47 @@
+"""schema.json, which lies beside a dataset and in a run folder, and which sites pass around."""
+
+from contextlib import closing
+from pathlib import Path
+
+from common.data.dataset import Dataset
+from common.data.schema import Schema
+from common.json_records import read_record, write_record
+
+FORMAT = 1
+FILE_NAME = "schema.json"
+
+
+class _SchemaFile(Schema):
+    format: int = FORMAT
+    model_takes: str = ""
+    """For whoever opens the file. Nothing reads it."""
+
+
+def write_schema(folder: Path, schema: Schema) -> None:
+    write_record(
+        folder / FILE_NAME, _SchemaFile(**dict(schema), model_takes=describe_inputs(schema))
+    )
+
+
+def read_schema(path: Path) -> Schema:
+    """From such a file, a folder that has one, or a dataset."""
+    file = path / FILE_NAME if path.is_dir() else path
+    if file.suffix == ".json" and (file == path or file.exists()):
+        found = read_record(file, _SchemaFile, FORMAT, "schema")
+        return Schema(**{name: getattr(found, name) for name in Schema.model_fields})
+    with closing(Dataset.open(path)) as dataset:
+        return dataset.schema
+
+
+def describe_inputs(schema: Schema) -> str:
+    """What someone who calls the saved model must do to a sample."""
+    if schema.kind == "text":
+        return "each token's place in the vocabulary"
+    steps = ["pixels from 0 to 1" if schema.kind == "image" else "the values"]
+    if any(column.categories for column in schema.columns):
+        steps.append("with categories one-hot")
+    if schema.light_background:
+        steps.append("inverted (1 - x), as the images have a light background")
+    if schema.scaling:
+        steps.append("scaled as (x - mean) / std")
+    return ", ".join(steps) if steps != ["the values"] else "the values as they are"

@@ -1,0 +1,64 @@
+"""The scores that a run can go by: their columns, which way is better and how they are shown."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+MetricName = Literal["accuracy", "balanced_accuracy", "auc", "rmse", "mae", "loss"]
+PERCENTILES = (10, 50, 90)
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    title: str
+    is_share: bool
+    """From 0 to 1, and better when higher. The others are errors, and better when lower."""
+    as_percent: bool = False
+
+    @property
+    def test(self) -> str:
+        return f"test_{self.name}"
+
+    @property
+    def validation(self) -> str:
+        return f"validation_{self.name}"
+
+    @property
+    def percentiles(self) -> tuple[str, ...]:
+        return tuple(f"{self.test}_p{percent}" for percent in PERCENTILES)
+
+    def merit(self, value: float) -> float:
+        """Of a score or of a difference: higher is always better."""
+        return value if self.is_share else -value
+
+    def reaches(self, value: float | None, target: float) -> bool:
+        return value is not None and self.merit(value) >= self.merit(target)
+
+    def show(self, value: float | None) -> str:
+        if value is None:
+            return "-"
+        if self.is_share:
+            return f"{value:.1%}" if self.as_percent else f"{value:.3f}"
+        return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+
+
+ACCURACY = Metric("accuracy", "accuracy", is_share=True, as_percent=True)
+METRICS = {
+    metric.name: metric
+    for metric in (
+        ACCURACY,
+        Metric("balanced_accuracy", "balanced accuracy", is_share=True, as_percent=True),
+        Metric("auc", "AUC", is_share=True),
+        Metric("rmse", "RMSE", is_share=False),
+        Metric("mae", "MAE", is_share=False),
+        Metric("loss", "loss", is_share=False),
+    )
+}
+
+
+def out_of_range(key: str, value: float | None, metric: str | None) -> str | None:
+    """Why a target cannot be meant. Until a metric is named, it is taken for a share."""
+    if value is None or value <= 1 or not METRICS[metric or ACCURACY.name].is_share:
+        return None
+    other = "" if metric else " For an error, set eval.metric too."
+    return f"{key} = {value:g} should be less than or equal to 1, as a share is.{other}"

@@ -1,0 +1,70 @@
+"""A number for each sample, learnt by squared error. Scores are in the label's own units."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from common.data.schema import Schema
+from common.protocol.messages import Errors, Score, Tally, Targets
+from common.tasks.interface import Array, Pooled
+from common.tasks.metrics import Metric
+
+
+class Regression:
+    def __init__(self, schema: Schema) -> None:
+        self._scaling = schema.target_scaling
+        self.metrics: tuple[str, ...] = ("rmse", "mae", "loss")
+        self.guessing_loss: float | None = 1 if self._scaling else None
+
+    def summarise(self, labels: Iterable[Array]) -> Targets:
+        return Targets(total=math.fsum(value for y in labels for value in y.tolist()))
+
+    def best_guess(self, summaries: list[Targets]) -> float | None:
+        if not (samples := sum(summary.samples for summary in summaries)):
+            return None
+        # To float32, so that it does not matter how the users are spread over nodes.
+        return float(np.float32(math.fsum(summary.total for summary in summaries) / samples))
+
+    def needs_outputs(self, metric: Metric) -> bool:
+        return True
+
+    def assess(
+        self, metric: Metric, score: Score, outputs: Array | None, y: Array, guess: float | None
+    ) -> tuple[Score, Tally]:
+        assert outputs is not None
+        errors = {"errors": _errors(self._values(outputs), y)}
+        errors |= {} if guess is None else {"guess_errors": _errors(np.float64(guess), y)}
+        return score.model_copy(update=errors), Tally()
+
+    def pool(self, metric: Metric, scores: list[Score], tally: Tally) -> Pooled:
+        samples = sum(score.samples for score in scores)
+        loss = {"loss": sum(score.loss_sum for score in scores) / samples}
+        guessed = _means([score.guess_errors for score in scores], samples)
+        return Pooled(loss | _means([s.errors for s in scores], samples), guessed.get(metric.name))
+
+    def user_scores(self, metric: Metric, score: Score) -> dict[str, float]:
+        own = self.pool(metric, [score], Tally()).values
+        return {name: value for name, value in own.items() if name == metric.name}
+
+    def predictions(self, outputs: Array) -> dict[str, list[Any]]:
+        return {"prediction": self._values(outputs).tolist()}
+
+    def _values(self, outputs: Array) -> Array:
+        values = outputs[:, 0].astype(np.float64)
+        return self._scaling.undo(values) if self._scaling else values
+
+
+@np.errstate(all="ignore")
+def _errors(predicted: Any, y: Array) -> Errors:
+    gaps = predicted - y.astype(np.float64)
+    return Errors(absolute=np.abs(gaps).sum(), squared=np.square(gaps).sum())
+
+
+def _means(errors: list[Errors | None], samples: int) -> dict[str, float]:
+    known = [each for each in errors if each]
+    if len(known) < len(errors):
+        return {}
+    squared, absolute = sum(e.squared for e in known), sum(e.absolute for e in known)
+    return {"rmse": math.sqrt(abs(squared) / samples), "mae": absolute / samples}

@@ -1,0 +1,47 @@
+"""What a Python program hands over: a data frame, or arrays."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from data_prep.options import PrepareOptions
+from data_prep.source import Source
+from data_prep.sources import arrays
+
+
+def open_object(name: str, given: Any, options: PrepareOptions) -> Source:
+    if isinstance(given, tuple) and 0 < len(given) <= 3:
+        given = dict(zip(("x", "y", "user"), given, strict=False))
+    elif isinstance(given, np.ndarray | list):
+        given = {"x": given}
+    if isinstance(given, Mapping) and _are_arrays(given):
+        if not any(hasattr(value, "columns") for value in given.values()):
+            return arrays.open_blocks("NumPy arrays", arrays.read_arrays(given, options), options)
+        given = _one_frame(given, options)
+    if not (isinstance(given, Mapping) or hasattr(given, "columns")):
+        raise ValueError("give a path, a data frame, (x, y), (x, y, user) or a dictionary")
+    # Arrow takes a while to import.
+    from data_prep.sources.tables.frames import read_frame
+    from data_prep.sources.tables.sheet import Part
+    from data_prep.sources.tables.table import open_tables
+
+    return open_tables(name, [Part(read_frame(name, given))], options)
+
+
+def _are_arrays(given: Mapping[str, Any]) -> bool:
+    """As against a table's columns, one of which may be called x."""
+    return any(arrays.holds_arrays([key]) and np.ndim(given[key]) > 1 for key in given) or (
+        arrays.holds_arrays(given) and given.keys() <= {"x", "y", "user"}
+    )
+
+
+def _one_frame(given: Mapping[str, Any], options: PrepareOptions) -> Any:
+    """scikit-learn's way: a frame of features, with the labels beside it."""
+    if not (hasattr(given.get("x"), "assign") and given.keys() <= {"x", "y", "user"}):
+        raise ValueError("a data frame must come alone, or as the x of (x, y) or (x, y, user)")
+    names = {"y": options.label_name, "user": options.user_column}
+    beside = {
+        names[key]: np.asarray(value).reshape(-1) for key, value in given.items() if key != "x"
+    }
+    return given["x"].assign(**beside)

@@ -1,0 +1,35 @@
+"""The command that uses a trained model."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from common.console import out as console
+from fedpace.cli.options import Run
+
+
+def predict(
+    run: Run,
+    source: Annotated[
+        Path, typer.Argument(help="Samples as `prepare` takes them, or a dataset for its test set.")
+    ],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The CSV file to write.")],
+    skip_columns: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Tables: a column to pass over.")
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar=".|,", help="CSV: the decimal mark, if it is in doubt.")
+    ] = None,
+    images: Annotated[
+        str | None, typer.Option(metavar="PATH", help="LEAF JSON: where the named images are.")
+    ] = None,
+) -> None:
+    """Write a row for each sample: its prediction, and each class's probability."""
+    from data_prep.options import PrepareOptions
+    from fedpace.runs import prediction
+
+    flags = {"skip_columns": skip_columns or None, "decimal": decimal, "images": images}
+    options = PrepareOptions.model_validate(flags)
+    count = prediction.write_predictions(prediction.predict(run, source, options), out)
+    console.print(f"Wrote {count:,} prediction{'s' * (count != 1)} to {out}.")

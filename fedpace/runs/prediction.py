@@ -1,0 +1,123 @@
+"""A finished run's predictions for new samples."""
+
+import csv
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.atomic_files import write_atomically
+from common.data import schema_file
+from common.data.cells import read_number
+from common.data.schema import Schema
+from common.errors import InputError
+from common.model.identity import ModelId
+from common.model.keras_model import build_model
+from common.model.tensorflow_setup import load_tensorflow
+from common.own_code import blaming
+from common.tasks.choice import task_of
+from data_prep.builtin import builtin_dataset
+from data_prep.options import PrepareOptions, flag
+from data_prep.raw_samples import model_inputs
+from data_prep.source import Array
+from server.storage.run_folder import MODEL_FILE
+from server.storage.run_record import RunRecord
+from server.storage.tables import as_cell
+
+BATCH = 128
+# The schema settles the rest.
+OPTIONS = ("decimal", "images", "label_column", "user_column", "skip_columns")
+
+
+def predict(run: Path, source: object, options: PrepareOptions) -> Iterator[dict[str, Any]]:
+    """A row for each sample, in order."""
+    for name in sorted(options.given - set(OPTIONS)):
+        raise InputError(f"{flag(name)} is no option of predict: the run's schema settles that.")
+    record = RunRecord.read(run)
+    if not (run / MODEL_FILE).exists():
+        raise InputError(f"{run} has no model yet. `fedpace resume` finishes the run.")
+    if record.status == "diverged":
+        raise InputError(f"{run} diverged, so its model predicts nothing.")
+    schema, model = _schema_of(run, record), None
+    with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
+        for x, facts in model_inputs(source, schema, options, Path(scratch)):
+            # Only now, so that a mistake in the source is told at once.
+            model = model or _model_of(run, record, schema)
+            outputs = np.concatenate([model(x[i : i + BATCH]) for i in range(0, len(x), BATCH)])
+            columns = task_of(schema).predictions(outputs) | facts
+            yield from (
+                dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
+            )
+    if model is None:
+        raise InputError("The source has no samples to predict.")
+
+
+def write_predictions(rows: Iterator[dict[str, Any]], out: Path) -> int:
+    """Gives their number. The file appears whole or not at all."""
+    if out.exists():
+        raise InputError(f"{out} already exists. Choose another name.")
+    count = 0
+
+    def write(path: Path) -> None:
+        nonlocal count
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            for count, row in enumerate(rows, start=1):
+                writer.writerows([row] if count == 1 else [])
+                writer.writerow(map(_cell, row.values()))
+
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(out, write)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from error
+    return count
+
+
+def _cell(value: Any) -> Any:
+    """A class such as -1 is a number to a spreadsheet, and needs no quote."""
+    if isinstance(value, str) and read_number(value, ".") is None:
+        return as_cell(value)
+    return f"{value:.8g}" if isinstance(value, float) else value
+
+
+def _schema_of(run: Path, record: RunRecord) -> Schema:
+    if (run / schema_file.FILE_NAME).exists():
+        return schema_file.read_schema(run)
+    # The first release kept it only in the dataset.
+    path = record.config.data.path
+    if path is None and record.runtime.on not in ("server", "flower"):
+        with closing(builtin_dataset()) as dataset:
+            return dataset.schema
+    if path and Path(path).exists():
+        return schema_file.read_schema(Path(path))
+    raise InputError(
+        f"{run} has no {schema_file.FILE_NAME}, and its dataset is not here. "
+        "`fedpace replay RUN --data DATA -o NEW` makes a run that has one."
+    )
+
+
+def _model_of(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array], Array]:
+    load_tensorflow()
+    import keras
+
+    name, model = record.config.model.name or schema.default_model, None
+    failure = f"The model in {run / MODEL_FILE} fails"
+    # Custom layers need their classes, which only the model's own file has.
+    with suppress(Exception):
+        model = keras.saving.load_model(run / MODEL_FILE, compile=False)
+    if model is None:
+        if ModelId.of(name) != record.model:
+            raise InputError(f"The model {name} has changed since the run, and is needed here.")
+        model = build_model(name, schema, record.config.seed)
+        with blaming(failure, name):
+            model.load_weights(run / MODEL_FILE)
+
+    def outputs(x: Array) -> Array:
+        with blaming(failure, name):
+            return np.asarray(keras.ops.convert_to_numpy(model(x, training=False)), np.float32)
+
+    return outputs

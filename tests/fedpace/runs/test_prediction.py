@@ -1,0 +1,90 @@
+"""Predictions from raw samples, against the run's own score and against plain Keras."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedpace
+from tests.data_prep.files import encoded, write
+from tests.support import toy
+from tests.support.helpers import ROOT, command, real_data, table
+
+
+def trained(train, data, **keys):
+    settings = {"data.path": str(data.path), "model.name": "softmax", "rounds": 3}
+    return fedpace.load(train(settings | keys))
+
+
+def test_a_tables_test_rows_give_the_reported_error(train, tmp_path):
+    rng = np.random.default_rng(0)
+    houses = pd.DataFrame({"area": rng.uniform(30, 200, 60), "town": rng.choice(["a", "b"], 60)})
+    houses["price"] = 3000 * houses["area"] + 50_000 * (houses["town"] == "a")
+    houses.loc[::7, "area"] = None
+    (tmp_path / "in").mkdir()
+    houses[:40].to_csv(tmp_path / "in/train.csv", index=False)
+    houses[40:].to_csv(tmp_path / "in/test.csv", index=False)
+    options = {"label_column": "price", "task": "regression", "scale": "standard", "users": 3}
+    run = trained(train, fedpace.prepare(tmp_path / "in", tmp_path / "data", **options))
+    shutil.rmtree(tmp_path / "data")
+    command("predict", run.path, tmp_path / "in/test.csv", "-o", tmp_path / "out.csv")
+    values = np.array([float(row["prediction"]) for row in table(tmp_path, "out")])
+    assert run.metric == "rmse"
+    assert np.sqrt(np.mean((values - houses["price"][40:]) ** 2)) == pytest.approx(run.score, 1e-5)
+    unlabelled = houses[40:][["town", "area"]]
+    assert run.predict(unlabelled)["prediction"] == pytest.approx(values)
+    assert run.predict(unlabelled[:1])["prediction"] == pytest.approx(values[:1])
+    for source, cause in (("town\na\n", "lacks columns"), ("area,town\nbig,a\n", "not a number")):
+        arguments = run.path, write(tmp_path / "bad.csv", source), "-o", tmp_path / "none.csv"
+        assert cause in command("predict", *arguments, code=2).stderr
+    assert not list(tmp_path.glob("*none.csv"))
+
+
+def test_light_images_as_arrays_and_as_files(train, tmp_path):
+    y, x = np.arange(60) % 3, np.full((60, 8, 8), 255, np.uint8)
+    x[np.arange(60), 2 * y, :6] = np.random.default_rng(0).integers(80, size=(60, 6))
+    names = np.array(["=top", "middle", "-1"])[y]
+    run = trained(train, fedpace.prepare((x, names), tmp_path / "data", users=2), rounds=20)
+    assert run.accuracy == 1
+    assert run.predict(x)["prediction"] == run.predict(x / 255)["prediction"] == names.tolist()
+    for number in range(3):
+        write(tmp_path / f"new/{number}.png", encoded(x[number]))
+    command("predict", run.path, tmp_path / "new", "-o", tmp_path / "out.csv")
+    rows = [(row["file"], row["prediction"]) for row in table(tmp_path, "out")]
+    assert rows == [("0.png", "'=top"), ("1.png", "middle"), ("2.png", "-1")]
+    assert run.predict(tmp_path / "new/1.png")["prediction"] == ["middle"]
+    assert "inverted" in (run.path / "schema.json").read_text()
+    with pytest.raises(fedpace.InputError, match="does not fit"):
+        run.predict(x[:, :4])
+
+
+def test_femnists_own_pixels_give_the_reported_accuracy(train, tmp_path):
+    source = real_data("leaf-femnist")
+    run = trained(train, data := fedpace.prepare(source, tmp_path / "data"))
+    tested = run.predict(data)
+    assert np.mean(np.array(tested["prediction"]) == tested["label"]) == run.accuracy > 0.05
+    raw = run.predict(source / "test")
+    assert sorted(raw.rows, key=lambda row: row["user"]) == [
+        pytest.approx({key: row[key] for key in raw.columns}, abs=1e-6) for row in tested
+    ]
+
+
+def test_a_model_with_a_custom_layer(train, toy_data):
+    run = fedpace.load(train(toy.settings(toy_data, model__name=toy.model("tripwire"))))
+    tested = run.predict(toy_data)
+    assert np.mean(np.array(tested["prediction"]) == tested["label"]) == run.accuracy
+
+
+def test_runs_of_every_released_format_predict(tmp_path):
+    first, second = (ROOT / f"tests/fixtures/format-{number}" for number in (1, 2))
+    old = shutil.copytree(first / "fedprox/complete", tmp_path / "old")
+    said = command("predict", old, first / "data", "-o", tmp_path / "out.csv", code=2).stderr
+    assert "its dataset is not here" in said
+    command("replay", old, "train.lr=0.1000001", "--data", first / "data", "-o", tmp_path / "new")
+    tested = fedpace.load(tmp_path / "new").predict(first / "data")
+    assert np.mean(np.array(tested["prediction"]) == tested["label"]) == fedpace.load(old).accuracy
+    run = fedpace.load(second / "run")
+    tested = run.predict(second / "data")
+    errors = np.array(tested["prediction"]) - tested["label"]
+    assert np.sqrt(np.mean(errors**2)) == pytest.approx(run.score, rel=1e-4)
