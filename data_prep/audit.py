@@ -21,6 +21,7 @@ class Audit:
         self._kind = kind
         self._hashes = array("q"), array("q")
         self._trained = Counter[int]()
+        self._tested = Counter[int]()
         self._blank = Counter[str]()
 
     def look_at(self, user: User) -> User:
@@ -34,6 +35,7 @@ class Audit:
                 self._blank[user.name] += int(blank)
         if user.train.y.dtype.kind != "f":
             self._trained.update(user.train.y.tolist())
+            self._tested.update(user.test.y.tolist())
         return user
 
     def report(self, schema: Schema) -> None:
@@ -54,6 +56,8 @@ class Audit:
         if empty := [repr(name) for number, name in enumerate(names) if not self._trained[number]]:
             shown = ", ".join(empty[:SHOWN]) + ", ..." * (len(empty) > SHOWN)
             warn(f"{len(empty):,} of {len(names):,} classes have no training sample: {shown}.")
+        if self._tested and self._tested.keys().isdisjoint(self._trained):
+            warn("No test sample is of a class that is trained on. Spell the labels alike in both.")
         ((number, count),) = self._trained.most_common(1)
         if (share := count / self._trained.total()) >= LOPSIDED:
             warn(

@@ -23,7 +23,7 @@ class Labels:
         """`numbered` has the names of a known dataset's classes, which it gives by number."""
         like = options.like_schema
         self.task = like.task if like else options.task
-        self._ignored, self._numbered = not options.labelled, numbered
+        self.ignored, self._numbered = not options.labelled, numbered
         self._stated: dict[str, int] = {}
         self._seen: dict[str, int] = {}
         if names := like.labels if like else options.labels:
@@ -31,13 +31,13 @@ class Labels:
 
     def encode_all(self, labels: Any, are_names: bool = False) -> Array:
         """For a source whose labels are all at hand. Names are never taken for class numbers."""
-        if self.task == "classification" and not (self._stated or self._ignored):
+        if self.task == "classification" and not (self._stated or self.ignored):
             self._state(_classes(_named(labels)[0], are_names))
         return self.encode(labels)
 
     def encode(self, labels: Any) -> Array:
         """For a part of a source. Until `settle` has passed, the numbers are only a guess."""
-        if self._ignored:
+        if self.ignored:
             return np.zeros(len(labels), np.int32)
         if self.task == "regression":
             return _targets(labels)

@@ -60,7 +60,8 @@ class Vectors(Coding):
     def _shaped(self, x: Array) -> Array:
         found, expected = math.prod(x.shape[1:]), math.prod(self.shape)
         if len(x) and found != expected:
-            raise ValueError(f"a sample has {found} values where {expected} are expected")
+            hint = ". One sample needs a first axis too, as in x[None]" * (x.size == expected)
+            raise ValueError(f"a sample has {found} values where {expected} are expected{hint}")
         return x.reshape(len(x), *self.shape)
 
 

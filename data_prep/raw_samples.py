@@ -49,7 +49,8 @@ def _blocks(source: Source) -> Iterator[tuple[User, dict[str, list[object]]]]:
     if rows := source.rows:
         for start in range(0, len(rows.y), ROWS_AT_ONCE):
             block = slice(start, start + ROWS_AT_ONCE)
-            facts = {} if rows.files is None else {"file": rows.files[block].tolist()}
+            known = {"file": rows.files, "user": rows.users}
+            facts = {name: ids[block].tolist() for name, ids in known.items() if ids is not None}
             yield User.unsplit("", Samples(rows.x[block], rows.y[block])), facts
         return
     for name, *splits in (user for shard in source.shards for user in shard if user.size):

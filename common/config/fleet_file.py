@@ -15,7 +15,6 @@ from common.errors import InputError, cause_of
 
 _TEXTS = ("name", "classes", "user")
 _FRACTIONS = ("share", "jitter", "availability", "dropout")
-_TOTALS = ("total", "totals", "sum", "grand total")
 
 
 def read_fleet(path: Path) -> list[Device]:
@@ -31,7 +30,7 @@ def read_fleet(path: Path) -> list[Device]:
     if not given:
         raise InputError(f"{path} has a header and no devices.")
     line, last = given[-1]
-    if last.get("name", "").casefold() in _TOTALS and not last.get("user"):
+    if last.get("name", "").casefold() in cells.TOTALS and not last.get("user"):
         raise InputError(f"{path}, line {line} looks like a total. Delete or rename that row.")
     numbers = (
         (line, cell.rstrip("% \u00a0"))

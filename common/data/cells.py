@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 DELIMITERS = ",;\t|"
 ROWS_ABOVE_HEADER = 20
+TOTALS = ("total", "totals", "sum", "grand total")
 
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:[%s]\d{3})+"
 _EITHER_MARK = re.compile(_THOUSANDS % ".,")
@@ -21,13 +22,15 @@ class DoubtfulMarkError(ValueError):
     """No number says whether this one's mark is for a fraction or for thousands."""
 
 
-def read_rows(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with its line's number."""
+def read_rows(
+    lines: Iterable[str], delimiter: str, keep_empty: bool = False
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row, with its line's number."""
     # An accent can be typed in two ways, which must not make two users or classes.
     lines = (unicodedata.normalize("NFC", line) for line in lines)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     for row in reader:
-        if any(cells := [cell.strip() for cell in row]):
+        if any(cells := [cell.strip() for cell in row]) or keep_empty:
             yield reader.line_num, cells
 
 

@@ -91,6 +91,12 @@ class Schema(_Fixed):
         return [name for column in self.columns for name in column.features]
 
     @property
+    def has_numbered_columns(self) -> bool:
+        """Whether the table had no header, so that its columns go by their places from 1."""
+        names = [self.label_column or "", *(column.name for column in self.columns)]
+        return all(name.isdecimal() for name in names)
+
+    @property
     def labels(self) -> tuple[str, ...]:
         """The classes' names, or else their numbers."""
         return self.class_names or tuple(map(str, range(self.classes)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from common.console import warn
 from common.errors import InputError
 from data_prep import limits
 from data_prep.files import entries, suffix
@@ -42,6 +43,14 @@ def find(folder: Path) -> list[DataFile]:
 def open_files(where: Path, files: list[DataFile], options: PrepareOptions) -> Source:
     size = sum(file.path.stat().st_size for file in files)
     limits.check_size(where, size, limits.TABLE_BYTES, "Use LEAF JSON shards.")
+    if where.is_dir():
+        folders = dict.fromkeys([where, *(file.path.parent for file in files)])
+        others = [
+            p for f in folders for p in entries(f) if p.is_file() and suffix(p) not in SUFFIXES
+        ]
+        if others:
+            names = ", ".join(path.name for path in others[:8]) + ", ..." * (len(others) > 8)
+            warn(f"{where}: only {', '.join(SUFFIXES)} files are read, and not {names}.")
     of_arrays = {suffix(file.path) in (".npz", ".npy") for file in files}
     if len(of_arrays) > 1:
         raise InputError(f"{where} holds both tables and NumPy files. Keep one kind.")

@@ -13,8 +13,13 @@ from data_prep.sources import arrays
 def open_object(name: str, given: Any, options: PrepareOptions) -> Source:
     if isinstance(given, tuple) and 0 < len(given) <= 3:
         given = dict(zip(("x", "y", "user"), given, strict=False))
+    elif isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
+        keys = dict.fromkeys(key for row in given for key in row)
+        given = {key: [row.get(key) for row in given] for key in keys}
+    elif hasattr(given, "items") and all(np.ndim(value) == 0 for _, value in given.items()):
+        given = {str(key): [value] for key, value in given.items()}
     elif isinstance(given, np.ndarray | list):
-        given = {"x": given}
+        given = {"x": np.asarray(given)[:, None] if np.ndim(given) == 1 else given}
     if isinstance(given, Mapping) and _are_arrays(given):
         if not any(hasattr(value, "columns") for value in given.values()):
             return arrays.open_blocks("NumPy arrays", arrays.read_arrays(given, options), options)
@@ -32,7 +37,7 @@ def open_object(name: str, given: Any, options: PrepareOptions) -> Source:
 def _are_arrays(given: Mapping[str, Any]) -> bool:
     """As against a table's columns, one of which may be called x."""
     return any(arrays.holds_arrays([key]) and np.ndim(given[key]) > 1 for key in given) or (
-        arrays.holds_arrays(given) and given.keys() <= {"x", "y", "user"}
+        arrays.holds_arrays(given) and "y" in given and given.keys() <= {"x", "y", "user"}
     )
 
 

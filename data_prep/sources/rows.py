@@ -17,7 +17,7 @@ def source_from_rows(name: str, coding: Coding, labels: Labels, rows: Rows) -> S
     """Users are in the order of their first rows."""
     ids = np.full(len(rows.y), "0") if rows.users is None else rows.users.astype(str)
     names, firsts, owners = np.unique(ids, return_index=True, return_inverse=True)
-    if names[0] == "":
+    if names[0] == "" and not labels.ignored:
         raise ValueError(f"sample {firsts[0]} has an empty user id")
 
     def shards() -> Iterator[Shard]:

@@ -138,7 +138,8 @@ def test_memory_and_traces_stay_flat_over_300_rounds(train, node, tmp_path, monk
     train(
         toy.settings(
             data, rounds=300, model__name=STATEFUL, stragglers__share=0.5, algorithm__name="fedprox"
-        )
+        ),
+        threads=1,
     )
     assert memory[300] - memory[50] < 10 * 2**20
     assert traces[300] == traces[1]

@@ -59,6 +59,7 @@ def test_columns_can_be_named_and_skipped(tmp_path):
         (TABLE.replace("0.25", "1e300"), "line 3, column 'b': 1e+300 is too large"),
         (TABLE.replace("0.25,", ""), "line 3: the row has 3 cells"),
         (TABLE.replace("cat", "NA"), "line 2, the label: it is missing"),
+        (TABLE + "Total,3.5,2006.25,3\n", "line 5 looks like a total"),
         (TABLE.replace("b/o", ""), "line 3: the user is missing"),
         (TABLE.encode("cp1252"), "not UTF-8"),
         ("a;label\n1,234;0\n2;1\n", "--decimal"),

@@ -169,3 +169,38 @@ def test_a_schema_file_that_was_edited_out_of_shape_is_refused(split, tmp_path):
     schema = json.loads((convert(split, tmp_path) / "schema.json").read_text())
     like = write(tmp_path / "schema.json", json.dumps(schema | {"fill": [1, 2]}))
     assert "schema.json is damaged" in refusal(split, tmp_path, like=str(like))
+
+
+def test_a_frames_own_types(tmp_path):
+    table = pd.DataFrame({"ward": pd.Categorical([10, 20, None, 10]), "label": list("+-+-")})
+    table["band"] = pd.cut([1, 2, 3, 4], [0, 2, 4])
+    facts = fedpace.prepare(table, tmp_path / "a").facts
+    assert facts["feature_names"] == ["ward=10", "ward=20", "band=(0, 2]", "band=(2, 4]"]
+    assert facts["class_names"] == ["+", "-"]
+    table["stay"], table["month"] = (
+        pd.to_timedelta(range(4), "D"),
+        pd.period_range("2020", periods=4),
+    )
+    with pytest.raises(fedpace.InputError, match=r"'stay': it holds duration.*'month': it holds"):
+        fedpace.prepare(table, tmp_path / "b")
+    assert fedpace.prepare(table, tmp_path / "c", skip_columns="stay,month").facts["shape"] == [4]
+
+
+def test_an_odd_cell_makes_no_header_of_a_first_sample(tmp_path):
+    source = write(tmp_path / "a.data", "<0.1,0.5,1\n0.2,0.6,0\n0.3,0.7,1\n")
+    assert "line 1, column '1': '<0.1' is not" in refusal(source, tmp_path, label_column=3)
+
+
+def test_unread_files_and_a_column_that_counts_rows_are_named(tmp_path, capsys):
+    write(
+        tmp_path / "in/adult.csv", "id,a,label\n" + "".join(f"{n},-,{n % 2}\n" for n in range(12))
+    )
+    write(tmp_path / "in/adult.test", "")
+    convert(tmp_path / "in", tmp_path)
+    said = capsys.readouterr().err
+    assert "and not adult.test" in said and "'id' counts the rows" in said and "12 in 'a'" in said
+
+
+def test_a_test_file_with_no_labels_is_for_predicting(split, tmp_path):
+    write(split / "test.csv", "user,age,smoker,pain\na,1,TRUE,dull\n")
+    assert "prepare the training file alone" in refusal(split, tmp_path)

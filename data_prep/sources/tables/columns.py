@@ -1,6 +1,6 @@
 """A table's cells as numbers, words and gaps, whatever file or frame they came from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ from common.data.cells import read_number
 from data_prep.labels import number_name
 from data_prep.source import Array
 
-GAPS = frozenset({"", "?", "-", "na", "n/a", "#n/a", "nan", "null", "<na>"})
+GAPS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,9 @@ class RawTable:
     lines: Array | None = None
     """Of each row, in a text file."""
     delimiter: str | None = None
+    counts_from: int | None = None
+    """If its columns have only numbers: 1 in a file with no header, and 0 as pandas has them."""
+    categorical: frozenset[str] = frozenset()
 
     @property
     def rows(self) -> int:
@@ -44,12 +47,15 @@ class Cells:
     """For each row an index into `words`, or -1."""
 
     @classmethod
-    def read(cls, array: Any, mark: str) -> Self:
+    def read(cls, array: Any, mark: str, known_words: Collection[str] = ()) -> Self:
         if (numbers := _plain_numbers(array, mark)) is not None:
             return cls(numbers, [], np.broadcast_to(np.int32(-1), len(array)))
         texts, rows = distinct_texts(array)
         values = np.array([read_number(text, mark) for text in texts], np.float64)
-        is_word = np.isnan(values) & np.array([text.lower() not in GAPS for text in texts])
+        is_word = np.isnan(values) & [t.lower() not in GAPS or t in known_words for t in texts]
+        # Among numbers a dash is a gap. Beside + it is a word.
+        if [texts[i] for i in np.flatnonzero(is_word)] == ["-"] and "-" not in known_words:
+            is_word[:] = False
         places = np.where(is_word, is_word.cumsum() - 1, -1).astype(np.int32)
         return cls(values[rows], [texts[i] for i in np.flatnonzero(is_word)], places[rows])
 

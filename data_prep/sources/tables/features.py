@@ -59,6 +59,10 @@ def encode(column: Column, cells: Cells) -> Array:
     return values.astype(np.float32)[:, None]
 
 
+def counts_rows(values: Array) -> bool:
+    return len(values) > FEW_ROWS and bool((np.diff(values[:, 0]) == 1).all())
+
+
 def _one_hot(column: Column, cells: Cells) -> Array:
     (names, rows), known = cells.named(), {name: i for i, name in enumerate(column.categories)}
     same = {name: name if name in known else respelling(name, known) for name in names}

@@ -30,6 +30,9 @@ def read_frame(name: str, frame: Any) -> RawTable:
 
 
 def _series(series: Any) -> Any:
+    if hasattr(series, "cat") and hasattr(series.cat.categories, "left"):
+        # The bins of pandas's cut.
+        series = series.cat.rename_categories(str)
     try:
         return pa.array(series, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError):
@@ -40,9 +43,16 @@ def _series(series: Any) -> Any:
 def _raw(name: str, table: Any) -> RawTable:
     if not table.num_rows:
         raise ValueError("it has no rows")
-    columns = []
+    columns, categorical = [], set()
     for title, column in zip(table.column_names, table.columns, strict=True):
-        if pa.types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
-        columns.append((title.strip(), column.combine_chunks()))
-    return RawTable(name, columns)
+        cells = column.combine_chunks()
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.dictionary_decode()
+            categorical.add(title.strip())
+        columns.append((title.strip(), cells))
+    numbered = all(title.isdecimal() and len(title) < 4 for title, _ in columns) or all(
+        title == str(place) for place, (title, _) in enumerate(columns)
+    )
+    return RawTable(
+        name, columns, counts_from=0 if numbered else None, categorical=frozenset(categorical)
+    )

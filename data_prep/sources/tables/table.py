@@ -1,5 +1,6 @@
 """One table, or several with the same columns, as a source."""
 
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,12 @@ def open_tables(name: str, parts: list[Part], options: PrepareOptions) -> Source
                 "Add them to the other, or name them in --skip-columns."
             )
     for flagged in (*options.skip_columns, *options.category_columns):
-        if not any(sheet.find(flagged) is not None for sheet in sheets):
+        if not any(None not in map(sheet.find, sheet.listed([flagged])) for sheet in sheets):
             raise sheets[0].no_column(flagged)
     columns, x = _features(name, sheets, options)
     y, labelled = _labels(name, sheets, options)
     in_test = np.concatenate([np.full(part.table.rows, part.in_test) for part in parts])
-    rows = Rows(x, y, _users(name, sheets), in_test)
+    rows = Rows(x, y, _users(name, sheets, options.labelled), in_test)
     kind = "CSV" if parts[0].table.delimiter else "table"
     source = source_from_numbers(
         kind, rows if labelled.all() else rows.only(labelled), options, True
@@ -61,7 +62,8 @@ def _features(
     columns, blocks, faults, gaps = [], [], [], []
     for index, (key, place) in enumerate(first.features.items()):
         try:
-            cells = Cells.joined([sheet.cells(sheet.features[key]) for sheet in sheets])
+            words = like.columns[index].categories if like and like.columns else ()
+            cells = Cells.joined([sheet.cells(sheet.features[key], words) for sheet in sheets])
             if like and like.columns:
                 column = like.columns[index]
             else:
@@ -77,9 +79,13 @@ def _features(
             continue
         if missing := np.isnan(blocks[-1][:, 0]).sum():
             gaps.append(f"{missing:,} in {column.name!r}")
+        if not like and features.counts_rows(blocks[-1]):
+            warn(f"{name}: {column.name!r} counts the rows, as an id does. See --skip-columns.")
         _warn_of_lookalikes(name, [] if like else list(column.categories))
     if faults:
-        remedy = "" if like else ", or name the column in --skip-columns or --category-columns"
+        remedy = (
+            "" if like else ", or name the column in --skip-columns, or codes in --category-columns"
+        )
         raise InputError(f"{name}: {'; '.join(faults)}. Correct it{remedy}.")
     _warn_of_changes(name, [] if like else columns, gaps, options)
     return tuple(columns), np.concatenate(blocks, axis=1)
@@ -100,9 +106,10 @@ def _labels(name: str, sheets: list[Sheet], options: PrepareOptions) -> tuple[Ar
     count = sum(sheet.table.rows for sheet in sheets)
     if not options.labelled:
         return np.zeros(count), np.ones(count, bool)
-    task = options.like_schema.task if options.like_schema else options.task
+    like = options.like_schema
+    task, stated = (like.task, like.class_names) if like else (options.task, options.labels)
     try:
-        cells = Cells.joined([sheet.cells(sheet.label or 0) for sheet in sheets])
+        cells = Cells.joined([sheet.cells(sheet.label or 0, stated) for sheet in sheets])
         if task == "regression":
             y: Any = features.encode(Column(name=""), cells)[:, 0]
         else:
@@ -122,7 +129,7 @@ def _labels(name: str, sheets: list[Sheet], options: PrepareOptions) -> tuple[Ar
     return y, ~cells.gaps
 
 
-def _users(name: str, sheets: list[Sheet]) -> Array | None:
+def _users(name: str, sheets: list[Sheet], labelled: bool) -> Array | None:
     ids = []
     for sheet in sheets:
         if sheet.user is not None:
@@ -130,7 +137,7 @@ def _users(name: str, sheets: list[Sheet]) -> Array | None:
                 raise InputError(f"{sheet.name}: the users' column holds {column.type}.")
             texts, rows = distinct_texts(column)
             ids.append(np.array(texts)[rows])
-            if "" in texts:
+            if "" in texts and labelled:
                 place = sheet.table.place(int(np.argmax(ids[-1] == "")))
                 raise InputError(f"{sheet.name}, {place}: the user is missing.")
         elif sheet.owner:
@@ -156,6 +163,7 @@ def _warn_of_lookalikes(name: str, ids: list[str]) -> None:
     """Only a warning, since `a` and `A` can well be two classes."""
     spellings: dict[str, str] = {}
     for spelling in ids:
-        if (other := spellings.setdefault(spelling.casefold().rstrip("."), spelling)) != spelling:
+        plain = unicodedata.normalize("NFKC", spelling).casefold().rstrip(".\0")
+        if (other := spellings.setdefault(plain, spelling)) != spelling:
             warn(f"{name}: {other!r} and {spelling!r} look alike, and are kept apart.")
             return

@@ -12,6 +12,7 @@ from tests.support import toy
 from tests.support.helpers import examples, record, table
 
 
+@pytest.mark.usefixtures("without_keras")
 def test_the_manuals_examples_run_as_one_script(tmp_path):
     (tmp_path / "script.py").write_text("\n".join(examples("python.md", "python")))
     done = subprocess.run(

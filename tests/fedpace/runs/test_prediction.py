@@ -88,3 +88,37 @@ def test_runs_of_every_released_format_predict(tmp_path):
     tested = run.predict(second / "data")
     errors = np.array(tested["prediction"]) - tested["label"]
     assert np.sqrt(np.mean(errors**2)) == pytest.approx(run.score, rel=1e-4)
+
+
+def test_a_table_with_no_header_is_the_same_as_a_file_and_as_a_frame(train, tmp_path):
+    rows = [f"{100 + 3 * n},{n % 5 / 5},{n % 3 / 3},{n % 2}" for n in range(20)]
+    file = write(tmp_path / "a.data", "\n".join(rows))
+    frame = pd.read_csv(file, header=None)
+    data = fedpace.prepare(file, tmp_path / "data", label_column=4, skip_columns=1)
+    framed = fedpace.prepare(frame, tmp_path / "framed", label_column=3, skip_columns=0)
+    assert (data.path / "schema.json").read_text() == (framed.path / "schema.json").read_text()
+    run = trained(train, data)
+    frame.to_csv(tmp_path / "numbered.csv")
+    frame[[1, 2]].to_csv(tmp_path / "bare.csv", index=False, header=False)
+    expected = run.predict(frame[[1, 2]].to_numpy())["probability_0"]
+    files = file, tmp_path / "numbered.csv", tmp_path / "bare.csv"
+    for source in (*files, frame, frame.drop(columns=0), frame[[1, 2]]):
+        assert run.predict(source)["probability_0"] == expected
+    with pytest.raises(fedpace.InputError, match="'<1' is not a number"):
+        run.predict(write(tmp_path / "odd.csv", "7,<1,0.5\n8,1,0.5\n"))
+
+
+def test_every_row_gets_its_prediction_however_it_is_given(train, tmp_path):
+    given = {"dose": [n / 10 for n in range(20)], "label": [0] * 10 + [1] * 10}
+    run = trained(train, fedpace.prepare(given, tmp_path / "data"))
+    expected = run.predict({"dose": [1.5, None, 2.5]})["probability_1"]
+    assert len(set(expected)) == 3
+    for text in (
+        'dose\n1.5\n""\n2.5\n\n',
+        "dose\n1,5\n\n2,5\n",
+        "dose,label\n1.5,0\n,\n2.5,0\n,\n",
+    ):
+        assert run.predict(write(tmp_path / "new.csv", text))["probability_1"] == expected
+    assert run.predict([{"dose": 1.5}, {}, {"dose": 2.5}])["probability_1"] == expected
+    for one in ({"dose": 1.5}, pd.Series({"dose": 1.5})):
+        assert run.predict(one)["probability_1"] == pytest.approx(expected[:1])
