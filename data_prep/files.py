@@ -13,7 +13,7 @@ from typing import IO, cast
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TimeElapsedColumn
 
-from common.console import err
+from common.console import err, warn
 from common.errors import InputError
 
 _UNREADABLE = (ValueError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError, csv.Error)
@@ -27,6 +27,12 @@ def is_litter(name: str) -> bool:
 def entries(folder: Path) -> list[Path]:
     """In order of name, which unlike a directory's own order is the same on every machine."""
     return sorted((p for p in folder.iterdir() if not is_litter(p.name)), key=lambda p: p.name)
+
+
+def warn_of_unread(where: Path, names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - 8:,} more" * (len(names) > 8)
+        warn(f"{where}: these files are not read: {', '.join(names[:8])}{more}.")
 
 
 def suffix(path: PurePath) -> str:

@@ -8,7 +8,7 @@ from common.config import Compression
 from common.data.schema import Schema
 from common.model.identity import ModelId
 
-PROTOCOL = 1
+PROTOCOL = 2
 
 
 class Content(BaseModel):
@@ -23,7 +23,7 @@ class Greeting(Content):
 class Hello(Content):
     name: Annotated[str, Field(pattern=r"^[^\p{C}]{1,200}$")]
     data_schema: Schema
-    data_stamp: str = ""
+    data_stamp: str
     builtin_data: bool
     users: list[str]
     workers: PositiveInt
@@ -69,7 +69,7 @@ class Targets(Content):
 
 
 class EngineId(Content):
-    """The defaults are those of every run and node from before engines had names."""
+    """The defaults are those of every run from before engines had names."""
 
     name: str = "tensorflow"
     arithmetic: int = 1

@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.console import warn
 from common.errors import InputError
 from data_prep import limits
-from data_prep.files import entries, suffix
+from data_prep.files import entries, suffix, warn_of_unread
 from data_prep.options import PrepareOptions
 from data_prep.source import Source
 from data_prep.sources import arrays
@@ -44,13 +43,7 @@ def open_files(where: Path, files: list[DataFile], options: PrepareOptions) -> S
     size = sum(file.path.stat().st_size for file in files)
     limits.check_size(where, size, limits.TABLE_BYTES, "Use LEAF JSON shards.")
     if where.is_dir():
-        folders = dict.fromkeys([where, *(file.path.parent for file in files)])
-        others = [
-            p for f in folders for p in entries(f) if p.is_file() and suffix(p) not in SUFFIXES
-        ]
-        if others:
-            names = ", ".join(path.name for path in others[:8]) + ", ..." * (len(others) > 8)
-            warn(f"{where}: only {', '.join(SUFFIXES)} files are read, and not {names}.")
+        _warn_of_unread(where, [file.path for file in files])
     of_arrays = {suffix(file.path) in (".npz", ".npy") for file in files}
     if len(of_arrays) > 1:
         raise InputError(f"{where} holds both tables and NumPy files. Keep one kind.")
@@ -67,6 +60,12 @@ def open_files(where: Path, files: list[DataFile], options: PrepareOptions) -> S
             owners = np.full(len(block.y), user) if user and block.users is None else block.users
             blocks.append(block._replace(users=owners, in_test=in_test or block.in_test))
     return arrays.open_blocks("NumPy arrays", blocks, options)
+
+
+def _warn_of_unread(where: Path, read: list[Path]) -> None:
+    folders = dict.fromkeys([where, *(path.parent for path in read)])
+    present = {path for folder in folders for path in entries(folder) if path.is_file()}
+    warn_of_unread(where, [str(path.relative_to(where)) for path in sorted(present - set(read))])
 
 
 def _files(folder: Path) -> list[Path]:

@@ -30,11 +30,9 @@ class ImageStore:
         with blame(path):
             self._zip = None if self.path.is_dir() else zipfile.ZipFile(path)
             found = [path.name] if is_image else self._zip.namelist() if self._zip else self._walk()
-            self.names = sorted(
-                name
-                for name in found
-                if name.lower().endswith(SUFFIXES) and not any(map(is_litter, name.split("/")))
-            )
+            files = sorted(n for n in found if not any(map(is_litter, n.split("/"))))
+        self.names = [name for name in files if name.lower().endswith(SUFFIXES)]
+        self.others = [name for name in files if not name.lower().endswith((*SUFFIXES, "/"))]
 
     def read(self, name: str) -> bytes:
         if self._zip:

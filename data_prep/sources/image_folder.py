@@ -9,6 +9,7 @@ from PIL import ExifTags, Image
 from common.console import warn
 from common.data.schema import Schema
 from common.errors import InputError
+from data_prep.files import warn_of_unread
 from data_prep.labels import Labels
 from data_prep.numeric import white_for
 from data_prep.options import PrepareOptions
@@ -22,6 +23,7 @@ LARGEST_SIDE = 256
 
 
 def open_image_folder(store: ImageStore, options: PrepareOptions) -> Source:
+    warn_of_unread(store.path, store.others)
     labels, files = Labels(options), np.array(store.names)
     rows = Rows(np.arange(len(files)), files, None, np.zeros(len(files), bool), files)
     if options.labelled:

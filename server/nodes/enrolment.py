@@ -76,7 +76,8 @@ def _await_nodes(
 
 
 def _common_schema(config: Config, hellos: list[Hello]) -> Schema:
-    first = hellos[0]
+    # One that names its columns, if any does, since the others cannot tell theirs apart.
+    first = max(hellos, key=lambda hello: bool(hello.data_schema.columns))
     for hello in hellos:
         if hello.builtin_data and config.data.path:
             raise InputError(
@@ -89,8 +90,7 @@ def _common_schema(config: Config, hellos: list[Hello]) -> Schema:
                 f"{'; '.join(clashes)}. Prepare one site's data with --labels for every class, and "
                 "the others' with --like and its schema.json."
             )
-    # The one that says most, for the run folder.
-    return max((hello.data_schema for hello in hellos), key=lambda schema: bool(schema.columns))
+    return first.data_schema
 
 
 def _model_name(config: Config, schema: Schema) -> str:

@@ -118,10 +118,8 @@ def _users_drawn(federation: Federation, rounds: int) -> int:
 
 
 def _user_rows(federation: Federation, scores: dict[str, dict[str, Any]]) -> list[UserRow]:
-    population, devices = (
-        federation.population,
-        federation.fleet.devices if federation.fleet else {},
-    )
+    population = federation.population
+    devices = federation.fleet.devices if federation.fleet else {}
     slow = slow_users(devices) if devices else set()
     return [
         UserRow(

@@ -167,6 +167,13 @@ def test_split_folders_under_their_usual_names(tmp_path, layout, names, tested):
     ]
 
 
+def test_images_in_a_format_that_is_not_read_are_named(tmp_path, capsys):
+    for name in ("a/1.png", "b/1.png", "b/2.heic"):
+        write(tmp_path / "in" / name, encoded(np.uint8([[0, 9]])))
+    convert(tmp_path / "in", tmp_path, users=1)
+    assert "not read: b/2.heic" in capsys.readouterr().err
+
+
 def test_an_npz_file_for_each_user(tmp_path):
     write(tmp_path / "in/config.json", "{}")
     for split, start in (("train", 0), ("test", 10)):

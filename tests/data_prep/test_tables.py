@@ -62,6 +62,14 @@ def test_parquet_and_a_file_for_each_user(tmp_path):
     assert content(convert(tmp_path / "in", tmp_path)) == EXPECTED
 
 
+def test_a_pair_of_files_for_each_user(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, text in (("train", TRAIN), ("test", TEST)):
+        for user, rows in frame(text).groupby("user"):
+            rows.drop(columns="user").to_csv(tmp_path / f"in/{user}_{name}.csv", index=False)
+    assert content(convert(tmp_path / "in", tmp_path)) == EXPECTED
+
+
 def test_a_frame_gives_what_its_file_gives(tmp_path):
     expected, table = content(convert(write(tmp_path / "t.csv", TRAIN), tmp_path)), frame(TRAIN)
     beside = table[["age", "smoker", "pain"]], table["label"], table["user"]
@@ -198,7 +206,7 @@ def test_unread_files_and_a_column_that_counts_rows_are_named(tmp_path, capsys):
     write(tmp_path / "in/adult.test", "")
     convert(tmp_path / "in", tmp_path)
     said = capsys.readouterr().err
-    assert "and not adult.test" in said and "'id' counts the rows" in said and "12 in 'a'" in said
+    assert "not read: adult.test" in said and "'id' counts the rows" in said and "12 in 'a'" in said
 
 
 def test_a_test_file_with_no_labels_is_for_predicting(split, tmp_path):

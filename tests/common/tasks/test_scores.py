@@ -88,6 +88,14 @@ def test_a_run_stops_when_an_error_is_low_enough_and_replays(quick, tmp_path):
     assert memory.replays_exactly(run)
 
 
+@pytest.mark.usefixtures("without_keras")
+def test_regression_over_grpc_has_the_bytes_of_one_process(quick, tmp_path):
+    settings = {"data.path": str(make_data(tmp_path, 0)[0]), "rounds": 3, "eval.validation": 0.2}
+    run, alone = fedpace.run(settings, out=tmp_path / "run", on="cluster", nodes=2), quick(settings)
+    assert timeless(run.path, "rounds") == timeless(alone, "rounds")
+    assert record(run.path)["guess"] == record(alone)["guess"]
+
+
 def test_a_run_with_more_columns_resumes(quick, tmp_path):
     data, _ = make_data(tmp_path, 2)
     settings = {"data.path": str(data), "rounds": 4, "eval.every": 2, "eval.metric": "auc"}
