@@ -28,12 +28,12 @@ def test_kill_9(processes, toy_data, train, tmp_path):
 
 @pytest.mark.usefixtures("without_keras")
 def test_ctrl_c(processes, toy_data, quick, tmp_path):
-    keys, run = {"rounds": 600, "algorithm__name": "fedadam"}, tmp_path / "run"
+    keys, run = {"rounds": 300, "algorithm__name": "fedadam"}, tmp_path / "run"
     process = processes.fedpace("run", *toy.words(toy_data, **keys), "-o", run)
     wait_for_round(run, 40)
     process.send_signal(signal.SIGINT)
     process.finish(130)
-    assert 39 <= record(run)["rounds_done"] < 600
+    assert 39 <= record(run)["rounds_done"] < 300
     assert_same(finish(RunFolder(run)), quick(toy.settings(toy_data, **keys)))
 
 
