@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from common.config import Device
+from common.config.typed_files import read_text
 from common.data import cells
 from common.errors import InputError, cause_of
 
@@ -19,11 +20,7 @@ _FRACTIONS = ("share", "jitter", "availability", "dropout")
 
 def read_fleet(path: Path) -> list[Device]:
     try:
-        delimiter, header, rows = _table(path, path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        delimiter, header, rows = _table(path, read_text(path))
     except csv.Error as error:
         raise InputError(f"{path} is not a CSV file: {error}.") from error
     given = [(line, _by_column(f"{path}, line {line}", header, row)) for line, row in rows]

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from common.config import Config, Device
 from common.config.fleet_file import read_fleet
+from common.config.typed_files import read_text
 from common.errors import InputError, cause_of, suggest
 from common.own_code import OwnCode
 
@@ -46,11 +47,7 @@ CODE_KEYS = ("model.name", "algorithm.name")
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        tables = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        tables = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError:
