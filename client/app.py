@@ -1,21 +1,26 @@
 """The Flower ClientApp."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
-from flwr.app import Context, Message
+from flwr.app import ArrayRecord, Context, Message
 from flwr.clientapp import ClientApp
 
 from client.node import Node
-from common.protocol.envelopes import NoAnswer
-from common.protocol.flower_records import ROUTES, question_in, reply_with
-from common.protocol.messages import Content
+from common.protocol.envelopes import Answer, NoAnswer, Question
+from common.protocol.flower_records import ROUTES, question_in, reply_with, to_record, to_weights
+from common.protocol.messages import Content, Survey
+
+FROZEN = "fedpace-frozen"
 
 
 def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
     def handle(kind: type[Content], message: Message, context: Context) -> Message:
         try:
-            return reply_with(node_for(context).answer(question_in(message, kind)), message)
+            return reply_with(
+                _answer(node_for(context), question_in(message, kind), context), message
+            )
         except Exception as error:  # One user's failure must not end the node.
             return reply_with(NoAnswer.because_of(error), message)
 
@@ -24,3 +29,13 @@ def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
         category, _, action = route.message_type.partition(".")
         getattr(app, category)(action or "default")(partial(handle, kind))
     return app
+
+
+def _answer(node: Node, question: Question, context: Context) -> Answer:
+    """Flower may give a node's next message to another process. Only its context follows it."""
+    if not question.frozen and isinstance(kept := context.state.get(FROZEN), ArrayRecord):
+        return node.answer(replace(question, frozen=to_weights(kept)))
+    answer = node.answer(question)
+    if isinstance(answer.content, Survey) and not answer.content.had_frozen:
+        context.state[FROZEN] = to_record(question.frozen)
+    return answer

@@ -1,19 +1,18 @@
 """A node: one dataset, the models that its operator allows, and a speed."""
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
-from client import training
+from client import training, workshop
 from client.batches import hold_out
 from client.engines.interface import Engine, EngineMaker
 from client.scoring import score_users
-from client.warmup import WarmEngine, warm_up
+from client.warmup import WarmEngine
 from common.data.dataset import Dataset, Samples
-from common.data.schema import Schema
 from common.errors import FedpaceError, InputError, RunError
 from common.model.architectures import ARCHITECTURES
 from common.model.identity import ModelId
@@ -28,16 +27,13 @@ from common.protocol.messages import (
     GradientTask,
     Greeting,
     Hello,
+    ModelUse,
     Scores,
     Survey,
     TrainTask,
     UserFacts,
 )
 from common.tasks.choice import task_of
-
-# Per process rather than per node, because simulated nodes share their processes.
-_engines: dict[tuple[EngineMaker, ModelId, Schema], WarmEngine] = {}
-_warming = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -57,21 +53,22 @@ class Node:
             case Greeting() as greeting:
                 return Answer(self._hello(greeting))
             case Assignment() as assignment:
-                return Answer(self._accept(assignment))
+                return Answer(self._accept(assignment, question))
             case TrainTask() as task:
-                return self._train(task, question.weights, question.correction)
-            case GradientTask() as task:
-                return Answer(None, [self._gradient(task, question.weights)])
+                with self._engine(task.model, question) as engine:
+                    return self._train(engine, task, question.weights, question.correction)
+            case GradientTask(users=[user]) as task:
+                with self._engine(task.model, question) as engine:
+                    samples = self._training_samples(task, user)
+                    return Answer(None, [engine.gradient(question.weights, samples)])
             case EvaluateTask() as task:
-                return Answer(self._evaluate(task, question.weights))
+                with self._engine(task.model, question) as engine:
+                    return Answer(self._evaluate(engine, task, question.weights))
         raise InputError(f"A node cannot answer a {type(question.content).__name__}.")
 
-    def warm_engine(self, model: ModelId) -> WarmEngine:
-        key = self.make_engine, model, self.dataset.schema
-        with _warming:
-            if key not in _engines:
-                _engines[key] = warm_up(self.make_engine, self._allowed(model), self.dataset.schema)
-            return _engines[key]
+    def warm_engine(self, model: ModelUse) -> WarmEngine:
+        allowed = partial(self._allowed, model.id)
+        return workshop.warm_engine(self.make_engine, model, self.dataset.schema, allowed)
 
     def _hello(self, greeting: Greeting) -> Hello:
         if greeting.protocol != PROTOCOL:
@@ -87,7 +84,7 @@ class Node:
             is_device=self.is_device,
         )
 
-    def _accept(self, assignment: Assignment) -> Survey:
+    def _accept(self, assignment: Assignment, question: Question) -> Survey:
         warm = self.warm_engine(assignment.model)
         if assignment.gpu and not warm.engine.on_gpu:
             raise InputError(
@@ -96,7 +93,7 @@ class Node:
             )
         if warm.engine.on_gpu and not assignment.gpu:
             raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")
-        with self._engine(assignment.model) as engine:
+        with self._engine(assignment.model, question) as engine:
             engine.prepare(assignment.recipe)
         users, labels = {}, []
         for user in assignment.users:
@@ -114,43 +111,39 @@ class Node:
             arithmetic=warm.arithmetic,
             repeatable=warm.repeatable,
             keeps_statistics=warm.keeps_statistics,
+            had_frozen=engine is warm.engine,
         )
 
-    def _train(self, task: TrainTask, weights: Weights, correction: Vector | None) -> Answer:
+    def _train(
+        self, engine: Engine, task: TrainTask, weights: Weights, correction: Vector | None
+    ) -> Answer:
         """Sends no arrays for work that the server would drop."""
         samples, throttle = self._training_samples(task, task.user), task.throttle
         rates = self.step_rate, throttle.step_rate if throttle else None
         slowest = min(filter(None, rates), default=None)
-        with self._engine(task.model, weights) as engine:
-            trained, result = training.train(engine, weights, samples, task, correction, slowest)
-            uploads = result.steps == task.steps or (result.steps > 0 and task.send_partial)
-            if throttle:
-                time.sleep(throttle.link_seconds(uploads))
-            if not uploads:
-                return Answer(result)
-            if task.inexactness:
-                start = time.monotonic()
-                ratio = training.inexactness(engine, weights, trained, samples, task.mu)
-                measured = {"inexactness": ratio, "measuring_seconds": time.monotonic() - start}
-                result = result.model_copy(update=measured)
+        trained, result = training.train(engine, weights, samples, task, correction, slowest)
+        uploads = result.steps == task.steps or (result.steps > 0 and task.send_partial)
+        if throttle:
+            time.sleep(throttle.link_seconds(uploads))
+        if not uploads:
+            return Answer(result)
+        if task.inexactness:
+            start = time.monotonic()
+            ratio = training.inexactness(engine, weights, trained, samples, task.mu)
+            measured = {"inexactness": ratio, "measuring_seconds": time.monotonic() - start}
+            result = result.model_copy(update=measured)
         if task.compression.method == "none":
             return Answer(result, trained)
         change = engine.trainable.vector(trained) - engine.trainable.vector(weights)
         encoded = compression.encode(change, task.compression)
         return Answer(result, encoded + engine.trainable.others(trained))
 
-    def _gradient(self, task: GradientTask, weights: Weights) -> Vector:
-        (user,) = task.users
-        with self._engine(task.model, weights) as engine:
-            return engine.gradient(weights, self._training_samples(task, user))
-
-    def _evaluate(self, task: EvaluateTask, weights: Weights) -> Scores:
+    def _evaluate(self, engine: Engine, task: EvaluateTask, weights: Weights) -> Scores:
         read, validating = self.dataset.read, task.users if task.validation else []
         held = (hold_out(read(u, "train"), task.validation, task.seed, u)[1] for u in validating)
         tested, schema = (read(user, "test") for user in task.users), self.dataset.schema
-        with self._engine(task.model, weights) as engine:
-            test, test_tally = score_users(engine, weights, tested, schema, task)
-            validation, validation_tally = score_users(engine, weights, held, schema, task)
+        test, test_tally = score_users(engine, weights, tested, schema, task)
+        validation, validation_tally = score_users(engine, weights, held, schema, task)
         return Scores(
             test=dict(zip(task.users, test, strict=True)),
             validation=dict(zip(validating, validation, strict=True)),
@@ -163,14 +156,14 @@ class Node:
         return Samples(x, self.dataset.schema.model_targets(y))
 
     @contextmanager
-    def _engine(self, model: ModelId, weights: Weights | None = None) -> Iterator[Engine]:
+    def _engine(self, model: ModelUse, question: Question) -> Iterator[Engine]:
         """An engine runs the model's code, so what it raises is put down to the model."""
         warm = self.warm_engine(model)
-        if weights is not None and layout(weights) != warm.layout:
+        if not isinstance(question.content, Assignment) and layout(question.weights) != warm.layout:
             raise InputError("The server's weights do not fit the node's model.")
         name = warm.model_name
         with blaming(f"The model {name} fails", name, RunError, sparing=(FedpaceError,)):
-            yield warm.engine
+            yield workshop.with_frozen(warm.engine, model.frozen_sha256, question.frozen)
 
     def _allowed(self, model: ModelId) -> str:
         if model.source_sha256 is None and model.name in ARCHITECTURES:

@@ -11,7 +11,7 @@ from common.data.schema import Schema
 from common.model.identity import ModelId
 from common.model.weights import Layout, layout, sha256
 from common.own_code import blaming
-from common.protocol.messages import TrainTask
+from common.protocol.messages import EngineId, ModelUse, TrainTask
 from common.seeding import stream
 
 
@@ -25,17 +25,17 @@ class WarmEngine:
     layout: Layout
 
 
-def warm_up(make_engine: EngineMaker, name: str, schema: Schema) -> WarmEngine:
+def warm_up(make_engine: EngineMaker, name: str, schema: Schema, wanted: EngineId) -> WarmEngine:
     """Take the same step twice. That readies the engine, shows up a layer with unseeded
     randomness, and gives a digest by which to compare nodes' arithmetic."""
-    engine, rng = make_engine(name, schema), stream(0, "trial")
+    engine, rng = make_engine(name, schema, wanted), stream(0, "trial")
     # Values in [0, 1) are valid pixels, features and, rounded down, tokens.
     x = rng.random((8, *schema.input_shape)).astype(schema.input_dtype)
     samples = Samples(
         x, rng.integers(schema.classes, size=8, dtype=np.int32).astype(schema.target_dtype)
     )
     task = TrainTask(
-        model=ModelId(name=name),
+        model=ModelUse(id=ModelId(name=name)),
         seed=0,
         round=0,
         user="",

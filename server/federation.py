@@ -6,7 +6,6 @@ from typing import Self
 
 from common.config import Config
 from common.errors import InputError
-from common.model.weights import Trainable
 from common.tasks.choice import metric_for, task_of
 from common.tasks.interface import Task
 from common.tasks.metrics import Metric
@@ -41,7 +40,6 @@ class Federation:
         cls,
         config: Config,
         population: Population,
-        trainable: Trainable,
         parts: dict[str, AlgorithmPart],
         user_states: Path,
         replayed: History | None = None,
@@ -57,11 +55,13 @@ class Federation:
             config,
             population,
             task_of(population.schema),
-            metric_for(config.eval.metric, population.schema),
+            metric_for(config.eval, population.schema, population.model.metrics),
             fleet,
             Uniform(config),
             _timing(config, population, fleet, replayed),
-            ServerAlgorithm(config, parts, trainable, population.sizes, user_states),
+            ServerAlgorithm(
+                config, parts, population.model.trainable, population.sizes, user_states
+            ),
         )
 
     def candidates(self, number: int) -> list[str]:

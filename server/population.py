@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from common.data.schema import Schema
-from common.model.identity import ModelId
+from common.model.global_model import GlobalModel
 from common.protocol.counting import validation_size
-from common.protocol.messages import Hello, Survey, UserFacts
+from common.protocol.messages import Hello, ModelUse, Survey, UserFacts
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,8 @@ class Population:
     slots: tuple[Slot, ...]
     schema: Schema
     model_name: str
-    model: ModelId
+    model: GlobalModel
+    use: ModelUse
     validation: float
 
     @cached_property

@@ -24,6 +24,7 @@ class ServerState:
     round: int
     """The last one played."""
     weights: Weights
+    """Without the frozen ones."""
     parts: dict[str, PartState] = field(default_factory=dict)
     watch: Watch = field(default_factory=Watch)
     faulty_rounds: int = 0

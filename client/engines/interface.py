@@ -1,7 +1,7 @@
 """What a node needs of an engine. Batches, clocks and messages are none of an engine's concern."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from common.data.dataset import Samples
 from common.data.schema import Schema
 from common.model.weights import Trainable, Vector, Weights
-from common.protocol.messages import EngineId, Recipe, Score, TrainTask
+from common.protocol.messages import EngineId, Recipe, TrainTask
 
 
 class Descent(Protocol):
@@ -22,13 +22,27 @@ class Descent(Protocol):
     def weights(self) -> Weights: ...
 
 
+class Sums(NamedTuple):
+    """Over one user's samples."""
+
+    correct: int
+    loss: float
+    counters: Vector
+    """Of the model's compiled metrics."""
+
+
 class Engine(Protocol):
-    """Trains and scores one model. Any number of threads may share it."""
+    """Trains and scores one model. Any number of threads may share it. Weights go in and out
+    without the frozen ones."""
 
     id: EngineId
     platform: str
     on_gpu: bool
     trainable: Trainable
+    frozen_sha256: str | None
+
+    def with_frozen(self, arrays: Weights, sha256: str) -> Self:
+        """The same with other frozen weights. It shares what is compiled."""
 
     def trial_weights(self) -> Weights:
         """The model as seed 0 makes it."""
@@ -40,8 +54,10 @@ class Engine(Protocol):
         self, weights: Weights, samples: Samples, task: TrainTask, correction: Vector | None
     ) -> Descent: ...
 
-    def score(self, weights: Weights, users: Iterable[Samples]) -> list[Score]:
+    def score(self, weights: Weights, users: Iterable[Samples]) -> list[Sums]:
         """A user's score must not depend on who else is scored."""
+
+    def metric_values(self, counters: Vector) -> dict[str, float]: ...
 
     def outputs(self, weights: Weights, x: NDArray[Any]) -> NDArray[np.float32]:
         """For one user's samples: logits, or one value each."""
@@ -50,5 +66,5 @@ class Engine(Protocol):
         """Of the mean loss over all the samples, with the model as it is in evaluation."""
 
 
-EngineMaker = Callable[[str, Schema], Engine]
-"""Takes a model's name and the data's schema."""
+EngineMaker = Callable[[str, Schema, EngineId], Engine]
+"""Takes a model's name, the data's schema and the engine that the run asks for."""

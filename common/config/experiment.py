@@ -13,6 +13,7 @@ from common.config.small_tables import (
     Compression,
     Data,
     Evaluation,
+    Log,
     Measure,
     Model,
     Nodes,
@@ -21,7 +22,9 @@ from common.config.small_tables import (
     Stragglers,
 )
 from common.config.train import Train
-from common.tasks.metrics import out_of_range
+from common.errors import suggest
+from common.own_code import OwnCode
+from common.tasks.metrics import METRICS, out_of_range
 
 ROUNDS = 200
 
@@ -41,6 +44,7 @@ class Config(Section):
     measure: Measure = Measure()
     stop: Stop = Stop()
     nodes: Nodes = Nodes()
+    log: Log = Log()
 
     @model_validator(mode="before")
     @classmethod
@@ -64,6 +68,16 @@ class Config(Section):
             raise ValueError("stragglers.share draws stragglers and a fleet models them. Keep one.")
         if self.privacy.clip and (leak := self._privacy_leak()):
             raise ValueError(f"The privacy guarantee would not hold: {leak}.")
+        if self.train.optimizer == "adam" and (name := self._needs_sgd()):
+            raise ValueError(
+                f"{name} takes a user's change for a sum of its gradients, which it is not under "
+                "train.optimizer = adam. Use sgd."
+            )
+        if self.eval.metric not in (None, *METRICS) and not OwnCode.named(self.model.name):
+            raise ValueError(
+                f"eval.metric = {self.eval.metric!r} should be one of {', '.join(METRICS)}, or a "
+                f"metric of your own model. {suggest(str(self.eval.metric), METRICS)}"
+            )
         for key in ("target", "tolerance"):
             if cause := out_of_range(f"stop.{key}", getattr(self.stop, key), self.eval.metric):
                 raise ValueError(cause)
@@ -74,9 +88,19 @@ class Config(Section):
             )
         return self
 
+    def _needs_sgd(self) -> str | None:
+        if self.algorithm.correction == "scaffold":
+            return "SCAFFOLD (algorithm.correction)"
+        return "FedNova (algorithm.normalize)" if self.algorithm.normalize else None
+
     def _privacy_leak(self) -> str | None:
         leaks = (rule.leak(attrgetter(key)(self)) for key, rule in KEY_RULES.items())
         return next(filter(None, leaks), None)
+
+    def with_values(self, **tables: dict[str, Any]) -> Self:
+        """For values that need no check, such as a default that has become known."""
+        changed = {name: getattr(self, name).model_copy(update=new) for name, new in tables.items()}
+        return self.model_copy(update=changed)
 
     def evaluates(self, round_number: int) -> bool:
         return round_number in (1, self.rounds) or round_number % self.eval.every == 0

@@ -19,6 +19,7 @@ class Resume(Enum):
     FIXED = auto()
     MOVES = auto()
     """A path may change, as the run checks what it leads to."""
+    GROWS = auto()
     FREE = auto()
 
 
@@ -60,9 +61,10 @@ _OVER_SELECTION = _unless(0, "fleet.over_selection favours quick users over a un
 
 KEY_RULES = {
     "seed": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "rounds": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
+    "rounds": Rule(Replay.HARMLESS, Resume.GROWS, _safe),
     "data.path": Rule(Replay.HARMLESS, Resume.MOVES, _safe),
     "model.name": Rule(Replay.RETRAINS, Resume.MOVES, _safe),
+    "model.weights": Rule(Replay.RETRAINS, Resume.MOVES, _safe),
     "algorithm.name": Rule(Replay.RETRAINS, Resume.MOVES, _own_algorithm),
     "algorithm.mu": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "algorithm.mu_rule": Rule(Replay.RETRAINS, Resume.FIXED, _ADAPTIVE_MU),
@@ -82,6 +84,7 @@ KEY_RULES = {
     "train.epochs": Rule(Replay.FIXED, Resume.FIXED, _safe),
     "train.steps": Rule(Replay.FIXED, Resume.FIXED, _safe),
     "train.batch_size": Rule(Replay.FIXED, Resume.FIXED, _safe),
+    "train.optimizer": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "train.lr": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "train.lr_schedule": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "train.lr_decay": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
@@ -107,6 +110,7 @@ KEY_RULES = {
     "eval.every": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "eval.validation": Rule(Replay.FIXED, Resume.FIXED, _safe),
     "eval.metric": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
+    "eval.better": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "measure.dissimilarity": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "measure.inexactness": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "stop.target": Rule(Replay.HARMLESS, Resume.FIXED, _STOPPING),
@@ -114,6 +118,7 @@ KEY_RULES = {
     "stop.tolerance": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
     "nodes.wait": Rule(Replay.HARMLESS, Resume.FREE, _safe),
     "nodes.timeout": Rule(Replay.HARMLESS, Resume.FREE, _safe),
+    "log.tensorboard": Rule(Replay.HARMLESS, Resume.FREE, _safe),
 }
 
 

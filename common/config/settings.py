@@ -41,7 +41,7 @@ KEYS = list(flatten(Config().model_dump()))
 OWN_OPTIONS = "algorithm.options."
 # Setting one of these takes the place of the other.
 ALTERNATIVES = ({"train.epochs", "train.steps"}, {"fleet.file", "fleet.devices"})
-PATH_KEYS = ("data.path", "fleet.file")
+PATH_KEYS = ("data.path", "fleet.file", "model.weights")
 CODE_KEYS = ("model.name", "algorithm.name")
 
 

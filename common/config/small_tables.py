@@ -17,7 +17,7 @@ from common.config.section import (
 from common.errors import suggest
 from common.model.architectures import ARCHITECTURES
 from common.own_code import OwnCode
-from common.tasks.metrics import MetricName
+from common.tasks.metrics import METRICS
 
 METHODS: dict[str, dict[str, Any]] = {"none": {}, "float16": {}, "int8": {}, "topk": {"share": 0.1}}
 
@@ -28,6 +28,7 @@ class Data(Section):
 
 class Model(Section):
     name: str | None = None
+    weights: str | None = None
 
     @field_validator("name")
     @classmethod
@@ -56,7 +57,18 @@ class Stragglers(Section):
 class Evaluation(Section):
     every: Count = 10
     validation: BelowOne = 0.0
-    metric: MetricName | None = None
+    metric: str | None = None
+    better: Literal["higher", "lower"] | None = None
+
+    @model_validator(mode="after")
+    def _better_needs_an_own_metric(self) -> Self:
+        if self.better and self.metric in (None, *METRICS):
+            raise ValueError("eval.better is only for an eval.metric that the model brings.")
+        return self
+
+
+class Log(Section):
+    tensorboard: bool = False
 
 
 class Measure(Section):

@@ -1,7 +1,7 @@
 """The table [train]: a user's local work."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -15,6 +15,7 @@ from common.config.section import (
     with_defaults_of,
 )
 
+ADAM_LR = 0.001
 _DECAY = {"lr_decay": 0.1, "lr_decay_rounds": None}
 SCHEDULES: dict[str, dict[str, Any]] = {
     "constant": {},
@@ -29,6 +30,7 @@ class Train(Section):
     epochs: Count | None = None
     steps: Count | None = None
     batch_size: Count | Literal["full"] = 20
+    optimizer: Literal["sgd", "adam"] = "sgd"
     lr: Positive = 0.1
     lr_schedule: Literal["constant", "exponential", "step", "cosine"] = "constant"
     lr_decay: Share | None = None
@@ -44,7 +46,15 @@ class Train(Section):
         given = with_defaults_of(given, "train", "lr_schedule", SCHEDULES)
         if "steps" in given and "epochs" in given:
             raise ValueError("train.epochs and train.steps are both set. Keep one.")
+        if given.get("optimizer") == "adam":
+            given = {"lr": ADAM_LR} | given
         return given if "steps" in given else {"epochs": 1} | given
+
+    @model_validator(mode="after")
+    def _momentum_is_for_sgd(self) -> Self:
+        if self.momentum and self.optimizer != "sgd":
+            raise ValueError("train.momentum does nothing while train.optimizer is adam.")
+        return self
 
     def lr_in(self, round_number: int) -> float:
         if not (self.lr_decay and self.lr_decay_rounds):

@@ -1,20 +1,45 @@
-"""All that the server needs of a model. It never computes with one."""
+"""All that the server needs of a model. It never runs one on samples."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from common.config import Config
 from common.data.schema import Schema
-from common.model.weights import Trainable, Weights
+from common.model.frozen import Frozen
+from common.model.weights import Trainable, Vector, Weights
+from common.protocol.messages import EngineId
+from common.tasks.metrics import CompiledMetric
 
 
 class GlobalModel(Protocol):
+    """Its weights go in and out without the frozen ones."""
+
     trainable: Trainable
+    frozen: Frozen
+    outputs: str
+    has_own_loss: bool
+    metrics: list[CompiledMetric]
+    warnings: list[str]
+    file_name: str
 
     def initial_weights(self) -> Weights: ...
+
+    def metric_values(self, counters: Vector) -> dict[str, float]:
+        """From the compiled metrics' counters, summed over any samples."""
 
     def save(self, weights: Weights, path: Path) -> None: ...
 
 
-ModelMaker = Callable[[str, Schema, int], GlobalModel]
-"""Takes a model's name, the data's schema and the run's seed."""
+@dataclass(frozen=True)
+class Blueprint:
+    """All that decides the model with which a run starts."""
+
+    name: str
+    schema: Schema
+    config: Config
+    engine: EngineId
+
+
+ModelMaker = Callable[[Blueprint], GlobalModel]

@@ -1,110 +1,65 @@
-"""Building a Keras model, built in or from a user's file, and checking that it fits the data."""
+"""A Keras model as the server's `GlobalModel`."""
 
-import random
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from common.data.schema import Schema
-from common.errors import InputError, RunError
+from common.errors import RunError
 from common.model.architectures import ARCHITECTURES
-from common.model.identity import check_kind
-from common.model.tensorflow_setup import load_tensorflow
-from common.model.weights import Trainable, Weights
-from common.own_code import OwnCode, blaming
-from common.seeding import stream
-
-# Keras seeds its initialisers from the process's global generators.
-_building = threading.Lock()
+from common.model.building import build_learner
+from common.model.files import MODEL_FILE, WEIGHTS_FILE
+from common.model.global_model import Blueprint
+from common.model.weights import Vector, Weights
+from common.own_code import blaming
 
 
 class KerasModel:
-    """The server's `GlobalModel`."""
+    def __init__(self, blueprint: Blueprint) -> None:
+        name, schema, config = blueprint.name, blueprint.schema, blueprint.config
+        learner = build_learner(name, schema, config.seed, blueprint.engine, device="cpu")
+        self._name, self._learner, self.model = name, learner, learner.model
+        self.trainable, self.metrics = learner.trainable, learner.metrics.described
+        self.outputs = learner.traits.head.name.lower()
+        self.has_own_loss = learner.traits.loss != "default"
+        self.warnings, self.file_name = list(learner.metrics.warnings), MODEL_FILE
+        if config.model.weights:
+            from common.model.learning.loading import start_from
 
-    def __init__(self, name: str, schema: Schema, seed: int) -> None:
-        load_tensorflow()
-        import keras
-
-        with keras.device("cpu"):
-            self._name, self.model = name, build_model(name, schema, seed)
-        self.trainable = trainable_of(self.model)
+            self.warnings += start_from(config.model.weights, self.model, schema)
+        if name not in ARCHITECTURES:
+            with blaming(f"The model {name} fails on {schema}", name):
+                self._look_over(blueprint)
+        self._initial, self.frozen = learner.split_weights()
 
     def initial_weights(self) -> Weights:
-        weights: Weights = self.model.get_weights()
-        return weights
+        return self._initial
+
+    def metric_values(self, counters: Vector) -> dict[str, float]:
+        with blaming(f"The metrics of {self._name} fail", self._name, RunError):
+            return self._learner.metrics.values(counters)
 
     def save(self, weights: Weights, path: Path) -> None:
         with blaming(f"The model {self._name} cannot be saved", self._name, RunError, (OSError,)):
-            self.model.set_weights(weights)
-            self.model.save(path)
+            self.model.set_weights(self.frozen.whole(weights))
+            (self.model.save if self.file_name == MODEL_FILE else self.model.save_weights)(path)
 
+    def _look_over(self, blueprint: Blueprint) -> None:
+        import keras
 
-def build_model(name: str, schema: Schema, seed: int) -> Any:
-    check_kind(name, schema)
-    load_tensorflow()
-    import keras
+        from common.model.learning.unhonoured import unhonoured
 
-    failure = f"The model {name} fails on {schema}"
-    with _seeded(seed):
-        build = _builder(name)
-        with blaming(failure, name):
-            model = build(schema)
-        if not isinstance(model, keras.Model):
-            raise InputError(f"{name} must return a Keras model, not {type(model).__name__}.")
-        with blaming(failure, name):
-            logits = model(np.zeros((2, *schema.input_shape), schema.input_dtype))
-            # A model that cannot be saved should fail now, not after the last round.
-            keras.saving.serialize_keras_object(model)
-    _check_output(name, model, logits, schema)
-    return model
-
-
-def trainable_of(model: Any) -> Trainable:
-    position = {id(variable): index for index, variable in enumerate(model.weights)}
-    shapes = {position[id(v)]: tuple(v.shape) for v in model.trainable_variables}
-    return Trainable(shapes, len(model.weights))
-
-
-@contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    import keras
-
-    with _building:
-        callers_state = random.getstate(), np.random.get_state()
-        keras.utils.set_random_seed(int(stream(seed, "model").integers(2**31)))
+        self.warnings += unhonoured(self.model, self._learner.traits, blueprint.config.train)
+        if blueprint.engine.arithmetic == 1:
+            self.warnings.append(
+                "The run began with an earlier release and goes on as it began: outputs count as "
+                "logits, and a model's own loss, constraints and metrics are not used."
+            )
+        # The saved model then names no optimiser, which never trained it, and opens without the
+        # code of its loss and metrics.
+        self.model.optimizer, self.model.compiled = None, False
         try:
-            yield
-        finally:
-            random.setstate(callers_state[0])
-            np.random.set_state(callers_state[1])
-
-
-def _builder(name: str) -> Callable[[Schema], Any]:
-    if not (code := OwnCode.named(name)):
-        return ARCHITECTURES[name].build
-    if (function := code.load("model")) is None:
-        raise InputError(f"{code.file} has no function {code.member}(input_shape, num_classes).")
-    return lambda schema: function(schema.input_shape, schema.classes)
-
-
-def _check_output(name: str, model: Any, logits: Any, schema: Schema) -> None:
-    import keras
-
-    shape = tuple(getattr(logits, "shape", ()))
-    if shape != (2, schema.classes):
-        needed = f"one logit for each of its {schema.classes} classes"
-        needed = "one value, as from Dense(1)" if schema.task == "regression" else needed
-        raise InputError(
-            f"The model {name} does not fit the data: it gives outputs of shape {shape[1:]}, and "
-            f"the data needs {needed}."
-        )
-    last = model.layers[-1] if model.layers else None
-    squashes = getattr(last, "activation", None) is keras.activations.softmax
-    if squashes or isinstance(last, keras.layers.Softmax):
-        raise InputError(f"The model {name} must give logits. Remove its final softmax.")
-    if not model.trainable_weights:
-        raise InputError(f"The model {name} has no trainable weights.")
+            keras.saving.serialize_keras_object(self.model)
+        except Exception:
+            self.file_name = WEIGHTS_FILE
+            self.warnings.append(
+                f"Keras cannot save the model {self._name} whole without a get_config, so the run "
+                f"saves {WEIGHTS_FILE}, for load_weights."
+            )

@@ -14,6 +14,8 @@ class Question:
     content: Content
     weights: Weights = field(default_factory=list)
     correction: Vector | None = None
+    frozen: Weights = field(default_factory=list)
+    """Sent with an assignment, and never again."""
 
 
 @dataclass(frozen=True)

@@ -43,8 +43,10 @@ def pack(content: Content | None, **arrays: ArrayRecord | None) -> RecordDict:
 
 def question_in(message: Message, kind: type[Content]) -> Question:
     """Raises ValueError for anything else than the expected content."""
-    correction = _weights_in(message, "correction")
-    return Question(_content_in(message, kind), _weights_in(message, "arrays"), *correction[:1])
+    weights, correction, frozen = (
+        _weights_in(message, name) for name in ("arrays", "correction", "frozen")
+    )
+    return Question(_content_in(message, kind), weights, next(iter(correction), None), frozen)
 
 
 def reply_with(answer: Answer | NoAnswer, message: Message) -> Message:

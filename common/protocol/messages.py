@@ -8,7 +8,10 @@ from common.config import Compression
 from common.data.schema import Schema
 from common.model.identity import ModelId
 
-PROTOCOL = 2
+PROTOCOL = 3
+# Raised whenever a change to an engine changes a result's bytes. The earlier ones stay, for the
+# runs that recorded them. 1 takes any model's outputs for logits, and sends its frozen weights.
+ARITHMETIC = 2
 
 
 class Content(BaseModel):
@@ -40,10 +43,30 @@ class Recipe(Content):
     weight_decay: bool = False
     clip: bool = False
     correction: bool = False
+    adam: bool = False
+
+
+class EngineId(Content):
+    """The defaults are those of every run from before engines had names."""
+
+    name: str = "tensorflow"
+    arithmetic: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.name} (arithmetic {self.arithmetic})"
+
+
+class ModelUse(Content):
+    """All that a node must know to compute with a model. Every task says it, since some runtimes
+    give each task to another process."""
+
+    id: ModelId
+    engine: EngineId = EngineId(arithmetic=ARITHMETIC)
+    frozen_sha256: str | None = None
 
 
 class Assignment(Content):
-    model: ModelId
+    model: ModelUse
     users: list[str]
     recipe: Recipe = Recipe()
     compare: list[str] = []
@@ -68,17 +91,6 @@ class Targets(Content):
     total: float = 0
 
 
-class EngineId(Content):
-    """The defaults are those of every run from before engines had names."""
-
-    name: str = "tensorflow"
-    arithmetic: int = 1
-    """Raised whenever a change to the engine changes a result's bytes."""
-
-    def __str__(self) -> str:
-        return f"{self.name} (arithmetic {self.arithmetic})"
-
-
 class Survey(Content):
     users: dict[str, UserFacts]
     compared: dict[str, str] = {}
@@ -90,6 +102,8 @@ class Survey(Content):
     repeatable: bool
     keeps_statistics: bool
     """Whether training changes weights that are not trainable, as BatchNorm does."""
+    had_frozen: bool = True
+    """Whether the node's own build of the model has the run's frozen weights."""
 
 
 class Throttle(Content):
@@ -105,7 +119,7 @@ class Throttle(Content):
 
 
 class TrainTask(Content):
-    model: ModelId
+    model: ModelUse
     seed: int
     round: int
     user: str
@@ -116,6 +130,7 @@ class TrainTask(Content):
     mu: float
     deadline: float | None
     momentum: float = 0
+    adam: bool = False
     weight_decay: float = 0
     clip: float | None = None
     send_partial: bool = True
@@ -130,6 +145,7 @@ class TrainTask(Content):
             weight_decay=self.weight_decay > 0,
             clip=self.clip is not None,
             correction=correction,
+            adam=self.adam,
         )
 
 
@@ -142,11 +158,11 @@ class TrainResult(Content):
 
 
 class EvaluateTask(Content):
-    model: ModelId
+    model: ModelUse
     seed: int
     users: list[str]
     validation: float
-    metric: str | None = None
+    metric: str = "accuracy"
     guess: float | None = None
     """A constant prediction, to be scored beside the model's."""
 
@@ -177,6 +193,8 @@ class Tally(Content):
 
     cells: dict[int, NonNegativeInt] = {}
     guessed: NonNegativeInt = 0
+    counters: list[int | None] = []
+    """Of the model's compiled metrics."""
 
 
 class Scores(Content):

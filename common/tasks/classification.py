@@ -31,15 +31,15 @@ class Classification:
         counts = sum((Counter(summary.counts) for summary in summaries), Counter[int]())
         return max(sorted(counts), key=counts.__getitem__, default=None)
 
-    def needs_outputs(self, metric: Metric) -> bool:
-        return metric.name in ("balanced_accuracy", "auc")
+    def needs_outputs(self, metric: str) -> bool:
+        return metric in ("balanced_accuracy", "auc")
 
     def assess(
-        self, metric: Metric, score: Score, outputs: Array | None, y: Array, guess: float | None
+        self, metric: str, score: Score, outputs: Array | None, y: Array, guess: float | None
     ) -> tuple[Score, Tally]:
         if outputs is None:
             return score, Tally(guessed=int(np.sum(y == guess)))
-        if metric.name == "auc":
+        if metric == "auc":
             odds = auc.log_odds(outputs)
             value, cells = auc.exact(odds, y), auc.histogram(odds, y)
         else:

@@ -31,11 +31,11 @@ class Task(Protocol):
     def best_guess(self, summaries: list[Targets]) -> float | None:
         """The commonest class, or the mean."""
 
-    def needs_outputs(self, metric: Metric) -> bool:
+    def needs_outputs(self, metric: str) -> bool:
         """Whether an engine's own count of hits and loss is too little."""
 
     def assess(
-        self, metric: Metric, score: Score, outputs: Array | None, y: Array, guess: float | None
+        self, metric: str, score: Score, outputs: Array | None, y: Array, guess: float | None
     ) -> tuple[Score, Tally]:
         """On a node, for one user. The tally leaves the node only summed with its others."""
 

@@ -1,9 +1,9 @@
 """The scores that a run can go by: their columns, which way is better and how they are shown."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-MetricName = Literal["accuracy", "balanced_accuracy", "auc", "rmse", "mae", "loss"]
+from pydantic import BaseModel
+
 PERCENTILES = (10, 50, 90)
 
 
@@ -11,8 +11,10 @@ PERCENTILES = (10, 50, 90)
 class Metric:
     name: str
     title: str
-    is_share: bool
-    """From 0 to 1, and better when higher. The others are errors, and better when lower."""
+    rises: bool
+    """Whether higher is better."""
+    is_share: bool = False
+    """From 0 to 1."""
     as_percent: bool = False
 
     @property
@@ -29,7 +31,7 @@ class Metric:
 
     def merit(self, value: float) -> float:
         """Of a score or of a difference: higher is always better."""
-        return value if self.is_share else -value
+        return value if self.rises else -value
 
     def reaches(self, value: float | None, target: float) -> bool:
         return value is not None and self.merit(value) >= self.merit(target)
@@ -42,23 +44,40 @@ class Metric:
         return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-ACCURACY = Metric("accuracy", "accuracy", is_share=True, as_percent=True)
+ACCURACY = Metric("accuracy", "accuracy", rises=True, is_share=True, as_percent=True)
 METRICS = {
     metric.name: metric
     for metric in (
         ACCURACY,
-        Metric("balanced_accuracy", "balanced accuracy", is_share=True, as_percent=True),
-        Metric("auc", "AUC", is_share=True),
-        Metric("rmse", "RMSE", is_share=False),
-        Metric("mae", "MAE", is_share=False),
-        Metric("loss", "loss", is_share=False),
+        Metric(
+            "balanced_accuracy", "balanced accuracy", rises=True, is_share=True, as_percent=True
+        ),
+        Metric("auc", "AUC", rises=True, is_share=True),
+        Metric("rmse", "RMSE", rises=False),
+        Metric("mae", "MAE", rises=False),
+        Metric("loss", "loss", rises=False),
     )
 }
 
 
+class CompiledMetric(BaseModel):
+    """One that a user's Keras model brings."""
+
+    name: str
+    rises: bool | None
+    """None where Keras does not know."""
+
+
+def is_taken(name: str) -> bool:
+    """Whether a column for a metric of this name could clash with one of fedpace's."""
+    ends = tuple(f"_p{percent}" for percent in PERCENTILES)
+    return name in (*METRICS, "samples", "auc_bound") or name.endswith(ends)
+
+
 def out_of_range(key: str, value: float | None, metric: str | None) -> str | None:
     """Why a target cannot be meant. Until a metric is named, it is taken for a share."""
-    if value is None or value <= 1 or not METRICS[metric or ACCURACY.name].is_share:
+    known = METRICS.get(metric or ACCURACY.name)
+    if value is None or value <= 1 or not (known and known.is_share):
         return None
     other = "" if metric else " For an error, set eval.metric too."
     return f"{key} = {value:g} should be less than or equal to 1, as a share is.{other}"

@@ -27,11 +27,11 @@ class Regression:
         # To float32, so that it does not matter how the users are spread over nodes.
         return float(np.float32(math.fsum(summary.total for summary in summaries) / samples))
 
-    def needs_outputs(self, metric: Metric) -> bool:
+    def needs_outputs(self, metric: str) -> bool:
         return True
 
     def assess(
-        self, metric: Metric, score: Score, outputs: Array | None, y: Array, guess: float | None
+        self, metric: str, score: Score, outputs: Array | None, y: Array, guess: float | None
     ) -> tuple[Score, Tally]:
         assert outputs is not None
         errors = {"errors": _errors(self._values(outputs), y)}
@@ -46,7 +46,8 @@ class Regression:
 
     def user_scores(self, metric: Metric, score: Score) -> dict[str, float]:
         own = self.pool(metric, [score], Tally()).values
-        return {name: value for name, value in own.items() if name == metric.name}
+        value = own.get(metric.name, score.value)
+        return {} if value is None else {metric.name: value}
 
     def predictions(self, outputs: Array) -> dict[str, list[Any]]:
         return {"prediction": self._values(outputs).tolist()}

@@ -9,6 +9,7 @@ from typing import Any
 from common.config.settings import Settings
 from common.console import inert
 from common.errors import InputError
+from common.model.files import saved_model
 from common.tasks.metrics import ACCURACY, METRICS
 from data_prep.options import PrepareOptions
 from fedpace.report import page, tidy, verdict
@@ -19,7 +20,6 @@ from fedpace.report.files import write_report
 from fedpace.report.table import Table
 from fedpace.runs import prediction
 from server.storage import history
-from server.storage.run_folder import MODEL_FILE
 from server.storage.tables import RoundRow
 
 
@@ -51,7 +51,8 @@ class _Result:
     def plot(self, name: str | None = None, scenario: int | str = 0) -> Plot:
         """A figure of the report, by default the score's. A scenario is a title or an index."""
         exhibits = self._exhibits(scenario)
-        name = name or next((each for each in exhibits if each in METRICS), ACCURACY.name)
+        scores = {*METRICS, *(each.metric.name for each in self._analysis.scenarios)}
+        name = name or next((each for each in exhibits if each in scores), ACCURACY.name)
         if name not in exhibits:
             raise InputError(f"There is no plot {name!r} here, only: {', '.join(exhibits)}.")
         return exhibits[name].draw()
@@ -92,7 +93,7 @@ class Run(_Result):
         self.metric = self._trial.metric.name
         self.score = self._trial.measures.get(self._trial.metric.test)
         """By `metric`, at the last evaluation."""
-        self.model_path = self.path / MODEL_FILE
+        self.model_path = saved_model(self.path)
         self.model_sha256 = self._trial.record.model_sha256
 
     def predict(self, source: Any, **options: Any) -> Table:

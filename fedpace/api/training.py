@@ -17,18 +17,22 @@ from common.config.settings import (
     override,
     to_config,
 )
-from common.console import warn
+from common.console import err, warn
+from common.environment import cores
 from common.errors import InputError, RunError
 from fedpace.api.results import Run, Study
 from fedpace.report.analysis import Analysis
-from fedpace.runs.resuming import other_settings
+from fedpace.runs.resuming import adopt, other_settings
+from fedpace.runs.starts import Starts
 from fedpace.runs.worker_pool import Pool, Task
 from fedpace.runs.worker_progress import Tracker
 from fedpace.runtimes.limits import NODE_LIMIT
 from fedpace.studies import runner
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
+from server.run.pinning import pin_own_code
 from server.storage import run_record
+from server.storage.events import log_finished
 from server.storage.run_record import RunRecord, Runtime
 
 Tables = Mapping[str, Any]
@@ -46,7 +50,8 @@ def run(
     step_rate: float | None = None,
     resume: bool = False,
 ) -> Run:
-    """As `fedpace run`. With `resume`, a run of these settings in `out` is continued or loaded.
+    """As `fedpace run`. With `resume`, a run of these settings in `out` is continued or loaded,
+    and taken further if `rounds` is higher.
 
     Raises:
         InputError: for a mistake in the settings.
@@ -62,11 +67,16 @@ def run(
     if earlier := _record(folder):
         if not resume:
             raise InputError(f"{out} already holds a run. Choose another, or pass resume=True.")
-        if keys := other_settings(earlier, task.config):
+        further = task.config.rounds > earlier.config.rounds
+        keys = other_settings(earlier, task.config)
+        if keys := [k for k in keys if not (further and k in ("rounds", "train.lr_decay_rounds"))]:
             raise InputError(
                 f"{out} holds a run with other settings ({', '.join(keys)}). Choose another folder."
             )
-    if not (earlier and earlier.finished):
+        adopt(earlier, task.config)
+    if earlier and earlier.finished:
+        _check_unchanged(earlier, folder)
+    else:
         _train(task, folder)
     return Run(Analysis.read(folder))
 
@@ -88,14 +98,25 @@ def study(
         read = Design.of(_plain(design), Path(out).resolve().name, Path.cwd(), Path.cwd())
     else:
         read = Design.read(os.fspath(design))
-    plan = Plan(read, flatten(_plain(overrides or {})), Path(out).resolve())
-    runner.carry_out(plan, jobs)
+    with Pool(jobs or cores()) as pool:
+        plan = Plan(read, flatten(_plain(overrides or {})), Path(out).resolve(), Starts(pool))
+        runner.carry_out(plan, pool)
     result = Study(Analysis.read(plan.folder))
     result.report()
     return result
 
 
+def _check_unchanged(record: RunRecord, folder: Path) -> None:
+    pin_own_code(record)
+    with Pool(1) as pool:
+        if Starts(pool).other_than(record, record.config):
+            raise InputError(f"{folder} holds a run from other initial weights. Choose another.")
+    if record.config.log.tensorboard:
+        log_finished(folder, record)
+
+
 def _train(task: Task, folder: Path) -> None:
+    err.print(f"Starting in {folder}. Loading the libraries takes a few seconds.")
     with Pool(1) as pool, Tracker([task]) as tracker:
         ((_, outcome),) = pool.work([task], tracker.watch)
     if outcome.bad_input:

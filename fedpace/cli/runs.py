@@ -9,13 +9,15 @@ from typing import Annotated
 
 import typer
 
-from common.config import Data, settings
+from common.config import settings
+from common.console import err
 from common.console import out as console
 from common.errors import InputError, RunError
 from fedpace.cli.options import Arguments, Out, Run, SlowNodes, StepRate
 from fedpace.runs import summary
-from fedpace.runs.resuming import adopt
+from fedpace.runs.resuming import adopt, with_changes
 from fedpace.runtimes.limits import NODE_LIMIT
+from server.storage.events import log_finished
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord, Runtime
 
@@ -93,17 +95,25 @@ def run(
 
 def resume(
     run: Run,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Such as rounds=500, to take it further."),
+    ] = None,
     data: Annotated[Path | None, typer.Option(help="The run's dataset, if it has moved.")] = None,
 ) -> None:
-    """Continue a run from its last checkpoint."""
+    """Continue a run from its last checkpoint, or take a finished one further."""
+    changes = settings.from_words(overrides or [])
+    changes |= {"data.path": str(data.resolve())} if data else {}
     folder = RunFolder(run)
     record = folder.record
+    if changes:
+        adopt(record, with_changes(record, changes))
     if record.finished:
+        if record.config.log.tensorboard:
+            log_finished(run, record)
         console.print(f"The run is {record.status}, so there is nothing to resume.")
         summary.announce(run)
         return
-    if data:
-        adopt(record, record.config.model_copy(update={"data": Data(path=str(data.resolve()))}))
     if record.runtime.on == "flower":
         record.runtime = Runtime()
     finish(folder)
@@ -123,6 +133,7 @@ def replay(
     ] = None,
 ) -> None:
     """Run a ledger again in one process: exactly, or with another algorithm."""
+    err.print(f"Replaying {run}. Loading the libraries takes a few seconds.")
     from fedpace.runs import launch
     from fedpace.runs.replay import prepare_replay
 
@@ -153,5 +164,5 @@ def replay(
 def finish(folder: RunFolder) -> None:
     from fedpace.runs import launch
 
-    launch.finish(folder)
+    launch.finish(folder, f"Starting in {folder.path}. Loading the libraries takes a few seconds.")
     summary.announce(folder.path)

@@ -33,22 +33,26 @@ def study(
     ] = False,
 ) -> None:
     """Run a grid of experiments over several seeds, and report which arm is best."""
+    from common.environment import cores
+    from fedpace.runs.starts import Starts
+    from fedpace.runs.worker_pool import Pool
     from fedpace.studies import overrides, runner
     from fedpace.studies.design import Design
     from fedpace.studies.plan import Plan
 
-    plan = Plan(Design.read(file), overrides.from_words(words or []), out)
-    if dry_run:
-        runner.check_data(plan, list(plan.configs))
-        for run in plan.record.runs:
-            console.print(f"{plan.status(run.folder):<12}{run.title}  ({run.folder})")
-        console.print(f"{len(plan.unfinished())} of {len(plan.configs)} runs to do.")
-        return
-    try:
-        runner.carry_out(plan, jobs)
-    except KeyboardInterrupt:
-        err.print("Interrupted. The same command continues the study.")
-        raise
+    with Pool(jobs or cores()) as pool:
+        plan = Plan(Design.read(file), overrides.from_words(words or []), out, Starts(pool))
+        if dry_run:
+            runner.check_data(plan, list(plan.configs))
+            for run in plan.record.runs:
+                console.print(f"{plan.status(run.folder):<12}{run.title}  ({run.folder})")
+            console.print(runner.work_left(plan))
+            return
+        try:
+            runner.carry_out(plan, pool)
+        except KeyboardInterrupt:
+            err.print("Interrupted. The same command continues the study.")
+            raise
     report(out)
     if failed := plan.unfinished():
         raise RunError(f"{len(failed)} run(s) failed. The same command tries them again.")

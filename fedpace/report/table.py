@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from common.console import inert
-from common.errors import suggest
+from common.errors import InputError, suggest
 from server.storage.tables import as_cell
 
 ROWS_SHOWN = 30
 
 
 class Table:
-    """`table["arm"]` is a column, and `table[0]` a row. `pandas.DataFrame(table.rows)` works."""
+    """`table["arm"]` is a column, and `table[0]` a row."""
 
     def __init__(self, rows: Iterable[Mapping[str, Any]], columns: Iterable[str] = ()) -> None:
         given = list(rows)
@@ -47,6 +47,14 @@ class Table:
 
     def to_csv(self, path: str | PathLike[str]) -> None:
         Path(path).write_bytes(self.encode())
+
+    def to_pandas(self) -> Any:
+        """As a DataFrame, in which an empty cell is missing."""
+        try:
+            import pandas
+        except ImportError as error:
+            raise InputError("to_pandas needs pandas. Install it.") from error
+        return pandas.DataFrame(self.rows, columns=self.columns)
 
     def encode(self) -> bytes:
         text = io.StringIO()

@@ -7,7 +7,7 @@ from typing import Self
 
 from common.config.settings import Settings, flatten
 from common.errors import InputError
-from common.tasks.metrics import ACCURACY, METRICS, Metric
+from common.tasks.metrics import ACCURACY, Metric
 from fedpace.report import measures
 from fedpace.report.measures import Measures
 from fedpace.studies.record import Entry, StudyRecord
@@ -58,7 +58,7 @@ class Trial:
 
     @property
     def metric(self) -> Metric:
-        return METRICS[self.record.metric] if self.record else ACCURACY
+        return self.record.score if self.record else ACCURACY
 
     @property
     def target_score(self) -> str:

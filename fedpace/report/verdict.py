@@ -90,8 +90,8 @@ def _standing(scenario: Scenario) -> list[str]:
     worse = [str(arm) for arm, gap in tested if gap.is_clear and metric.merit(gap.mean) < 0]
     level = [str(arm) for arm, gap in tested if not gap.is_clear]
     sides = {
-        "Clearly above" if metric.is_share else "Clearly better than": better,
-        "Clearly below" if metric.is_share else "Clearly worse than": worse,
+        "Clearly above" if metric.rises else "Clearly better than": better,
+        "Clearly below" if metric.rises else "Clearly worse than": worse,
         "With no clear difference from": level,
     }
     details = [evidence]

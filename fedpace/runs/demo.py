@@ -10,7 +10,7 @@ from fedpace.report.analysis import Analysis
 from fedpace.report.files import write_report
 from fedpace.report.trial import Trial
 from fedpace.runs import summary
-from fedpace.runs.launch import open_grid, play
+from fedpace.runs.launch import connect, play
 from fedpace.studies.record import Entry, StudyRecord
 from fedpace.studies.runner import check_unused
 from server.storage.run_folder import RunFolder
@@ -47,9 +47,9 @@ def run_demo(folder: Path) -> None:
         }
         check_unused(folder)
         err.print("Starting 4 nodes. Two are too slow to finish before the deadline.")
-        with open_grid(runs["FedAvg"].record.config, RUNTIME) as grid:
+        with connect(runs["FedAvg"].record.config, RUNTIME) as transport:
             for run in runs.values():
-                play(run, grid)
+                play(run, transport)
     STUDY.write(folder)
     analysis = Analysis.read(folder)
     summary.show({trial.entry.arm: _facts(trial) for trial in analysis.trials})

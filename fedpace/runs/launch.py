@@ -1,53 +1,61 @@
 """Taking a run folder to its end on the runtime that it names."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
-
-from flwr.serverapp import Grid
 
 from common.config import Config
 from common.console import err
+from common.model.files import weights_file
 from common.model.identity import ModelId, check_kind
-from common.tasks.choice import metric_for
-from fedpace.runtimes.credentials import Credentials
-from fedpace.runtimes.mailbox import empty_context
+from common.model.keras_model import KerasModel
+from common.model.tensorflow_setup import load_tensorflow
+from common.tasks.choice import check_metric
+from fedpace.runtimes import local
 from fedpace.runtimes.nodes import open_dataset
 from server.algorithms.chain import parts_for
-from server.flower.app import create_app
+from server.nodes.transport import Transport
+from server.run.loop import run_to_end
+from server.storage.events import check_available
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import Runtime
 
 
-def open_grid(config: Config, runtime: Runtime) -> AbstractContextManager[Grid]:
+def connect(config: Config, runtime: Runtime) -> AbstractContextManager[Transport]:
+    """Checks at once what can be checked quickly. Nothing starts until the `with`."""
     if config.model.name:
         ModelId.of(config.model.name)
+    if config.model.weights:
+        weights_file(config.model.weights)
+    check_available(config)
     parts_for(config)
-    if runtime.on == "server":
-        return _await_nodes(runtime)
-    # The nodes would find these mistakes too, but only once they have all started.
-    schema = open_dataset(config.data.path).schema
-    check_kind(config.model.name or schema.default_model, schema)
-    metric_for(config.eval.metric, schema)
-    module = import_module(f"fedpace.runtimes.{runtime.on}")
-    grid: AbstractContextManager[Grid] = module.open_grid(config, runtime)
-    return grid
+    if runtime.on != "server":
+        # The nodes would find these mistakes too, but only once they have all started.
+        schema = open_dataset(config.data.path).schema
+        check_kind(config.model.name or schema.default_model, schema)
+        check_metric(config.eval.metric, schema)
+    return (local.open_transport if runtime.on == "local" else _over_flower)(config, runtime)
 
 
-def play(run: RunFolder, grid: Grid) -> None:
-    create_app(lambda _: nullcontext(run))(grid, empty_context())
+def play(run: RunFolder, transport: Transport) -> None:
+    # Now, while the nodes are starting too.
+    load_tensorflow()
+    run_to_end(run, transport, KerasModel)
 
 
-def finish(run: RunFolder) -> None:
-    with run, open_grid(run.record.config, run.record.runtime) as grid:
-        play(run, grid)
+def finish(run: RunFolder, greeting: str | None = None) -> None:
+    with run:
+        connection = connect(run.record.config, run.record.runtime)
+        if greeting:
+            err.print(greeting)
+        with connection as transport:
+            play(run, transport)
 
 
 @contextmanager
-def _await_nodes(runtime: Runtime) -> Iterator[Grid]:
-    from fedpace.runtimes.grpc_server import listen
+def _over_flower(config: Config, runtime: Runtime) -> Iterator[Transport]:
+    from server.flower.transport import GridTransport
 
-    assert runtime.listen
-    with listen(runtime.listen, Credentials.read(runtime.credentials, with_key=True)) as grid:
-        err.print(f"Listening on {grid.address} for {runtime.nodes} node(s).")
-        yield grid
+    module = "grpc_server" if runtime.on == "server" else runtime.on
+    with import_module(f"fedpace.runtimes.{module}").open_grid(config, runtime) as grid:
+        yield GridTransport(grid)

@@ -6,9 +6,10 @@ from pathlib import Path
 from common.console import err
 from common.errors import InputError
 from common.model.identity import ModelId
-from fedpace.runs.launch import open_grid, play
+from fedpace.runs.launch import connect, play
 from fedpace.runs.resuming import adopt, other_settings
 from server.algorithms import own
+from server.run.pinning import OtherStartError
 from server.run.registration import OtherDataError
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord
@@ -21,7 +22,7 @@ def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:
         for path in parent.glob("run-*")
         if (match := re.fullmatch(r"run-(\d+)", path.name))
     }
-    with open_grid(wanted.config, wanted.runtime) as grid:
+    with connect(wanted.config, wanted.runtime) as transport:
         for _, path in sorted(numbered.items(), reverse=True):
             if not _continues(path, wanted):
                 continue
@@ -31,12 +32,14 @@ def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:
                     err.print(f"Resuming {path} after round {run.record.rounds_done}.")
                     adopt(run.record, wanted.config)
                     run.record.runtime = wanted.runtime
-                    play(run, grid)
+                    play(run, transport)
                 return run
             except OtherDataError:
                 err.print(f"{path} was trained on other data, and stays as it is.")
+            except OtherStartError:
+                err.print(f"{path} began from other weights, and stays as it is.")
         with RunFolder(parent / f"run-{max(numbered, default=0) + 1:03d}", wanted) as run:
-            play(run, grid)
+            play(run, transport)
         return run
 
 

@@ -14,8 +14,9 @@ from common.data import schema_file
 from common.data.cells import read_number
 from common.data.schema import Schema
 from common.errors import InputError
+from common.model.building import build_learner
+from common.model.files import saved_model
 from common.model.identity import ModelId
-from common.model.keras_model import build_model
 from common.model.tensorflow_setup import load_tensorflow
 from common.own_code import blaming
 from common.tasks.choice import task_of
@@ -23,7 +24,6 @@ from data_prep.builtin import builtin_dataset
 from data_prep.options import PrepareOptions, flag
 from data_prep.raw_samples import model_inputs
 from data_prep.source import Array
-from server.storage.run_folder import MODEL_FILE
 from server.storage.run_record import RunRecord
 from server.storage.tables import as_cell
 
@@ -37,7 +37,7 @@ def predict(run: Path, source: object, options: PrepareOptions) -> Iterator[dict
     for name in sorted(options.given - set(OPTIONS)):
         raise InputError(f"{flag(name)} is no option of predict: the run's schema settles that.")
     record = RunRecord.read(run)
-    if not (run / MODEL_FILE).exists():
+    if not saved_model(run).exists():
         raise InputError(f"{run} has no model yet. `fedpace resume` finishes the run.")
     if record.status == "diverged":
         raise InputError(f"{run} diverged, so its model predicts nothing.")
@@ -101,23 +101,28 @@ def _schema_of(run: Path, record: RunRecord) -> Schema:
 
 
 def _model_of(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array], Array]:
+    """A function from samples to logits."""
     load_tensorflow()
     import keras
 
-    name, model = record.config.model.name or schema.default_model, None
-    failure = f"The model in {run / MODEL_FILE} fails"
+    from common.model.learning.heads import Head
+
+    name, file, model = record.config.model.name or schema.default_model, saved_model(run), None
+    failure = f"The model in {file} fails"
     # Custom layers need their classes, which only the model's own file has.
     with suppress(Exception):
-        model = keras.saving.load_model(run / MODEL_FILE, compile=False)
+        model = keras.saving.load_model(file, compile=False)
     if model is None:
         if ModelId.of(name) != record.model:
             raise InputError(f"The model {name} has changed since the run, and is needed here.")
-        model = build_model(name, schema, record.config.seed)
+        model = build_learner(name, schema, record.config.seed, record.engine).model
         with blaming(failure, name):
-            model.load_weights(run / MODEL_FILE)
+            model.optimizer = None
+            model.load_weights(file)
+    head = Head[record.outputs.upper()] if record.outputs else Head.plain(schema)
 
     def outputs(x: Array) -> Array:
         with blaming(failure, name):
-            return np.asarray(keras.ops.convert_to_numpy(model(x, training=False)), np.float32)
+            return np.asarray(head.logits(model(x, training=False)), np.float32)
 
     return outputs

@@ -18,6 +18,7 @@ FOLLOWERS = {
     "algorithm.server": ("algorithm.server_lr", "algorithm.beta", "algorithm.tau"),
     "algorithm.aggregate": ("algorithm.trim", "algorithm.weighting"),
     "train.lr_schedule": ("train.lr_decay",),
+    "train.optimizer": ("train.momentum",),
     "compression.method": ("compression.",),
     "privacy.clip": ("algorithm.weighting",),
 }
@@ -69,6 +70,8 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         model=model,
         engine=earlier.engine,
     )
+    if not {"model.name", "model.weights"} & set(changes):
+        record.initial_sha256, record.frozen_sha256 = earlier.initial_sha256, earlier.frozen_sha256
     if "algorithm.name" not in changed:
         record.algorithm_sha256 = earlier.algorithm_sha256
     if "model.name" not in changes:
@@ -83,6 +86,9 @@ def _overridden(before: Settings, overrides: Settings) -> Config:
         if str(overrides.get(switch, before[switch])).lower() != str(before[switch]).lower():
             stale += keys
     kept = {key: value for key, value in before.items() if not key.startswith(stale)}
+    if "train.momentum" in stale:
+        # Another optimiser's rate is of another size. Its schedule holds.
+        del kept["train.lr"]
     if before["algorithm.aggregate"] == "mean" and "algorithm.weighting" not in stale:
         # No preset chooses a weighting, so the run's own holds.
         kept.setdefault("algorithm.weighting", before["algorithm.weighting"])

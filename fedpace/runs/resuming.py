@@ -2,31 +2,67 @@
 
 from operator import attrgetter
 
-from common.config import Config, Model
+from common.config import Config
 from common.config.key_rules import Resume, rule_of
-from common.config.settings import CODE_KEYS, differences
+from common.config.settings import CODE_KEYS, Settings, differences, flatten, override, to_config
 from common.errors import InputError
 from common.own_code import OwnCode
+from server.algorithms import own
 from server.storage.run_record import RunRecord
 
 
 def other_settings(earlier: RunRecord, wanted: Config) -> list[str]:
     """The keys that make it another experiment, paths included."""
     if wanted.model.name is None and earlier.dataset:
-        wanted = wanted.model_copy(update={"model": Model(name=earlier.dataset.default_model)})
+        wanted = wanted.with_values(model={"name": earlier.dataset.default_model})
     changed = differences(earlier.config, wanted)
     return [key for key in changed if rule_of(key).resume is not Resume.FREE]
 
 
+def with_changes(record: RunRecord, changes: Settings) -> Config:
+    """The run's config as `resume` is asked to change it."""
+    before = flatten(record.config.model_dump())
+    wanted, train = to_config(override(before, changes)), record.config.train
+    follows_rounds = train.lr_decay_rounds == max(1, record.config.rounds)
+    if follows_rounds and "train.lr_decay_rounds" not in changes:
+        # It was most likely the default, which a run with more rounds would not have had.
+        return to_config(override(before, changes | {"train.lr_decay_rounds": None}))
+    return wanted
+
+
 def adopt(record: RunRecord, wanted: Config) -> None:
     """Files may have moved, since the run checks their content when it starts."""
-    for key in other_settings(record, wanted):
+    changed = other_settings(record, wanted)
+    if "rounds" in changed and (cause := why_not_further(record, wanted)):
+        raise InputError(f"The run cannot go on to {wanted.rounds} rounds: {cause}")
+    for key in changed:
         if rule_of(key).resume is Resume.FIXED or not _may_have_moved(key, record.config, wanted):
             raise InputError(f"A resumed run cannot change {key}. Start a new run instead.")
     record.config = wanted
+    if "rounds" in changed and record.finished:
+        record.status = "interrupted"
+
+
+def why_not_further(record: RunRecord, wanted: Config) -> str | None:
+    """Why its rounds so far are not those of a run that had the wanted rounds from the start."""
+    before = record.config
+    if wanted.rounds < before.rounds:
+        return f"rounds is {before.rounds}, and can only be raised. `fedpace replay` can lower it."
+    if record.status == "diverged":
+        return "it has diverged."
+    if (span := before.train.lr_decay_rounds) and span != wanted.train.lr_decay_rounds:
+        return (
+            f"its learning rate has decayed over {span} rounds, and that of a longer run decays "
+            f"more slowly. Add train.lr_decay_rounds={span} to keep the schedule as it is."
+        )
+    if before.algorithm.is_own and "rounds" in own.names_in(own.load(wanted.algorithm)):
+        return f"{before.algorithm.title} may read `rounds`, and so have trained otherwise."
+    return None
 
 
 def _may_have_moved(key: str, before: Config, after: Config) -> bool:
+    if key == "model.weights":
+        return bool(before.model.weights and after.model.weights)
     if key not in CODE_KEYS:
         return True
     old, new = (OwnCode.named(attrgetter(key)(config)) for config in (before, after))

@@ -23,7 +23,7 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
         history.read_rounds(folder, rounds)[-1],
         history.read_ledger(folder, rounds, count),
     )
-    metric = METRICS[record.metric]
+    metric = record.score
     shown = [metric, *[ACCURACY] * (last.test_accuracy is not None), METRICS["loss"]]
     statuses = Counter(row.status for row in ledger)
     done = sum(row.steps_done for row in ledger)
@@ -41,7 +41,9 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
         "steps kept": f"{kept:,}",
         "steps thrown away": f"{done - kept:,}",
         **{f"updates {status}": f"{count:,}" for status, count in sorted(statuses.items())},
-        "model_sha256": last.model_sha256[:16],
+        "model_sha256": (
+            (rounds == record.rounds_done and record.model_sha256) or last.model_sha256
+        )[:16],
     }
 
 

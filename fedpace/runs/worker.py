@@ -10,13 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from common.config import Config
 from common.errors import FedpaceError, InputError, gist
-from common.model.keras_model import build_model
+from common.model.global_model import Blueprint
+from common.model.keras_model import KerasModel
 from common.model.tensorflow_setup import withhold_keras_extras
+from common.tasks.choice import metric_for
 from fedpace.runs import launch
 from fedpace.runs.resuming import adopt
 from fedpace.runs.worker_pool import Outcome, Task
 from fedpace.runtimes.nodes import open_dataset
+from server.run.pinning import initial_digest
 from server.storage import run_record
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord
@@ -49,16 +53,23 @@ def main() -> NoReturn:
 
 def _attempt(task: Task) -> Outcome:
     try:
-        if task.folder:
-            launch.finish(_open(task, task.folder))
-        else:
-            schema = open_dataset(task.config.data.path).schema
-            build_model(task.config.model.name or schema.default_model, schema, task.config.seed)
+        if not task.folder:
+            return Outcome(initial_sha256=_initial_digest(task.config))
+        launch.finish(_open(task, task.folder))
     except FedpaceError as error:
         return Outcome(error=str(error), bad_input=isinstance(error, InputError))
     except Exception as error:
         return Outcome(error=gist(error))
     return Outcome()
+
+
+def _initial_digest(config: Config) -> str | None:
+    schema, engine = open_dataset(config.data.path).schema, RunRecord(config=config).wanted_engine
+    blueprint = Blueprint(config.model.name or schema.default_model, schema, config, engine)
+    model = KerasModel(blueprint)
+    metric_for(config.eval, schema, model.metrics)
+    digest = initial_digest(model)
+    return digest if digest == initial_digest(KerasModel(blueprint)) else None
 
 
 def _open(task: Task, folder: Path) -> RunFolder:

@@ -26,7 +26,7 @@ TICK = 0.5
 class Task(BaseModel):
     config: Config
     folder: Path | None = None
-    """Without one, the task is only to see that the model can be built."""
+    """Without one, the task is only to build the model, and give its initial weights' digest."""
     runtime: Runtime = Runtime()
     resume: bool = False
 
@@ -34,6 +34,8 @@ class Task(BaseModel):
 class Outcome(BaseModel):
     error: str | None = None
     bad_input: bool = False
+    initial_sha256: str | None = None
+    """None for a model that starts otherwise each time."""
 
 
 class _Worker:
@@ -81,7 +83,7 @@ class _Worker:
 
 class Pool:
     def __init__(self, size: int) -> None:
-        self._size = size
+        self.size = size
         self._idle: list[_Worker] = []
         self._busy: dict[_Worker, Task] = {}
 
@@ -106,7 +108,7 @@ class Pool:
         """Outcomes as they come. Meanwhile `watch` is shown the tasks under way."""
         waiting = deque(tasks)
         while waiting or self._busy:
-            while waiting and len(self._busy) < self._size:
+            while waiting and len(self._busy) < self.size:
                 worker = self._idle.pop() if self._idle else _Worker()
                 self._busy[worker] = waiting.popleft()
                 worker.give(self._busy[worker])

@@ -13,6 +13,7 @@ import yaml
 from common.config import Config
 from common.data.dataset import Dataset
 from common.errors import InputError
+from common.model.files import weights_file
 from common.model.identity import ModelId, check_kind
 from common.own_code import OwnCode
 from common.seeding import stream
@@ -54,11 +55,17 @@ def write_project(
         # The server never opens this path. It is there for `fedpace replay` on the host.
         settings = config.model_dump(exclude_none=True)
         settings |= {"data": {"path": str(data.resolve())}, "model": {"name": name}}
+        mounts = []
+        if config.model.weights:
+            weights = weights_file(config.model.weights)
+            mounts.append("start.keras" if weights.suffix == ".keras" else "start.weights.h5")
+            settings["model"]["weights"] = shutil.copyfile(weights, project / mounts[0]).name
         if algorithm := OwnCode.named(config.algorithm.name):
             settings["algorithm"]["name"] = _copy_into(project, algorithm, "algorithm.py")
+            mounts.append("algorithm.py")
         (project / "config.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
         credentials.create(project / "secrets", ["server"])
-        services = {"server": _server(len(devices), own_model, config.algorithm.is_own)}
+        services = {"server": _server(len(devices), own_model, mounts)}
         for device, hand in zip(devices, hands, strict=True):
             write_subset(dataset, hand, project / "data" / device.name)
             services[device.name] = _client(device, own_model)
@@ -97,10 +104,10 @@ def _service(side: str, own_model: str | None, command: list[str], *mounts: str)
     }
 
 
-def _server(nodes: int, own_model: str | None, own_algorithm: bool) -> dict[str, Any]:
+def _server(nodes: int, own_model: str | None, files: list[str]) -> dict[str, Any]:
     command = [f"--nodes={nodes}", "--runs=/runs", "/project/config.toml"]
     mounts = ["./runs:/runs", "./config.toml:/project/config.toml:ro"]
-    mounts += ["./algorithm.py:/project/algorithm.py:ro"] if own_algorithm else []
+    mounts += [f"./{name}:/project/{name}:ro" for name in files]
     return _service("server", own_model, command, *mounts) | {
         "user": f"{os.getuid()}:{os.getgid()}"
     }

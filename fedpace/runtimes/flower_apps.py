@@ -12,7 +12,7 @@ import server.flower.app
 from client.node import Node
 from common.config import settings
 from common.environment import ARITHMETIC
-from fedpace.runs.resuming import adopt
+from fedpace.runs.resuming import adopt, with_changes
 from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import offline_ray
 from server.storage.run_folder import RunFolder
@@ -41,8 +41,7 @@ def _open_run(context: Context) -> RunFolder:
     folder = Path(str(context.run_config["out"])).resolve()
     if context.run_config.get("resume"):
         run = RunFolder(folder)
-        before = settings.flatten(run.record.config.model_dump())
-        adopt(run.record, settings.to_config(settings.override(before, _settings(context))))
+        adopt(run.record, with_changes(run.record, _settings(context)))
         return run
     config = settings.to_config({"stragglers.grace": GRACE_SECONDS} | _settings(context))
     runtime = Runtime(on="flower", nodes=int(context.run_config.get("num-nodes", 0)) or None)

@@ -20,7 +20,8 @@ from flwr.proto.transport_pb2_grpc import add_FlowerServiceServicer_to_server
 from grpc_health.v1.health import HealthServicer
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
-from common.console import warn
+from common.config import Config
+from common.console import err, warn
 from common.environment import share_one_heap
 from common.errors import InputError
 from common.protocol.flower_records import APP_RAISED, NODE_UNAVAILABLE
@@ -28,6 +29,7 @@ from fedpace.runtimes import address, frames, wire
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.limits import CHANNEL_OPTIONS, NODE_LIMIT
 from fedpace.runtimes.mailbox import MailboxGrid
+from server.storage.run_record import Runtime
 
 GOODBYE_SECONDS = 5
 
@@ -162,3 +164,12 @@ def listen(where: str, credentials: Credentials) -> Iterator[GrpcGrid]:
         if grace:
             grid.say_goodbye()
         server.stop(grace).wait(grace + 1)
+
+
+@contextmanager
+def open_grid(_: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
+    """For nodes that others start."""
+    assert runtime.listen
+    with listen(runtime.listen, Credentials.read(runtime.credentials, with_key=True)) as grid:
+        err.print(f"Listening on {grid.address} for {runtime.nodes} node(s).")
+        yield grid

@@ -4,7 +4,7 @@ import atexit
 from functools import cache
 from pathlib import Path
 
-from client.engines.choice import tensorflow_engine
+from client.engines.choice import keras_engine
 from client.node import Node
 from common.data.dataset import Dataset
 from data_prep.builtin import builtin_dataset
@@ -28,4 +28,4 @@ def make_node(
     is_device: bool = False,
 ) -> Node:
     dataset = open_dataset(data)
-    return Node(name, dataset, tensorflow_engine, not data, model, step_rate, workers, is_device)
+    return Node(name, dataset, keras_engine, not data, model, step_rate, workers, is_device)

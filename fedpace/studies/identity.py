@@ -12,6 +12,7 @@ from common.config.key_rules import KEY_RULES, Resume
 from common.config.settings import Settings, flatten
 from common.data import tff_layout
 from common.errors import InputError
+from common.model.files import weights_file
 from common.own_code import OwnCode
 from data_prep.files import is_litter
 
@@ -43,6 +44,8 @@ class Digests:
         try:
             if key == "data.path":
                 return [self._content(path) for path in tff_layout.find_pair(Path(value))]
+            if key == "model.weights":
+                return self._content(weights_file(value))
             code = OwnCode.named(value)
             return [self._content(code.file), code.member] if code else self._content(Path(value))
         except OSError as error:

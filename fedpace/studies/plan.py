@@ -10,6 +10,8 @@ from common.config.settings import Settings, to_config
 from common.errors import InputError, suggest
 from common.tasks.metrics import out_of_range
 from data_prep.options import PrepareOptions
+from fedpace.runs.resuming import why_not_further
+from fedpace.runs.starts import Starts
 from fedpace.studies import overrides
 from fedpace.studies.design import Design, Options, under
 from fedpace.studies.identity import Digests, changed_settings
@@ -31,14 +33,18 @@ class Preparation:
 class Plan:
     """Making one writes nothing."""
 
-    def __init__(self, design: Design, changes: Settings, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, design: Design, changes: Settings, folder: Path, starts: Starts) -> None:
+        self.folder, self.starts = folder, starts
+        self.shorter: dict[str, str] = {}
+        """For a run that has no folder yet, one with fewer rounds from which it can go on."""
         self.configs: dict[str, Config] = {}
         """The runs that this call asks for, in order, by their folders' names."""
         self.preparations: dict[str, Preparation] = {}
         """The datasets that they train on, by their names under data/."""
         self._digests = Digests(folder)
         self._folders = _by_digest(folder)
+        self._records = _readable(folder, self._folders)
+        self._lengths = sorted({run.config.rounds for run in self._records.values()}, reverse=True)
         self._data_folders = _by_digest(folder / DATA)
 
         chosen = overrides.apply(design, changes)
@@ -50,6 +56,8 @@ class Plan:
             entry, config = self._resolve(point)
             entries[_place(point)] = entry
             self.configs.setdefault(entry.folder, config)
+            if shorter := self._shorter_run(entry, config):
+                self.shorter[entry.folder] = shorter
         # Narrowing chooses what to run now. What the file's other points have done stays in view.
         for point in whole if self._folders.keys() - {_digest(n) for n in self.configs} else []:
             with suppress(InputError):
@@ -78,14 +86,9 @@ class Plan:
     def _resolve(self, point: Point) -> tuple[Entry, Config]:
         settings = point.settings
         config = config_of(point)
-        deciding = changed_settings(config)
         if data := self._prepared(settings):
-            deciding["prepare"] = _digest(data)
-            path = str((self.folder / DATA / data).resolve())
-            config = config.model_copy(
-                update={"data": config.data.model_copy(update={"path": path})}
-            )
-        digest = self._digests.of(deciding)
+            config = config.with_values(data={"path": str((self.folder / DATA / data).resolve())})
+        digest = self._identity(config, data)
         scenario = {key.rpartition(".")[2]: value for key, value in point.scenario.items()}
         words = slug(f"{label(scenario)} {point.arm} {label(point.sweep)}") or "run"
         entry = Entry(
@@ -95,10 +98,30 @@ class Plan:
             arm_choices=point.arm_choices,
             sweep=point.sweep,
             seed=point.seed,
-            target=Options.of(settings).target or deciding.get("stop.target"),
+            target=Options.of(settings).target or config.stop.target,
             data=data,
         )
         return entry, config
+
+    def _identity(self, config: Config, data: str | None) -> str:
+        deciding = changed_settings(config)
+        if data:
+            del deciding["data.path"]
+            deciding["prepare"] = _digest(data)
+        digest = self._digests.of(deciding)
+        # What a model's function loads is in no setting.
+        if (run := self._records.get(digest)) and (start := self.starts.other_than(run, config)):
+            return self._digests.of(deciding | {"initial weights": start})
+        return digest
+
+    def _shorter_run(self, entry: Entry, config: Config) -> str | None:
+        if (self.folder / entry.folder).exists():
+            return None
+        for rounds in (rounds for rounds in self._lengths if rounds < config.rounds):
+            digest = self._identity(config.model_copy(update={"rounds": rounds}), entry.data)
+            if (run := self._records.get(digest)) and not why_not_further(run, config):
+                return self._folders[digest]
+        return None
 
     def _prepared(self, settings: Settings) -> str | None:
         if not (given := under("prepare", settings)):
@@ -137,6 +160,14 @@ def _digest(name: str) -> str:
 def _by_digest(folder: Path) -> dict[str, str]:
     """The readable part of a name changes with the grid, so only the digest is looked up."""
     return {_digest(path.name): path.name for path in sorted(folder.glob("*-*")) if path.is_dir()}
+
+
+def _readable(folder: Path, names: dict[str, str]) -> dict[str, RunRecord]:
+    found = {}
+    for digest, name in names.items():
+        with suppress(InputError):
+            found[digest] = RunRecord.read(folder / name)
+    return found
 
 
 def _check_sweeps(wanted: list[Point]) -> None:

@@ -1,50 +1,67 @@
 """Carrying out a plan: prepare its data, check what is left to check, and run what is missing."""
 
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+from common.config import Config
 from common.console import err
 from common.data.dataset import Dataset
-from common.environment import cores
 from common.errors import InputError
 from common.folder_lock import lock_folder
+from common.model.files import MODEL_FILE, WEIGHTS_FILE
 from common.model.identity import check_kind
-from common.own_code import OwnCode
-from common.tasks.choice import metric_for
+from common.tasks.choice import check_metric
 from data_prep.builtin import builtin_dataset
 from data_prep.files import entries
 from data_prep.prepare import prepare
+from fedpace.runs.resuming import adopt
 from fedpace.runs.worker_pool import Outcome, Pool, Task
 from fedpace.runs.worker_progress import Tracker
 from fedpace.studies import record
 from fedpace.studies.plan import DATA, Plan
 from fedpace.studies.record import StudyRecord
-from server.storage.run_record import Runtime
+from server.storage import run_record
+from server.storage.events import check_available, log_finished
+from server.storage.run_folder import RunFolder
+from server.storage.run_record import RunRecord, Runtime
 
 # A new study would overwrite these, or be taken for a run.
 RESERVED = (record.FILE_NAME, "run.json", "report.html", "summary.csv", "figures", "tables")
 
 
-def carry_out(plan: Plan, jobs: int | None = None) -> None:
+def carry_out(plan: Plan, pool: Pool) -> None:
     """A run that fails is noted in `plan.record`, and the others go on."""
     with _claim(plan.folder):
         names = plan.unfinished()
+        for config in plan.configs.values():
+            check_available(config)
         _prepare_data(plan, names)
-        workers = max(1, min(jobs or cores(), len(names)))
-        runtime = Runtime(threads=max(1, (jobs or cores()) // workers))
+        runtime = Runtime(threads=max(1, pool.size // max(1, len(names))))
         tasks = [
             Task(config=plan.configs[name], folder=plan.folder / name, runtime=runtime, resume=True)
             for name in names
         ]
-        err.print(f"{plan.record.title}: {len(names)} of {len(plan.configs)} runs to do.")
-        with Pool(workers) as pool:
-            _check_models(tasks, pool)
-            plan.record.write(plan.folder)
-            with Tracker(tasks) as tracker:
-                for task, outcome in pool.work(tasks, tracker.watch):
-                    tracker.finish(task, _note(plan, task, outcome))
+        err.print(f"{plan.record.title}: {work_left(plan)}")
+        # One seed shows a model's mistakes.
+        plan.starts.build(task.config.model_copy(update={"seed": 0}) for task in tasks)
+        for name, shorter in plan.shorter.items():
+            _copy_to_go_on(plan.folder / shorter, plan.folder / name, plan.configs[name])
+        plan.record.write(plan.folder)
+        with Tracker(tasks) as tracker:
+            for task, outcome in pool.work(tasks, tracker.watch):
+                tracker.finish(task, _note(plan, task, outcome))
+        for name, config in plan.configs.items():
+            if config.log.tensorboard and name not in names:
+                log_finished(plan.folder / name, RunRecord.read(plan.folder / name))
+
+
+def work_left(plan: Plan) -> str:
+    further = f" {len(plan.shorter)} go on from runs with fewer rounds." if plan.shorter else ""
+    return f"{len(plan.unfinished())} of {len(plan.configs)} runs to do.{further}"
 
 
 def check_data(plan: Plan, names: list[str]) -> None:
@@ -56,7 +73,7 @@ def check_data(plan: Plan, names: list[str]) -> None:
         if path is None or (Path(path).is_file() or _is_prepared(Path(path))):
             with closing(Dataset.open(Path(path)) if path else builtin_dataset()) as dataset:
                 check_kind(model or dataset.schema.default_model, dataset.schema)
-                metric_for(metric, dataset.schema)
+                check_metric(metric, dataset.schema)
 
 
 def check_unused(folder: Path) -> None:
@@ -95,16 +112,14 @@ def _prepare_data(plan: Plan, names: list[str]) -> None:
     check_data(plan, names)
 
 
-def _check_models(tasks: list[Task], pool: Pool) -> None:
-    """Only building a user's own model shows its mistakes."""
-    own = {
-        (task.config.model.name, task.config.data.path): Task(config=task.config)
-        for task in tasks
-        if OwnCode.named(task.config.model.name)
-    }
-    for _, outcome in pool.work(own.values()):
-        if outcome.bad_input:
-            raise InputError(outcome.error)
+def _copy_to_go_on(shorter: Path, folder: Path, config: Config) -> None:
+    """The shorter run stays, so the study can still be shown with its earlier `rounds`."""
+    with tempfile.TemporaryDirectory(prefix=".fedpace-", dir=folder.parent) as scratch:
+        left_out = shutil.ignore_patterns(MODEL_FILE, WEIGHTS_FILE, *RESERVED[2:])
+        with RunFolder(shutil.copytree(shorter, Path(scratch, "run"), ignore=left_out)) as run:
+            adopt(run.record, config)
+            run.save_record(format=run_record.FORMAT)
+        run.path.rename(folder)
 
 
 def _note(plan: Plan, task: Task, outcome: Outcome) -> str:

@@ -37,9 +37,7 @@ def load(algorithm: Algorithm) -> AlgorithmPart:
 
 def unused(part: AlgorithmPart, algorithm: Algorithm) -> list[str]:
     """A warning for each method that is no hook, and each option, that the code never mentions."""
-    classes = [kind for kind in type(part).__mro__ if kind not in AlgorithmPart.__mro__]
-    files = {getattr(inspect.getmodule(kind), "__file__", None) or "" for kind in classes}
-    mentioned = {name for file in files if file.endswith(".py") for name in _mentions(file)}
+    classes, mentioned = _classes(part), names_in(part)
     methods = dict.fromkeys(
         name
         for kind in classes
@@ -55,6 +53,16 @@ def unused(part: AlgorithmPart, algorithm: Algorithm) -> list[str]:
         for name in algorithm.options
         if name not in mentioned
     ]
+
+
+def names_in(part: AlgorithmPart) -> set[str]:
+    """Every name and text in the files that define it."""
+    files = {getattr(inspect.getmodule(kind), "__file__", None) or "" for kind in _classes(part)}
+    return {name for file in files if file.endswith(".py") for name in _mentions(file)}
+
+
+def _classes(part: AlgorithmPart) -> list[type]:
+    return [kind for kind in type(part).__mro__ if kind not in AlgorithmPart.__mro__]
 
 
 def _mentions(file: str) -> Iterator[str]:

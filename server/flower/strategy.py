@@ -13,7 +13,10 @@ from flwr.serverapp.strategy import Result, Strategy
 
 from common.config import Config
 from common.console import err
+from common.model.frozen import Frozen
+from common.model.global_model import Blueprint, ModelMaker
 from common.model.keras_model import KerasModel
+from common.model.weights import Weights
 from common.protocol.envelopes import TIMED_OUT
 from common.protocol.flower_records import answer_in, to_record, to_weights
 from server.algorithms.chain import parts_for
@@ -30,6 +33,7 @@ from server.rounds.ledger import Training
 from server.rounds.play import merge_replies, plan_training
 from server.state import PartState, ServerState
 from server.storage import user_states
+from server.storage.run_record import RunRecord
 
 
 @dataclass(frozen=True)
@@ -66,23 +70,23 @@ class FederatedStrategy(Strategy):
     def connect(self, grid: Grid) -> _Connection:
         """Shake hands with a grid's nodes, once."""
         if self._connection is None or self._connection.transport.grid is not grid:
-            transport = GridTransport(grid)
-            enrolled = enrol(transport, self.config, self._notes, self._num_nodes)
-            self._connection, self._federation = _Connection(transport, *enrolled), None
+            return self._enrol(grid, KerasModel)
         return self._connection
 
     def build_model(self, grid: Grid) -> Any:
         """The seeded, untrained Keras model for the nodes' data."""
-        return self._model(grid).model
+        population = self.connect(grid).population
+        name, engine = population.model_name, population.use.engine
+        return KerasModel(Blueprint(name, population.schema, self.config, engine)).model
 
     def initial_arrays(self, grid: Grid) -> ArrayRecord:
-        return to_record(self._model(grid).initial_weights())
+        model = self.connect(grid).population.model
+        return to_record(model.frozen.whole(model.initial_weights()))
 
     def restore(self, grid: Grid, folder: Path, saved: dict[str, PartState]) -> None:
         """Put the algorithm into a saved state, or its first. Users' state goes in `folder`."""
-        population, trainable = self.connect(grid).population, self._model(grid).trainable
-        parts = parts_for(self.config)
-        self._federation = Federation.assemble(self.config, population, trainable, parts, folder)
+        population, parts = self.connect(grid).population, parts_for(self.config)
+        self._federation = Federation.assemble(self.config, population, parts, folder)
         self._state = ServerState(0, [], saved)
 
     def start(
@@ -97,6 +101,10 @@ class FederatedStrategy(Strategy):
         self.config, self._federation = self._config_for(num_rounds), None
         if self.config.stop.early:
             self._notes.add("Flower's loop cannot stop early, so stop.* has no effect here.")
+        if self.config.log.tensorboard:
+            self._notes.add(
+                "Flower's loop has no run folder, so log.tensorboard has no effect here."
+            )
         result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
         result.arrays = result.arrays or initial_arrays
         return result
@@ -107,9 +115,10 @@ class FederatedStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        weights = self._live(grid, arrays)
         connection, federation = self.connect(grid), self._federate(grid)
         connection.roster.wait_for_anyone()
-        self._state = replace(self._state, round=server_round - 1, weights=to_weights(arrays))
+        self._state = replace(self._state, round=server_round - 1, weights=weights)
         self._plan = plan_training(federation, self._state, connection.roster)
         self.patience = self._plan.patience
         return connection.messages(self._plan.requests, server_round)
@@ -124,7 +133,8 @@ class FederatedStrategy(Strategy):
         for name in user_states.files_of(before) - user_states.files_of(self._state):
             (self._federation.algorithm.user_states / name).unlink()
         self._notes.add(*training.warnings)
-        arrays = None if self._state.weights is before.weights else to_record(self._state.weights)
+        whole = self._federation.population.model.frozen.whole(self._state.weights)
+        arrays = None if self._state.weights is before.weights else to_record(whole)
         self.outcome = TrainingOutcome(training.ledger, training.metrics, training.faults, arrays)
         statuses = Counter[str](row.status for row in training.ledger)
         return arrays, MetricRecord({**statuses, **training.metrics})
@@ -134,11 +144,8 @@ class FederatedStrategy(Strategy):
     ) -> Iterable[Message]:
         if not self.config.evaluates(server_round):
             return []
-        connection, federation, weights = (
-            self.connect(grid),
-            self._federate(grid),
-            to_weights(arrays),
-        )
+        weights = self._live(grid, arrays)
+        connection, federation = self.connect(grid), self._federate(grid)
         connection.roster.look_around()
         self._measured = evaluation.measures(federation, weights, connection.roster)
         self._scoring = evaluation.requests(federation, weights, connection.roster)
@@ -159,9 +166,22 @@ class FederatedStrategy(Strategy):
     def _config_for(self, rounds: int) -> Config:
         return self.config.model_copy(update={"rounds": rounds})
 
-    def _model(self, grid: Grid) -> KerasModel:
-        population = self.connect(grid).population
-        return KerasModel(population.model_name, population.schema, self.config.seed)
+    def _enrol(self, grid: Grid, make_model: ModelMaker) -> _Connection:
+        transport, engine = GridTransport(grid), RunRecord(config=self.config).wanted_engine
+        enrolled = enrol(transport, self.config, make_model, engine, self._notes, self._num_nodes)
+        self._connection, self._federation = _Connection(transport, *enrolled), None
+        self._notes.add(*self._connection.population.model.warnings)
+        return self._connection
+
+    def _live(self, grid: Grid, arrays: ArrayRecord) -> Weights:
+        """Flower's loop holds whole models, so its caller may bring other frozen weights."""
+        model, weights = self.connect(grid).population.model, to_weights(arrays)
+        given = Frozen.among(weights, model.frozen.by_position)
+        if given.sha256 != model.frozen.sha256:
+            model.frozen, before = given, self._federation
+            population = self._enrol(grid, lambda _: model).population
+            self._federation = before and replace(before, population=population)
+        return given.live(weights)
 
     def _federate(self, grid: Grid) -> Federation:
         self.connect(grid)

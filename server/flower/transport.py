@@ -48,12 +48,14 @@ class GridTransport:
 
     def message(self, node: int, question: Question, group: str | None = None) -> Message:
         correction = None if question.correction is None else to_record([question.correction])
-        arrays = self.record_of(question.weights) if question.weights else None
-        content = pack(question.content, arrays=arrays, correction=correction)
+        arrays, frozen = (self.record_of(each) for each in (question.weights, question.frozen))
+        content = pack(question.content, arrays=arrays, correction=correction, frozen=frozen)
         return Message(content, node, ROUTES[type(question.content)].message_type, group_id=group)
 
-    def record_of(self, weights: Weights) -> ArrayRecord:
+    def record_of(self, weights: Weights) -> ArrayRecord | None:
         """Every message with one model shares one copy of it."""
+        if not weights:
+            return None
         if self._encoded[0] is not weights:
             self._encoded = weights, to_record(weights)
         return self._encoded[1]

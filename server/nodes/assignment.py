@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from common.config import Config
-from common.model.identity import ModelId
+from common.model.weights import Weights
 from common.protocol.envelopes import Answer, NoAnswer, Question
-from common.protocol.messages import Assignment, Recipe, Survey
+from common.protocol.messages import Assignment, ModelUse, Recipe, Survey
 from server.nodes.lobby import refusal_in
 
 
 def assignment(
-    config: Config, model: ModelId, users: list[str], compare: Sequence[str] = ()
+    config: Config, model: ModelUse, frozen: Weights, users: list[str], compare: Sequence[str] = ()
 ) -> Question:
     """It names the steps that the run will need, so that a node compiles them before any round."""
     algorithm, train = config.algorithm, config.train
@@ -20,6 +20,7 @@ def assignment(
         weight_decay=train.weight_decay > 0,
         clip=train.clip is not None,
         correction=algorithm.correction != "none",
+        adam=train.optimizer == "adam",
     )
     content = Assignment(
         model=model,
@@ -29,7 +30,7 @@ def assignment(
         count_labels=any(device.classes for device in config.fleet.devices),
         gpu=train.device == "gpu",
     )
-    return Question(content)
+    return Question(content, frozen=frozen)
 
 
 def survey_in(body: Answer | NoAnswer, users: list[str]) -> Survey | str | None:

@@ -9,9 +9,11 @@ from common.data.schema import Schema
 from common.data.schema_differences import differences
 from common.errors import InputError
 from common.model.architectures import ARCHITECTURES
+from common.model.global_model import Blueprint, ModelMaker
 from common.model.identity import ModelId, check_kind
-from common.protocol.messages import Hello, Survey
-from common.tasks.choice import metric_for
+from common.model.weights import Weights
+from common.protocol.messages import EngineId, Hello, ModelUse, Survey
+from common.tasks.choice import check_metric, metric_for
 from server.nodes.assignment import assignment, survey_in
 from server.nodes.courier import Courier
 from server.nodes.dealing import deal
@@ -26,6 +28,8 @@ from server.population import Population, Slot
 def enrol(
     transport: Transport,
     config: Config,
+    make_model: ModelMaker,
+    engine: EngineId,
     notes: Notes,
     expected: int | None,
     only: Set[str] | None = None,
@@ -39,11 +43,14 @@ def enrol(
         nodes = sorted(hellos, key=lambda node: (hellos[node].step_rate or 0, hellos[node].name))
         schema = _common_schema(config, [hellos[node] for node in nodes])
         model_name = _model_name(config, schema)
-        model = ModelId.of(model_name)
-        metric_for(config.eval.metric, schema)
+        model_id = ModelId.of(model_name)
+        check_metric(config.eval.metric, schema)
+        model = make_model(Blueprint(model_name, schema, config, engine))
+        metric_for(config.eval, schema, model.metrics)
+        use = ModelUse(id=model_id, engine=engine, frozen_sha256=model.frozen.sha256)
         held = [[u for u in hellos[node].users if only is None or u in only] for node in nodes]
         hands = dict(zip(nodes, deal(held, config.seed), strict=True))
-        surveys = _hand_out(courier, config, model, hands, hellos)
+        surveys = _hand_out(courier, config, use, model.frozen.arrays, hands, hellos)
         # If one fell silent, the others wait for its replacement and are dealt to again.
         silent = hellos.keys() - surveys.keys()
         for node in silent or nodes:
@@ -52,7 +59,7 @@ def enrol(
             break
     names = _distinct([hellos[node].name for node in nodes])
     slots = tuple(Slot(name, hellos[n], surveys[n]) for name, n in zip(names, nodes, strict=True))
-    population = Population(slots, schema, model_name, model, config.eval.validation)
+    population = Population(slots, schema, model_name, model, use, config.eval.validation)
     seats = dict(zip(names, nodes, strict=True))
     return population, Roster(transport, courier, lobby, config, population, seats, notes)
 
@@ -104,12 +111,13 @@ def _model_name(config: Config, schema: Schema) -> str:
 def _hand_out(
     courier: Courier,
     config: Config,
-    model: ModelId,
+    use: ModelUse,
+    frozen: Weights,
     hands: dict[int, list[str]],
     hellos: dict[int, Hello],
 ) -> dict[int, Survey]:
     shared = to_compare(hellos, hands)
-    questions = [(node, assignment(config, model, hands[node], shared[node])) for node in hands]
+    questions = [(n, assignment(config, use, frozen, hands[n], shared[n])) for n in hands]
     surveys = {}
     for reply in list(courier.exchange(questions, config.nodes.timeout)):
         node = questions[reply.position][0]

@@ -2,18 +2,19 @@
 
 from common.config import Config
 from common.console import err
-from common.model.identity import ModelId
 from common.protocol.messages import Hello, Survey
 from server.nodes.assignment import assignment, survey_in
 from server.nodes.errands import Errands
 from server.nodes.transport import Transport
 from server.notes import Notes
-from server.population import Slot
+from server.population import Population, Slot
 
 
 class Replacements:
-    def __init__(self, transport: Transport, config: Config, model: ModelId, notes: Notes) -> None:
-        self._config, self._model, self._notes = config, model, notes
+    def __init__(
+        self, transport: Transport, config: Config, population: Population, notes: Notes
+    ) -> None:
+        self._config, self._population, self._notes = config, population, notes
         self._assignments = Errands(transport, config.nodes.timeout)
         self.warming: dict[int, tuple[Hello, Slot]] = {}
 
@@ -34,8 +35,9 @@ class Replacements:
             key=lambda s: (s.hello.name != hello.name, s.hello.step_rate != hello.step_rate),
         )
         self.warming[node] = hello, slot
+        use, frozen = self._population.use, self._population.model.frozen.arrays
         self._assignments.ask(
-            [node], assignment(self._config, self._model, list(slot.survey.users))
+            [node], assignment(self._config, use, frozen, list(slot.survey.users))
         )
         return True
 

@@ -35,7 +35,7 @@ class Roster:
         self._transport, self._courier, self._lobby = transport, courier, lobby
         self._slots, self._seats, self._notes = population.slots, seats, notes
         self._wait = config.nodes.wait
-        self._replacements = Replacements(transport, config, population.model, notes)
+        self._replacements = Replacements(transport, config, population, notes)
         self._busy: set[int] = set()
 
     def absence(self, slot: Slot) -> Literal["vacant", "busy"] | None:

@@ -39,7 +39,7 @@ def _gradients(
     config, population, requests = federation.config, federation.population, []
     for user in users:
         task = GradientTask(
-            model=population.model,
+            model=population.use,
             seed=config.seed,
             users=[user],
             validation=config.eval.validation,

@@ -9,6 +9,7 @@ import numpy as np
 from common.model.weights import Weights
 from common.protocol.envelopes import Answer, Question
 from common.protocol.messages import EvaluateTask, Score, Scores, Tally
+from common.tasks import counters
 from common.tasks.interface import Pooled
 from common.tasks.metrics import ACCURACY, PERCENTILES, Metric
 from server.federation import Federation
@@ -54,7 +55,7 @@ def requests(federation: Federation, weights: Weights, roster: Roster) -> list[R
         users, workers = list(slot.survey.users), slot.hello.workers
         for worker in range(0 if roster.absence(slot) else min(workers, len(users))):
             task = EvaluateTask(
-                model=federation.population.model,
+                model=federation.population.use,
                 seed=config.seed,
                 users=users[worker::workers],
                 validation=config.eval.validation,
@@ -115,7 +116,12 @@ def _pooled(federation: Federation, scores: dict[str, Score], tallies: list[Tall
     ordered = [scores[user] for user in sorted(scores) if scores[user].samples]
     cells = sum((Counter(tally.cells) for tally in tallies), Counter[int]())
     tally = Tally(cells=cells, guessed=sum(tally.guessed for tally in tallies))
-    return federation.task.pool(federation.metric, ordered, tally) if ordered else Pooled({})
+    if not ordered:
+        return Pooled({})
+    found = federation.task.pool(federation.metric, ordered, tally)
+    if total := counters.add(tally.counters for tally in tallies):
+        found.values.update(federation.population.model.metric_values(counters.rounded(total)))
+    return found
 
 
 def _column(users: dict[str, dict[str, float]], metric: Metric) -> dict[str, float]:

@@ -59,7 +59,7 @@ class Books:
             return None
         task, result = returned.task, returned.result
         assert task and result and result.steps == row.steps_done
-        reach = effective_steps(row.steps_done, task.lr, task.mu, task.momentum)
+        reach = effective_steps(row.steps_done, task.lr, 0 if task.adam else task.mu, task.momentum)
         self._kept.append(Work(row.user, job.samples, result.steps, reach, row.weight, result.loss))
         if result.inexactness is not None:
             self._inexactness.append(result.inexactness)

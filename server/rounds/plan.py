@@ -64,7 +64,7 @@ def unless_absent(trip: Trip, population: Population, roster: Roster) -> Trip:
 def _task(federation: Federation, allotment: Allotment, mu: float) -> TrainTask:
     config, train, job = federation.config, federation.config.train, allotment.expected.job
     return TrainTask(
-        model=federation.population.model,
+        model=federation.population.use,
         seed=config.seed,
         round=job.round,
         user=job.user,
@@ -74,6 +74,7 @@ def _task(federation: Federation, allotment: Allotment, mu: float) -> TrainTask:
         lr=train.lr_in(job.round),
         mu=mu,
         momentum=train.momentum,
+        adam=train.optimizer == "adam",
         weight_decay=train.weight_decay,
         clip=train.clip,
         deadline=allotment.deadline,

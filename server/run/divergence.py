@@ -21,7 +21,10 @@ def diagnose(
     if outcome.evaluation and (loss := outcome.evaluation.metrics.get("test_loss")) is not None:
         if not math.isfinite(loss):
             return f"The run diverged: round {state.round} has no finite test loss. {ADVICE}"
-        if loss > SUSPECT_LOSS * (federation.task.guessing_loss or math.inf):
+        guessing = (
+            None if federation.population.model.has_own_loss else federation.task.guessing_loss
+        )
+        if loss > SUSPECT_LOSS * (guessing or math.inf):
             notes.add(
                 f"The run may have diverged: its test loss passed {SUSPECT_LOSS} times that of "
                 f"guessing. {ADVICE}"

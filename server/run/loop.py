@@ -7,8 +7,7 @@ from typing import Any
 from common.console import err
 from common.data.schema_file import write_schema
 from common.errors import InputError, RunError
-from common.model.global_model import GlobalModel, ModelMaker
-from common.model.identity import ModelId
+from common.model.global_model import ModelMaker
 from common.model.weights import layout, sha256
 from server.algorithms import own, privacy
 from server.algorithms.chain import parts_for
@@ -18,19 +17,21 @@ from server.nodes.roster import Roster
 from server.nodes.transport import Transport
 from server.rounds.play import play_round
 from server.run.divergence import diagnose
+from server.run.pinning import pin_initial_weights, pin_own_code
 from server.run.progress import progress
 from server.run.registration import register
 from server.state import ServerState
+from server.storage.events import check_available
 from server.storage.history import History
 from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord
 from server.storage.tables import UserRow
 from server.timing.device_owners import slow_users
 
 
 def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> None:
-    federation, roster, model = _set_up(run, transport, make_model)
-    state, divergence = _play(run, federation, roster, _first_state(run, federation, model))
+    federation, roster = _set_up(run, transport, make_model)
+    model = federation.population.model
+    state, divergence = _play(run, federation, roster, _first_state(run, federation))
     run.save_checkpoint()
     run.save_model(model, state.weights)
     run.save_progress(
@@ -38,7 +39,7 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
         status="diverged" if divergence else "complete",
         stopped=state.watch.stopped,
         privacy=privacy.spent(federation.config, len(federation.population.trainable), state.round),
-        model_sha256=sha256(state.weights),
+        model_sha256=sha256(model.frozen.whole(state.weights)),
         error=divergence,
     )
     if divergence:
@@ -47,37 +48,27 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
 
 def _set_up(
     run: RunFolder, transport: Transport, make_model: ModelMaker
-) -> tuple[Federation, Roster, GlobalModel]:
+) -> tuple[Federation, Roster]:
     """Writes nothing, so that a refusal leaves the folder as it was."""
     record, config = run.record, run.record.config
-    _pin_own_code(record)
+    pin_own_code(record)
+    check_available(config)
     parts = parts_for(config)
     if config.algorithm.is_own:
         run.notes.add(*own.unused(parts[own.PART_NAME], config.algorithm))
     replayed = History.read(Path(record.replay_of), config.rounds) if record.replay_of else None
     only = replayed.users if replayed else None
-    population, roster = enrol(transport, config, run.notes, record.runtime.nodes, only)
+    engine, nodes = record.wanted_engine, record.runtime.nodes
+    population, roster = enrol(transport, config, make_model, engine, run.notes, nodes, only)
     register(run, population)
-    model = make_model(population.model_name, population.schema, config.seed)
-    federation = Federation.assemble(
-        config, population, model.trainable, parts, run.user_states, replayed
-    )
-    return federation, roster, model
+    pin_initial_weights(run, population, make_model)
+    return Federation.assemble(config, population, parts, run.user_states, replayed), roster
 
 
-def _pin_own_code(record: RunRecord) -> None:
-    config = record.config
-    if record.model and config.model.name and ModelId.of(config.model.name) != record.model:
-        raise InputError(f"The model {config.model.name} has changed since the run began.")
-    source = own.digest(config.algorithm)
-    if record.algorithm_sha256 not in (None, source):
-        raise InputError(f"The algorithm {config.algorithm.name} has changed since the run began.")
-    record.algorithm_sha256 = source
-
-
-def _first_state(run: RunFolder, federation: Federation, model: GlobalModel) -> ServerState:
+def _first_state(run: RunFolder, federation: Federation) -> ServerState:
+    model = federation.population.model
     start = ServerState(0, model.initial_weights())
-    state = run.rewind(start, partial(_users_drawn, federation))
+    state = run.rewind(start, model.frozen, partial(_users_drawn, federation))
     if layout(state.weights) != layout(start.weights):
         raise InputError(f"The checkpoint in {run.path} does not fit the run's model.")
     write_schema(run.path, federation.population.schema)
@@ -99,7 +90,8 @@ def _play(
             if not roster.anyone_connected():
                 # A round that lost everyone says nothing about the run, so it gets another go.
                 after, outcome = play_round(federation, state, roster)
-            state, row, ledger = after, outcome.row(after), outcome.training.ledger
+            state, ledger = after, outcome.training.ledger
+            row = outcome.row(state, population.model.frozen)
             run.notes.add(*outcome.warnings)
             if found := outcome.evaluation:
                 run.record.guess, run.record.resolution = found.guess, found.resolution

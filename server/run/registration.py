@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from common import environment
-from common.config import Model
 from common.errors import InputError
 from common.tasks.choice import metric_for
 from server.population import Population
@@ -48,9 +47,11 @@ def register(run: RunFolder, population: Population) -> None:
         for slot in population.slots
     ]
     run.notes.add(*_oddities(record, population, nodes))
-    config = record.config.model_copy(update={"model": Model(name=population.model_name)})
-    found = {"dataset": dataset, "model": population.model, "nodes": nodes}
-    found["metric"] = metric_for(config.eval.metric, population.schema).name
+    run.notes.add(*population.model.warnings)
+    config = record.config.with_values(model={"name": population.model_name})
+    found = {"dataset": dataset, "model": population.use.id, "nodes": nodes}
+    found |= {"compiled_metrics": population.model.metrics, "outputs": population.model.outputs}
+    found["metric"] = metric_for(config.eval, population.schema, population.model.metrics).name
     found["engine"] = population.slots[0].survey.engine
     run.record = record.model_copy(update=found | {"config": config})
 

@@ -13,7 +13,8 @@ from common.json_records import check_format
 from server.state import PartState, ServerState
 from server.stopping import Watch
 
-FORMAT = 1
+# In format 1 the weights included the frozen ones, as they still do under arithmetic 1.
+FORMAT = 2
 FILE_NAME = "checkpoint.npz"
 
 

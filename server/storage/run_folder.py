@@ -16,19 +16,27 @@ from common.data import schema_file
 from common.errors import InputError, RunError
 from common.folder_lock import lock_folder
 from common.json_records import write_record
+from common.model.files import MODEL_FILE, WEIGHTS_FILE
+from common.model.frozen import Frozen
 from common.model.global_model import GlobalModel
-from common.model.weights import Weights, sha256
-from common.tasks.metrics import METRICS
+from common.model.weights import Weights
 from server.notes import Notes
 from server.state import ServerState
 from server.storage import checkpoint, history, run_record, tables, user_states
+from server.storage.endings import as_if_unended
+from server.storage.events import Events
 from server.storage.run_record import RunRecord
 from server.storage.tables import LedgerRow, RoundRow, Row, UserRow
 from server.storage.user_states import StorageError
 
-MODEL_FILE = "model.keras"
 TABLES: tuple[type[Row], ...] = (LedgerRow, RoundRow)
-FILES = [run_record.FILE_NAME, checkpoint.FILE_NAME, MODEL_FILE, schema_file.FILE_NAME]
+FILES = [
+    run_record.FILE_NAME,
+    checkpoint.FILE_NAME,
+    MODEL_FILE,
+    WEIGHTS_FILE,
+    schema_file.FILE_NAME,
+]
 FILES += [LedgerRow.file_name, RoundRow.file_name, UserRow.file_name]
 
 # Checkpoints follow every round unless that would take more than this share of the time.
@@ -45,6 +53,7 @@ class RunFolder:
         self._made_folder = self._is_new and not path.exists()
         self._latest: ServerState | None = None
         self._next_checkpoint = 0.0
+        self._events: Events | None = None
         self.user_states = path / user_states.FOLDER_NAME
         self._safe_files: set[str] = set()
         self._lock = lock_folder(path, "run", create=self._is_new)
@@ -80,7 +89,9 @@ class RunFolder:
         finally:
             os.close(self._lock)
 
-    def rewind(self, start: ServerState, count_ledger_rows: Callable[[int], int]) -> ServerState:
+    def rewind(
+        self, start: ServerState, frozen: Frozen, count_ledger_rows: Callable[[int], int]
+    ) -> ServerState:
         """The checkpoint, or else `start`, with the tables cut back to its round."""
         path = self.path / checkpoint.FILE_NAME
         state = checkpoint.read(path, count_ledger_rows) if path.exists() else start
@@ -89,7 +100,7 @@ class RunFolder:
             user_states.check_whole(self.user_states, self._safe_files)
             rounds = history.read_rounds(self.path, state.round)
             ledger = history.read_ledger(self.path, state.round, state.ledger_rows)
-            if rounds and rounds[-1].model_sha256 != sha256(state.weights):
+            if rounds and rounds[-1].model_sha256 != frozen.model_digest(state.weights):
                 raise InputError(f"{path} is not the model that {RoundRow.file_name} describes.")
         except (InputError, StorageError) as error:
             raise InputError(
@@ -97,14 +108,22 @@ class RunFolder:
             ) from error
         for name in FILES:
             remove_drafts(self.path / name)
+        # First, so that a crash cannot leave a finished run that has lost its ending.
+        ending = dict.fromkeys(["error", "stopped", "privacy", "model_sha256"])
+        self.save_progress(state, status="running", format=run_record.FORMAT, **ending)
+        for name in (MODEL_FILE, WEIGHTS_FILE):
+            (self.path / name).unlink(missing_ok=True)
+        state, rounds = as_if_unended(self.record, state, rounds)
         self.write_table(LedgerRow, ledger)
         self.write_table(RoundRow, rounds)
-        self.save_progress(state, status="running", error=None)
+        self._events = Events(self.path, rounds) if self.record.config.log.tensorboard else None
         return state
 
     def commit(self, ledger: list[LedgerRow], row: RoundRow, state: ServerState | None) -> None:
         self._append(LedgerRow, ledger)
         self._append(RoundRow, [row])
+        if self._events:
+            self._events.add(row)
         self._latest = state or self._latest
         if (start := time.monotonic()) >= self._next_checkpoint:
             self.save_checkpoint()
@@ -133,7 +152,7 @@ class RunFolder:
         self.record = changed
 
     def save_model(self, model: GlobalModel, weights: Weights) -> None:
-        write_atomically(self.path / MODEL_FILE, partial(model.save, weights))
+        write_atomically(self.path / model.file_name, partial(model.save, weights))
 
     def write_table(self, kind: type[Row], rows: Iterable[Row]) -> None:
         write_atomically(self.path / kind.file_name, self._encode(kind, rows, header=True))
@@ -144,7 +163,8 @@ class RunFolder:
 
     def _encode(self, kind: type[Row], rows: Iterable[Row], header: bool) -> bytes:
         task = self.record.dataset.task if self.record.dataset else "classification"
-        columns = tables.columns_of(kind, METRICS[self.record.metric], task)
+        compiled = [each.name for each in self.record.compiled_metrics]
+        columns = tables.columns_of(kind, self.record.score, task, compiled)
         return tables.encode(rows, columns, header=header)
 
     def _undo(self) -> None:

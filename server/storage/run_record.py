@@ -10,11 +10,11 @@ from common.config import Config
 from common.data.schema import TaskName
 from common.json_records import read_record
 from common.model.identity import ModelId
-from common.protocol.messages import EngineId
-from common.tasks.metrics import MetricName
+from common.protocol.messages import ARITHMETIC, EngineId
+from common.tasks.metrics import METRICS, CompiledMetric, Metric
 from server.stopping import Reason
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "run.json"
 
 
@@ -66,7 +66,8 @@ class RunRecord(BaseModel):
     rounds_done: int = 0
     ledger_rows: int | None = None
     """In those rounds. The first release did not count them."""
-    metric: MetricName = "accuracy"
+    metric: str = "accuracy"
+    compiled_metrics: list[CompiledMetric] = []
     guess: float | None = None
     """What always guessing the commonest class, or the mean, scores on the test samples."""
     resolution: float | None = None
@@ -75,6 +76,11 @@ class RunRecord(BaseModel):
     privacy: PrivacyRecord | None = None
     model_sha256: str | None = None
     model: ModelId | None = None
+    outputs: Literal["logits", "softmax", "sigmoids", "logit", "sigmoid", "value"] | None = None
+    """What the model gives."""
+    initial_sha256: str | None = None
+    """Of the weights with which the run began, wherever they came from."""
+    frozen_sha256: str | None = None
     algorithm_sha256: str | None = None
     """Of the file, for an algorithm of one's own."""
     dataset: DatasetRecord | None = None
@@ -88,6 +94,17 @@ class RunRecord(BaseModel):
     @property
     def finished(self) -> bool:
         return self.status in ("complete", "diverged")
+
+    @property
+    def score(self) -> Metric:
+        rises = any(each.rises for each in self.compiled_metrics if each.name == self.metric)
+        rises = self.config.eval.better == "higher" if self.config.eval.better else rises
+        return METRICS.get(self.metric) or Metric(self.metric, self.metric, rises)
+
+    @property
+    def wanted_engine(self) -> EngineId:
+        """Once a run has met its data, it keeps to the arithmetic that it began with."""
+        return self.engine if self.dataset else EngineId(arithmetic=ARITHMETIC)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

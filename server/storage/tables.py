@@ -89,11 +89,11 @@ def as_cell(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
-def columns_of(kind: type[Row], metric: Metric, task: TaskName) -> list[str]:
+def columns_of(kind: type[Row], metric: Metric, task: TaskName, compiled: list[str]) -> list[str]:
     more: list[str] = []
     if kind is RoundRow:
         names = ["rmse", "mae"] if task == "regression" else [metric.name]
-        names += ["auc_bound"] * (metric.name == "auc")
+        names += ["auc_bound"] * (metric.name == "auc") + compiled
         more = [f"{split}_{name}" for split in ("test", "validation") for name in names]
         more += metric.percentiles
     elif kind is UserRow:

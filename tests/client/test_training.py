@@ -10,14 +10,13 @@ from common.data.dataset import Samples
 from common.data.schema import Schema
 from common.errors import InputError
 from common.model.identity import ModelId
-from common.model.keras_model import build_model
 from common.model.weights import sha256
 from common.protocol.envelopes import Question
-from common.protocol.messages import TrainTask
+from common.protocol.messages import ModelUse, TrainTask
 from fedpace.runtimes.nodes import make_node
 from server.storage.run_folder import RunFolder
 from tests.support import toy
-from tests.support.helpers import record
+from tests.support.helpers import built, record
 
 FEMNIST = Schema(kind="image", shape=(28, 28), classes=62, default_model="cnn")
 STATEFUL = toy.model("stateful")
@@ -30,14 +29,14 @@ def node(toy_data):
 
 def trained(node, **changes):
     fields = {
-        "model": ModelId.of(node.own_model),
+        "model": ModelUse(id=ModelId.of(node.own_model)),
         "seed": 0,
         "round": 1,
         "user": "é",
         "validation": 0,
     }
     fields |= {"steps": 12, "batch_size": 5, "lr": 0.05, "mu": 0.1, "deadline": None}
-    weights = build_model(node.own_model, node.dataset.schema, 0).get_weights()
+    weights = built(node.own_model, node.dataset.schema, 0).get_weights()
     answer = node.answer(Question(TrainTask(**fields | changes), weights))
     return sha256(answer.arrays), answer.content.steps, answer.content.loss
 
@@ -46,7 +45,7 @@ def trained(node, **changes):
     ("name", "count"), [("softmax", 48_670), ("cnn", 1_690_046), ("leaf-cnn", 6_603_710)]
 )
 def test_published_weight_counts(name, count):
-    assert build_model(name, FEMNIST, 0).count_params() == count
+    assert built(name, FEMNIST, 0).count_params() == count
 
 
 @pytest.mark.parametrize("chunk", [1, 5])
@@ -131,7 +130,9 @@ def test_memory_and_traces_stay_flat_over_300_rounds(train, node, tmp_path, monk
         if row.round in (1, 50, 300):
             gc.collect()
             memory[row.round] = psutil.Process().memory_info().rss
-            traces[row.round] = node.warm_engine(ModelId.of(STATEFUL)).engine.graphs.traces
+            traces[row.round] = node.warm_engine(
+                ModelUse(id=ModelId.of(STATEFUL))
+            ).engine.graphs.traces
 
     monkeypatch.setattr(RunFolder, "commit", measuring)
     data = toy.write(tmp_path, users)
@@ -156,7 +157,6 @@ def test_unseeded_randomness_is_noted(train, toy_data):
         ("cnn", "does not fit this data"),
         (toy.model("wrong_classes"), "one logit for each of its 3 classes"),
         (toy.model("wrong_input"), "fails on vector samples of 4"),
-        (toy.model("probabilities"), "must give logits"),
         (toy.model("no_model"), "must return a Keras model"),
         (toy.model("absent"), "has no function absent"),
         ("/no/such.py:build", "Cannot read the model file"),

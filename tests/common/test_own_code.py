@@ -2,7 +2,7 @@
 
 import pytest
 
-from client.engines.choice import tensorflow_engine
+from client.engines.choice import keras_engine
 from common.errors import InputError, RunError
 from common.model.keras_model import KerasModel
 from common.own_code import OwnCode, short_name
@@ -66,7 +66,7 @@ def test_a_model_that_fails_in_mid_run_is_named_in_the_ledger(toy_data, tmp_path
         if getattr(question.content, "round", 0) == 1:
             (tmp_path / "tripwire").touch()
 
-    nodes = [memory.node(toy_data, engine=tensorflow_engine, own_model=name)]
+    nodes = [memory.node(toy_data, engine=keras_engine, own_model=name)]
     settings = toy.settings(toy_data, model__name=name, rounds=1)
     run = memory.start(tmp_path / "run", settings, nodes, meddle, model=KerasModel)
     _, *lost = table(run, "ledger")

@@ -6,7 +6,7 @@ import tomllib
 import numpy as np
 import pytest
 
-from client.engines.choice import tensorflow_engine
+from client.engines.choice import keras_engine
 from common import environment
 from common.config.settings import anchor_paths, flatten
 from common.model.keras_model import KerasModel
@@ -37,7 +37,7 @@ def play(train, toy_data, tmp_path):
             return tmp_path / name
         if rate := settings.pop("slow_node_rate", None):
             # On the virtual clock, so that a busy machine costs no step.
-            nodes = memory.devices(toy_data, None, rate, engine=tensorflow_engine)
+            nodes = memory.devices(toy_data, None, rate, engine=keras_engine)
             return memory.start(tmp_path / name, settings, nodes, model=KerasModel)
         return train(settings)
 

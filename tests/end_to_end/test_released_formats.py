@@ -42,3 +42,15 @@ def test_a_format_1_study_gives_the_same_summary(tmp_path):
     (study / "summary.csv").unlink()
     command("report", study)
     assert_holds(table(study, "summary"), table(RELEASED / "study", "summary"))
+
+
+@pytest.mark.parametrize("arithmetic", [1, 2])
+def test_a_run_of_an_own_model_goes_on_by_its_own_arithmetic(arithmetic, tmp_path):
+    """The first takes the model's softmax for logits, and sends and averages its frozen layer."""
+    folder = ROOT / "tests/fixtures/run-format-2"
+    run = shutil.copytree(folder / f"arithmetic-{arithmetic}", tmp_path / "run")
+    moved = f"model.name={folder / 'model.py'}:build"
+    command("resume", run, "rounds=4", moved, "--data", DATA)
+    ours, expected = table(run, "rounds")[-1], table(folder, f"ending-{arithmetic}")[-1]
+    for column in expected.keys() - {"seconds", "eval_seconds", "model_sha256"}:
+        assert float(ours[column] or 0) == pytest.approx(float(expected[column] or 0), rel=1e-4)

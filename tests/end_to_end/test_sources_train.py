@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from common.data.schema import Schema
-from common.model.keras_model import build_model
 from tests.data_prep import files
-from tests.support.helpers import command, real_data, table
+from tests.support.helpers import built, command, real_data, table
 
 
 def nist(folder):
@@ -106,7 +105,7 @@ def test_the_models_have_leafs_sizes_and_load_in_plain_keras(
     schema = Schema(
         kind=kind, shape=shape, classes=classes, default_model=name, vocabulary=vocabulary
     )
-    build_model(name, schema, 0).save(tmp_path / "model.keras")
+    built(name, schema, 0).save(tmp_path / "model.keras")
     with zipfile.ZipFile(tmp_path / "model.keras") as archive:
         modules = re.findall(r'"module": "(\w+)', archive.read("config.json").decode())
     assert set(modules) == {"keras"}

@@ -13,7 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from common.model.building import build_learner
 from common.model.tensorflow_setup import load_tensorflow
+from common.protocol.messages import ARITHMETIC, EngineId
 from fedpace.cli import execute
 
 ROOT = Path(__file__).parents[2]
@@ -78,3 +80,8 @@ def saved_weights(run):
 
 def record(run):
     return json.loads((run / "run.json").read_text())
+
+
+def built(name, schema, seed=0):
+    """The Keras model with which a run of that seed starts."""
+    return build_learner(name, schema, seed, EngineId(arithmetic=ARITHMETIC)).model

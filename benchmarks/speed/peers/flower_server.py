@@ -10,7 +10,8 @@ from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.speed.peers.task import TEST, Task, report, samples
 from common.data.schema import Schema
-from common.model.keras_model import build_model
+from common.model.building import build_learner
+from common.protocol.messages import EngineId
 
 WAIT_SECONDS = 600
 
@@ -48,7 +49,9 @@ class GivenCohorts(FedAvg):
 @app.main()
 def main(grid: Grid, _: Context) -> None:
     task = Task.read()
-    model = build_model(task.model, Schema.model_validate(task.schema), task.seed)
+    model = build_learner(
+        task.model, Schema.model_validate(task.schema), task.seed, EngineId()
+    ).model
     times: list[float] = []
     result = GivenCohorts(task.cohorts, _await_nodes(grid, len(task.cohorts[0]))).start(
         grid,

@@ -1,66 +1,67 @@
-"""What one local step does with a gradient, as ops in the training graph."""
+"""The local step on TensorFlow's variables, which it updates in place."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
+from client.engines.local_step import Rates, Slots, clipped, direction
+from common.model.learning.learner import Learner
 from common.protocol.messages import Recipe
 
 # From this size on, one compiled pass over a variable beats a pass for each term.
 FUSE_FROM = 2**18
 
 
-class Rates(NamedTuple):
-    lr: Any
-    mu: Any
-    momentum: Any
-    weight_decay: Any
-    clip: Any
+def differentiate(function: Callable[[list[Any]], Any], weights: list[Any]) -> Any:
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        loss, rest = function(weights)
+    gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
+    # Dense, so that every row of an Embedding keeps its pull to the anchor.
+    return tf.nest.map_structure(tf.convert_to_tensor, (gradients, rest))
 
 
-class Slots(NamedTuple):
-    """For each trainable variable. Those that the recipe does not use are None."""
-
-    weight: Any
-    anchor: Any
-    correction: Any
-    velocity: Any
-
-
-def descend(recipe: Recipe, rates: Rates, slots: list[Slots], gradients: list[Any]) -> None:
-    """v <- momentum v + clip(g) + weight_decay w + mu (w - w0) + correction; w <- w - lr v."""
+def descend(
+    learner: Learner,
+    recipe: Recipe,
+    rates: Rates,
+    slots: list[Slots],
+    gradients: list[Any],
+    number: Any,
+) -> None:
     if recipe.clip:
-        norm = tf.sqrt(tf.add_n([tf.cast(2 * tf.nn.l2_loss(g), tf.float32) for g in gradients]))
-        scale = rates.clip / tf.maximum(norm, rates.clip)
-        gradients = [g * tf.cast(scale, g.dtype) for g in gradients]
+        gradients = clipped(gradients, rates.clip, _norm)
     # Once nothing reads the old weights, they are updated in place and not copied.
     with tf.control_dependencies(gradients):
-        for slot, gradient in zip(slots, gradients, strict=True):
-            typed = Rates(*(tf.cast(rate, gradient.dtype) for rate in rates))
+        for position, (slot, gradient) in enumerate(zip(slots, gradients, strict=True)):
+            typed = rates.like(gradient)
             if recipe != Recipe() and gradient.shape.num_elements() >= FUSE_FROM:
-                _fused_update(recipe, typed, slot, gradient)
+                _fused_update(recipe, typed, slot, gradient, number)
             else:
-                delta = _direction(recipe, typed, slot, gradient)
+                delta = _direction(recipe, typed, slot, gradient, number)
                 tf.raw_ops.ResourceApplyGradientDescent(
                     var=slot.weight.handle, alpha=typed.lr, delta=delta
                 )
+            if (kept := learner.constrained(position, slot.weight)) is not slot.weight:
+                slot.weight.assign(kept)
 
 
-def _fused_update(recipe: Recipe, rates: Rates, slot: Slots, gradient: Any) -> None:
-    def update(rates: Rates, slot: Slots, gradient: Any) -> None:
-        slot.weight.assign_sub(rates.lr * _direction(recipe, rates, slot, gradient))
-
-    tf.function(update, jit_compile=True, autograph=False)(rates, slot, gradient)
+def _norm(gradients: list[Any]) -> Any:
+    """Recorded runs depend on the order in which these ops sum."""
+    return tf.sqrt(tf.add_n([tf.cast(2 * tf.nn.l2_loss(g), tf.float32) for g in gradients]))
 
 
-def _direction(recipe: Recipe, rates: Rates, slot: Slots, direction: Any) -> Any:
-    if recipe.weight_decay:
-        direction += rates.weight_decay * slot.weight
-    if recipe.proximal:
-        direction += rates.mu * (slot.weight - slot.anchor)
-    if recipe.correction:
-        direction += slot.correction
-    if recipe.momentum:
-        direction += rates.momentum * slot.velocity
-        slot.velocity.assign(direction)
-    return direction
+def _fused_update(recipe: Recipe, rates: Rates, slot: Slots, gradient: Any, number: Any) -> None:
+    def update(rates: Rates, slot: Slots, gradient: Any, number: Any) -> None:
+        slot.weight.assign_sub(rates.lr * _direction(recipe, rates, slot, gradient, number))
+
+    tf.function(update, jit_compile=True, autograph=False)(rates, slot, gradient, number)
+
+
+def _direction(recipe: Recipe, rates: Rates, slot: Slots, gradient: Any, number: Any) -> Any:
+    found, after = direction(recipe, rates, slot, gradient, number)
+    for variable, value in zip(slot, after, strict=True):
+        if value is not variable:
+            variable.assign(value)
+    return found

@@ -18,7 +18,6 @@ AXES = {
     "rounds": "round",
     "fleet_seconds": "fleet time (s)",
     "bytes": "bytes sent, both ways",
-    **{metric.test: f"test {metric.title}" for metric in METRICS.values()},
     "dissimilarity": "gradient dissimilarity",
     "inexactness": "inexactness (gamma)",
     "mu": "mu",
@@ -77,13 +76,15 @@ def _paint(scenario: Scenario, arms: list[Arm], x: str, y: str, axes: Axes) -> N
     colours = (INK, *COLOURS) if scenario.rivals else COLOURS
     lines = [(_arm(axes, a, x, y, c), a.title) for a, c in zip(arms, colours, strict=False)]
     legend(axes, [(line, title) for line, title in lines if line])
-    axes.set(xlabel=AXES[x], ylabel=AXES[y], xlim=(0, None))
+    metric = scenario.metric if y == scenario.metric.test else METRICS.get(y.removeprefix("test_"))
+    label = f"test {metric.title}" if metric else AXES[y]
+    axes.set(xlabel=AXES[x], ylabel=label, xlim=(0, None))
     axes.grid(axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=x != "fleet_seconds"))
     if x == "bytes":
         axes.xaxis.set_major_formatter(EngFormatter("B"))
-    if metric := METRICS.get(y.removeprefix("test_")):
-        label_scores(axes.yaxis, metric, AXES[y])
+    if metric:
+        label_scores(axes.yaxis, metric, label)
     if y == scenario.metric.test:
         for level, style in ((scenario.target, "--"), (scenario.guess, ":")):
             if level is not None:
@@ -94,7 +95,7 @@ def _paint(scenario: Scenario, arms: list[Arm], x: str, y: str, axes: Axes) -> N
             [(0, v) for row in rows if (v := row.get(y)) is not None], updatex=False
         )
         axes.autoscale(axis="y")
-    if metric and not metric.is_share:
+    if metric and not metric.rises:
         # One exploding run would flatten the rest.
         losses = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
         if losses.max() > (ceiling := 10 * float(np.median(losses))) > 0:

@@ -6,6 +6,8 @@ import sys
 import pytest
 
 import fedpace
+from fedpace.runs.starts import Starts
+from fedpace.runs.worker_pool import Pool
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 from tests.support import toy
@@ -23,6 +25,7 @@ def test_the_manuals_examples_run_as_one_script(tmp_path):
     assert run.accuracy == float(table(run.path, "rounds")[-1]["test_accuracy"])
     assert run.model_sha256 == record(run.path)["model_sha256"]
     assert len(run.ledger) == len(table(run.path, "ledger"))
+    assert list(run.ledger.to_pandas()["steps_done"]) == run.ledger["steps_done"]
     assert study.verdict in done.stdout
     assert set(study.runs["status"]) == {"complete"}
     assert len(list(study.path.glob("data/*"))) == len(study.scenarios) == 2
@@ -33,7 +36,7 @@ def test_the_manuals_study_file_is_sound(tmp_path):
     (tmp_path / "study.toml").write_text(examples("studies.md", "toml")[0])
     (tmp_path / "leaf/data/femnist").mkdir(parents=True)
     design = Design.read(tmp_path / "study.toml")
-    assert len(Plan(design, {}, tmp_path / "out").configs) == 2 * 2 * (1 + 3) * 3
+    assert len(Plan(design, {}, tmp_path / "out", Starts(Pool(1))).configs) == 2 * 2 * (1 + 3) * 3
 
 
 def test_mistakes_are_input_errors_and_harm_no_run(reference_run, toy_data, tmp_path):

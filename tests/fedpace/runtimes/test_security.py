@@ -13,7 +13,7 @@ from common.errors import InputError
 from common.model.identity import ModelId
 from common.protocol.envelopes import Question
 from common.protocol.flower_records import pack
-from common.protocol.messages import Assignment, Greeting
+from common.protocol.messages import Assignment, Greeting, ModelUse
 from fedpace.runtimes import wire
 from fedpace.runtimes.channel import check_health, open_channel
 from fedpace.runtimes.credentials import Credentials, create
@@ -123,7 +123,7 @@ def test_a_server_cannot_name_code_for_a_node(toy_data, tmp_path):
         node = make_node("n", str(toy_data), own_model)
         for model in (ModelId(name=f"{trap}:build"), ModelId.of(f"{trap}:build")):
             with pytest.raises(InputError, match=r"operator names|differs from the server's"):
-                node.answer(Question(Assignment(model=model, users=[])))
+                node.answer(Question(Assignment(model=ModelUse(id=model), users=[])))
     assert not (tmp_path / "sprung").exists()
 
 

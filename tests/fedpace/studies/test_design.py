@@ -3,6 +3,8 @@
 import pytest
 
 from common.errors import InputError
+from fedpace.runs.starts import Starts
+from fedpace.runs.worker_pool import Pool
 from fedpace.studies import overrides
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
@@ -30,7 +32,9 @@ algorithm.mu = [0.1, 1.0]
 def plan(tmp_path):
     def make(text=STUDY, *words):
         (file := tmp_path / "study.toml").write_bytes(text.encode())
-        return Plan(Design.read(file), overrides.from_words(words), tmp_path / "out")
+        return Plan(
+            Design.read(file), overrides.from_words(words), tmp_path / "out", Starts(Pool(1))
+        )
 
     return make
 

@@ -1,20 +1,34 @@
 """Our strategies inside a user's own ServerApp, driven by Flower's own loop."""
 
+from contextlib import nullcontext
+
 import pytest
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Strategy
 
 import fedpace
-from common.config.settings import flatten, to_config
+from client.app import create_app
+from common.config.settings import flatten
 from common.errors import InputError
 from common.model.weights import sha256
-from fedpace.runtimes import local
-from fedpace.runtimes.mailbox import empty_context
-from server.storage.run_record import Runtime
+from fedpace.runtimes.mailbox import MailboxGrid, empty_context
+from fedpace.runtimes.nodes import make_node
 from tests.support import toy
 from tests.support.helpers import record, table
 
 TRAIN = {"clients_per_round": 5, "batch_size": 5, "lr": 0.05}
+
+
+class OneNode(MailboxGrid):
+    def __init__(self, data):
+        super().__init__()
+        self._app = create_app(lambda _: make_node("local", str(data), None))
+
+    def get_node_ids(self):
+        return [2]
+
+    def send(self, message):
+        self.deliver(self._app(message, empty_context(2)))
 
 
 def started(strategy, data, rounds=3):
@@ -24,7 +38,7 @@ def started(strategy, data, rounds=3):
     def main(grid, context):
         results.append(strategy.start(grid, strategy.initial_arrays(grid), num_rounds=rounds))
 
-    with local.open_grid(to_config(toy.settings(data)), Runtime()) as grid:
+    with nullcontext(OneNode(data)) as grid:
         app(grid, empty_context())
     return results[0]
 

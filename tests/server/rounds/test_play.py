@@ -5,6 +5,7 @@ import sys
 
 from common.config.settings import to_config
 from common.model.weights import sha256
+from common.protocol.messages import EngineId
 from server.algorithms.chain import parts_for
 from server.federation import Federation
 from server.nodes.enrolment import enrol
@@ -20,11 +21,10 @@ def test_a_round_follows_from_its_state_alone(toy_data, tmp_path):
     config = to_config(toy.laden(toy_data) | {"model.name": None})
     transport = memory.MemoryTransport([memory.node(toy_data)])
     with transport.clock.installed():
-        population, roster = enrol(transport, config, Notes(), 1)
-        model = NumpyModel("softmax", population.schema, 0)
+        population, roster = enrol(transport, config, NumpyModel, EngineId(), Notes(), 1)
         parts = parts_for(config)
-        federation = Federation.assemble(config, population, model.trainable, parts, tmp_path)
-        states = [ServerState(0, model.initial_weights())]
+        federation = Federation.assemble(config, population, parts, tmp_path)
+        states = [ServerState(0, population.model.initial_weights())]
         for _ in range(3):
             states.append(play_round(federation, states[-1], roster)[0])
         digests = [sha256(state.weights) for state in states]

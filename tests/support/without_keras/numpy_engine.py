@@ -4,14 +4,22 @@ import math
 
 import numpy as np
 
+from client.engines.interface import Sums
+from common.config import Config
+from common.model.frozen import Frozen
+from common.model.global_model import Blueprint
 from common.model.weights import Trainable
-from common.protocol.messages import EngineId, Score
+from common.protocol.messages import EngineId
 from common.seeding import stream
 
 
 class NumpyModel:
-    def __init__(self, name, schema, seed):
-        self._shape, self._seed = (math.prod(schema.shape), schema.classes), seed
+    frozen, has_own_loss, metrics, warnings = Frozen(), False, [], []
+    outputs, file_name = "logits", "model.keras"
+
+    def __init__(self, blueprint):
+        schema, self._seed = blueprint.schema, blueprint.config.seed
+        self._shape = math.prod(schema.shape), schema.classes
         self.trainable = Trainable({0: self._shape, 1: self._shape[1:]}, 2)
 
     def initial_weights(self):
@@ -25,9 +33,10 @@ class NumpyModel:
 
 class NumpyEngine:
     id, platform, on_gpu = EngineId(name="numpy"), "NumPy", False
+    frozen_sha256 = None
 
-    def __init__(self, name, schema):
-        model = NumpyModel(name, schema, 0)
+    def __init__(self, name, schema, wanted):
+        model = NumpyModel(Blueprint(name, schema, Config(), wanted))
         self.trainable, self.trial_weights = model.trainable, model.initial_weights
 
     def prepare(self, recipe):
@@ -41,7 +50,7 @@ class NumpyEngine:
         for x, y in users:
             losses, guesses, _ = _forward(weights, x, y)
             hits = int((guesses == y).sum())
-            scores.append(Score(samples=len(y), correct=hits, loss_sum=losses.sum(dtype=float)))
+            scores.append(Sums(hits, losses.sum(dtype=float), np.zeros(0)))
         return scores
 
     def outputs(self, weights, x):

@@ -22,5 +22,5 @@ class Tripwire(NumpyEngine):
         return super().begin(*arguments)
 
 
-choice.tensorflow_engine, keras_model.KerasModel = Tripwire, NumpyModel
+choice.keras_engine, keras_model.KerasModel = Tripwire, NumpyModel
 tensorflow_setup.load_tensorflow = lambda gpu=False: None

@@ -1,0 +1,83 @@
+"""What every engine that runs a Keras model does alike."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from client.batches import EVALUATION_BATCH, Bundle, bundles
+from client.engines.interface import Sums
+from common.data.dataset import Samples
+from common.model.learning.learner import Learner, Values
+from common.model.weights import Vector, Weights, join
+from common.protocol.messages import EngineId, TrainTask
+from common.seeding import stream
+
+
+class KerasEngine(ABC):
+    def __init__(self, learner: Learner, engine_id: EngineId) -> None:
+        self.learner, self.id, self.trainable = learner, engine_id, learner.trainable
+        self._trial, frozen = learner.split_weights()
+        self.frozen_sha256 = frozen.sha256
+        self._frozen = list(map(self._tensor, frozen.arrays))
+
+    def trial_weights(self) -> Weights:
+        return self._trial
+
+    def with_frozen(self, arrays: Weights, sha256: str) -> Self:
+        other = copy.copy(self)
+        other._frozen, other.frozen_sha256 = list(map(self._tensor, arrays)), sha256
+        return other
+
+    def score(self, weights: Weights, users: Iterable[Samples]) -> list[Sums]:
+        values, found = self._evaluating(weights), []
+        width = 2 + sum(math.prod(v.shape) for v in self.learner.metrics.variables)
+        for bundle in bundles(users):
+            rows = iter(self._score(values, bundle).reshape(-1, width))
+            for size in bundle.sizes:
+                total = sum((next(rows) for _ in range(0, size, EVALUATION_BATCH)), np.zeros(width))
+                found.append(Sums(int(total[0]), total[1], total[2:]))
+        return found
+
+    def metric_values(self, counters: Vector) -> dict[str, float]:
+        return self.learner.metrics.values(counters)
+
+    def outputs(self, weights: Weights, x: NDArray[Any]) -> NDArray[np.float32]:
+        values, starts = self._evaluating(weights), range(0, len(x), EVALUATION_BATCH)
+        batches = (x[start : start + EVALUATION_BATCH].copy() for start in starts)
+        return np.concatenate([self._outputs(values, batch) for batch in batches])
+
+    def gradient(self, weights: Weights, samples: Samples) -> Vector:
+        values, total = self._evaluating(weights), np.zeros(self.trainable.size, np.float32)
+        for start in range(0, len(samples.y), EVALUATION_BATCH):
+            batch = Samples(*(part[start : start + EVALUATION_BATCH] for part in samples))
+            parts = [np.asarray(part) for part in self._gradient(values, batch)]
+            total += join(parts) * (len(batch.y) / len(samples.y))
+        return total
+
+    def _training(self, weights: Weights, task: TrainTask) -> Values:
+        return self._values(weights, stream(task.seed, "dropout", task.round, task.user))
+
+    def _evaluating(self, weights: Weights) -> Values:
+        return self._values(weights, stream(0, "evaluation"))
+
+    def _values(self, weights: Weights, seeds: np.random.Generator) -> Values:
+        trainable, state = (list(map(self._tensor, g)) for g in self.learner.arrays(weights, seeds))
+        return Values(trainable, state, self._frozen)
+
+    @abstractmethod
+    def _tensor(self, array: NDArray[Any]) -> Any: ...
+
+    @abstractmethod
+    def _score(self, values: Values, bundle: Bundle) -> NDArray[np.float64]:
+        """A row for each batch: its hits, its summed loss and the compiled metrics' counters."""
+
+    @abstractmethod
+    def _outputs(self, values: Values, x: NDArray[Any]) -> NDArray[np.float32]: ...
+
+    @abstractmethod
+    def _gradient(self, values: Values, batch: Samples) -> list[Any]: ...

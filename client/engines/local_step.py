@@ -1,0 +1,110 @@
+"""A user's step, in `keras.ops`. An engine adds gradients, loops, compilation and devices."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from common.model.learning.learner import Learner, Values
+from common.model.weights import Vector
+from common.protocol.messages import Recipe, TrainTask
+
+# Keras's defaults.
+BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
+LOSS_SCALE = 2.0**15
+
+Differentiate = Callable[[Callable[[list[Any]], Any], list[Any]], Any]
+"""Takes a function that gives (number, rest) and its argument. Gives (gradients, rest)."""
+
+
+class Rates(NamedTuple):
+    lr: Any
+    mu: Any
+    momentum: Any
+    weight_decay: Any
+    clip: Any
+
+    @classmethod
+    def of(cls, task: TrainTask) -> Vector:
+        return np.array([getattr(task, name) or 0 for name in cls._fields], np.float32)
+
+    def like(self, tensor: Any) -> "Rates":
+        return Rates(*(ops.cast(rate, tensor.dtype) for rate in self))
+
+
+class Slots(NamedTuple):
+    """For each trainable variable. Those that the recipe does not use are None."""
+
+    weight: Any
+    anchor: Any = None
+    correction: Any = None
+    velocity: Any = None
+    square: Any = None
+    """Adam's second moment. Its first is the velocity."""
+
+
+def backward(
+    learner: Learner,
+    differentiate: Differentiate,
+    values: Values,
+    batch: tuple[Any, ...],
+    training: bool,
+) -> Any:
+    """The gradients, the state after the batch, and its loss. A batch is x, y and maybe a mask."""
+    x, y, *mask = batch
+
+    def attempt(scale: Any = None) -> Any:
+        def objective(trainable: list[Any]) -> Any:
+            loss, state = learner.loss(values._replace(trainable=trainable), x, y, training, *mask)
+            return loss if scale is None else loss * scale, (state, loss)
+
+        gradients, (state, loss) = differentiate(objective, values.trainable)
+        return gradients if scale is None else [g / scale for g in gradients], state, loss
+
+    if not learner.traits.scales_loss:
+        return attempt()
+
+    # Half precision loses small gradients unless the loss is scaled up. Where that overflows,
+    # Keras skips the step. A user may have only a few, so here it is taken at a lower scale.
+    def again(scale: Any, *_: Any) -> Any:
+        found = attempt(scale)
+        finite = ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in found[0]]))
+        return ops.where(finite, 0.0, scale / 2), *found
+
+    start = ops.array(LOSS_SCALE), values.trainable, values.state, ops.array(0.0)
+    return tuple(ops.while_loop(lambda scale, *_: scale >= 1, again, start)[1:])
+
+
+def _norm(gradients: list[Any]) -> Any:
+    return ops.sqrt(sum(ops.sum(ops.square(ops.cast(g, "float32"))) for g in gradients))
+
+
+def clipped(gradients: list[Any], limit: Any, norm: Callable[[list[Any]], Any] = _norm) -> Any:
+    scale = limit / ops.maximum(norm(gradients), limit)
+    return [gradient * ops.cast(scale, gradient.dtype) for gradient in gradients]
+
+
+def direction(
+    recipe: Recipe, rates: Rates, slot: Slots, gradient: Any, number: Any
+) -> tuple[Any, Slots]:
+    """What the rate multiplies in step `number`, counting from 1, and the slot's new moments."""
+    if recipe.weight_decay and not recipe.adam:
+        gradient += rates.weight_decay * slot.weight
+    if recipe.proximal:
+        gradient += rates.mu * (slot.weight - slot.anchor)
+    if recipe.correction:
+        gradient += slot.correction
+    if recipe.momentum:
+        gradient += rates.momentum * slot.velocity
+        return gradient, slot._replace(velocity=gradient)
+    if not recipe.adam:
+        return gradient, slot
+    first = slot.velocity + (gradient - slot.velocity) * (1 - BETA_1)
+    second = slot.square + (ops.square(gradient) - slot.square) * (1 - BETA_2)
+    number = ops.cast(number, "float32")
+    unbiasing = ops.sqrt(1 - ops.power(BETA_2, number)) / (1 - ops.power(BETA_1, number))
+    found = first * ops.cast(unbiasing, first.dtype) / (ops.sqrt(second) + EPSILON)
+    if recipe.weight_decay:
+        found += rates.weight_decay * slot.weight
+    return found, slot._replace(velocity=first, square=second)

@@ -1,0 +1,39 @@
+"""The engines of this process. Simulated nodes share their processes, so no node owns one."""
+
+import threading
+from collections.abc import Callable
+
+from client.engines.interface import Engine, EngineMaker
+from client.warmup import WarmEngine, warm_up
+from common.data.schema import Schema
+from common.errors import InputError
+from common.model.weights import Weights
+from common.protocol.messages import ModelUse
+
+_warm: dict[object, WarmEngine] = {}
+# Only the latest, since each holds a copy of most of a model.
+_refrozen: dict[object, Engine] = {}
+_lock = threading.Lock()
+
+
+def warm_engine(
+    make: EngineMaker, use: ModelUse, schema: Schema, allowed_name: Callable[[], str]
+) -> WarmEngine:
+    key = make, use.id, use.engine, schema
+    with _lock:
+        if key not in _warm:
+            _warm[key] = warm_up(make, allowed_name(), schema, use.engine)
+        return _warm[key]
+
+
+def with_frozen(engine: Engine, sha256: str | None, arrays: Weights) -> Engine:
+    """The arrays are needed only the first time."""
+    if sha256 == engine.frozen_sha256:
+        return engine
+    with _lock:
+        if (engine, sha256) not in _refrozen:
+            if not (arrays and sha256):
+                raise InputError("The node lacks the frozen weights of the server's model.")
+            _refrozen.clear()
+            _refrozen[engine, sha256] = engine.with_frozen(arrays, sha256)
+        return _refrozen[engine, sha256]

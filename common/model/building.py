@@ -1,0 +1,87 @@
+"""Building a Keras model, built in or from a user's file, and finding out how it learns."""
+
+import random
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from common.data.schema import Schema
+from common.errors import InputError
+from common.model.architectures import ARCHITECTURES
+from common.model.identity import check_kind
+from common.model.tensorflow_setup import load_tensorflow
+from common.own_code import OwnCode, blaming
+from common.protocol.messages import EngineId
+from common.seeding import stream
+
+if TYPE_CHECKING:
+    from common.model.learning.learner import Learner
+
+# Keras seeds its initialisers from the process's global generators.
+_building = threading.Lock()
+
+
+def build_learner(
+    name: str, schema: Schema, seed: int, engine: EngineId, device: str | None = None
+) -> "Learner":
+    check_kind(name, schema)
+    load_tensorflow()
+    # Keras keeps the dtype policy and the numbers in its names for each thread. In a new one,
+    # nothing that an earlier model's file set can reach this model.
+    with _building:
+        fresh, callers_state = ThreadPoolExecutor(1), (random.getstate(), np.random.get_state())
+        try:
+            return fresh.submit(_learner, name, schema, seed, engine, device).result()
+        finally:
+            fresh.shutdown(wait=False)
+            random.setstate(callers_state[0])
+            np.random.set_state(callers_state[1])
+
+
+def _learner(
+    name: str, schema: Schema, seed: int, engine: EngineId, device: str | None
+) -> "Learner":
+    import keras
+
+    from common.model.learning.compiled_metrics import CompiledMetrics
+    from common.model.learning.heads import Head
+    from common.model.learning.learner import Learner
+    from common.model.learning.traits import Traits, examine
+
+    keras.utils.set_random_seed(int(stream(seed, "model").integers(2**31)))
+    build, traits, metrics = _builder(name), Traits(Head.plain(schema)), CompiledMetrics()
+    with blaming(f"The model {name} fails on {schema}", name, sparing=(InputError,)):
+        with keras.device(device) if device else nullcontext():
+            model = build(schema)
+        if name not in ARCHITECTURES:
+            _check_inputs(name, model, schema)
+            if engine.arithmetic > 1:
+                traits = examine(name, model, schema)
+                metrics = CompiledMetrics.of(model, traits, schema)
+    return Learner(model, schema, traits, metrics)
+
+
+def _builder(name: str) -> Callable[[Schema], Any]:
+    if not (code := OwnCode.named(name)):
+        return ARCHITECTURES[name].build
+    if (function := code.load("model")) is None:
+        raise InputError(f"{code.file} has no function {code.member}(input_shape, num_classes).")
+    return lambda schema: function(schema.input_shape, schema.classes)
+
+
+def _check_inputs(name: str, model: Any, schema: Schema) -> None:
+    """The call also makes the weights of a model that waits to see its inputs."""
+    import keras
+
+    if not isinstance(model, keras.Model):
+        raise InputError(f"{name} must return a Keras model, not {type(model).__name__}.")
+    if (count := len(getattr(model, "inputs", None) or [])) > 1:
+        raise InputError(
+            f"The model {name} has {count} inputs, and fedpace needs one. Take one input of shape "
+            f"{schema.input_shape}, and slice it inside the model."
+        )
+    model(np.zeros((2, *schema.input_shape), schema.input_dtype))

@@ -1,0 +1,115 @@
+"""A Keras model as pure functions of its weights, for any backend to differentiate and compile."""
+
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+from keras import ops
+
+from common.data.schema import Schema
+from common.model.frozen import Frozen
+from common.model.learning.compiled_metrics import CompiledMetrics
+from common.model.learning.traits import Traits
+from common.model.weights import Trainable, Weights
+
+
+class Values(NamedTuple):
+    trainable: list[Any]
+    state: list[Any]
+    """What a call may change: statistics, and the seeds of Dropout and the like."""
+    frozen: list[Any]
+
+
+class Assessment(NamedTuple):
+    hits: Any
+    losses: Any
+    counters: Any
+    """Of the compiled metrics, for the whole batch."""
+
+
+class Learner:
+    def __init__(self, model: Any, schema: Schema, traits: Traits, metrics: CompiledMetrics):
+        self.model, self.schema, self.traits, self.metrics = model, schema, traits, metrics
+        frozen = [model.weights[position] for position in traits.frozen]
+        at_rest = {id(variable) for variable in frozen}
+        live = [variable for variable in model.weights if id(variable) not in at_rest]
+        position = {id(variable): index for index, variable in enumerate(live)}
+        state = [v for v in model.non_trainable_variables if id(v) not in at_rest]
+        self.variables = Values(list(model.trainable_variables), state, frozen)
+        shapes = {position[id(v)]: tuple(v.shape) for v in model.trainable_variables}
+        self.trainable = Trainable(shapes, len(live))
+        # None marks a seed: state of the model, but no weight of it.
+        self._state_positions = [position.get(id(variable)) for variable in state]
+
+    def split_weights(self) -> tuple[Weights, Frozen]:
+        """The model's own, as the live ones and the rest."""
+        weights = self.model.get_weights()
+        frozen = Frozen.among(weights, self.traits.frozen)
+        return frozen.live(weights), frozen
+
+    @property
+    def has_seeds(self) -> bool:
+        return None in self._state_positions
+
+    def arrays(self, weights: Weights, seeds: np.random.Generator) -> tuple[Weights, Weights]:
+        """The trainable values and the state that live weights stand for."""
+        state = [
+            seeds.integers(2**30, size=v.shape).astype(v.dtype) if index is None else weights[index]
+            for index, v in zip(self._state_positions, self.variables.state, strict=True)
+        ]
+        return [weights[index] for index in self.trainable.positions], state
+
+    def weights(self, trainable: list[Any], state: list[Any]) -> Weights:
+        positions = [*self.trainable.positions, *self._state_positions]
+        placed = {i: v for i, v in zip(positions, trainable + state, strict=True) if i is not None}
+        return [np.asarray(placed[index]) for index in range(len(placed))]
+
+    def loss(self, values: Values, x: Any, y: Any, training: bool, mask: Any = None) -> Any:
+        """A batch's, with the penalties, and the state after it. Only the default loss can leave
+        out the rows that a mask gives 0."""
+        with self._scope(values) as scope:
+            outputs = self.model(x, training=training)
+            if self.traits.loss != "default":
+                loss = self._own_loss(x, y, outputs, training)
+            elif mask is None:
+                loss = ops.mean(self.traits.head.losses(y, outputs))
+            else:
+                losses = self.traits.head.losses(y, outputs)
+                loss = ops.sum(losses * (mask / ops.maximum(ops.sum(mask), 1)))
+            for penalty in [] if self.traits.loss == "compute_loss" else self.model.losses:
+                loss += ops.cast(ops.sum(penalty), "float32")
+        return loss, [scope.get_current_value(variable) for variable in self.variables.state]
+
+    def logits(self, values: Values, x: Any) -> Any:
+        with self._scope(values):
+            return self.traits.head.logits(self.model(x, training=False))
+
+    def assess(self, values: Values, x: Any, y: Any) -> Assessment:
+        head, counted = self.traits.head, self.metrics.variables
+        with self._scope(values, [(v, ops.zeros(v.shape, v.dtype)) for v in counted]) as scope:
+            outputs = self.model(x, training=False)
+            hits = ops.argmax(head.logits(outputs), axis=1) == ops.cast(y, "int32")
+            if self.traits.loss == "default":
+                losses = head.losses(y, outputs)
+            else:
+                losses = ops.ones_like(y, "float32") * self._own_loss(x, y, outputs, False)
+            if counted:
+                self.model.compute_metrics(x, self.traits.targets(y, self.schema.classes), outputs)
+        parts = [ops.ravel(ops.cast(scope.get_current_value(v), "float32")) for v in counted]
+        return Assessment(hits, losses, ops.concatenate(parts) if parts else ops.zeros((0,)))
+
+    def constrained(self, position: int, value: Any) -> Any:
+        """Takes a place among the trainable variables."""
+        constraint = self.variables.trainable[position].constraint
+        return constraint(value) if constraint and self.traits.constraints else value
+
+    def _own_loss(self, x: Any, y: Any, outputs: Any, training: bool) -> Any:
+        targets = self.traits.targets(y, self.schema.classes)
+        loss = self.traits.own_loss(self.model, x, targets, outputs, training)
+        # Of a loss that is not reduced, `fit` descends the sum.
+        return ops.sum(ops.cast(loss, "float32"))
+
+    def _scope(self, values: Values, more: list[tuple[Any, Any]] | None = None) -> Any:
+        groups = zip(self.variables, values, strict=True)
+        pairs = [pair for group in groups for pair in zip(*group, strict=True)]
+        return keras.StatelessScope(pairs + (more or []), collect_losses=True)

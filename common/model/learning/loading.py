@@ -1,0 +1,72 @@
+"""Putting saved weights into a model that was just built."""
+
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import h5py
+from keras import ops
+
+from common.data import schema_file
+from common.data.schema import Schema
+from common.data.schema_differences import differences
+from common.errors import InputError, gist
+from common.model.files import WEIGHTS_FILE, weights_file
+from common.model.learning.unhonoured import lora_factors
+
+_NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "_compile_metrics", "_loss_tracker"}
+
+
+def start_from(given: str, model: Any, schema: Schema) -> list[str]:
+    """Gives warnings."""
+    file = weights_file(given)
+    # Keras merges LoRA's factors into the kernel when it saves, and zeroes both when it loads.
+    # Neither then has a gradient. With A as it was drawn and B at zero, the model is the same.
+    drawn = [(a, ops.convert_to_numpy(a)) for a, _ in lora_factors(model)]
+    optimizer, model.optimizer = getattr(model, "optimizer", None), None
+    try:
+        model.load_weights(file)
+        unused = _unused(file, model)
+    except Exception as error:
+        raise InputError(f"model.weights: {file} does not fit the model. {gist(error)}") from error
+    finally:
+        model.optimizer = optimizer
+    for variable, value in drawn:
+        variable.assign(value)
+    warnings = list(_other_data(Path(given), schema))
+    if unused:
+        warnings.append(f"The model has no place for {', '.join(unused[:5])} in {file}.")
+    return warnings
+
+
+def _unused(file: Path, model: Any) -> list[str]:
+    """Keras complains of layers that a file lacks, and not of those that it has to spare."""
+    with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
+        model.save_weights(own := Path(scratch, WEIGHTS_FILE))
+        return sorted(_layers_in(file) - _layers_in(own))
+
+
+def _layers_in(file: Path) -> set[str]:
+    names: list[str] = []
+    with ExitStack() as stack:
+        source: Any = file
+        if file.suffix == ".keras":
+            archive = stack.enter_context(zipfile.ZipFile(file))
+            source = stack.enter_context(archive.open(WEIGHTS_FILE))
+        stack.enter_context(h5py.File(source, "r")).visit(names.append)
+    arrays = (
+        name for name in names if "/vars/" in name and _NOT_WEIGHTS.isdisjoint(name.split("/"))
+    )
+    return {name.partition("/vars/")[0] for name in arrays}
+
+
+def _other_data(run: Path, schema: Schema) -> Iterator[str]:
+    file = run / schema_file.FILE_NAME
+    if file.is_file() and (clashes := list(differences(schema_file.read_schema(run), schema))):
+        yield (
+            f"{run} was trained on data that means something else: {'; '.join(clashes)}. "
+            f"Prepare this data with --like {file}."
+        )

@@ -1,0 +1,120 @@
+"""With one user and full batches, a run ends in the weights that Keras's `fit` gives."""
+
+import numpy as np
+import pytest
+
+from common.model.tensorflow_setup import load_tensorflow
+from server.storage import checkpoint
+from tests.support import toy, zoo
+from tests.support.helpers import record, table
+
+load_tensorflow()
+import keras  # noqa: E402
+from keras import losses, optimizers  # noqa: E402
+
+LOGITS = losses.SparseCategoricalCrossentropy(from_logits=True)
+CHANCES, OWN = "sparse_categorical_crossentropy", None
+# The data, and the loss with which a user of `fit` would compile the model.
+ZOO = {
+    "softmax": ("three", CHANCES),
+    "softmax_layer": ("three", CHANCES),
+    "nested_softmax": ("three", CHANCES),
+    "softmax_by_hand": ("three", CHANCES),
+    "log_softmax": ("three", LOGITS),
+    "sigmoids": ("three", CHANCES),
+    "one_logit": ("two", losses.BinaryCrossentropy(from_logits=True)),
+    "one_sigmoid": ("two", "binary_crossentropy"),
+    "nested_sigmoid": ("two", "binary_crossentropy"),
+    "focal": ("three", OWN),
+    "binary_focal": ("two", OWN),
+    "smoothed_and_weighted": ("three", OWN),
+    "hinge": ("two", OWN),
+    "loss_function": ("three", OWN),
+    "value": ("value", "mse"),
+    "huber": ("value", OWN),
+    "compute_loss": ("three", OWN),
+    "compute_loss_with_super": ("three", LOGITS),
+    "add_loss": ("three", LOGITS),
+    "regularisers": ("three", LOGITS),
+    "constraints": ("three", LOGITS),
+    "shared": ("three", LOGITS),
+    "frozen": ("three", LOGITS),
+    "adapted": ("three", LOGITS),
+    "batchnorm": ("three", LOGITS),
+    "lora": ("three", LOGITS),
+    "subclass": ("three", LOGITS),
+    "gru": ("sequence", CHANCES),
+    "attention": ("sequence", LOGITS),
+    "masked_tokens": ("text", LOGITS),
+    "mixed_float16": ("three", CHANCES),
+    "mixed_bfloat16": ("three", LOGITS),
+}
+ONE_HOT = ("focal", "smoothed_and_weighted")
+# Half precision rounds a batch's sums otherwise in another order of the samples.
+TOLERANCES = {"mixed_float16": 1e-3, "mixed_bfloat16": 5e-3}
+
+
+def fitted(function, data, samples, optimizer, loss):
+    model, (x, y) = zoo.fresh(function, data), samples
+    start, y = model.get_weights(), np.eye(3)[y] if function in ONE_HOT else y
+    weight = model._compile_loss and model._compile_loss._user_loss_weights
+    model.compile(optimizer, loss or getattr(model, "loss", None), weight, run_eagerly=True)
+    model.fit(x, y, batch_size=len(x), epochs=4, verbose=0)
+    assert max(np.abs(a - b).max() for a, b in zip(start, model.get_weights(), strict=True)) > 0.02
+    return model
+
+
+def assert_ends_in(run, model, tolerance=2e-6):
+    """A checkpoint lacks the frozen weights, which no model here mixes with statistics."""
+    ours = checkpoint.read(run / "checkpoint.npz", None).weights
+    theirs = model.trainable_weights if record(run)["frozen_sha256"] else model.weights
+    for found, expected in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(found, expected.numpy(), atol=tolerance, err_msg=expected.path)
+
+
+def settings(data, function, **changes):
+    base = {"model__name": zoo.name(function), "train__batch_size": "full"}
+    return toy.settings(data, train__clients_per_round=1, **base, **changes)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize("function", ZOO)
+def test_the_zoo(on_keras, tmp_path, function):
+    kind, loss = ZOO[function]
+    samples = zoo.write(tmp_path, kind)
+    run = on_keras(settings(tmp_path, function, rounds=2, train__epochs=2, train__lr=0.2))
+    model = fitted(function, tmp_path, samples, optimizers.SGD(0.2), loss)
+    assert_ends_in(run, model, TOLERANCES.get(function, 2e-6))
+    assert all("get_config" in note for note in record(run)["notes"])
+    assert keras.mixed_precision.global_policy().name == "float32"
+
+    x, y = samples
+    outputs = keras.ops.convert_to_numpy(model(x))
+    np.testing.assert_allclose(
+        zoo.trained(function, tmp_path, run)(x), outputs, atol=10 * TOLERANCES.get(function, 1e-6)
+    )
+    if kind != "value":
+        threshold = 0.5 if record(run)["outputs"] == "sigmoid" else 0
+        guesses = outputs[:, 0] > threshold if outputs.shape[1] == 1 else outputs.argmax(axis=1)
+        accuracy = float(table(run, "rounds")[-1]["test_accuracy"])
+        assert accuracy == pytest.approx((guesses == y).mean())
+
+
+@pytest.mark.parametrize(
+    ("function", "changes", "options"),
+    [
+        ("constraints", {}, {}),
+        (
+            "plain",
+            {"weight_decay": 0.5, "clip": 0.1},
+            {"weight_decay": 0.5, "global_clipnorm": 0.1},
+        ),
+    ],
+)
+def test_adam(on_keras, tmp_path, function, changes, options):
+    samples, train = zoo.write(tmp_path, "three"), {"optimizer": "adam", "epochs": 4, "lr": 0.02}
+    changes = {f"train__{key}": value for key, value in (train | changes).items()}
+    run = on_keras(settings(tmp_path, function, rounds=1, **changes))
+    assert_ends_in(
+        run, fitted(function, tmp_path, samples, optimizers.Adam(0.02, **options), LOGITS)
+    )

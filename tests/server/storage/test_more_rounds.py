@@ -1,0 +1,58 @@
+"""A finished run goes further, to the bytes and rows of one that was that long from the start."""
+
+import pytest
+
+from common.errors import InputError
+from fedpace.runs.resuming import adopt, with_changes
+from server.storage.run_folder import RunFolder
+from tests.support import memory, toy
+from tests.support.helpers import record
+from tests.support.processes import timeless
+
+
+def go_on(folder, changes):
+    run = RunFolder(folder)
+    try:
+        adopt(run.record, with_changes(run.record, changes))
+    except InputError:
+        with run:
+            raise
+    return memory.finish(run)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"train.lr_schedule": "constant", "eval.every": 2},
+        {"train.lr_decay_rounds": 2},
+        {"train.lr_schedule": "constant", "eval.every": 2, "stop.patience": 2, "stop.tolerance": 1},
+    ],
+)
+def test_it_is_as_if_it_had_never_ended(quick, toy_data, changes):
+    settings = toy.laden(toy_data) | {"model.name": None} | changes
+    whole, run = quick(settings | {"rounds": 7}), go_on(quick(settings), {"rounds": 7})
+    for name in ("rounds", "ledger", "users"):
+        assert timeless(run, name) == timeless(whole, name)
+    for key in ("config", "status", "stopped", "model_sha256", "rounds_done"):
+        assert record(run)[key] == record(whole)[key]
+    assert record(run)["rounds_done"] > 3
+
+
+def test_privacy_is_counted_for_all_rounds(quick, toy_data):
+    settings = toy.settings(toy_data, privacy__clip=1, privacy__noise_multiplier=1)
+    run = go_on(quick(settings), {"rounds": 5})
+    assert record(run)["privacy"] == record(quick(settings | {"rounds": 5}))["privacy"]
+
+
+def test_refusals(quick, toy_data):
+    run = quick(toy.settings(toy_data, train__lr_schedule="cosine"))
+    before = record(run)
+    for changes, words in [
+        ({"rounds": 6}, "Add train.lr_decay_rounds=3"),
+        ({"rounds": 2}, "can only be raised"),
+        ({"train.lr": 1}, "cannot change train.lr"),
+    ]:
+        with pytest.raises(InputError, match=words):
+            go_on(run, changes)
+    assert record(run) == before
+    assert record(go_on(run, {"rounds": 6, "train.lr_decay_rounds": 3}))["rounds_done"] == 6

@@ -1,0 +1,62 @@
+"""The zoo's models, and small datasets of each kind for them."""
+
+import json
+
+import h5py
+import numpy as np
+
+from common.data.dataset import Dataset
+from common.model.files import saved_model
+from common.own_code import OwnCode
+from tests.support.helpers import ROOT, built
+
+SCHEMAS = {
+    "three": {"kind": "vector", "shape": [4], "classes": 3},
+    "two": {"kind": "vector", "shape": [4], "classes": 2},
+    "value": {"kind": "vector", "shape": [4], "classes": 1, "task": "regression"},
+    "sequence": {"kind": "sequence", "shape": [3, 4], "classes": 3},
+    "text": {"kind": "text", "shape": [4], "classes": 5, "vocabulary": list("abcde")},
+}
+
+
+def name(function):
+    return f"{ROOT / 'tests/fixtures/zoo.py'}:{function}"
+
+
+def write(folder, kind, sizes=(12,)):
+    """Gives the samples of all users end to end. Each is tested on what it trains on."""
+    schema, rng = SCHEMAS[kind] | {"default_model": "softmax"}, np.random.default_rng(0)
+    shape = sum(sizes), *schema["shape"]
+    x = rng.integers(5, size=shape, dtype=np.int32) if kind == "text" else rng.normal(size=shape)
+    x = x if kind == "text" else x.astype(np.float32)
+    y = rng.integers(schema["classes"], size=len(x), dtype=np.int32)
+    y = x[:, 0] * x[:, 1] if kind == "value" else y
+    folder.mkdir(exist_ok=True)
+    for split in ("train", "test"):
+        with h5py.File(folder / f"{split}.h5", "w") as file:
+            file.attrs.update(fedpace_format=2, fedpace_schema=json.dumps(schema))
+            for user, rows in enumerate(np.split(np.arange(len(x)), np.cumsum(sizes)[:-1])):
+                file[f"examples/{user}/{'tokens' if kind == 'text' else 'x'}"] = x[rows]
+                file[f"examples/{user}/label"] = y[rows]
+    return x, y
+
+
+def fresh(function, data):
+    """Built by Keras alone, with the weights from which a run starts."""
+    import keras
+
+    schema = Dataset.open(data).schema
+    start = built(name(function), schema).get_weights()
+    try:
+        model = OwnCode.named(name(function)).load("model")(schema.input_shape, schema.classes)
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    model(np.zeros((1, *schema.input_shape), schema.input_dtype))
+    model.set_weights(start)
+    return model
+
+
+def trained(function, data, run):
+    model = fresh(function, data)
+    model.load_weights(saved_model(run))
+    return model
