@@ -1,7 +1,8 @@
 """The order in which a user's samples are seen."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,30 @@ class BatchOrder:
         taken = sizes[:steps].sum()
         self._indices, self._sizes = indices[taken:], sizes[steps:]
         return indices[:taken], sizes[:steps]
+
+
+def padded(
+    indices: NDArray[np.int64], sizes: NDArray[np.int64], steps: int, rows: int
+) -> NDArray[np.int32]:
+    """Batches as the lines of a table, filled up with -1."""
+    table = np.full((steps, rows), -1, np.int32)
+    table[: len(sizes)][np.arange(rows) < sizes[:, None]] = indices
+    return table
+
+
+class Stock(NamedTuple):
+    """Several users' training samples end to end, here or on a device."""
+
+    x: Any
+    y: Any
+    spans: dict[str, range]
+
+    @classmethod
+    def of(cls, users: list[tuple[str, Samples]], start: int = 0) -> "Stock":
+        bounds = pairwise(accumulate((len(samples.y) for _, samples in users), initial=start))
+        spans = {user: range(*span) for (user, _), span in zip(users, bounds, strict=True)}
+        x, y = (np.concatenate(parts) for parts in zip(*(s for _, s in users), strict=True))
+        return cls(x, y, spans)
 
 
 def hold_out(samples: Samples, share: float, seed: int, user: str) -> tuple[Samples, Samples]:

@@ -2,14 +2,14 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
-from client import training, workshop
-from client.batches import hold_out
-from client.engines.interface import Engine, EngineMaker
+from client import cohorts, training, workshop
+from client.batches import Stock, hold_out
+from client.engines.interface import CohortEngine, Engine, EngineMaker
 from client.scoring import score_users
 from client.warmup import WarmEngine
 from common.data.dataset import Dataset, Samples
@@ -30,10 +30,13 @@ from common.protocol.messages import (
     ModelUse,
     Scores,
     Survey,
+    TrainResult,
     TrainTask,
     UserFacts,
 )
 from common.tasks.choice import task_of
+
+_GPU_BUILDS = {"tensorflow": ("TensorFlow", "tensorflow[and-cuda]"), "jax": ("JAX", "jax[cuda13]")}
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,28 @@ class Node:
                     return Answer(self._evaluate(engine, task, question.weights))
         raise InputError(f"A node cannot answer a {type(question.content).__name__}.")
 
+    def answer_together(self, questions: Sequence[Question]) -> list[Answer]:
+        """Takes one of `cohorts.grouped`. Only for a server in this process, as the users' weights
+        may stay on the device."""
+        if not cohorts.wants_lanes(questions[0]):
+            return list(map(self.answer, questions))
+        tasks = [q.content for q in questions if isinstance(q.content, TrainTask)]
+        task, weights = tasks[0], questions[0].weights
+        with self._engine(task.model, questions[0]) as engine:
+            assert isinstance(engine, CohortEngine)
+            key = engine, self.dataset, task.validation and (task.validation, task.seed)
+            everyone = ((user, self._training_samples(task, user)) for user in self.dataset.users)
+            stock = workshop.stock(key, partial(engine.keep, everyone)) or Stock.of(
+                [(each.user, self._training_samples(each, each.user)) for each in tasks]
+            )
+            trained = cohorts.train_together(engine, stock, tasks, questions)
+            if task.compression.method == "none" and not task.inexactness:
+                return [Answer(result, resident=resident) for resident, result in trained]
+            return [
+                self._upload(engine, each, weights, resident.fetch(), result)
+                for each, (resident, result) in zip(tasks, trained, strict=True)
+            ]
+
     def warm_engine(self, model: ModelUse) -> WarmEngine:
         allowed = partial(self._allowed, model.id)
         return workshop.warm_engine(self.make_engine, model, self.dataset.schema, allowed)
@@ -87,14 +112,18 @@ class Node:
     def _accept(self, assignment: Assignment, question: Question) -> Survey:
         warm = self.warm_engine(assignment.model)
         if assignment.gpu and not warm.engine.on_gpu:
+            library, extra = _GPU_BUILDS[assignment.model.engine.name]
             raise InputError(
-                "train.device is gpu, and TensorFlow sees none. It needs tensorflow[and-cuda], "
+                f"train.device is gpu, and {library} sees none. It needs {extra}, "
                 "and either --on local, --on cluster or a client started with --gpu."
             )
         if warm.engine.on_gpu and not assignment.gpu:
             raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")
         with self._engine(assignment.model, question) as engine:
-            engine.prepare(assignment.recipe)
+            padding, lanes = assignment.padding, 1
+            if padding.lanes > 1 and isinstance(engine, CohortEngine):
+                lanes = engine.lanes_for(padding.lanes, padding.rows, not assignment.fit_lanes)
+            engine.prepare(assignment.recipe, padding.model_copy(update={"lanes": lanes}))
         users, labels = {}, []
         for user in assignment.users:
             y, test, digest = self.dataset.survey(user)
@@ -111,6 +140,7 @@ class Node:
             arithmetic=warm.arithmetic,
             repeatable=warm.repeatable,
             keeps_statistics=warm.keeps_statistics,
+            lanes=lanes,
             had_frozen=engine is warm.engine,
         )
 
@@ -127,8 +157,18 @@ class Node:
             time.sleep(throttle.link_seconds(uploads))
         if not uploads:
             return Answer(result)
+        return self._upload(engine, task, weights, trained, result)
+
+    def _upload(
+        self,
+        engine: Engine,
+        task: TrainTask,
+        weights: Weights,
+        trained: Weights,
+        result: TrainResult,
+    ) -> Answer:
         if task.inexactness:
-            start = time.monotonic()
+            start, samples = time.monotonic(), self._training_samples(task, task.user)
             ratio = training.inexactness(engine, weights, trained, samples, task.mu)
             measured = {"inexactness": ratio, "measuring_seconds": time.monotonic() - start}
             result = result.model_copy(update=measured)

@@ -11,6 +11,10 @@ from common.protocol.messages import TrainResult, TrainTask
 from common.seeding import stream
 
 
+def batch_order(samples: int, task: TrainTask) -> BatchOrder:
+    return BatchOrder(samples, task.batch_size, stream(task.seed, "batches", task.round, task.user))
+
+
 def train(
     engine: Engine,
     weights: Weights,
@@ -19,8 +23,7 @@ def train(
     correction: Vector | None = None,
     step_rate: float | None = None,
 ) -> tuple[Weights, TrainResult]:
-    shuffling = stream(task.seed, "batches", task.round, task.user)
-    order = BatchOrder(len(samples.y), task.batch_size, shuffling)
+    order = batch_order(len(samples.y), task)
     descent = engine.begin(weights, samples, task, correction)
     loss_sum, examples = 0.0, 0
 

@@ -8,10 +8,9 @@ from client.engines.interface import Engine, EngineMaker
 from client.training import train
 from common.data.dataset import Samples
 from common.data.schema import Schema
-from common.model.identity import ModelId
 from common.model.weights import Layout, layout, sha256
 from common.own_code import blaming
-from common.protocol.messages import EngineId, ModelUse, TrainTask
+from common.protocol.messages import EngineId, Padding, Recipe, TrainTask
 from common.seeding import stream
 
 
@@ -34,18 +33,7 @@ def warm_up(make_engine: EngineMaker, name: str, schema: Schema, wanted: EngineI
     samples = Samples(
         x, rng.integers(schema.classes, size=8, dtype=np.int32).astype(schema.target_dtype)
     )
-    task = TrainTask(
-        model=ModelUse(id=ModelId(name=name)),
-        seed=0,
-        round=0,
-        user="",
-        validation=0,
-        steps=1,
-        batch_size=8,
-        lr=0.01,
-        mu=0,
-        deadline=None,
-    )
+    task = TrainTask.trial(Recipe(), Padding())
     with blaming(f"The model {name} cannot train on {schema}", name):
         weights = engine.trial_weights()
         first, second = (train(engine, weights, samples, task)[0] for _ in range(2))

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 
+from client.batches import Stock
 from client.engines.interface import Engine, EngineMaker
 from client.warmup import WarmEngine, warm_up
 from common.data.schema import Schema
@@ -13,6 +14,8 @@ from common.protocol.messages import ModelUse
 _warm: dict[object, WarmEngine] = {}
 # Only the latest, since each holds a copy of most of a model.
 _refrozen: dict[object, Engine] = {}
+# Likewise, as each may fill much of a device.
+_stocks: dict[object, Stock | None] = {}
 _lock = threading.Lock()
 
 
@@ -37,3 +40,11 @@ def with_frozen(engine: Engine, sha256: str | None, arrays: Weights) -> Engine:
             _refrozen.clear()
             _refrozen[engine, sha256] = engine.with_frozen(arrays, sha256)
         return _refrozen[engine, sha256]
+
+
+def stock(key: object, make: Callable[[], Stock | None]) -> Stock | None:
+    with _lock:
+        if key not in _stocks:
+            _stocks.clear()
+            _stocks[key] = make()
+        return _stocks[key]

@@ -4,7 +4,8 @@ import ctypes
 import os
 import platform
 import sys
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 OFFLINE = {
@@ -39,7 +40,12 @@ def share_one_heap() -> None:
 
 def versions() -> dict[str, str]:
     packages = ("fedpace", "flwr", "tensorflow", "keras", "numpy", "h5py", "grpcio")
-    return {"python": platform.python_version()} | {name: version(name) for name in packages}
+    found = {"python": platform.python_version()}
+    for name in packages:
+        # A local run on JAX needs neither Flower nor TensorFlow.
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
 
 
 def cpu() -> str:

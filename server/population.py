@@ -49,6 +49,11 @@ class Population:
     def trainable(self) -> list[str]:
         return list(self.sizes)
 
+    @cached_property
+    def lanes(self) -> int:
+        """The same on every node, since a user's low bits may depend on it."""
+        return min(slot.survey.lanes for slot in self.slots)
+
     @property
     def on_real_devices(self) -> bool:
         return all(slot.hello.is_device for slot in self.slots)

@@ -10,11 +10,16 @@ from common.config.settings import to_config
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord, Runtime
 from tests.support import memory, toy
-from tests.support.helpers import ROOT, examples, unavailable
+from tests.support.helpers import ENGINE, ROOT, examples, load_keras, unavailable
 from tests.support.processes import Processes
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+if ENGINE == "jax":
+    load_keras()
+else:
+    collect_ignore = ["on_jax"]
 
 
 @pytest.fixture(scope="session")

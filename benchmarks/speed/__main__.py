@@ -17,7 +17,7 @@ from pathlib import Path
 from benchmarks.speed import environments
 from benchmarks.speed.report import report
 from benchmarks.speed.results import Results
-from benchmarks.speed.rows import ROWS
+from benchmarks.speed.rows import CPU_ROWS, ROWS
 from benchmarks.speed.schedule import Schedule
 from benchmarks.speed.workloads import WORKLOADS
 from common.data.dataset import Dataset
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     again = commands.add_parser("report", help="print the table from saved measurements")
     again.add_argument("files", type=Path, nargs="+")
     for command in (run, again):
-        command.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+        command.add_argument("--rows", nargs="+", choices=ROWS, default=CPU_ROWS)
     return parser
 
 
@@ -91,7 +91,8 @@ def _run(args: argparse.Namespace) -> int:
         entries, datasets, args.repeats, args.long_repeats, args.rounds, args.flower_rounds, out
     )
     for peer in PEERS:
-        if any(contender.startswith(peer) for _, _, contender in schedule.turns()):
+        on_cpu = (who for _, name, who in schedule.turns() if not WORKLOADS[name].gpu)
+        if any(contender.startswith(peer) for contender in on_cpu):
             environments.create(peer)
     print(f"Saving measurements to {out}.", file=sys.stderr)
     for number in STOP_SIGNALS:

@@ -6,11 +6,11 @@ from subprocess import Popen
 
 import numpy as np
 
-from benchmarks.speed.environments import ROOT
 from benchmarks.speed.peers.task import FOLDER_VARIABLE, OUTCOME_FILE, TEST, Task
 from benchmarks.speed.processes import ProcessTree
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.trial import Trial
+from benchmarks.speed.workloads import DENSE_MODEL
 from common.data.dataset import Dataset
 from common.protocol.counting import examples_seen
 from common.seeding import stream
@@ -32,7 +32,7 @@ def hand_over(trial: Trial) -> dict[str, str]:
             x, y = zip(*(dataset.read(user, "test") for user in dataset.users), strict=True)
             np.savez(trial.folder / TEST, x=np.concatenate(x), y=np.concatenate(y))
     Task(
-        model=workload.model,
+        model="dense" if workload.model == DENSE_MODEL else workload.model,
         schema=trial.schema().model_dump(),
         seed=seed,
         cohorts=[[names[job.user] for job in cohort] for cohort in cohorts],
@@ -42,7 +42,7 @@ def hand_over(trial: Trial) -> dict[str, str]:
         lr=workload.lr,
         scored=trial.scored,
     ).write(trial.folder)
-    return {FOLDER_VARIABLE: str(trial.folder), "PYTHONPATH": str(ROOT)}
+    return {FOLDER_VARIABLE: str(trial.folder)}
 
 
 def await_outcome(trial: Trial, tree: ProcessTree, last: Popen[bytes]) -> Measurement:

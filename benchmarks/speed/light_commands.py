@@ -21,7 +21,7 @@ def measure(trial: Trial) -> Measurement:
     for name, (words, code) in commands.items():
         start = time.monotonic()
         ended = subprocess.run(
-            [sys.executable, "-X", "importtime", FEDPACE, *words],
+            [sys.executable, "-X", "importtime", *FEDPACE[1:], *words],
             capture_output=True,
             text=True,
             timeout=300,

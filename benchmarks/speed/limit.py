@@ -16,6 +16,15 @@ import timeit, numpy as np
 a, b, c = np.random.default_rng(0).random((3, 1536, 1536), np.float32)
 print(2 * len(a) ** 3 / min(timeit.repeat(lambda: np.matmul(a, b, out=c), number=1, repeat=6)))
 """
+CARD = """
+import timeit, jax
+a = jax.random.normal(jax.random.key(0), (8192, 8192))
+def best(function, x):
+    compiled = jax.jit(function)
+    return min(timeit.repeat(lambda: compiled(x).block_until_ready(), number=1, repeat=12))
+large = jax.numpy.ones(2**29)
+print(2 * len(a) ** 3 / best(lambda a: a @ a, a), 2 * large.nbytes / best(lambda x: x + 1, large))
+"""
 ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")}
 
 
@@ -24,6 +33,14 @@ def measure(trial: Trial) -> Measurement:
         process = tree.start(sys.executable, "-c", SGEMM)
         tree.watch(lambda: process.poll() == 0)
     return Measurement(facts={"core_flops": float(tree.output().split()[-1]), "cores": cores()})
+
+
+def measure_card(trial: Trial) -> Measurement:
+    with ProcessTree(trial.folder) as tree:
+        process = tree.start(sys.executable, "-c", CARD)
+        tree.watch(lambda: process.poll() == 0)
+    flops, bandwidth = map(float, tree.output().split()[-2:])
+    return Measurement(facts={"flops": flops, "bandwidth": bandwidth})
 
 
 def arithmetic(trial: Trial, test_samples: int) -> dict[str, Any]:

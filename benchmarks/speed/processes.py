@@ -12,6 +12,7 @@ from typing import NamedTuple, Self
 
 import psutil
 
+from benchmarks.speed.environments import ROOT
 from common.environment import OFFLINE, QUIET
 from fedpace.runtimes.ray_environment import offline_ray
 
@@ -39,6 +40,7 @@ class ProcessTree:
         self._home = tempfile.TemporaryDirectory(prefix="speed-", ignore_cleanup_errors=True)
         self._variables = {
             **{key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"},
+            "PYTHONPATH": str(ROOT),
             **OFFLINE,
             **QUIET,
             **offline_ray(Path(self._home.name)),

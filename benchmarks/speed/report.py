@@ -55,7 +55,7 @@ def _runs(results: Results) -> Iterator[str]:
             contender,
             len(runs),
             f"{median(run.startup_seconds for run in runs):.1f}",
-            f"{median(run.steady_seconds() for run in runs):.3f}",
+            f"{median(run.steady_seconds() for run in runs):.4g}",
             f"{median(run.peak_bytes for run in runs) / 1e6:,.0f}",
             ", ".join(f"{value:.1%} ({number})" for number, value in accuracy),
         )
@@ -67,6 +67,9 @@ def _setting(results: Results) -> Iterator[str]:
         yield f"- Machine: {machine}."
     if rates := [run.facts["core_flops"] for run in runs if run.contender == "sgemm"]:
         yield f"- SGEMM: {max(rates) / 1e9:.0f} GFLOP/s a core, the best of {len(rates)} run(s)."
+    if cards := [run.facts for run in runs if run.contender == "card"]:
+        flops, bandwidth = (max(card[key] for card in cards) for key in ("flops", "bandwidth"))
+        yield f"- Card: {flops / 1e12:.0f} TFLOP/s, and {bandwidth / 1e12:.1f} TB/s."
     versions = (", ".join(map(" ".join, run.versions.items())) for run in runs if run.versions)
     for line in dict.fromkeys(versions):
         yield f"- Versions: {line}."

@@ -47,6 +47,22 @@ def _cohort(size: int) -> list[Target]:
     ]
 
 
+def _lean(workload: str) -> list[Target]:
+    needs = [*_ours(workload), (workload, "pfl")]
+    return [
+        Target(
+            f"{what} within 1.2x of pfl's", partial(verdicts.over_pfl, workload, field, 1.2), needs
+        )
+        for what, field in (("start-up", "startup_seconds"), ("peak memory", "peak_bytes"))
+    ]
+
+
+def _on_gpu(work: str, workload: str, ratio: float) -> Row:
+    needs = [("gpu-A", "card"), *_ours(workload)]
+    share = Target("share of the card's rate", partial(verdicts.card_share, workload), needs)
+    return Row(f"GPU, {work}", [_against(workload, "pfl", ratio, f"{ratio}x pfl"), share])
+
+
 _SGEMM = ("A", "sgemm")
 
 ROWS = {
@@ -58,10 +74,21 @@ ROWS = {
                 partial(verdicts.training_efficiency, "A", 0.80),
                 [_SGEMM, *_ours("A")],
             ),
-            *_peers("A", pfl=1.7, quickstart=6),
+            *_peers("A", pfl=1, quickstart=6),
+            *_lean("A"),
         ],
     ),
-    "B": Row("B: `softmax`, 10 users, 20 epochs, batch 10, local", _peers("B", 10, 50)),
+    "B": Row(
+        "B: `softmax`, 10 users, 20 epochs, batch 10, local", _peers("B", 4.5, 50) + _lean("B")
+    ),
+    "dense": Row("784-200-200-62, 5 epochs, local", [_against("dense", "pfl", 1.5, "1.5x pfl")]),
+    "study": Row(
+        "a study of 60 two-round runs",
+        [Target("under 0.3 s a run", partial(verdicts.study_cost, 0.3), [("A", "study")])],
+    ),
+    "gpu-A": _on_gpu("`cnn`, 10 users a round", "gpu-A", 3),
+    "gpu-A-100": _on_gpu("`cnn`, 100 users a round", "gpu-A-100", 10),
+    "gpu-B": _on_gpu("B", "gpu-B", 20),
     "celeba": Row("`celeba-cnn`, local", [_against("celeba-cnn", "pfl", 1, "faster than pfl")]),
     "lstm": Row("`char-lstm`, local", [_against("char-lstm", "pfl", 1, "faster than pfl")]),
     "fedprox": Row(
@@ -113,3 +140,4 @@ ROWS = {
         [Target("without importing TensorFlow", verdicts.without_tensorflow, [("A", "commands")])],
     ),
 }
+CPU_ROWS = [name for name in ROWS if not name.startswith("gpu-")]

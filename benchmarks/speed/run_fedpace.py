@@ -14,7 +14,7 @@ from benchmarks.speed.processes import Memory, ProcessTree, TrialError
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.trial import Trial
 
-FEDPACE = Path(sys.executable).with_name("fedpace")
+FEDPACE = sys.executable, "-m", "fedpace"
 
 
 def run(trial: Trial, also_scored_round: int) -> Measurement:
@@ -37,7 +37,7 @@ def run(trial: Trial, also_scored_round: int) -> Measurement:
         return ended
 
     with ProcessTree(trial.folder) as tree:
-        process = tree.start(FEDPACE, "run", *words, *runtime, "-o", out)
+        process = tree.start(*FEDPACE, "run", *words, *runtime, "-o", out)
         tree.watch(note_growth_until_exit)
 
     _check_ledger(trial, _table(out / "ledger.csv"))
@@ -46,6 +46,7 @@ def run(trial: Trial, also_scored_round: int) -> Measurement:
     evaluating = [float(row["eval_seconds"] or 0) for row in rows]
     facts = {"users": trial.users(), "cohort": len(trial.cohorts()[0])}
     facts |= limit.arithmetic(trial, int(rows[-1]["test_samples"] or 0))
+    facts["lanes"] = record.get("lanes")
     if trial.scored:
         facts["evaluation_seconds"] = evaluating[-1]
     if workload.nodes:
@@ -53,7 +54,7 @@ def run(trial: Trial, also_scored_round: int) -> Measurement:
         facts["server_bytes"] = _server_bytes_by_round(tree.memory, times)
     evaluated = [row for row in rows[1:] or rows if trial.scored and row["test_accuracy"]]
     return Measurement(
-        versions={name: record["versions"][name] for name in ("fedpace", "tensorflow", "keras")},
+        versions={"keras": record["versions"]["keras"], "on": record["nodes"][0]["platform"]},
         startup_seconds=times[1] - tree.launched - evaluating[0],
         round_seconds=list(np.diff(times) - evaluating),
         peak_bytes=tree.peak_memory(until=times[-1]),

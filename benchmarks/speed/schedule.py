@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.speed import light_commands, limit, run_fedpace, run_flower, run_pfl
+from benchmarks.speed import light_commands, limit, run_fedpace, run_flower, run_pfl, run_study
 from benchmarks.speed.environments import BUILD
 from benchmarks.speed.processes import TrialError
 from benchmarks.speed.results import Measurement, Results
@@ -78,6 +78,8 @@ class Schedule:
                     "flower-warm": partial(run_flower.simulate, client="warm"),
                     "flower-deployment": run_flower.deploy,
                     "sgemm": limit.measure,
+                    "card": limit.measure_card,
+                    "study": run_study.run,
                     "commands": light_commands.measure,
                 }[contender]
             ]

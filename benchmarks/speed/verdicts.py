@@ -120,3 +120,24 @@ def without_tensorflow(results: Results) -> Verdict | None:
     seconds = (median(run.facts[name]["seconds"] for run in runs) for name in runs[0].facts)
     imported = f"imported by {', '.join(sorted(heavy))}" if heavy else "not imported"
     return Verdict(f"{imported}; {', '.join(f'{s:.1f} s' for s in seconds)}", not heavy, len(runs))
+
+
+def over_pfl(workload: str, field: str, target: float, results: Results) -> Verdict | None:
+    pairs = results.pairs((workload, "fedpace"), (workload, "pfl"))
+    ratios = [getattr(ours, field) / getattr(theirs, field) for ours, theirs in pairs]
+    return _median(ratios, "{:.2f}x", lambda ratio: ratio <= target)
+
+
+def study_cost(target: float, results: Results) -> Verdict | None:
+    seconds = [run.facts["run_seconds"] for run in results.of("A", "study")]
+    return _median(seconds, "{:.3f} s", lambda each: each < target)
+
+
+def card_share(workload: str, results: Results) -> Verdict | None:
+    if not (rates := [run.facts["flops"] for run in results.of("gpu-A", "card")]):
+        return None
+    shares = [
+        fmean(run.facts["round_flop"][run.steady_rounds()]) / run.steady_seconds() / max(rates)
+        for run in results.of(workload)
+    ]
+    return _median(shares, "{:.2%}", lambda share: True)

@@ -7,6 +7,7 @@ from common.config import Config
 from common.config.settings import Settings, to_config
 
 MEGABYTE_MODEL = f"{Path(__file__).with_name('megabyte_model.py')}:build"
+DENSE_MODEL = f"{Path(__file__).with_name('dense_model.py')}:build"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Workload:
     """For a cluster. The dataset is cut to that many users, so each node trains one a round."""
     scored: bool = False
     """Whether its first run measures accuracy."""
+    gpu: bool = False
 
     def settings(self) -> Settings:
         settings = {
@@ -35,6 +37,8 @@ class Workload:
             "train.batch_size": self.batch_size,
             "train.lr": self.lr,
         }
+        if self.gpu:
+            settings |= {"train.engine": "jax", "train.device": "gpu"}
         if self.steps:
             # A peer is handed only the samples of these steps, and weights a user by those.
             return settings | {"train.steps": self.steps, "algorithm.weighting": "work"}
@@ -45,14 +49,19 @@ class Workload:
 
 
 _A = Workload("femnist", "cnn", rounds=4, epochs=1, scored=True)
+_B = Workload("femnist", "softmax", rounds=8, batch_size=10, lr=0.01, epochs=20, scored=True)
 # Fixed steps, so that the work is the same whoever is drawn.
-_POPULATION = Workload("femnist", "softmax", rounds=12, batch_size=10, lr=0.01, steps=400)
+_POPULATION = Workload("femnist", "softmax", rounds=30, batch_size=10, lr=0.01, steps=400)
 _COHORT = Workload("femnist_all", "cnn", rounds=1, steps=1)
 
 WORKLOADS = {
     "A": _A,
     "A-fedprox": replace(_A, algorithm="fedprox", scored=False),
-    "B": Workload("femnist", "softmax", rounds=4, batch_size=10, lr=0.01, epochs=20, scored=True),
+    "B": _B,
+    "dense": Workload("femnist", DENSE_MODEL, rounds=8, lr=0.05, epochs=5, scored=True),
+    "gpu-A": replace(_A, rounds=30, gpu=True),
+    "gpu-A-100": replace(_A, rounds=8, cohort=100, gpu=True),
+    "gpu-B": replace(_B, rounds=6, gpu=True),
     "celeba-cnn": Workload("celeba", "celeba-cnn", rounds=3, batch_size=10, epochs=1, scored=True),
     # Not scored: that would take longer than these few steps, which teach it next to nothing.
     "char-lstm": Workload(

@@ -1,22 +1,60 @@
-"""The engine that nodes use. It is imported only when a model is needed."""
+"""The engine that a run asks for. Its library is imported only when a model is needed."""
+
+from typing import TYPE_CHECKING
 
 from client.engines.interface import Engine
 from common.data.schema import Schema
+from common.model.architectures import ARCHITECTURES
 from common.model.building import build_learner
-from common.model.tensorflow_setup import sees_gpu
 from common.own_code import blaming
 from common.protocol.messages import ARITHMETIC, EngineId
+
+if TYPE_CHECKING:
+    from common.model.learning.learner import Learner
 
 
 def keras_engine(name: str, schema: Schema, wanted: EngineId) -> Engine:
     """Of a later release's arithmetic it has only its own, which the server then refuses."""
-    engine_id = EngineId(name="tensorflow", arithmetic=min(wanted.arithmetic, ARITHMETIC))
-    learner = build_learner(name, schema, 0, engine_id)
+    on_jax = wanted.name == "jax"
+    engine_id = EngineId(
+        name="jax" if on_jax else "tensorflow", arithmetic=min(wanted.arithmetic, ARITHMETIC)
+    )
+    learner = build_learner(name, schema, 0, engine_id, "cpu" if on_jax else None)
+    from common.model.learning.normalization import follow_weights
+
+    with blaming(f"The model {name} cannot train on {schema}", name):
+        if engine_id.arithmetic > 1:
+            follow_weights(learner.model)
+        return (_on_jax if on_jax else _on_tensorflow)(name, learner, engine_id)
+
+
+def _on_tensorflow(name: str, learner: "Learner", engine_id: EngineId) -> Engine:
+    """By the model's layers and never by a timing, so that one config gives one model."""
+    from client.engines.tensorflow.compiled import CompiledEngine, is_dense
     from client.engines.tensorflow.engine import TensorFlowEngine
     from client.engines.tensorflow.kernels import speed_up
+    from common.model.learning.padding import can_pad
+    from common.model.tensorflow_setup import sees_gpu
 
-    on_cpu = not sees_gpu()
-    with blaming(f"The model {name} cannot train on {schema}", name):
-        if on_cpu:
-            speed_up(learner.model)
-        return TensorFlowEngine(learner, engine_id, inline=on_cpu and name == "softmax")
+    if sees_gpu():
+        return TensorFlowEngine(learner, engine_id)
+    speed_up(learner.model)
+    is_built_in = name in ARCHITECTURES
+    if engine_id.arithmetic > 2 and is_dense(learner.model) and can_pad(learner, is_built_in):
+        return CompiledEngine(learner, engine_id, inline=True, plain=True)
+    return TensorFlowEngine(learner, engine_id, inline=name == "softmax", plain=is_built_in)
+
+
+def _on_jax(name: str, learner: "Learner", engine_id: EngineId) -> Engine:
+    import jax
+    import keras
+
+    from client.engines.jax.engine import JaxEngine
+    from client.engines.jax.kernels import speed_up
+    from common.model.learning.padding import can_pad
+
+    with keras.device("cpu"):
+        pads = can_pad(learner, name in ARCHITECTURES)
+    if jax.default_backend() == "gpu":
+        speed_up(learner.model)
+    return JaxEngine(learner, engine_id, pads)

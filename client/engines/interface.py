@@ -1,15 +1,17 @@
 """What a node needs of an engine. Batches, clocks and messages are none of an engine's concern."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
+from client.batches import Stock
 from common.data.dataset import Samples
 from common.data.schema import Schema
+from common.model.resident import Stack
 from common.model.weights import Trainable, Vector, Weights
-from common.protocol.messages import EngineId, Recipe, TrainTask
+from common.protocol.messages import EngineId, Padding, Recipe, TrainTask
 
 
 class Descent(Protocol):
@@ -47,7 +49,7 @@ class Engine(Protocol):
     def trial_weights(self) -> Weights:
         """The model as seed 0 makes it."""
 
-    def prepare(self, recipe: Recipe) -> None:
+    def prepare(self, recipe: Recipe, padding: Padding) -> None:
         """Compile whatever such steps need, so that no user's clock pays for it."""
 
     def begin(
@@ -64,6 +66,29 @@ class Engine(Protocol):
 
     def gradient(self, weights: Weights, samples: Samples) -> Vector:
         """Of the mean loss over all the samples, with the model as it is in evaluation."""
+
+
+class Lane(NamedTuple):
+    task: TrainTask
+    correction: Vector | None
+    plan: tuple[NDArray[np.int64], NDArray[np.int64]]
+    """All of its batches, as `Descent.step` takes them."""
+
+
+@runtime_checkable
+class CohortEngine(Engine, Protocol):
+    """One that can also train users side by side, each to the bytes that `begin` gives it."""
+
+    def lanes_for(self, cohort: int, rows: int, fixed: bool) -> int:
+        """How many of them a call should take. It is 1 for a model that cannot be padded."""
+
+    def keep(self, users: Iterable[tuple[str, Samples]]) -> Stock | None:
+        """On the device, if they fit."""
+
+    def train_together(
+        self, weights: Weights, stock: Stock, group: Sequence[Lane]
+    ) -> tuple[Stack, list[float]]:
+        """Also gives each user's loss, summed over the samples that it saw."""
 
 
 EngineMaker = Callable[[str, Schema, EngineId], Engine]

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from client.batches import EVALUATION_BATCH, Bundle, bundles
-from client.engines.interface import Sums
+from client.engines.interface import Descent, Sums
 from common.data.dataset import Samples
 from common.model.learning.learner import Learner, Values
 from common.model.weights import Vector, Weights, join
-from common.protocol.messages import EngineId, TrainTask
+from common.protocol.messages import EngineId, Padding, Recipe, TrainTask
 from common.seeding import stream
 
 
@@ -24,6 +24,25 @@ class KerasEngine(ABC):
         self._trial, frozen = learner.split_weights()
         self.frozen_sha256 = frozen.sha256
         self._frozen = list(map(self._tensor, frozen.arrays))
+        self._ready: set[object] = set()
+
+    def prepare(self, recipe: Recipe, padding: Padding) -> None:
+        """By taking one step."""
+        if (key := (recipe, self._shapes(padding))) in self._ready:
+            return
+        schema, rows = self.learner.schema, min(2, padding.rows)
+        x = np.zeros((rows, *schema.input_shape), schema.input_dtype)
+        samples = Samples(x, np.zeros(rows, schema.target_dtype))
+        correction = np.zeros(self.trainable.size, np.float32) if recipe.correction else None
+        descent = self._descent(self._trial, samples, TrainTask.trial(recipe, padding), correction)
+        descent.step(np.arange(rows), np.array([rows]))
+        self._ready.add(key)
+
+    def begin(
+        self, weights: Weights, samples: Samples, task: TrainTask, correction: Vector | None
+    ) -> Descent:
+        self.prepare(task.recipe(correction is not None), task.padding)
+        return self._descent(weights, samples, task, correction)
 
     def trial_weights(self) -> Weights:
         return self._trial
@@ -68,6 +87,15 @@ class KerasEngine(ABC):
     def _values(self, weights: Weights, seeds: np.random.Generator) -> Values:
         trainable, state = (list(map(self._tensor, g)) for g in self.learner.arrays(weights, seeds))
         return Values(trainable, state, self._frozen)
+
+    @abstractmethod
+    def _shapes(self, padding: Padding) -> object:
+        """The part of it on which a compilation depends."""
+
+    @abstractmethod
+    def _descent(
+        self, weights: Weights, samples: Samples, task: TrainTask, correction: Vector | None
+    ) -> Descent: ...
 
     @abstractmethod
     def _tensor(self, array: NDArray[Any]) -> Any: ...

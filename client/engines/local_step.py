@@ -1,6 +1,7 @@
 """A user's step, in `keras.ops`. An engine adds gradients, loops, compilation and devices."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,3 +109,54 @@ def direction(
     if recipe.weight_decay:
         found += rates.weight_decay * slot.weight
     return found, slot._replace(velocity=first, square=second)
+
+
+class Carry(NamedTuple):
+    """What a step changes, for an engine that has values and no variables."""
+
+    weights: list[Any]
+    velocities: list[Any]
+    squares: list[Any]
+    state: list[Any]
+
+    @classmethod
+    def at_rest(cls, recipe: Recipe, weights: list[Any], state: list[Any]) -> "Carry":
+        wanted = recipe.momentum or recipe.adam, recipe.adam
+        first, second = (list(map(ops.zeros_like, weights)) if each else [] for each in wanted)
+        return cls(weights, first, second, state)
+
+
+class Given(NamedTuple):
+    """What it only reads. Lists that the recipe does not use are empty."""
+
+    rates: Any
+    anchor: list[Any]
+    correction: list[Any]
+    frozen: list[Any]
+
+
+def advance(
+    learner: Learner,
+    differentiate: Differentiate,
+    recipe: Recipe,
+    carry: Carry,
+    given: Given,
+    batch: tuple[Any, ...],
+    number: Any,
+) -> tuple[Carry, Any]:
+    """A whole step, and the batch's loss before it."""
+    values, rates = (
+        Values(carry.weights, carry.state, given.frozen),
+        Rates(*ops.unstack(given.rates)),
+    )
+    gradients, state, loss = backward(learner, differentiate, values, batch, True)
+    gradients = clipped(gradients, rates.clip) if recipe.clip else gradients
+    columns = carry.weights, given.anchor, given.correction, carry.velocities, carry.squares
+    after = Carry([], [], [], state)
+    for position, (gradient, *row) in enumerate(zip_longest(gradients, *columns)):
+        typed = rates.like(gradient)
+        found, slot = direction(recipe, typed, Slots(*row), gradient, number)
+        after.weights.append(learner.constrained(position, slot.weight - typed.lr * found))
+        after.velocities.extend([slot.velocity] if carry.velocities else [])
+        after.squares.extend([slot.square] if carry.squares else [])
+    return after, loss

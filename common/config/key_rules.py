@@ -93,6 +93,8 @@ KEY_RULES = {
     "train.weight_decay": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "train.clip": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "train.device": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
+    "train.engine": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
+    "train.lanes": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "stragglers.share": Rule(Replay.FIXED, Resume.FIXED, _safe),
     "stragglers.unit": Rule(Replay.FIXED, Resume.FIXED, _safe),
     "stragglers.deadline": Rule(Replay.FIXED, Resume.FIXED, _safe),

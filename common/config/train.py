@@ -1,9 +1,9 @@
 """The table [train]: a user's local work."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from common.config.section import (
     BelowOne,
@@ -39,6 +39,8 @@ class Train(Section):
     weight_decay: NonNegative = 0.0
     clip: Positive | None = None
     device: Literal["cpu", "gpu"] = "cpu"
+    engine: Literal["tensorflow", "jax"] = "tensorflow"
+    lanes: Annotated[Count, Field(le=4096)] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -51,9 +53,11 @@ class Train(Section):
         return given if "steps" in given else {"epochs": 1} | given
 
     @model_validator(mode="after")
-    def _momentum_is_for_sgd(self) -> Self:
+    def _nothing_goes_unused(self) -> Self:
         if self.momentum and self.optimizer != "sgd":
             raise ValueError("train.momentum does nothing while train.optimizer is adam.")
+        if self.lanes and self.engine != "jax":
+            raise ValueError("train.lanes needs train.engine=jax.")
         return self
 
     def lr_in(self, round_number: int) -> float:

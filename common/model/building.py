@@ -12,8 +12,9 @@ import numpy as np
 from common.data.schema import Schema
 from common.errors import InputError
 from common.model.architectures import ARCHITECTURES
+from common.model.backends import load_backend
 from common.model.identity import check_kind
-from common.model.tensorflow_setup import load_tensorflow
+from common.model.jax_setup import refusing_tensorflow
 from common.own_code import OwnCode, blaming
 from common.protocol.messages import EngineId
 from common.seeding import stream
@@ -29,13 +30,14 @@ def build_learner(
     name: str, schema: Schema, seed: int, engine: EngineId, device: str | None = None
 ) -> "Learner":
     check_kind(name, schema)
-    load_tensorflow()
+    load_backend("jax" if engine.name == "jax" else "tensorflow")
     # Keras keeps the dtype policy and the numbers in its names for each thread. In a new one,
     # nothing that an earlier model's file set can reach this model.
     with _building:
         fresh, callers_state = ThreadPoolExecutor(1), (random.getstate(), np.random.get_state())
         try:
-            return fresh.submit(_learner, name, schema, seed, engine, device).result()
+            with refusing_tensorflow() if engine.name == "jax" else nullcontext():
+                return fresh.submit(_learner, name, schema, seed, engine, device).result()
         finally:
             fresh.shutdown(wait=False)
             random.setstate(callers_state[0])
@@ -54,9 +56,9 @@ def _learner(
 
     keras.utils.set_random_seed(int(stream(seed, "model").integers(2**31)))
     build, traits, metrics = _builder(name), Traits(Head.plain(schema)), CompiledMetrics()
-    with blaming(f"The model {name} fails on {schema}", name, sparing=(InputError,)):
-        with keras.device(device) if device else nullcontext():
-            model = build(schema)
+    place = keras.device(device) if device else nullcontext()
+    with place, blaming(f"The model {name} fails on {schema}", name, sparing=(InputError,)):
+        model = build(schema)
         if name not in ARCHITECTURES:
             _check_inputs(name, model, schema)
             if engine.arithmetic > 1:

@@ -19,3 +19,9 @@ def examples_seen(steps: int, samples: int, batch_size: int) -> int:
 def steps_within(seconds: float, step_rate: float) -> int:
     # Nudged, since 0.29 * 100 is a little under 29.
     return math.floor(step_rate * seconds * (1 + 1e-12))
+
+
+def padded_rows(batch_size: int | str, samples: int) -> int:
+    """The config's batch size, or for a much smaller user the next power of two from 32."""
+    enough = max(32, 1 << (samples - 1).bit_length())
+    return enough if isinstance(batch_size, str) else min(batch_size, enough)

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 from common.console import one_line
 from common.errors import FedpaceError, gist
+from common.model.resident import Resident
 from common.model.weights import Vector, Weights
 from common.protocol.messages import Content
 
@@ -22,6 +23,8 @@ class Question:
 class Answer:
     content: Content | None
     arrays: Weights = field(default_factory=list)
+    resident: Resident | None = None
+    """In place of the arrays, only where node and server share a process."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from common.model.identity import ModelId
 PROTOCOL = 3
 # Raised whenever a change to an engine changes a result's bytes. The earlier ones stay, for the
 # runs that recorded them. 1 takes any model's outputs for logits, and sends its frozen weights.
-ARITHMETIC = 2
+# 2 trains dense models op by op.
+ARITHMETIC = 3
 
 
 class Content(BaseModel):
@@ -46,6 +47,15 @@ class Recipe(Content):
     adam: bool = False
 
 
+class Padding(Content):
+    """The shape to which an engine may fill up its calls, so that it compiles few of them."""
+
+    lanes: PositiveInt = 1
+    """Users side by side."""
+    rows: PositiveInt = 20
+    """Of a batch."""
+
+
 class EngineId(Content):
     """The defaults are those of every run from before engines had names."""
 
@@ -69,6 +79,9 @@ class Assignment(Content):
     model: ModelUse
     users: list[str]
     recipe: Recipe = Recipe()
+    padding: Padding = Padding()
+    fit_lanes: bool = False
+    """Whether the node may take fewer lanes, to suit its device."""
     compare: list[str] = []
     """Users whom another node serves. Only their digests are wanted."""
     count_labels: bool = False
@@ -102,6 +115,7 @@ class Survey(Content):
     repeatable: bool
     keeps_statistics: bool
     """Whether training changes weights that are not trainable, as BatchNorm does."""
+    lanes: PositiveInt = 1
     had_frozen: bool = True
     """Whether the node's own build of the model has the run's frozen weights."""
 
@@ -137,6 +151,32 @@ class TrainTask(Content):
     throttle: Throttle | None = None
     compression: Compression = Compression()
     inexactness: bool = False
+    padding: Padding = Padding()
+
+    @classmethod
+    def trial(cls, recipe: Recipe, padding: Padding) -> "TrainTask":
+        """One step of nobody's."""
+        return cls(
+            model=ModelUse(id=ModelId(name="")),
+            seed=0,
+            round=0,
+            user="",
+            validation=0,
+            steps=1,
+            batch_size=8,
+            lr=0.01,
+            mu=0.1 * recipe.proximal,
+            deadline=None,
+            momentum=0.1 * recipe.momentum,
+            adam=recipe.adam,
+            weight_decay=0.1 * recipe.weight_decay,
+            clip=1 if recipe.clip else None,
+            padding=padding,
+        )
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.deadline or self.throttle)
 
     def recipe(self, correction: bool) -> Recipe:
         return Recipe(

@@ -12,7 +12,7 @@ import typer
 
 from common.console import err
 from common.errors import FedpaceError, InputError
-from common.model.tensorflow_setup import withhold_keras_extras
+from common.model.backends import withhold_keras_extras
 from fedpace.cli import containers, data, fleets, network, predictions, runs, studies
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)

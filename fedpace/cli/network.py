@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import threading
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,11 @@ from fedpace.runtimes.credentials import Credentials, create
 from fedpace.runtimes.limits import NODE_LIMIT
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord, Runtime
+
+
+class Engine(StrEnum):
+    tensorflow = "tensorflow"
+    jax = "jax"
 
 
 def server(
@@ -64,14 +70,15 @@ def client(
         Path | None, typer.Option(help="A file to touch every 2 s while connected.")
     ] = None,
     gpu: Annotated[bool, typer.Option("--gpu", help="For a run with train.device=gpu.")] = False,
+    engine: Annotated[Engine, typer.Option(help="The run's train.engine.")] = Engine.tensorflow,
     until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Serve a dataset's users to a server, until its run ends."""
     if until_stdin_closes:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     from client.app import create_app
+    from common.model.backends import load_backend
     from common.model.identity import ModelId
-    from common.model.tensorflow_setup import load_tensorflow
     from fedpace.runtimes.grpc_node import GrpcNode
     from fedpace.runtimes.nodes import make_node
 
@@ -85,7 +92,7 @@ def client(
     node = make_node(name, path, model, step_rate=step_rate, is_device=True)
     secrets = Credentials.read(credentials, with_key=False)
     # Before joining, so that a returning node holds up the run as little as it can.
-    load_tensorflow(gpu)
+    load_backend(engine.value, gpu)
     GrpcNode(create_app(lambda _: node), server, secrets, health_file).serve(wait)
     console.print("The server has ended the run.")
 

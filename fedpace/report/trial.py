@@ -54,7 +54,9 @@ class Trial:
 
     @cached_property
     def settings(self) -> Settings:
-        return flatten(self.record.config.model_dump(mode="json")) if self.record else {}
+        if not self.record:
+            return {}
+        return flatten(self.record.config.model_dump(mode="json")) | self.entry.own_settings
 
     @property
     def metric(self) -> Metric:

@@ -6,10 +6,10 @@ from importlib import import_module
 
 from common.config import Config
 from common.console import err
+from common.model.backends import check_installed, load_backend
 from common.model.files import weights_file
 from common.model.identity import ModelId, check_kind
 from common.model.keras_model import KerasModel
-from common.model.tensorflow_setup import load_tensorflow
 from common.tasks.choice import check_metric
 from fedpace.runtimes import local
 from fedpace.runtimes.nodes import open_dataset
@@ -28,6 +28,7 @@ def connect(config: Config, runtime: Runtime) -> AbstractContextManager[Transpor
     if config.model.weights:
         weights_file(config.model.weights)
     check_available(config)
+    check_installed(config.train.engine)
     parts_for(config)
     if runtime.on != "server":
         # The nodes would find these mistakes too, but only once they have all started.
@@ -39,7 +40,7 @@ def connect(config: Config, runtime: Runtime) -> AbstractContextManager[Transpor
 
 def play(run: RunFolder, transport: Transport) -> None:
     # Now, while the nodes are starting too.
-    load_tensorflow()
+    load_backend(run.record.config.train.engine)
     run_to_end(run, transport, KerasModel)
 
 

@@ -14,10 +14,10 @@ from common.data import schema_file
 from common.data.cells import read_number
 from common.data.schema import Schema
 from common.errors import InputError
+from common.model.backends import load_backend, loaded_backend
 from common.model.building import build_learner
 from common.model.files import saved_model
 from common.model.identity import ModelId
-from common.model.tensorflow_setup import load_tensorflow
 from common.own_code import blaming
 from common.tasks.choice import task_of
 from data_prep.builtin import builtin_dataset
@@ -102,7 +102,8 @@ def _schema_of(run: Path, record: RunRecord) -> Schema:
 
 def _model_of(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array], Array]:
     """A function from samples to logits."""
-    load_tensorflow()
+    # A saved model opens on either backend.
+    load_backend(backend := loaded_backend() or record.config.train.engine)
     import keras
 
     from common.model.learning.heads import Head
@@ -115,7 +116,8 @@ def _model_of(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array],
     if model is None:
         if ModelId.of(name) != record.model:
             raise InputError(f"The model {name} has changed since the run, and is needed here.")
-        model = build_learner(name, schema, record.config.seed, record.engine).model
+        engine = record.engine.model_copy(update={"name": backend})
+        model = build_learner(name, schema, record.config.seed, engine).model
         with blaming(failure, name):
             model.optimizer = None
             model.load_weights(file)

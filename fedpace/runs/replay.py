@@ -8,6 +8,7 @@ from common.config.key_rules import rule_of
 from common.config.settings import Settings
 from common.errors import InputError
 from common.model.identity import ModelId
+from common.protocol.messages import ARITHMETIC, EngineId
 from server.storage import history
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord
@@ -19,6 +20,7 @@ FOLLOWERS = {
     "algorithm.aggregate": ("algorithm.trim", "algorithm.weighting"),
     "train.lr_schedule": ("train.lr_decay",),
     "train.optimizer": ("train.momentum",),
+    "train.engine": ("train.lanes",),
     "compression.method": ("compression.",),
     "privacy.clip": ("algorithm.weighting",),
 }
@@ -70,7 +72,11 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         model=model,
         engine=earlier.engine,
     )
-    if not {"model.name", "model.weights"} & set(changes):
+    if "train.engine" in changes:
+        record.engine = EngineId(name=config.train.engine, arithmetic=ARITHMETIC)
+    if not {"model.name", "train.engine", "train.device", "train.lanes"} & set(changes):
+        record.lanes = earlier.lanes
+    if not {"model.name", "model.weights", "train.engine"} & set(changes):
         record.initial_sha256, record.frozen_sha256 = earlier.initial_sha256, earlier.frozen_sha256
     if "algorithm.name" not in changed:
         record.algorithm_sha256 = earlier.algorithm_sha256

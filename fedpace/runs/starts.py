@@ -38,4 +38,11 @@ class Starts:
 
 
 def _key(config: Config) -> object:
-    return config.model, config.data, config.seed, config.eval.metric, config.eval.better
+    return (
+        config.model,
+        config.data,
+        config.seed,
+        config.train.engine,
+        config.eval.metric,
+        config.eval.better,
+    )

@@ -12,9 +12,9 @@ from typing import NoReturn
 
 from common.config import Config
 from common.errors import FedpaceError, InputError, gist
+from common.model.backends import load_backend, withhold_keras_extras
 from common.model.global_model import Blueprint
 from common.model.keras_model import KerasModel
-from common.model.tensorflow_setup import withhold_keras_extras
 from common.tasks.choice import metric_for
 from fedpace.runs import launch
 from fedpace.runs.resuming import adopt
@@ -54,6 +54,7 @@ def main() -> NoReturn:
 def _attempt(task: Task) -> Outcome:
     try:
         if not task.folder:
+            load_backend(task.config.train.engine, task.config.train.device == "gpu")
             return Outcome(initial_sha256=_initial_digest(task.config))
         launch.finish(_open(task, task.folder))
     except FedpaceError as error:

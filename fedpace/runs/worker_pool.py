@@ -39,7 +39,9 @@ class Outcome(BaseModel):
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, backend: tuple[str, str]) -> None:
+        self.backend = backend
+        """The engine and the device, which a process can choose only once."""
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             WORKER,
@@ -109,7 +111,7 @@ class Pool:
         waiting = deque(tasks)
         while waiting or self._busy:
             while waiting and len(self._busy) < self.size:
-                worker = self._idle.pop() if self._idle else _Worker()
+                worker = self._worker_for(waiting[0].config)
                 self._busy[worker] = waiting.popleft()
                 worker.give(self._busy[worker])
             ready = select.select(list(self._busy), [], [], TICK)[0]
@@ -123,3 +125,13 @@ class Pool:
                 else:
                     self._idle.append(worker)
                 yield task, outcome
+
+    def _worker_for(self, config: Config) -> _Worker:
+        backend = config.train.engine, config.train.device
+        if worker := next((each for each in self._idle if each.backend == backend), None):
+            self._idle.remove(worker)
+            return worker
+        # Arms on two engines take turns, so as many again may wait warm.
+        if len(self._idle) + len(self._busy) >= 2 * self.size:
+            self._idle.pop(0).close()
+        return _Worker(backend)

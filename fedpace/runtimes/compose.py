@@ -38,6 +38,9 @@ def write_project(
     """`users_each` None deals out every user. The folder appears whole or not at all."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another.")
+    if config.train.engine == "jax" or config.log.tensorboard:
+        key = "log.tensorboard" if config.log.tensorboard else "train.engine=jax"
+        raise InputError(f"{key} needs an extra that the images do not have. Use --on cluster.")
     dataset = Dataset.open(data)
     hands = _partitions(dataset, len(devices), users_each, config.seed)
     name = config.model.name or dataset.schema.default_model

@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from client.cohorts import grouped
 from client.node import Node
 from common.config import Config
 from common.environment import cores
-from common.model.tensorflow_setup import load_tensorflow
+from common.model.backends import load_backend
 from common.protocol.envelopes import Answer, NoAnswer, Question
 from fedpace.runtimes.nodes import make_node
 from server.nodes.transport import POLL_SECONDS, Delivery
@@ -27,10 +28,10 @@ class LocalTransport:
         return {0}
 
     def send(self, questions: Sequence[tuple[int, Question]]) -> list[str]:
-        asked = {next(self._tickets): question for _, question in questions}
-        for ticket, question in asked.items():
-            self._threads.submit(self._answer, ticket, question)
-        return list(asked)
+        tickets, asked = [next(self._tickets) for _ in questions], [q for _, q in questions]
+        for group in grouped(asked):
+            self._threads.submit(self._answer, {tickets[place]: asked[place] for place in group})
+        return tickets
 
     def receive(self, tickets: Collection[str]) -> list[Delivery]:
         def ready() -> list[str]:
@@ -39,21 +40,24 @@ class LocalTransport:
         with self._arrival:
             return list(map(self._answered.pop, self._arrival.wait_for(ready, POLL_SECONDS)))
 
-    def _answer(self, ticket: str, question: Question) -> None:
-        body: Answer | NoAnswer
+    def _answer(self, asked: dict[str, Question]) -> None:
+        bodies: Sequence[Answer | NoAnswer]
         try:
-            body = self._node.answer(question)
+            bodies = self._node.answer_together(list(asked.values()))
         except Exception as error:  # One user's failure must not end the run.
-            body = NoAnswer.because_of(error)
+            bodies = [NoAnswer.because_of(error)] * len(asked)
+        # All at once, so that the server fills a whole call again.
         with self._arrival:
-            self._answered[ticket] = Delivery(ticket, body, time.monotonic())
+            for place, ticket in enumerate(asked):
+                self._answered[ticket] = Delivery(ticket, bodies[place], time.monotonic())
             self._arrival.notify_all()
 
 
 @contextmanager
 def open_transport(config: Config, runtime: Runtime) -> Iterator[LocalTransport]:
-    load_tensorflow(gpu=config.train.device == "gpu")
-    workers = runtime.threads or cores()
+    load_backend(config.train.engine, gpu := config.train.device == "gpu")
+    # One call already fills the card.
+    workers = runtime.threads or (1 if gpu and config.train.engine == "jax" else cores())
     node = make_node("local", config.data.path, config.model.name, workers=workers)
     threads = ThreadPoolExecutor(workers)
     try:

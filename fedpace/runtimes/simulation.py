@@ -22,7 +22,7 @@ from client.node import Node
 from common.config import Config
 from common.environment import ARITHMETIC, OFFLINE, QUIET
 from common.errors import InputError, RunError, gist
-from common.model.tensorflow_setup import load_tensorflow
+from common.model.backends import load_backend
 from fedpace.runtimes import address
 from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import offline_ray
@@ -35,7 +35,7 @@ STOP_SECONDS = 15
 def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
     if find_spec("ray") is None:
         raise InputError("--on simulation needs Ray. Install fedpace with its extra [simulation].")
-    load_tensorflow()
+    load_backend(config.train.engine)
     logging.getLogger("flwr").setLevel(logging.ERROR)
     with _ray(runtime.ray_address):
         from flwr.simulation import run_simulation

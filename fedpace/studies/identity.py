@@ -18,13 +18,13 @@ from data_prep.files import is_litter
 
 LENGTH = 10
 _FREE = {key for key, rule in KEY_RULES.items() if rule.resume is Resume.FREE}
+_DEFAULTS = flatten(Config().model_dump(mode="json"))
 
 
 def changed_settings(config: Config) -> Settings:
     """Without the defaults, so that a key that a later version adds changes no digest."""
-    defaults = flatten(Config().model_dump(mode="json"))
     values = flatten(config.model_dump(mode="json"))
-    return {key: value for key, value in values.items() if value != defaults.get(key)}
+    return {key: value for key, value in values.items() if value != _DEFAULTS.get(key)}
 
 
 class Digests:

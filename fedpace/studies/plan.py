@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from common.config import Config
@@ -18,6 +19,7 @@ from fedpace.studies.identity import Digests, changed_settings
 from fedpace.studies.labels import label, slug
 from fedpace.studies.points import Point, points
 from fedpace.studies.record import Entry, StudyRecord
+from fedpace.studies.spellings import Spelling, respelled
 from server.storage import run_record
 from server.storage.run_record import RunRecord
 
@@ -45,6 +47,7 @@ class Plan:
         self._folders = _by_digest(folder)
         self._records = _readable(folder, self._folders)
         self._lengths = sorted({run.config.rounds for run in self._records.values()}, reverse=True)
+        self._spellings = dict.fromkeys(Spelling.of(run.config) for run in self._records.values())
         self._data_folders = _by_digest(folder / DATA)
 
         chosen = overrides.apply(design, changes)
@@ -88,7 +91,7 @@ class Plan:
         config = config_of(point)
         if data := self._prepared(settings):
             config = config.with_values(data={"path": str((self.folder / DATA / data).resolve())})
-        digest = self._identity(config, data)
+        spelling, (digest, config) = Spelling.of(config), self._equal_run(config, data)
         scenario = {key.rpartition(".")[2]: value for key, value in point.scenario.items()}
         words = slug(f"{label(scenario)} {point.arm} {label(point.sweep)}") or "run"
         entry = Entry(
@@ -100,8 +103,17 @@ class Plan:
             seed=point.seed,
             target=Options.of(settings).target or config.stop.target,
             data=data,
+            own_settings={} if spelling == Spelling.of(config) else spelling.settings(),
         )
         return entry, config
+
+    def _equal_run(self, config: Config, data: str | None) -> tuple[str, Config]:
+        """One that is there or planned already, or else its own. Equal arms so run once."""
+        self._spellings.setdefault(Spelling.of(config))
+        for each in chain([config], respelled(config, self._spellings)):
+            if (digest := self._identity(each, data)) in self._folders:
+                return digest, each
+        return self._identity(config, data), config
 
     def _identity(self, config: Config, data: str | None) -> str:
         deciding = changed_settings(config)

@@ -24,6 +24,8 @@ class Entry(BaseModel):
     target: float | None = None
     data: str | None = None
     """A key of the study's `prepared`."""
+    own_settings: dict[str, str] = {}
+    """Where the run that it shares spells them differently."""
     error: str | None = None
     """Why the last attempt failed, which a run that never began or was killed cannot say itself."""
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from common.model.resident import Resident, Stack
 from common.model.weights import Weights
 
 # Values at a time, so that the float64 products stay in the cache.
@@ -14,8 +15,23 @@ class Mean:
     def __init__(self) -> None:
         self._sums: Weights = []
         self._total = 0
+        self._stack: Stack | None = None
+        self._lanes: dict[int, int] = {}
+
+    def add_resident(self, resident: Resident, weight: int) -> None:
+        """To the same bytes, on the device. A stack's users are added in one call."""
+        if resident.stack is not self._stack:
+            self._add_stack()
+        self._stack, self._lanes[resident.lane] = resident.stack, weight
+        self._total += weight
+
+    def _add_stack(self) -> None:
+        if self._stack:
+            self._sums = self._stack.add_to(self._sums, self._lanes)
+        self._stack, self._lanes = None, {}
 
     def add(self, arrays: Weights, weight: int) -> None:
+        assert not self._stack, "A round's users are all on a device, or none is."
         self._sums = self._sums or [np.zeros(array.shape) for array in arrays]
         for total, array in zip(self._sums, arrays, strict=True):
             sums, values = total.reshape(-1), array.reshape(-1)
@@ -26,6 +42,9 @@ class Mean:
 
     def result(self) -> Weights:
         """Once only. Empty if nothing was added."""
+        if self._stack:
+            self._add_stack()
+            return [np.asarray(total) / self._total for total in self._sums]
         return [np.divide(total, self._total, out=total) for total in self._sums]
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from common.model.resident import Resident
 from common.model.weights import Vector, Weights, all_finite, layout, size_in_bytes
 from common.protocol import compression
 from server.algorithms.aggregates import Mean, TrimmedMean, cast_like
@@ -43,7 +44,13 @@ class Merger:
     def bytes_down(self, correction: Vector | None) -> int:
         return self._model_bytes + (0 if correction is None else correction.nbytes)
 
-    def read(self, arrays: Weights) -> Weights:
+    def read(self, arrays: Weights | Resident) -> Weights | Resident:
+        if isinstance(arrays, Resident):
+            if self._as_changes or not isinstance(self._aggregate, Mean):
+                return self.read(arrays.fetch())
+            if not arrays.stack.finite[arrays.lane]:
+                raise FlawError(NOT_FINITE)
+            return arrays
         if layout(arrays) != self._layout:
             raise FlawError("the reply's weights have the wrong shapes or types")
         trainable, method = self._trainable, self._config.compression
@@ -60,8 +67,11 @@ class Merger:
             raise FlawError(NOT_FINITE)
         return arrays
 
-    def add(self, work: Work, arrays: Weights) -> None:
+    def add(self, work: Work, arrays: Weights | Resident) -> None:
         """Takes what `read` gave, in summing order."""
+        if isinstance(arrays, Resident):
+            assert isinstance(self._aggregate, Mean)
+            return self._aggregate.add_resident(arrays, work.weight)
         if self._as_changes:
             arrays = [self._chain.contribution(work, arrays[0]), *arrays[1:]]
         self._aggregate.add(arrays, work.weight)

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from common.model.backends import load_backend
 from common.model.keras_model import KerasModel
-from common.model.tensorflow_setup import load_tensorflow
 from server.flower.transport import GridTransport
 from server.run.loop import run_to_end
 from server.storage.run_folder import RunFolder
@@ -20,7 +20,7 @@ def create_app(open_run: Callable[[Context], AbstractContextManager[RunFolder]])
     def main(grid: Grid, context: Context) -> None:
         with open_run(context) as run:
             # Now, while the nodes are starting too.
-            load_tensorflow()
+            load_backend(run.record.config.train.engine)
             run_to_end(run, GridTransport(grid), KerasModel)
 
     return app

@@ -4,15 +4,22 @@ from collections.abc import Sequence
 
 from common.config import Config
 from common.model.weights import Weights
+from common.protocol.counting import padded_rows
 from common.protocol.envelopes import Answer, NoAnswer, Question
-from common.protocol.messages import Assignment, ModelUse, Recipe, Survey
+from common.protocol.messages import Assignment, ModelUse, Padding, Recipe, Survey
 from server.nodes.lobby import refusal_in
 
 
 def assignment(
-    config: Config, model: ModelUse, frozen: Weights, users: list[str], compare: Sequence[str] = ()
+    config: Config,
+    model: ModelUse,
+    frozen: Weights,
+    lanes: int | None,
+    users: list[str],
+    compare: Sequence[str] = (),
 ) -> Question:
-    """It names the steps that the run will need, so that a node compiles them before any round."""
+    """It names the steps that the run will need, so that a node compiles them before any round.
+    Without `lanes`, the node says how many suit it."""
     algorithm, train = config.algorithm, config.train
     recipe = Recipe(
         proximal=algorithm.mu > 0 or algorithm.mu_rule == "adaptive",
@@ -27,10 +34,21 @@ def assignment(
         users=users,
         compare=list(compare),
         recipe=recipe,
+        padding=Padding(
+            lanes=lanes or _most_lanes(config), rows=padded_rows(train.batch_size, 256)
+        ),
+        fit_lanes=lanes is None,
         count_labels=any(device.classes for device in config.fleet.devices),
         gpu=train.device == "gpu",
     )
     return Question(content, frozen=frozen)
+
+
+def _most_lanes(config: Config) -> int:
+    """Lanes gain nothing on a CPU, nor for users who each keep a real clock."""
+    train, fleet = config.train, config.fleet
+    is_timed = fleet.clock == "real" if fleet.devices else config.stragglers.deadline
+    return train.clients_per_round if train.device == "gpu" and not is_timed else 1
 
 
 def survey_in(body: Answer | NoAnswer, users: list[str]) -> Survey | str | None:

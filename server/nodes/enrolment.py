@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Callable, Set
+from functools import partial
 
 from common.config import Config
 from common.data.schema import Schema
@@ -11,7 +12,7 @@ from common.errors import InputError
 from common.model.architectures import ARCHITECTURES
 from common.model.global_model import Blueprint, ModelMaker
 from common.model.identity import ModelId, check_kind
-from common.model.weights import Weights
+from common.protocol.envelopes import Question
 from common.protocol.messages import EngineId, Hello, ModelUse, Survey
 from common.tasks.choice import check_metric, metric_for
 from server.nodes.assignment import assignment, survey_in
@@ -33,8 +34,10 @@ def enrol(
     notes: Notes,
     expected: int | None,
     only: Set[str] | None = None,
+    lanes: int | None = None,
 ) -> tuple[Population, Roster]:
-    """Wait for `expected` nodes, or take those that are there. Deal their users, or `only` some."""
+    """Wait for `expected` nodes, or take those that are there. Deal their users, or `only` some.
+    `lanes` are those that a run has begun with."""
     lobby, courier = Lobby(transport, config.nodes.wait), Courier(transport)
     give_up = time.monotonic() + config.nodes.wait
     while True:
@@ -50,7 +53,8 @@ def enrol(
         use = ModelUse(id=model_id, engine=engine, frozen_sha256=model.frozen.sha256)
         held = [[u for u in hellos[node].users if only is None or u in only] for node in nodes]
         hands = dict(zip(nodes, deal(held, config.seed), strict=True))
-        surveys = _hand_out(courier, config, use, model.frozen.arrays, hands, hellos)
+        assign = partial(assignment, config, use, model.frozen.arrays, lanes or config.train.lanes)
+        surveys = _hand_out(courier, config, assign, hands, hellos)
         # If one fell silent, the others wait for its replacement and are dealt to again.
         silent = hellos.keys() - surveys.keys()
         for node in silent or nodes:
@@ -111,13 +115,12 @@ def _model_name(config: Config, schema: Schema) -> str:
 def _hand_out(
     courier: Courier,
     config: Config,
-    use: ModelUse,
-    frozen: Weights,
+    assign: Callable[[list[str], list[str]], Question],
     hands: dict[int, list[str]],
     hellos: dict[int, Hello],
 ) -> dict[int, Survey]:
     shared = to_compare(hellos, hands)
-    questions = [(n, assignment(config, use, frozen, hands[n], shared[n])) for n in hands]
+    questions = [(n, assign(hands[n], shared[n])) for n in hands]
     surveys = {}
     for reply in list(courier.exchange(questions, config.nodes.timeout)):
         node = questions[reply.position][0]

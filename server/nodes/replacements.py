@@ -36,9 +36,8 @@ class Replacements:
         )
         self.warming[node] = hello, slot
         use, frozen = self._population.use, self._population.model.frozen.arrays
-        self._assignments.ask(
-            [node], assignment(self._config, use, frozen, list(slot.survey.users))
-        )
+        lanes, users = self._population.lanes, list(slot.survey.users)
+        self._assignments.ask([node], assignment(self._config, use, frozen, lanes, users))
         return True
 
     def ready(self, connected: set[int]) -> dict[str, int]:

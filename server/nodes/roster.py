@@ -34,7 +34,7 @@ class Roster:
         """`seats` has the node in each slot, by the slot's name."""
         self._transport, self._courier, self._lobby = transport, courier, lobby
         self._slots, self._seats, self._notes = population.slots, seats, notes
-        self._wait = config.nodes.wait
+        self._wait, self._lanes = config.nodes.wait, population.lanes
         self._replacements = Replacements(transport, config, population, notes)
         self._busy: set[int] = set()
 
@@ -49,8 +49,13 @@ class Roster:
         return [(self._seats[slot.name], question) for slot, question in requests]
 
     def exchange(self, requests: Sequence[Request], patience: float) -> Iterator[Reply]:
-        # One question more than a node has workers, so that none of them waits for us.
-        windows = {self._seats[slot.name]: slot.hello.workers + 1 for slot, _ in requests}
+        # One call's questions more than a node has workers, so that none of them waits for us.
+        # Only a node in this process fills its lanes.
+        windows = {
+            self._seats[slot.name]: (slot.hello.workers + 1)
+            * (1 if slot.hello.is_device else self._lanes)
+            for slot, _ in requests
+        }
         return self._courier.exchange(self.addressed(requests), patience, windows)
 
     def anyone_connected(self) -> bool:

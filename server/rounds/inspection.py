@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from common.config import Config
+from common.model.resident import Resident
 from common.model.weights import Weights
 from common.protocol.envelopes import Answer, NoAnswer
 from common.protocol.messages import TrainResult, TrainTask
@@ -30,7 +31,7 @@ class Returned:
     trip: Trip
     task: TrainTask | None = None
     result: TrainResult | None = None
-    arrays: Weights = field(default_factory=list)
+    arrays: Weights | Resident = field(default_factory=list)
     is_fault: bool = False
     """Whether the node answered with an error or with nonsense."""
 
@@ -69,7 +70,9 @@ def _judge(federation: Federation, plan: Plan, place: int, reply: Reply) -> Retu
     try:
         result = _checked_result(body, task)
         trip = federation.timing.observe(expected, result, reply.seconds)
-        arrays = plan.merger.read(body.arrays) if trip.counts(federation.config) else []
+        arrays = (
+            plan.merger.read(body.resident or body.arrays) if trip.counts(federation.config) else []
+        )
     except FlawError as flaw:
         return Returned(place, expected.failed(Failure("rejected", str(flaw))), is_fault=True)
     return Returned(place, trip, task, result, arrays)

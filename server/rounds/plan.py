@@ -5,8 +5,9 @@ from typing import Self
 
 from common.config import Config
 from common.model.weights import Vector
+from common.protocol.counting import padded_rows
 from common.protocol.envelopes import Question
-from common.protocol.messages import TrainTask
+from common.protocol.messages import Padding, TrainTask
 from server.algorithms.merging import Merger
 from server.federation import Federation
 from server.nodes.roster import Request, Roster
@@ -82,6 +83,9 @@ def _task(federation: Federation, allotment: Allotment, mu: float) -> TrainTask:
         throttle=allotment.throttle,
         compression=config.compression,
         inexactness=config.measure.inexactness and config.evaluates(job.round),
+        padding=Padding(
+            lanes=federation.population.lanes, rows=padded_rows(train.batch_size, job.samples)
+        ),
     )
 
 

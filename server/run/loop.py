@@ -59,7 +59,9 @@ def _set_up(
     replayed = History.read(Path(record.replay_of), config.rounds) if record.replay_of else None
     only = replayed.users if replayed else None
     engine, nodes = record.wanted_engine, record.runtime.nodes
-    population, roster = enrol(transport, config, make_model, engine, run.notes, nodes, only)
+    population, roster = enrol(
+        transport, config, make_model, engine, run.notes, nodes, only, record.lanes
+    )
     register(run, population)
     pin_initial_weights(run, population, make_model)
     return Federation.assemble(config, population, parts, run.user_states, replayed), roster

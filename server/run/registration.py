@@ -52,7 +52,7 @@ def register(run: RunFolder, population: Population) -> None:
     found = {"dataset": dataset, "model": population.use.id, "nodes": nodes}
     found |= {"compiled_metrics": population.model.metrics, "outputs": population.model.outputs}
     found["metric"] = metric_for(config.eval, population.schema, population.model.metrics).name
-    found["engine"] = population.slots[0].survey.engine
+    found |= {"engine": population.slots[0].survey.engine, "lanes": population.lanes}
     run.record = record.model_copy(update=found | {"config": config})
 
 
@@ -97,6 +97,8 @@ def _oddities(record: RunRecord, population: Population, nodes: list[NodeRecord]
                     f"The arithmetic of the node {node.name} ({node.platform}) differs from that "
                     f"of {reference.name} ({reference.platform}), so replay will not be exact."
                 )
+    if (config.train.lanes or 1) > population.lanes:
+        yield "Padding a batch would change what this model learns, so users train one at a time."
     if record.versions != environment.versions():
         yield (f"The run was continued with other versions: {environment.versions()}.")
     if 0 < (users := len(population.trainable)) < config.train.clients_per_round:

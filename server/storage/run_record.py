@@ -85,6 +85,8 @@ class RunRecord(BaseModel):
     """Of the file, for an algorithm of one's own."""
     dataset: DatasetRecord | None = None
     engine: EngineId = EngineId()
+    lanes: int | None = None
+    """How many users each call trains, which may decide a GPU's low bits."""
     versions: dict[str, str] = Field(default_factory=environment.versions)
     cpu: str = Field(default_factory=environment.cpu)
     nodes: list[NodeRecord] = []
@@ -104,7 +106,8 @@ class RunRecord(BaseModel):
     @property
     def wanted_engine(self) -> EngineId:
         """Once a run has met its data, it keeps to the arithmetic that it began with."""
-        return self.engine if self.dataset else EngineId(arithmetic=ARITHMETIC)
+        newest = EngineId(name=self.config.train.engine, arithmetic=ARITHMETIC)
+        return self.engine if self.dataset else newest
 
     @classmethod
     def read(cls, folder: Path) -> Self:

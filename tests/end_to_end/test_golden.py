@@ -10,6 +10,7 @@ from client.engines.choice import keras_engine
 from common import environment
 from common.config.settings import anchor_paths, flatten
 from common.model.keras_model import KerasModel
+from common.protocol.messages import ARITHMETIC
 from fedpace.runs.launch import finish
 from fedpace.runs.replay import prepare_replay
 from tests.support import memory
@@ -27,7 +28,9 @@ LOW_BITS = ("loss", "dissimilarity", "inexactness")
 
 
 @pytest.fixture
-def play(train, toy_data, tmp_path):
+def play(train, toy_data, tmp_path, monkeypatch, arithmetic):
+    monkeypatch.setattr("server.storage.run_record.ARITHMETIC", arithmetic)
+
     def run(name):
         settings = anchor_paths(flatten(CONFIGS[name]), GOLDEN)
         if "data.path" in settings:
@@ -44,13 +47,15 @@ def play(train, toy_data, tmp_path):
     return run
 
 
+@pytest.mark.parametrize("arithmetic", [2, ARITHMETIC])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_same_tables_and_weights(play, name):
-    run = play(name)
+def test_the_same_tables_and_weights(play, name, arithmetic):
+    """Arithmetic 3 compiles dense models, which moves their low bits."""
+    run, exact = play(name), SAME_ARITHMETIC and arithmetic < 3
     for title in ("ledger", "rounds"):
         for ours, golden in zip(table(run, title), table(GOLDEN / name, title), strict=True):
             for column, cell in golden.items():
-                if SAME_ARITHMETIC or not (cell and column.endswith((*LOW_BITS, "sha256"))):
+                if exact or not (cell and column.endswith((*LOW_BITS, "sha256"))):
                     assert ours[column] == cell, (title, column, golden)
                 elif column.endswith(LOW_BITS):
                     assert float(ours[column]) == pytest.approx(float(cell), rel=1e-3)

@@ -101,3 +101,16 @@ def test_ctrl_c_leaves_no_worker_and_a_run_that_can_go_on(file, tmp_path, proces
     assert "The same command continues" in study.finish(code=130)
     assert not processes.alive()
     assert command(*arguments, "--dry-run").stdout.split().count("interrupted") == 1
+
+
+@pytest.mark.usefixtures("without_keras")
+def test_an_arm_takes_the_finished_run_of_its_equal(file, tmp_path):
+    out, keeping = tmp_path / "out", '[arms.keeping]\nalgorithm.partial_work = "keep"\n'
+    file.write_text(file.read_text() + keeping)
+    arguments = "study", file, "-o", out, "stragglers.share=0", "--jobs", 1
+    command(*arguments, "arms=keeping")
+    assert "2 of 4 runs to do" in command(*arguments).stderr
+    assert runs(out)["FedAvg", 1]["folder"] == runs(out)["keeping", 1]["folder"]
+    # It needs one arm that drops partial work and one that keeps it.
+    gains = {row["change"]: row["difference"] for row in table(out / "tables", "decomposition")}
+    assert float(gains["keeping partial work"]) == 0

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from common.model.tensorflow_setup import load_tensorflow
 from server.storage import checkpoint
 from tests.support import toy, zoo
-from tests.support.helpers import record, table
+from tests.support.helpers import ENGINE, load_keras, record, table
 
-load_tensorflow()
+load_keras()
 import keras  # noqa: E402
 from keras import losses, optimizers  # noqa: E402
 
@@ -80,12 +79,14 @@ def settings(data, function, **changes):
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("function", ZOO)
 def test_the_zoo(on_keras, tmp_path, function):
+    if (function, ENGINE) == ("sigmoids", "jax"):
+        pytest.skip("here fit differs between backends, and both engines follow TensorFlow's")
     kind, loss = ZOO[function]
     samples = zoo.write(tmp_path, kind)
     run = on_keras(settings(tmp_path, function, rounds=2, train__epochs=2, train__lr=0.2))
     model = fitted(function, tmp_path, samples, optimizers.SGD(0.2), loss)
     assert_ends_in(run, model, TOLERANCES.get(function, 2e-6))
-    assert all("get_config" in note for note in record(run)["notes"])
+    assert all("get_config" in note or "one at a time" in note for note in record(run)["notes"])
     assert keras.mixed_precision.global_policy().name == "float32"
 
     x, y = samples

@@ -1,13 +1,16 @@
 import pytest
 
 from tests.support import toy
+from tests.support.helpers import ENGINE
 from tests.support.reference import weights_of
+
+DEFAULT = "train" if ENGINE == "jax" else "quick"
 
 
 @pytest.fixture
 def runner(request):
     """The NumPy engine in memory, unless a test asks `on_both_engines`."""
-    return request.getfixturevalue(getattr(request, "param", "quick"))
+    return request.getfixturevalue(getattr(request, "param", DEFAULT))
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from common.model.backends import load_backend
 from common.model.building import build_learner
-from common.model.tensorflow_setup import load_tensorflow
 from common.protocol.messages import ARITHMETIC, EngineId
 from fedpace.cli import execute
 
@@ -22,8 +22,15 @@ ROOT = Path(__file__).parents[2]
 FEDPACE = str(Path(sys.executable).with_name("fedpace"))
 # Only a guard against a hang.
 PATIENCE = 600
+# A process has one backend, so tests/end_to_end/test_jax.py starts a second pytest for JAX.
+ENGINE = os.environ.get("FEDPACE_TEST_ENGINE", "tensorflow")
+DEVICE = os.environ.get("FEDPACE_TEST_DEVICE", "cpu")
 # For what depends on the arithmetic of a local step.
 on_both_engines = pytest.mark.parametrize("runner", ["quick", "train"], indirect=True)
+
+
+def load_keras():
+    load_backend(ENGINE, DEVICE == "gpu")
 
 
 def unavailable(reason):
@@ -72,7 +79,7 @@ def saved_weights(run):
     if record(run)["engine"]["name"] == "numpy":
         with np.load(run / "model.keras") as arrays:
             return list(arrays.values())
-    load_tensorflow()
+    load_keras()
     import keras
 
     return keras.saving.load_model(run / "model.keras").get_weights()
@@ -84,4 +91,4 @@ def record(run):
 
 def built(name, schema, seed=0):
     """The Keras model with which a run of that seed starts."""
-    return build_learner(name, schema, seed, EngineId(arithmetic=ARITHMETIC)).model
+    return build_learner(name, schema, seed, EngineId(name=ENGINE, arithmetic=ARITHMETIC)).model

@@ -5,7 +5,7 @@ import json
 import h5py
 import numpy as np
 
-from tests.support.helpers import ROOT
+from tests.support.helpers import DEVICE, ENGINE, ROOT
 
 # Train and test samples: none, one, fewer than a batch, no test data, and a spreadsheet formula.
 SIZES = {"empty": (0, 2), "one": (1, 1), "=few": (3, 0), "b": (12, 4), "c": (12, 5), "é": (41, 140)}
@@ -43,6 +43,9 @@ def settings(data, **changes):
     """`train__lr=1` stands for the key train.lr."""
     base = {"data.path": str(data), "rounds": 3, "train.clients_per_round": 5}
     base |= {"train.batch_size": 5, "train.lr": 0.05}
+    if ENGINE == "jax":
+        # Fewer lanes than users, so that a round has a full call and one with empty lanes.
+        base |= {"train.engine": ENGINE, "train.device": DEVICE, "train.lanes": 3}
     return base | {key.replace("__", "."): value for key, value in changes.items()}
 
 
@@ -67,6 +70,7 @@ def exacting(data):
 def laden(data):
     """The same on a modelled fleet, with every part that keeps state or changes a message."""
     return exacting(data) | {
+        "model.name": model("partly_frozen"),
         "stragglers.share": 0,
         "stragglers.deadline": 1,
         "fleet.file": str(ROOT / "tests/fixtures/fleet.csv"),

@@ -1,11 +1,18 @@
 """One of pfl's processes, running its FedAvg on the cohorts that it is handed."""
 
+# ruff: noqa: E402
+
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
+
+# pfl asks for NCCL wherever there is a GPU, and NCCL refuses several processes on one card.
+_join = torch.distributed.init_process_group
+torch.distributed.init_process_group = lambda backend, **rest: _join("gloo", **rest)
+
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
@@ -13,7 +20,7 @@ from pfl.callback.base import TrainingProcessCallback
 from pfl.data.dataset import Dataset
 from pfl.data.federated_dataset import FederatedDatasetBase
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
-from pfl.internal.ops.pytorch_ops import distributed
+from pfl.internal.ops.pytorch_ops import distributed, get_default_device
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 
@@ -61,12 +68,14 @@ class Stopwatch(TrainingProcessCallback):
         self.times = [time.time()]
 
     def after_central_iteration(self, *_: Any, **__: Any) -> tuple[bool, Metrics]:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.times.append(time.time())
         return False, Metrics()
 
 
 def _preloaded(name: str) -> Dataset:
-    x, y = map(torch.from_numpy, samples(name))
+    x, y = (torch.from_numpy(part).to(get_default_device()) for part in samples(name))
     return Dataset((x, y.long()), user_id=name)
 
 
@@ -75,7 +84,9 @@ def main() -> None:
     torch.manual_seed(task.seed)
     # As TensorFlow does. Arithmetic on denormal numbers is slow.
     torch.set_flush_denormal(True)
-    network = torch_models.build(task.model, task.schema)
+    # JAX too multiplies in TensorFloat-32 where a card has it.
+    torch.backends.cuda.matmul.allow_tf32 = True
+    network = torch_models.build(task.model, task.schema).to(get_default_device())
     model = PyTorchModel(network, torch.optim.SGD, torch.optim.SGD(network.parameters(), lr=1.0))
     users, rounds = GivenCohorts(task.cohorts), len(task.cohorts)
     stopwatch = Stopwatch()

@@ -71,6 +71,11 @@ def _softmax(schema: dict[str, Any]) -> tuple[list[nn.Module], int]:
     return [nn.Flatten()], math.prod(schema["shape"])
 
 
+def _dense(schema: dict[str, Any]) -> tuple[list[nn.Module], int]:
+    first, second = nn.Linear(math.prod(schema["shape"]), 200), nn.Linear(200, 200)
+    return [nn.Flatten(), first, nn.ReLU(inplace=True), second, nn.ReLU(inplace=True)], 200
+
+
 def _cnn(schema: dict[str, Any]) -> tuple[list[nn.Module], int]:
     layers = _convolutions(schema, 5, [32, 64], normalised=False)
     return [*layers, nn.Linear(64 * _pixels(schema, 4), 512), nn.ReLU(inplace=True)], 512
@@ -102,4 +107,10 @@ def _pixels(schema: dict[str, Any], shrink: int) -> int:
     return math.prod(math.ceil(side / shrink) for side in schema["shape"][:2])
 
 
-BODIES = {"softmax": _softmax, "cnn": _cnn, "celeba-cnn": _celeba_cnn, "char-lstm": _char_lstm}
+BODIES = {
+    "softmax": _softmax,
+    "dense": _dense,
+    "cnn": _cnn,
+    "celeba-cnn": _celeba_cnn,
+    "char-lstm": _char_lstm,
+}

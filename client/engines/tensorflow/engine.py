@@ -17,7 +17,7 @@ from common.data.dataset import Samples
 from common.model.learning.learner import Learner, Values
 from common.model.tensorflow_setup import sees_gpu
 from common.model.weights import Vector, Weights
-from common.protocol.messages import EngineId, Recipe, TrainTask
+from common.protocol.messages import EngineId, Padding, Recipe, TrainTask
 
 tensor = tf.convert_to_tensor
 
@@ -25,29 +25,22 @@ tensor = tf.convert_to_tensor
 class TensorFlowEngine(KerasEngine):
     """Each thread trains in variables of its own."""
 
-    def __init__(self, learner: Learner, engine_id: EngineId, *, inline: bool = False) -> None:
+    def __init__(
+        self, learner: Learner, engine_id: EngineId, *, inline: bool = False, plain: bool = False
+    ) -> None:
         super().__init__(learner, engine_id)
         self.platform = f"{environment.cpu()}, TensorFlow {tf.__version__}"
         self.on_gpu = sees_gpu()
         self._threads = threading.local()
-        self._ready: set[Recipe] = set()
-        self.graphs = Graphs(learner, inline)
+        self.graphs = Graphs(learner, inline, plain)
 
-    def prepare(self, recipe: Recipe) -> None:
-        """By taking one step."""
-        if recipe not in self._ready:
-            schema, values = self.learner.schema, self._evaluating(self._trial)
-            x = np.zeros((2, *schema.input_shape), schema.input_dtype)
-            samples, rates = Samples(x, np.zeros(2, schema.target_dtype)), np.ones(5, np.float32)
-            slots = self._slots(recipe, values.trainable, values.trainable)
-            _Descent(self, recipe, slots, values, samples, rates).step(np.arange(2), np.array([2]))
-            self._ready.add(recipe)
+    def _shapes(self, padding: Padding) -> object:
+        return None
 
-    def begin(
+    def _descent(
         self, weights: Weights, samples: Samples, task: TrainTask, correction: Vector | None
     ) -> Descent:
         recipe = task.recipe(correction is not None)
-        self.prepare(recipe)
         values = self._training(weights, task)
         terms = [] if correction is None else self.trainable.split(correction)
         slots = self._slots(recipe, values.trainable, list(map(tensor, terms)))

@@ -18,9 +18,11 @@ Graph = Callable[..., Any]
 class Graphs:
     """Weights, data and rates are all arguments, so none of them causes another trace."""
 
-    def __init__(self, learner: Learner, inline: bool) -> None:
+    def __init__(self, learner: Learner, inline: bool, plain: bool) -> None:
         """`inline` runs every op on the calling thread. That halves the cost of a tiny model's
-        step, but goes without oneDNN's kernels, which convolutions need more."""
+        step, but goes without oneDNN's kernels, which convolutions need more. A `plain` model has
+        only Keras's own code, which traces sooner without AutoGraph."""
+        self._autograph = not plain
         self._learner, schema = learner, learner.schema
         self._executor = "SINGLE_THREADED_EXECUTOR" if inline else ""
         self._traced: dict[object, Graph] = {}
@@ -32,6 +34,7 @@ class Graphs:
         # An open batch dimension needs no padding, so BatchNorm sees only real samples.
         self._x = tf.TensorSpec((None, *schema.input_shape), schema.input_dtype)
         self._y = tf.TensorSpec([None], schema.target_dtype)
+        self.samples = self._x, self._y
         self._integers = tf.TensorSpec([None], tf.int32)
 
     def steps(self, recipe: Recipe, slots: list[Slots], *inputs: Any) -> Any:
@@ -40,26 +43,27 @@ class Graphs:
         numbers = [tf.TensorSpec([len(Rates._fields)], tf.float32), tf.TensorSpec([], tf.int32)]
         numbers.append(tf.TensorSpec([], tf.float64))
         signature = slots, *self._values[1:], self._x, self._y, *[self._integers] * 2, *numbers
-        return self._graph(recipe, partial(self._steps, recipe), signature)(slots, *inputs)
+        return self.traced(recipe, partial(self._steps, recipe), signature)(slots, *inputs)
 
     def score(self, *inputs: Any) -> Any:
         """Takes values, x, y and bounds. Gives each batch's hits, summed loss and counters."""
         signature = self._values, self._x, self._y, self._integers
-        return self._graph("score", self._score, signature)(*inputs)
+        return self.traced("score", self._score, signature)(*inputs)
 
     def outputs(self, values: Values, x: Any) -> Any:
-        return self._graph("outputs", self._learner.logits, (self._values, self._x))(values, x)
+        return self.traced("outputs", self._learner.logits, (self._values, self._x))(values, x)
 
     def gradient(self, values: Values, x: Any, y: Any) -> Any:
         """The model behaves as it does in evaluation."""
         signature = self._values, self._x, self._y
-        return self._graph("gradient", partial(self._backward, False), signature)(values, x, y)[0]
+        return self.traced("gradient", partial(self._backward, False), signature)(values, x, y)[0]
 
-    def _graph(self, key: object, function: Graph, signature: tuple[Any, ...]) -> Graph:
+    def traced(self, key: object, function: Graph, signature: tuple[Any, ...]) -> Graph:
         with self._tracing, tf.experimental.function_executor_type(self._executor):
             if key not in self._traced:
                 self.traces += 1
-                self._traced[key] = tf.function(function).get_concrete_function(*signature)
+                traceable = tf.function(function, autograph=self._autograph)
+                self._traced[key] = traceable.get_concrete_function(*signature)
 
         def run(*inputs: Any) -> Any:
             with tf.experimental.function_executor_type(self._executor):

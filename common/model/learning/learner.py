@@ -51,6 +51,10 @@ class Learner:
     def has_seeds(self) -> bool:
         return None in self._state_positions
 
+    @property
+    def has_statistics(self) -> bool:
+        return any(position is not None for position in self._state_positions)
+
     def arrays(self, weights: Weights, seeds: np.random.Generator) -> tuple[Weights, Weights]:
         """The trainable values and the state that live weights stand for."""
         state = [
@@ -60,16 +64,28 @@ class Learner:
         return [weights[index] for index in self.trainable.positions], state
 
     def weights(self, trainable: list[Any], state: list[Any]) -> Weights:
+        return list(map(np.asarray, self.in_order(trainable, state)))
+
+    def in_order(self, trainable: list[Any], state: list[Any]) -> list[Any]:
+        """As the live weights are, and so without the seeds."""
         positions = [*self.trainable.positions, *self._state_positions]
         placed = {i: v for i, v in zip(positions, trainable + state, strict=True) if i is not None}
-        return [np.asarray(placed[index]) for index in range(len(placed))]
+        return [placed[index] for index in range(len(placed))]
 
     def loss(self, values: Values, x: Any, y: Any, training: bool, mask: Any = None) -> Any:
-        """A batch's, with the penalties, and the state after it. Only the default loss can leave
-        out the rows that a mask gives 0."""
+        """A batch's, with the penalties, and the state after it. Where `can_pad` says so, a mask
+        leaves out the rows that it gives 0."""
         with self._scope(values) as scope:
             outputs = self.model(x, training=training)
-            if self.traits.loss != "default":
+            if self.traits.loss == "compiled" and mask is not None:
+                shares = mask * (
+                    ops.cast(ops.size(mask), "float32") / ops.maximum(ops.sum(mask), 1)
+                )
+                targets = self.traits.targets(y, self.schema.classes)
+                loss = ops.sum(
+                    ops.cast(self.model._compile_loss(targets, outputs, shares), "float32")
+                )
+            elif self.traits.loss != "default":
                 loss = self._own_loss(x, y, outputs, training)
             elif mask is None:
                 loss = ops.mean(self.traits.head.losses(y, outputs))

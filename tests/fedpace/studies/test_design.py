@@ -104,7 +104,8 @@ def test_a_mistake_is_named_before_anything_is_written(plan, tmp_path, old, new,
     [
         ("wpi-femnist", 3 * 2 * 2 * (1 + 5) * 3),
         ("wpi-celeba", 3 * 2 * 2 * (1 + 5) * 3),
-        ("fedprox-paper", 2 * 3 * 4 * 5),
+        # Without stragglers, its four arms are two pairs of equals.
+        ("fedprox-paper", 2 * (2 + 4 + 4) * 5),
         ("fleet", 16 * 3 * 3),
     ],
 )
@@ -117,3 +118,28 @@ def test_a_dry_run_lists_a_shipped_study(name, runs, tmp_path, monkeypatch):
     assert listed.count("missing") == runs
     assert f"{runs} of {runs} runs to do" in listed
     assert not (tmp_path / "out").exists()
+
+
+EQUALS = """
+study.seeds = 1
+grid.stragglers.share = [0.0, 0.5]
+arms.FedAvg = {}
+arms.keeping.algorithm = { name = "fedprox", mu = 0 }
+arms.dropping.algorithm = { name = "fedprox", mu = 0, partial_work = "drop" }
+arms.FedProx.algorithm.name = "fedprox"
+"""
+
+
+def test_equal_arms_share_a_run_and_keep_their_own_settings(plan):
+    made = plan(EQUALS)
+    assert cells(made) == [
+        (0, 0, "fedavg", 0),
+        (0, 0, "fedprox", 0.01),
+        (0, 0.5, "fedavg", 0),
+        (0, 0.5, "fedprox", 0),
+        (0, 0.5, "fedprox", 0.01),
+    ]
+    calm, straggling = made.record.runs[:4], made.record.runs[4:]
+    assert [run.folder == calm[0].folder for run in calm] == [True, True, True, False]
+    assert [run.folder == straggling[0].folder for run in straggling] == [True, False, True, False]
+    assert calm[1].own_settings == {"algorithm.name": "fedprox", "algorithm.partial_work": "keep"}

@@ -39,7 +39,7 @@ class NumpyEngine:
         model = NumpyModel(Blueprint(name, schema, Config(), wanted))
         self.trainable, self.trial_weights = model.trainable, model.initial_weights
 
-    def prepare(self, recipe):
+    def prepare(self, recipe, padding):
         pass
 
     def begin(self, weights, samples, task, correction):

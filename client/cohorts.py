@@ -1,0 +1,57 @@
+"""Training several users in one call, on an engine that has lanes."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from client.batches import Stock
+from client.engines.interface import CohortEngine, Lane
+from client.training import batch_order
+from common.model.resident import Resident
+from common.protocol.envelopes import Question
+from common.protocol.messages import TrainResult, TrainTask
+
+
+def grouped(questions: Sequence[Question]) -> Iterator[range]:
+    """The places of neighbours that can share a call. Any other question stands alone."""
+    first = 0
+    for place, question in enumerate(questions[1:], start=1):
+        if not (_fit(questions[first], question, place - first)):
+            yield range(first, place)
+            first = place
+    if questions:
+        yield range(first, len(questions))
+
+
+def wants_lanes(question: Question) -> bool:
+    """A user who has a clock to keep trains alone."""
+    task = question.content
+    return isinstance(task, TrainTask) and task.padding.lanes > 1 and not task.is_timed
+
+
+def _fit(first: Question, other: Question, taken: int) -> bool:
+    if not (wants_lanes(first) and wants_lanes(other) and first.weights is other.weights):
+        return False
+    ours, theirs = first.content, other.content
+    assert isinstance(ours, TrainTask) and isinstance(theirs, TrainTask)
+    alike = (first.correction is None) == (other.correction is None)
+    return alike and ours.padding == theirs.padding and taken < ours.padding.lanes
+
+
+def train_together(
+    engine: CohortEngine, stock: Stock, tasks: list[TrainTask], questions: Sequence[Question]
+) -> list[tuple[Resident, TrainResult]]:
+    """Each user's seconds are those of the whole call."""
+    start = time.monotonic()
+    group = [
+        Lane(
+            task, asked.correction, batch_order(len(stock.spans[task.user]), task).take(task.steps)
+        )
+        for task, asked in zip(tasks, questions, strict=True)
+    ]
+    stack, losses = engine.train_together(questions[0].weights, stock, group)
+    seconds = time.monotonic() - start
+    results = (
+        TrainResult(steps=lane.task.steps, loss=loss / max(1, len(lane.plan[0])), seconds=seconds)
+        for lane, loss in zip(group, losses, strict=True)
+    )
+    return [(Resident(stack, lane), result) for lane, result in enumerate(results)]

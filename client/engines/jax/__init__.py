@@ -1,0 +1,1 @@
+"""Keras models on JAX. Import these modules after `load_jax`."""

@@ -1,0 +1,158 @@
+"""The `CohortEngine` that runs a Keras model on JAX."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from client.batches import EVALUATION_BATCH, Bundle, Stock
+from client.engines.interface import Descent, Lane
+from client.engines.jax import memory, programs
+from client.engines.jax.lanes import JaxDescent, JaxStack, Lanes, in_turn
+from client.engines.keras_engine import KerasEngine
+from client.engines.local_step import Given, Rates
+from common import environment
+from common.data.dataset import Samples
+from common.model.learning.learner import Learner, Values
+from common.model.resident import Stack
+from common.model.weights import Vector, Weights
+from common.protocol.messages import EngineId, Padding, Recipe, TrainTask
+from common.seeding import stream
+
+# More lanes than fill the card only wait for the largest of their users.
+BUSY_BYTES = 3 * 2**30
+SHORT_BATCH, USERS_A_TRANSFER = 32, 256
+
+
+class JaxEngine(KerasEngine):
+    def __init__(self, learner: Learner, engine_id: EngineId, pads: bool) -> None:
+        super().__init__(learner, engine_id)
+        self._device, self._pads = jax.devices()[0], pads
+        self.on_gpu = self._device.platform == "gpu"
+        hardware = self._device.device_kind if self.on_gpu else environment.cpu()
+        self.platform = f"{hardware}, JAX {jax.__version__}"
+        self.programs = programs.Programs(learner, pads)
+        self._latest: tuple[Weights, list[Any]] = [], []
+
+    def lanes_for(self, cohort: int, rows: int, fixed: bool) -> int:
+        if not self._pads or fixed:
+            return cohort if self._pads else 1
+        room = min(BUSY_BYTES, memory.free_bytes(self._device) // 2)
+        calls = -(-cohort // max(1, room // memory.lane_bytes(self.learner, rows)))
+        return -(-cohort // calls)
+
+    def keep(self, users: Iterable[tuple[str, Samples]]) -> Stock | None:
+        # Joining the pieces takes as much again.
+        room, pieces = memory.free_bytes(self._device) // 4, []
+        spans: dict[str, range] = {}
+        rest, count = iter(users), 0
+        while group := list(itertools.islice(rest, USERS_A_TRANSFER)):
+            piece = Stock.of(group, count)
+            room, count = room - piece.x.nbytes, count + len(piece.x)
+            if room < 0:
+                return None
+            pieces.append(jax.device_put((piece.x, piece.y)))
+            spans |= piece.spans
+        x, y = (jax.numpy.concatenate(parts) for parts in zip(*pieces, strict=True))
+        return Stock(x, y, spans)
+
+    def train_together(
+        self, weights: Weights, stock: Stock, group: Sequence[Lane]
+    ) -> tuple[Stack, list[float]]:
+        lanes = self._lanes(weights, [(lane.task, lane.correction) for lane in group])
+        losses = lanes.run(stock, [lane.task.user for lane in group], [g.plan for g in group])
+        arrays = self.learner.in_order(lanes.carry.weights, lanes.carry.state)
+        return JaxStack(arrays), list(map(in_turn, losses))
+
+    def _shapes(self, padding: Padding) -> object:
+        return padding if self._pads else None
+
+    def begin(
+        self, weights: Weights, samples: Samples, task: TrainTask, correction: Vector | None
+    ) -> Descent:
+        if not self._pads and task.deadline:
+            # Each size of batch is a program of its own, which the user's clock must not pay for.
+            for size in {task.batch_size, len(samples.y) % task.batch_size} - {0}:
+                if (key := (task.recipe(correction is not None), size)) not in self._ready:
+                    trial = self._descent(weights, samples, task, correction)
+                    trial.step(np.arange(size), np.array([size]))
+                    self._ready.add(key)
+        return super().begin(weights, samples, task, correction)
+
+    def _descent(
+        self, weights: Weights, samples: Samples, task: TrainTask, correction: Vector | None
+    ) -> Descent:
+        stock = Stock(*samples, {task.user: range(len(samples.y))})
+        return JaxDescent(self.learner, self._lanes(weights, [(task, correction)]), stock)
+
+    def _lanes(self, weights: Weights, users: list[tuple[TrainTask, Vector | None]]) -> Lanes:
+        task, correction = users[0]
+        recipe: Recipe = task.recipe(correction is not None)
+        count = task.padding.lanes if self._pads else 1
+        users = users + [users[0]] * (count - len(users))
+        if (latest := self._latest)[0] is not weights:
+            trainable = [weights[position] for position in self.trainable.positions]
+            self._latest = latest = weights, jax.device_put(trainable)
+        state, terms = [], []
+        if self.learner.variables.state:
+            seeds = (stream(t.seed, "dropout", t.round, t.user) for t, _ in users)
+            state = _stacked(self.learner.arrays(weights, each)[1] for each in seeds)
+        if recipe.correction:
+            terms = _stacked(self.trainable.split(c) for _, c in users if c is not None)
+        anchor = latest[1] if recipe.proximal else []
+        given = Given(self._tensor(Rates.of(task)), anchor, jax.device_put(terms), self._frozen)
+        carry = programs.spread(recipe, count, latest[1], state)
+        padding = task.padding if self._pads else None
+        return Lanes(partial(self.programs.steps, recipe), carry, given, padding)
+
+    def _tensor(self, array: NDArray[Any]) -> Any:
+        return jax.device_put(array)
+
+    def _score(self, values: Values, bundle: Bundle) -> NDArray[np.float64]:
+        # An own loss or metric sees the whole batch, so that cannot be padded.
+        exact = self.learner.traits.loss != "default" or self.learner.metrics.variables
+        cut, (x, y) = _in_powers_of_two if exact else _filled_up, bundle.samples
+        pieces = [list(cut(*span)) for span in itertools.pairwise(bundle.bounds.tolist())]
+        found = [[self.programs.assess(values, x[r], y[r]) for r, _ in each] for each in pieces]
+        sums = [
+            [
+                np.r_[hits[:real].sum(), losses[:real].sum(dtype=np.float64), counters]
+                for (hits, losses, counters), (_, real) in zip(results, each, strict=True)
+            ]
+            for results, each in zip(jax.device_get(found), pieces, strict=True)
+        ]
+        return np.array([np.sum(each, axis=0) for each in sums])
+
+    def _outputs(self, values: Values, x: NDArray[Any]) -> NDArray[np.float32]:
+        ((rows, real),) = _filled_up(0, len(x))
+        return np.asarray(self.programs.logits(values, x[rows]))[:real]
+
+    def _gradient(self, values: Values, batch: Samples) -> list[Any]:
+        parts = [
+            [np.asarray(part) * np.float32(real / len(batch.y)) for part in found]
+            for rows, real in _in_powers_of_two(0, len(batch.y))
+            for found in [self.programs.gradient(values, batch.x[rows], batch.y[rows])]
+        ]
+        return [sum(column) for column in zip(*parts, strict=True)]
+
+
+def _stacked(lanes: Iterable[Weights]) -> Weights:
+    return [np.stack(column) for column in zip(*lanes, strict=True)]
+
+
+def _filled_up(start: int, end: int) -> Iterator[tuple[NDArray[Any], int]]:
+    """Rows in one of two sizes, and how many of them are real."""
+    size = SHORT_BATCH if end - start <= SHORT_BATCH else EVALUATION_BATCH
+    yield np.minimum(np.arange(start, start + size), end - 1), end - start
+
+
+def _in_powers_of_two(start: int, end: int) -> Iterator[tuple[NDArray[Any], int]]:
+    """A batch in pieces of at most eight sizes, with no padding."""
+    while start < end:
+        size = 1 << (end - start).bit_length() - 1
+        yield np.arange(start, start + size), size
+        start += size

@@ -1,0 +1,58 @@
+"""Dense models' steps under XLA."""
+
+import pytest
+
+from client import pace
+from client.engines.choice import keras_engine
+from client.training import train
+from common.data.dataset import Dataset, Samples
+from common.model.weights import sha256
+from common.protocol.messages import ARITHMETIC, EngineId, Padding, Recipe, TrainTask
+from tests.support import toy, zoo
+
+
+def engine_for(name, data, arithmetic=ARITHMETIC):
+    return keras_engine(name, Dataset.open(data).schema, EngineId(arithmetic=arithmetic))
+
+
+@pytest.fixture(scope="module")
+def engine(toy_data):
+    return engine_for(toy.model("dropout"), toy_data)
+
+
+def trained(engine, size=41, **changes):
+    task = TrainTask.trial(Recipe(), Padding(rows=5))
+    task = task.model_copy(update={"batch_size": 5, "steps": 150, "lr": 0.01} | changes)
+    samples = Samples(*(part[:size] for part in toy.USERS["é"][0]))
+    weights, result = train(engine, engine.trial_weights(), samples, task)
+    return sha256(weights), result.steps, result.loss
+
+
+@pytest.mark.parametrize(
+    ("name", "arithmetic", "compiled"),
+    [
+        ("softmax", 3, True),
+        ("softmax", 2, False),
+        (zoo.name("nested_softmax"), 3, True),
+        (zoo.name("compute_loss"), 3, False),
+        (toy.model("normalising"), 3, False),
+        (toy.model("convolving"), 3, False),
+    ],
+)
+def test_the_layers_and_the_runs_arithmetic_choose_the_path(toy_data, name, arithmetic, compiled):
+    assert (type(engine_for(name, toy_data, arithmetic)).__name__ == "CompiledEngine") == compiled
+
+
+def test_no_size_of_user_or_count_of_steps_compiles_again(engine):
+    trained(engine)
+    traces = engine.graphs.traces
+    assert len({trained(engine, size, steps=3 * size)[0] for size in range(1, 41)}) == 40
+    assert engine.graphs.traces == traces
+
+
+def test_a_deadline_stops_between_any_two_steps(engine, monkeypatch):
+    stopped = trained(engine, steps=10**9, deadline=0.05)
+    assert 0 < stopped[1] < 10**9 and trained(engine, steps=stopped[1]) == stopped
+    whole = trained(engine)
+    monkeypatch.setattr(pace, "CHUNK_STEPS", 7)
+    assert trained(engine) == whole

@@ -1,0 +1,53 @@
+"""The JAX engine, in processes of its own."""
+
+import json
+import sys
+
+import numpy as np
+
+from common.config.algorithm import PRESETS
+from tests.support import toy
+from tests.support.helpers import ROOT, command, record, table
+
+ZOO = "focal", "compute_loss", "constraints", "lora", "gru", "mixed_float16"
+SUITE = [
+    "on_jax",
+    "server/algorithms/test_algorithms.py",
+    "end_to_end/test_arithmetic.py",
+    *(f"own_models/test_as_fit.py::test_the_zoo[{name}]" for name in ZOO),
+    "own_models/test_as_fit.py::test_adam",
+]
+
+
+def test_against_numpy_and_keras_fit(processes):
+    pytest = sys.executable, "-m", "pytest", "-q", "-k", "not quick", "-p", "no:cacheprovider"
+    environment = {"FEDPACE_TEST_ENGINE": "jax", "KERAS_BACKEND": None}
+    assert (
+        "passed" in processes.start(*pytest, *SUITE, cwd=ROOT / "tests", env=environment).finish()
+    )
+
+
+def test_every_algorithm_against_the_tensorflow_engine(train, toy_data, tmp_path):
+    settings = toy.settings(toy_data, model__name=toy.model("convolving"), stragglers__share=0.5)
+    # The two backends draw other initial weights from one seed.
+    settings["model.weights"] = str(train(settings | {"rounds": 0}))
+    file, out = tmp_path / "study.toml", tmp_path / "out"
+    file.write_text(f"study.seeds = 1\ngrid.algorithm.name = {json.dumps(list(PRESETS))}")
+    words = [f"{key}={value}" for key, value in settings.items()]
+    command("study", file, *words, "train.engine=jax", "train.lanes=3", "-o", out, "--jobs", 1)
+    runs = {record(run)["config"]["algorithm"]["name"]: run for run in out.glob("*-seed0-*")}
+    for name in PRESETS:
+        ours, theirs = runs[name], train(settings | {"algorithm.name": name})
+        assert record(ours)["engine"]["name"] == "jax"
+        with np.load(ours / "checkpoint.npz") as a, np.load(theirs / "checkpoint.npz") as b:
+            for key in (f"arr_{index}" for index in range(4)):
+                np.testing.assert_allclose(a[key], b[key], atol=2e-5, err_msg=name)
+
+
+def test_a_cluster_gives_the_bytes_of_one_process(processes, toy_data, tmp_path):
+    keys = {"model__name": toy.model("dropout"), "algorithm__name": "scaffold"}
+    words = toy.words(toy_data, train__engine="jax", train__lanes=2, stragglers__share=0.5, **keys)
+    run = tmp_path / "run"
+    processes.fedpace("run", *words, "--on", "cluster", "--nodes", 1, "-o", run).finish()
+    assert {row["node"] for row in table(run, "ledger")} == {"node-1"}
+    assert record(run)["model_sha256"] in processes.fedpace("replay", run).finish()
