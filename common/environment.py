@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -38,6 +39,7 @@ def share_one_heap() -> None:
         ctypes.CDLL(None).mallopt(arena_max, 1)
 
 
+@cache
 def versions() -> dict[str, str]:
     packages = ("fedpace", "flwr", "tensorflow", "keras", "numpy", "h5py", "grpcio")
     found = {"python": platform.python_version()}

@@ -32,7 +32,7 @@ def _on_tensorflow(name: str, learner: "Learner", engine_id: EngineId) -> Engine
     """By the model's layers and never by a timing, so that one config gives one model."""
     from client.engines.tensorflow.compiled import CompiledEngine, is_dense
     from client.engines.tensorflow.engine import TensorFlowEngine
-    from client.engines.tensorflow.kernels import speed_up
+    from client.engines.tensorflow.kernels import narrow_dense, speed_up
     from common.model.learning.padding import can_pad
     from common.model.tensorflow_setup import sees_gpu
 
@@ -41,6 +41,7 @@ def _on_tensorflow(name: str, learner: "Learner", engine_id: EngineId) -> Engine
     speed_up(learner.model)
     is_built_in = name in ARCHITECTURES
     if engine_id.arithmetic > 2 and is_dense(learner.model) and can_pad(learner, is_built_in):
+        narrow_dense.speed_up(learner.model)
         return CompiledEngine(learner, engine_id, inline=True, plain=True)
     return TensorFlowEngine(learner, engine_id, inline=name == "softmax", plain=is_built_in)
 

@@ -54,7 +54,10 @@ def _learner(
     from common.model.learning.learner import Learner
     from common.model.learning.traits import Traits, examine
 
-    keras.utils.set_random_seed(int(stream(seed, "model").integers(2**31)))
+    # Keras's own layers draw from Python's generator alone, and seeding TensorFlow's would make it
+    # set up all of its kernels again.
+    set_seed = random.seed if name in ARCHITECTURES else keras.utils.set_random_seed
+    set_seed(int(stream(seed, "model").integers(2**31)))
     build, traits, metrics = _builder(name), Traits(Head.plain(schema)), CompiledMetrics()
     place = keras.device(device) if device else nullcontext()
     with place, blaming(f"The model {name} fails on {schema}", name, sparing=(InputError,)):

@@ -44,7 +44,7 @@ def refusing_tensorflow() -> Iterator[None]:
         # Keras wraps what a layer raises while its shape is being inferred.
         while cause and not isinstance(cause, ImportError):
             cause = cause.__cause__ or cause.__context__
-        if not (cause and "tensorflow" in str(cause).lower()):
+        if not (isinstance(cause, ImportError) and "tensorflow" in str(cause).lower()):
             raise
         place = re.split(r": (?:\w+Error|Exception)", str(error))[0]
         what = "it imports TensorFlow" if cause.name else str(cause).partition(". ")[0]

@@ -25,7 +25,7 @@ from common.seeding import stream
 
 # More lanes than fill the card only wait for the largest of their users.
 BUSY_BYTES = 3 * 2**30
-SHORT_BATCH, USERS_A_TRANSFER = 32, 256
+SHORT_BATCH, USERS_A_TRANSFER, STEPS_A_CALL = 32, 256, 64
 
 
 class JaxEngine(KerasEngine):
@@ -36,6 +36,9 @@ class JaxEngine(KerasEngine):
         hardware = self._device.device_kind if self.on_gpu else environment.cpu()
         self.platform = f"{hardware}, JAX {jax.__version__}"
         self.programs = programs.Programs(learner, pads)
+        # On a CPU convolutions are many times slower inside a loop, and their steps need none.
+        convolves = any("Conv" in type(layer).__name__ for layer in learner.model._flatten_layers())
+        self._most_steps = STEPS_A_CALL if pads and not convolves else 1
         self._latest: tuple[Weights, list[Any]] = [], []
 
     def lanes_for(self, cohort: int, rows: int, fixed: bool) -> int:
@@ -107,7 +110,7 @@ class JaxEngine(KerasEngine):
         given = Given(self._tensor(Rates.of(task)), anchor, jax.device_put(terms), self._frozen)
         carry = programs.spread(recipe, count, latest[1], state)
         padding = task.padding if self._pads else None
-        return Lanes(partial(self.programs.steps, recipe), carry, given, padding)
+        return Lanes(partial(self.programs.steps, recipe), carry, given, padding, self._most_steps)
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         return jax.device_put(array)

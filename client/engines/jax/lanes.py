@@ -16,7 +16,7 @@ from common.model.weights import Weights
 from common.protocol.messages import Padding
 
 # The samples that are gathered for one call.
-GATHERED_BYTES, MOST_STEPS = 2**23, 64
+GATHERED_BYTES = 2**23
 
 Plan = tuple[NDArray[np.int64], NDArray[np.int64]]
 """A user's sample indices end to end, and each step's batch size."""
@@ -27,18 +27,23 @@ class Lanes:
     on who trains beside it."""
 
     def __init__(
-        self, steps: Callable[..., Any], carry: Carry, given: Given, padding: Padding | None
+        self,
+        steps: Callable[..., Any],
+        carry: Carry,
+        given: Given,
+        padding: Padding | None,
+        most_steps: int,
     ) -> None:
-        """Without padding there is one lane, and each size of batch is compiled."""
+        """Without padding there is one lane and one step a call, compiled for each batch size."""
         self._steps, self.carry, self._given, self._padding = steps, carry, given, padding
-        self._done = 0
+        self._most_steps, self._done = most_steps, 0
 
     def run(self, stock: Stock, users: Sequence[str], plans: Sequence[Plan]) -> list[Any]:
         """Gives each user's loss in each step, summed over the batch."""
         lanes, most = len(self.carry.weights[0]), max(len(sizes) for _, sizes in plans)
         rows = self._padding.rows if self._padding else int(plans[0][1].max())
         step_bytes = lanes * rows * stock.x.nbytes // len(stock.x)
-        chunk = max(1, min(MOST_STEPS, GATHERED_BYTES // step_bytes)) if self._padding else 1
+        chunk = max(1, min(self._most_steps, GATHERED_BYTES // step_bytes))
         plan = np.full((-(-most // chunk) * chunk, lanes, rows), -1, np.int32)
         for lane, (indices, sizes) in enumerate(plans):
             plan[:, lane] = padded(indices, sizes, len(plan), rows)

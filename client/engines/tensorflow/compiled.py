@@ -15,7 +15,7 @@ from client.engines.local_step import Carry, Given, Rates, advance
 from client.engines.tensorflow.engine import TensorFlowEngine, tensor
 from client.engines.tensorflow.solver import differentiate
 from common.data.dataset import Samples
-from common.model.learning.learner import Learner
+from common.model.learning.learner import Learner, Values
 from common.model.weights import Vector, Weights
 from common.protocol.messages import Padding, Recipe, TrainTask
 
@@ -41,6 +41,16 @@ def is_dense(model: Any) -> bool:
 
 class CompiledEngine(TensorFlowEngine):
     """It compiles once for each recipe and padded batch size, whatever the users' sizes."""
+
+    _latest: tuple[Weights, list[Any]] = [], []
+
+    def _training(self, weights: Weights, task: TrainTask) -> Values:
+        """A round's users share one copy of the weights, which no step writes to."""
+        if self.learner.variables.state:
+            return super()._training(weights, task)
+        if (latest := self._latest)[0] is not weights:
+            self._latest = latest = weights, super()._training(weights, task).trainable
+        return Values(latest[1], [], self._frozen)
 
     def _shapes(self, padding: Padding) -> object:
         return padding.rows
