@@ -31,6 +31,7 @@ class Memory(NamedTuple):
     first: int
     """The bytes of the first process alone, which is a cluster's server."""
     first_peak: int
+    first_cpu_seconds: float
 
 
 class ProcessTree:
@@ -132,7 +133,8 @@ class ProcessTree:
             # Libraries and shared memory count once. PSS is exact, but stalls what it measures.
             shared = max(size["VmRSS"] - size["RssAnon"] for size in alive)
             tree = shared + sum(size["RssAnon"] for size in alive)
-            self.memory.append(Memory(time.time(), tree, first["VmRSS"], first["VmHWM"]))
+            busy = sum(psutil.Process(self._started[0].pid).cpu_times()[:2])
+            self.memory.append(Memory(time.time(), tree, first["VmRSS"], first["VmHWM"], busy))
 
 
 def _sizes(pid: int) -> dict[str, int]:

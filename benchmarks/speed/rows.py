@@ -114,6 +114,17 @@ ROWS = {
             ),
         ],
     ),
+    "backbone": Row(
+        "cluster, 2 nodes, a frozen backbone of 0.2 MB, then 103 MB",
+        [
+            Target(
+                f"{what} a round within 1.5x",
+                partial(verdicts.backbone_cost, fact),
+                _ours("small-backbone", "large-backbone"),
+            )
+            for what, fact in (("bytes", "round_bytes"), ("server's time", "server_round_seconds"))
+        ],
+    ),
     "population": Row(
         "a tenth of the users, then all: `softmax`, 10 users, 400 steps",
         [

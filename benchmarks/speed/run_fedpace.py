@@ -52,6 +52,8 @@ def run(trial: Trial, also_scored_round: int) -> Measurement:
     if workload.nodes:
         facts["server_peak_bytes"] = max(sample.first_peak for sample in tree.memory)
         facts["server_bytes"] = _server_bytes_by_round(tree.memory, times)
+        facts["server_round_seconds"] = _server_seconds_a_round(tree.memory, times)
+        facts["round_bytes"] = int(rows[-1]["bytes_down"]) + int(rows[-1]["bytes_up"])
     evaluated = [row for row in rows[1:] or rows if trial.scored and row["test_accuracy"]]
     return Measurement(
         versions={"keras": record["versions"]["keras"], "on": record["nodes"][0]["platform"]},
@@ -100,3 +102,10 @@ def _server_bytes_by_round(memory: list[Memory], times: list[float]) -> list[int
         max((sample.first for sample in memory if start < sample.time <= end), default=None)
         for start, end in pairwise(times)
     ]
+
+
+def _server_seconds_a_round(memory: list[Memory], times: list[float]) -> float:
+    """Of the processor, and without the last round, after which the whole model is saved."""
+    clock, busy = zip(*((each.time, each.first_cpu_seconds) for each in memory), strict=True)
+    start, end = np.interp([times[1], times[-2]], clock, busy)
+    return float(end - start) / max(1, len(times) - 3)

@@ -141,3 +141,14 @@ def card_share(workload: str, results: Results) -> Verdict | None:
         for run in results.of(workload)
     ]
     return _median(shares, "{:.2%}", lambda share: True)
+
+
+def backbone_cost(fact: str, results: Results) -> Verdict | None:
+    pairs = results.pairs(("small-backbone", "fedpace"), ("large-backbone", "fedpace"))
+    ratios = [large.facts[fact] / small.facts[fact] for small, large in pairs]
+    if verdict := _median(ratios, "{:.2f}x", lambda ratio: ratio <= 1.5):
+        small, large = (
+            median(run.facts[fact] for run in side) for side in zip(*pairs, strict=True)
+        )
+        return verdict._replace(figure=f"{verdict.figure}: {small:.5g}, then {large:.5g}")
+    return None

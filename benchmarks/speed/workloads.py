@@ -7,6 +7,7 @@ from common.config import Config
 from common.config.settings import Settings, to_config
 
 MEGABYTE_MODEL = f"{Path(__file__).with_name('megabyte_model.py')}:build"
+BACKBONES = Path(__file__).with_name("backbone_models.py")
 DENSE_MODEL = f"{Path(__file__).with_name('dense_model.py')}:build"
 
 
@@ -69,6 +70,8 @@ WORKLOADS = {
     ),
     "3-nodes": Workload("femnist", MEGABYTE_MODEL, rounds=50, steps=1, nodes=3),
     "10-nodes": Workload("femnist", "leaf-cnn", rounds=50, steps=1, nodes=10),
+    "small-backbone": Workload("femnist", f"{BACKBONES}:small", rounds=100, steps=1, nodes=2),
+    "large-backbone": Workload("femnist", f"{BACKBONES}:large", rounds=100, steps=1, nodes=2),
     "few-users": _POPULATION,
     "all-users": replace(_POPULATION, data="femnist_all"),
     "cohort-10": replace(_COHORT, rounds=8),

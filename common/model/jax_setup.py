@@ -41,9 +41,9 @@ def refusing_tensorflow() -> Iterator[None]:
         yield
     except InputError as error:
         cause = error.__cause__
-        # Keras wraps what a layer raises while its shape is being inferred.
-        while cause and not isinstance(cause, ImportError):
-            cause = cause.__cause__ or cause.__context__
+        # Keras raises a layer's error again, with paragraphs of its own around it.
+        while cause and isinstance(cause.__context__, ImportError):
+            cause = cause.__context__
         if not (isinstance(cause, ImportError) and "tensorflow" in str(cause).lower()):
             raise
         place = re.split(r": (?:\w+Error|Exception)", str(error))[0]

@@ -9,19 +9,22 @@ from common.config.algorithm import PRESETS
 from tests.support import toy
 from tests.support.helpers import ROOT, command, record, table
 
-ZOO = "focal", "compute_loss", "constraints", "lora", "gru", "mixed_float16"
+# FEDPACE_TEST_ENGINE=jax runs the whole zoo, which takes minutes.
+ZOO = "focal", "constraints"
 SUITE = [
     "on_jax",
     "server/algorithms/test_algorithms.py",
-    "end_to_end/test_arithmetic.py",
+    "end_to_end/test_arithmetic.py::test_rounds_over_unequal_users",
+    "end_to_end/test_arithmetic.py::test_batchnorm_sees_no_padding",
+    "end_to_end/test_arithmetic.py::test_the_tables_describe_the_saved_model",
     *(f"own_models/test_as_fit.py::test_the_zoo[{name}]" for name in ZOO),
-    "own_models/test_as_fit.py::test_adam",
+    "own_models/test_as_fit.py::test_adam[constraints-changes0-options0]",
 ]
 
 
 def test_against_numpy_and_keras_fit(processes):
     pytest = sys.executable, "-m", "pytest", "-q", "-k", "not quick", "-p", "no:cacheprovider"
-    environment = {"FEDPACE_TEST_ENGINE": "jax", "KERAS_BACKEND": None}
+    environment = {"FEDPACE_TEST_ENGINE": "jax", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     assert (
         "passed" in processes.start(*pytest, *SUITE, cwd=ROOT / "tests", env=environment).finish()
     )

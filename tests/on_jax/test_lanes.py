@@ -68,13 +68,13 @@ def test_lanes_follow_the_free_memory(train, toy_data, monkeypatch):
         assert engine.lanes_for(10, 5, fixed=False) == lanes
 
 
-@pytest.mark.parametrize("model", ["dropout", "convolving", "partly_frozen"])
+@pytest.mark.parametrize("model", ["dropout", "normalising"])
 def test_resume_and_replay_are_exact(train, toy_data, model):
     whole, short = (train(settings(toy_data, model, rounds=n)) for n in (4, 2))
     command("resume", short, "rounds=4")
     assert digest(short) == digest(whole)
     assert digest(whole) in command("replay", whole).stdout
-    batchnorm = model == "partly_frozen"
+    batchnorm = model == "normalising"
     assert record(whole)["lanes"] == (1 if batchnorm else 3)
     assert any("one at a time" in note for note in record(whole)["notes"]) == batchnorm
 

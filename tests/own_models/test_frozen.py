@@ -77,3 +77,17 @@ def test_a_run_starts_from_an_earlier_one(on_keras, toy_data, tmp_path):
     ]:
         with pytest.raises(InputError, match=words):
             on_keras(settings | changes)
+
+
+def test_saved_statistics_of_a_normalization_layer_are_used(on_keras, toy_data, tmp_path):
+    """Keras's layer computes with copies of its weights, which loading must refresh."""
+    model = zoo.fresh("adapted", toy_data)
+    layer = model.layers[0]
+    layer.adapt(toy.USERS["b"][0][0] * 3)
+    model.save_weights(file := tmp_path / "start.weights.h5")
+    keys = {"model__name": zoo.name("adapted"), "model__weights": str(file), "train__lr": 1e-9}
+    run = on_keras(toy.settings(toy_data, rounds=1, **keys))
+    x, y = map(np.concatenate, zip(*(test for _, test in toy.USERS.values()), strict=True))
+    logits = model(x).numpy().astype(float)
+    loss = (np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(y)), y]).mean()
+    assert float(table(run, "rounds")[0]["test_loss"]) == pytest.approx(loss, rel=1e-5)

@@ -1,4 +1,4 @@
-"""A narrow Dense layer's gradient under XLA, whose quick matrix product takes no transposed input."""
+"""A narrow Dense layer under XLA, whose quickest matrix product takes no transposed input."""
 
 from functools import partial
 from typing import Any
