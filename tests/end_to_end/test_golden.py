@@ -47,7 +47,7 @@ def play(train, toy_data, tmp_path, monkeypatch, arithmetic):
     return run
 
 
-@pytest.mark.parametrize("arithmetic", [2, ARITHMETIC])
+@pytest.mark.parametrize("arithmetic", [1, ARITHMETIC])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_same_tables_and_weights(play, name, arithmetic):
     """Arithmetic 3 compiles dense models, which moves their low bits."""
