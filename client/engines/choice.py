@@ -42,7 +42,8 @@ def _on_tensorflow(name: str, learner: "Learner", engine_id: EngineId) -> Engine
     is_built_in = name in ARCHITECTURES
     if engine_id.arithmetic > 2 and is_dense(learner.model) and can_pad(learner, is_built_in):
         narrow_dense.speed_up(learner.model)
-        return CompiledEngine(learner, engine_id, inline=True, plain=True)
+        # Inline, an own loss's or metric's `cond` can wait for a thread that waits for it.
+        return CompiledEngine(learner, engine_id, inline=is_built_in, plain=True)
     return TensorFlowEngine(learner, engine_id, inline=name == "softmax", plain=is_built_in)
 
 

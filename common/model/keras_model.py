@@ -55,6 +55,10 @@ class KerasModel:
         # The saved model then names no optimiser, which never trained it, and opens without the
         # code of its loss and metrics.
         self.model.optimizer, self.model.compiled = None, False
+        for layer in self.model._flatten_layers():
+            # `tf.nn.softmax` is saved under a name that Keras cannot load.
+            if getattr(getattr(layer, "activation", None), "__name__", None) == "softmax_v2":
+                layer.activation = keras.activations.softmax
         try:
             keras.saving.serialize_keras_object(self.model)
         except Exception:

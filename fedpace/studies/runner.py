@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from common.config import Config
-from common.console import err
+from common.console import err, warn
 from common.data.dataset import Dataset
 from common.errors import InputError
 from common.folder_lock import lock_folder
@@ -39,6 +39,7 @@ def carry_out(plan: Plan, pool: Pool) -> None:
         names = plan.unfinished()
         for config in plan.configs.values():
             check_available(config)
+        _warn_of_unequal_starts(plan)
         _prepare_data(plan, names)
         runtime = Runtime(threads=max(1, pool.size // max(1, len(names))))
         tasks = [
@@ -96,6 +97,15 @@ def _claim(folder: Path) -> Iterator[None]:
         if is_new:
             with suppress(OSError):
                 folder.rmdir()
+
+
+def _warn_of_unequal_starts(plan: Plan) -> None:
+    engines = {config.train.engine for config in plan.configs.values() if not config.model.weights}
+    if len(engines) > 1:
+        warn(
+            "The engines draw different initial weights from one seed, so runs on different "
+            "engines do not start alike. Set model.weights to give all of them one start."
+        )
 
 
 def _is_prepared(folder: Path) -> bool:

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import toy
-from tests.support.helpers import FEDPACE, command, examples, record, table
+from tests.support import toy, zoo
+from tests.support.helpers import FEDPACE, command, examples, record, saved_weights, table
 from tests.support.processes import free_port, wait_for
 
 LOADING = """
@@ -64,3 +64,18 @@ def test_a_study_goes_on_and_notices_what_the_model_loads(tmp_path, toy_data):
     assert len(table(long, "rounds")) == 5 and list(long.glob("events.out.tfevents.*"))
     assert "1 of 1 runs to do.\n" in study(2.0)
     assert len({record(run)["initial_sha256"] for run in tmp_path.glob("out/*-seed0-*")}) == 2
+
+
+def test_a_loss_that_branches_never_runs_out_of_threads(processes, tmp_path):
+    zoo.write(tmp_path / "data", "two", sizes=[12] * 8)
+    words = toy.words(tmp_path / "data", model__name=zoo.name("hinge"), eval__every=1, rounds=10)
+    arguments = "run", *words, "--threads", 4, "-o", tmp_path / "run"
+    processes.fedpace(*arguments, env={"TF_NUM_INTEROP_THREADS": 1}).finish(seconds=120)
+    assert record(tmp_path / "run")["status"] == "complete"
+
+
+def test_tensorflows_softmax_trains_like_logits_and_its_model_loads(train, toy_data):
+    plain = train(toy.settings(toy_data))
+    own = train(toy.settings(toy_data, model__name=toy.model("tensorflows_softmax")))
+    for ours, theirs in zip(saved_weights(own), saved_weights(plain), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)

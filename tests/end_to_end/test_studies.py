@@ -114,3 +114,9 @@ def test_an_arm_takes_the_finished_run_of_its_equal(file, tmp_path):
     # It needs one arm that drops partial work and one that keeps it.
     gains = {row["change"]: row["difference"] for row in table(out / "tables", "decomposition")}
     assert float(gains["keeping partial work"]) == 0
+
+
+@pytest.mark.usefixtures("without_keras")
+def test_arms_on_two_engines_are_told_that_they_start_apart(file, tmp_path):
+    words = "arms.FedProx.train.engine=jax", "study.seeds=1", "rounds=1"
+    assert "do not start alike" in command("study", file, "-o", tmp_path / "out", *words).stderr

@@ -78,7 +78,7 @@ def settings(data, function, **changes):
 
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
 @pytest.mark.parametrize("function", ZOO)
-def test_the_zoo(on_keras, tmp_path, function):
+def test_the_zoo(on_keras, tmp_path, caplog, function):
     if (function, ENGINE) == ("sigmoids", "jax"):
         pytest.skip("here fit differs between backends, and both engines follow TensorFlow's")
     kind, loss = ZOO[function]
@@ -87,6 +87,7 @@ def test_the_zoo(on_keras, tmp_path, function):
     model = fitted(function, tmp_path, samples, optimizers.SGD(0.2), loss)
     assert_ends_in(run, model, TOLERANCES.get(function, 2e-6))
     assert all("get_config" in note or "one at a time" in note for note in record(run)["notes"])
+    assert "AutoGraph could not" not in caplog.text
     assert keras.mixed_precision.global_policy().name == "float32"
 
     x, y = samples

@@ -43,7 +43,8 @@ def descend(
                 tf.raw_ops.ResourceApplyGradientDescent(
                     var=slot.weight.handle, alpha=typed.lr, delta=delta
                 )
-            if (kept := learner.constrained(position, slot.weight)) is not slot.weight:
+            kept = learner.constrained(position, slot.weight)
+            if kept is not slot.weight:
                 slot.weight.assign(kept)
 
 

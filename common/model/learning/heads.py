@@ -36,8 +36,8 @@ class Head(Enum):
     def logits(self, outputs: Any) -> Any:
         """One for each class, or in regression the value."""
         found = _matrix(outputs)
-        if (before := getattr(found, "_keras_logits", None)) is not None and self.is_squashed:
-            found = before
+        if self.is_squashed and getattr(found, "_keras_logits", None) is not None:
+            found = found._keras_logits
         elif self is Head.SOFTMAX:
             found = _log(found)
         elif self.is_squashed:

@@ -24,5 +24,6 @@ class _View:
 
 
 def _call(layer: Any, inputs: Any) -> Any:
-    type(layer).finalize_state(view := _View(layer))
+    view = _View(layer)
+    type(layer).finalize_state(view)
     return type(layer).call(view, inputs)

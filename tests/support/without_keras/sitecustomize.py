@@ -10,7 +10,7 @@ from numpy_engine import NumpyEngine, NumpyModel
 
 import fedpace  # noqa: F401  First, since it turns off Flower's calls home.
 from client.engines import choice
-from common.model import keras_model, tensorflow_setup
+from common.model import jax_setup, keras_model, tensorflow_setup
 
 
 class Tripwire(NumpyEngine):
@@ -23,4 +23,4 @@ class Tripwire(NumpyEngine):
 
 
 choice.keras_engine, keras_model.KerasModel = Tripwire, NumpyModel
-tensorflow_setup.load_tensorflow = lambda gpu=False: None
+tensorflow_setup.load_tensorflow = jax_setup.load_jax = lambda gpu=False: None
