@@ -115,7 +115,7 @@ def test_a_dry_run_lists_a_shipped_study(name, runs, tmp_path, monkeypatch):
         (tmp_path / source).mkdir()
         (tmp_path / source / "unread").touch()
     listed = command("study", name, "-o", "out", "--dry-run").stdout
-    assert listed.count("missing") == runs
+    assert len({line.split()[-1] for line in listed.splitlines() if "missing" in line}) == runs
     assert f"{runs} of {runs} runs to do" in listed
     assert not (tmp_path / "out").exists()
 
