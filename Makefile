@@ -9,8 +9,9 @@ PACKAGES := fedpace common client server data_prep
 demo: .venv/.installed
 	$(BIN)/fedpace demo
 
+# One worker more than 2 cores, since tests of real processes spend much of their time waiting.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -73,6 +73,8 @@ class Roster:
 
     def look_around(self) -> None:
         """Notice who left, who came back and who is still busy."""
+        # First, or a node that leaves meanwhile would seem to be there and free.
+        self._busy = self._courier.busy_nodes()
         connected = self._transport.connected()
         for name, node in list(self._seats.items()):
             if node not in connected:
@@ -85,4 +87,3 @@ class Roster:
             if self._replacements.offer(node, hello, vacant):
                 del self._lobby.waiting[node]
         self._seats |= self._replacements.ready(connected)
-        self._busy = self._courier.busy_nodes()

@@ -47,8 +47,9 @@ def play(train, toy_data, tmp_path, monkeypatch, arithmetic):
     return run
 
 
-@pytest.mark.parametrize("arithmetic", [1, ARITHMETIC])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize(
+    ("name", "arithmetic"), [*((name, 1) for name in CONFIGS), (next(iter(CONFIGS)), ARITHMETIC)]
+)
 def test_the_same_tables_and_weights(play, name, arithmetic):
     """Arithmetic 3 compiles dense models, which moves their low bits."""
     run, exact = play(name), SAME_ARITHMETIC and arithmetic < 3

@@ -72,7 +72,8 @@ def assert_ends_in(run, model, tolerance=2e-6):
 
 
 def settings(data, function, **changes):
-    base = {"model__name": zoo.name(function), "train__batch_size": "full"}
+    # It holds all 12 samples, and is the size that a node's trial step has compiled already.
+    base = {"model__name": zoo.name(function), "train__batch_size": 20}
     return toy.settings(data, train__clients_per_round=1, **base, **changes)
 
 

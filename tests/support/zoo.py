@@ -1,6 +1,7 @@
 """The zoo's models, and small datasets of each kind for them."""
 
 import json
+from functools import cache
 
 import h5py
 import numpy as np
@@ -41,12 +42,17 @@ def write(folder, kind, sizes=(12,)):
     return x, y
 
 
+@cache
+def _start(function, schema):
+    return built(name(function), schema).get_weights()
+
+
 def fresh(function, data):
     """Built by Keras alone, with the weights from which a run starts."""
     import keras
 
     schema = Dataset.open(data).schema
-    start = built(name(function), schema).get_weights()
+    start = _start(function, schema)
     try:
         model = OwnCode.named(name(function)).load("model")(schema.input_shape, schema.classes)
     finally:
