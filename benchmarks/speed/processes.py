@@ -41,7 +41,7 @@ class ProcessTree:
         self._home = tempfile.TemporaryDirectory(prefix="speed-", ignore_cleanup_errors=True)
         self._variables = {
             **{key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"},
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             **OFFLINE,
             **QUIET,
             **offline_ray(Path(self._home.name)),
