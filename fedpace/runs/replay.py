@@ -8,7 +8,6 @@ from common.config.key_rules import rule_of
 from common.config.settings import Settings
 from common.errors import InputError
 from common.model.identity import ModelId
-from common.protocol.messages import ARITHMETIC, EngineId
 from server.storage import history
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord
@@ -73,7 +72,7 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         engine=earlier.engine,
     )
     if "train.engine" in changes:
-        record.engine = EngineId(name=config.train.engine, arithmetic=ARITHMETIC)
+        record.engine = RunRecord(config=config).wanted_engine
     if not {"model.name", "train.engine", "train.device", "train.lanes"} & set(changes):
         record.lanes = earlier.lanes
     if not {"model.name", "model.weights", "train.engine"} & set(changes):

@@ -3,7 +3,6 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from common.config import Config
@@ -110,10 +109,11 @@ class Plan:
     def _equal_run(self, config: Config, data: str | None) -> tuple[str, Config]:
         """One that is there or planned already, or else its own. Equal arms so run once."""
         self._spellings.setdefault(Spelling.of(config))
-        for each in chain([config], respelled(config, self._spellings)):
-            if (digest := self._identity(each, data)) in self._folders:
-                return digest, each
-        return self._identity(config, data), config
+        own = self._identity(config, data)
+        for other in [] if own in self._folders else respelled(config, self._spellings):
+            if (digest := self._identity(other, data)) in self._folders:
+                return digest, other
+        return own, config
 
     def _identity(self, config: Config, data: str | None) -> str:
         deciding = changed_settings(config)

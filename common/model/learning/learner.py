@@ -77,16 +77,8 @@ class Learner:
         leaves out the rows that it gives 0."""
         with self._scope(values) as scope:
             outputs = self.model(x, training=training)
-            if self.traits.loss == "compiled" and mask is not None:
-                shares = mask * (
-                    ops.cast(ops.size(mask), "float32") / ops.maximum(ops.sum(mask), 1)
-                )
-                targets = self.traits.targets(y, self.schema.classes)
-                loss = ops.sum(
-                    ops.cast(self.model._compile_loss(targets, outputs, shares), "float32")
-                )
-            elif self.traits.loss != "default":
-                loss = self._own_loss(x, y, outputs, training)
+            if self.traits.loss != "default":
+                loss = self._own_loss(x, y, outputs, training, mask)
             elif mask is None:
                 loss = ops.mean(self.traits.head.losses(y, outputs))
             else:
@@ -119,9 +111,12 @@ class Learner:
         constraint = self.variables.trainable[position].constraint
         return constraint(value) if constraint and self.traits.constraints else value
 
-    def _own_loss(self, x: Any, y: Any, outputs: Any, training: bool) -> Any:
+    def _own_loss(self, x: Any, y: Any, outputs: Any, training: bool, mask: Any = None) -> Any:
+        if mask is not None:
+            # Keras divides a weighted loss by all rows, and not by the sum of their weights.
+            mask = mask * (ops.cast(ops.size(mask), "float32") / ops.maximum(ops.sum(mask), 1))
         targets = self.traits.targets(y, self.schema.classes)
-        loss = self.traits.own_loss(self.model, x, targets, outputs, training)
+        loss = self.traits.own_loss(self.model, x, targets, outputs, training, mask)
         # Of a loss that is not reduced, `fit` descends the sum.
         return ops.sum(ops.cast(loss, "float32"))
 

@@ -34,12 +34,14 @@ class Traits:
         y = ops.cast(y, "float32") if self.head.is_one_unit else y
         return y[:, None] if self.labels == "column" else y
 
-    def own_loss(self, model: Any, x: Any, targets: Any, outputs: Any, training: bool) -> Any:
+    def own_loss(
+        self, model: Any, x: Any, targets: Any, outputs: Any, training: bool, weights: Any = None
+    ) -> Any:
         """Only `compute_loss` has the penalties in it."""
         if self.loss == "compiled":
-            return model._compile_loss(targets, outputs)
+            return model._compile_loss(targets, outputs, weights)
         # This one knows whether the method takes `training`.
-        return model._compute_loss(x, targets, outputs, None, training)
+        return model._compute_loss(x, targets, outputs, weights, training)
 
 
 def examine(name: str, model: Any, schema: Schema) -> Traits:
