@@ -33,6 +33,11 @@ STOP_SECONDS = 15
 
 @contextmanager
 def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
+    if config.train.engine == "jax":
+        raise InputError(
+            "Flower's simulation loads TensorFlow in its workers, so it cannot run "
+            "train.engine=jax. Use --on local or --on cluster."
+        )
     if find_spec("ray") is None:
         raise InputError("--on simulation needs Ray. Install fedpace with its extra [simulation].")
     load_backend(config.train.engine)

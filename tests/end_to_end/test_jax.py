@@ -54,3 +54,9 @@ def test_a_cluster_gives_the_bytes_of_one_process(processes, toy_data, tmp_path)
     processes.fedpace("run", *words, "--on", "cluster", "--nodes", 1, "-o", run).finish()
     assert {row["node"] for row in table(run, "ledger")} == {"node-1"}
     assert record(run)["model_sha256"] in processes.fedpace("replay", run).finish()
+
+
+def test_flowers_simulation_refuses_it_with_the_reason(toy_data, tmp_path):
+    words, run = toy.words(toy_data, train__engine="jax"), tmp_path / "run"
+    said = command("run", *words, "--on", "simulation", "-o", run, code=2).stderr
+    assert "loads TensorFlow in its workers" in said and not run.exists()
