@@ -7,17 +7,20 @@ x-build: &build
 
 x-client: &client
   image: fedpace-client
-  # A shell, because a flag is given only if its variable is set.
+  # A shell, to wait for the server's token, and to give a flag only if its variable is set.
   entrypoint:
     - sh
     - -c
-    - exec fedpace client --server=server:8080 --wait=300 --health-file=/tmp/connected
+    - timeout 300 sh -c 'until [ -s /secrets/token ]; do sleep 0.2; done' &&
+      exec fedpace client --server=server:8080 --wait=300
       $${FEDPACE_DATA:+--data=/data} $${FEDPACE_MODEL:+--model=/experiment/model.py:build} "$$@"
     - client
   environment:
+    FEDPACE_CREDENTIALS: /secrets
     FEDPACE_DATA: ${FEDPACE_DATA:-}
     FEDPACE_MODEL: ${FEDPACE_MODEL:-}
   volumes:
+    - node-secrets:/secrets:ro
     - ${FEDPACE_DATA:-./docker}:/data:ro
     - &model ${FEDPACE_MODEL:-/dev/null}:/experiment/model.py:ro
   cap_drop: [ALL]
@@ -30,21 +33,24 @@ services:
     build:
       <<: *build
       dockerfile: Dockerfile.server
-    # Only until as-owner has become the owner of ./runs.
+    # Only until it has made its credentials and become the owner of ./runs.
     user: root
     cap_drop: [ALL]
     cap_add: [SETUID, SETGID, SETPCAP]
     entrypoint:
       - sh
       - -c
-      - exec as-owner /runs fedpace server --listen=0.0.0.0:8080 --runs=/runs "$$@"
+      - make-secrets /secrets /node-secrets && exec as-owner /runs fedpace server --runs=/runs "$$@"
         $${FEDPACE_DATA:+data.path=/data} $${FEDPACE_MODEL:+model.name=/experiment/model.py:build}
       - server
     command: --nodes=${FEDPACE_NODES:-4} /experiment/config.toml
     environment:
+      FEDPACE_CREDENTIALS: /secrets
       FEDPACE_DATA: ${FEDPACE_DATA:-}
       FEDPACE_MODEL: ${FEDPACE_MODEL:-}
     volumes:
+      - server-secrets:/secrets
+      - node-secrets:/node-secrets
       - ./runs:/runs
       - ${FEDPACE_CONFIG:-./docker/experiment.toml}:/experiment/config.toml:ro
       - *model
@@ -62,3 +68,7 @@ services:
     build: *client-build
     command: --step-rate=${FEDPACE_STEP_RATE:-500}
     depends_on: [server]
+
+volumes:
+  server-secrets:
+  node-secrets:

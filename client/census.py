@@ -2,8 +2,10 @@
 
 import numpy as np
 
-from common.data.dataset import Dataset, Stocktake
-from common.data.user_lists import from_bits
+from common.data.annotations import WEIGHT
+from common.data.dataset import Dataset
+from common.data.user_lists import Places, from_bits
+from common.data.validation import held_out_sizes
 from common.model.weights import Weights
 from common.protocol.joining import Assignment, Census, Targets
 from common.tasks.choice import task_of
@@ -11,14 +13,20 @@ from common.tasks.choice import task_of
 
 def take(dataset: Dataset, assignment: Assignment) -> tuple[Targets, Weights]:
     """Also gives the arrays that go with a `Survey`."""
-    sizes, digests, labels = _stocktake(dataset, assignment.users)
+    sizes, digests, labels = dataset.stocktake(places := _places(dataset, assignment.users))
+    held = held_out_sizes(dataset, places, sizes[:, 0], assignment.validation, assignment.seed)
     grouped = np.zeros((len(sizes), len(assignment.class_groups)), np.int64)
     for column, classes in enumerate(assignment.class_groups):
         owners = np.repeat(np.arange(len(sizes)), sizes[:, 0])[np.isin(labels, classes)]
         grouped[:, column] = np.bincount(owners, minlength=len(sizes))
-    compared = _stocktake(dataset, assignment.compare).digests
-    return task_of(dataset.schema).summarise(labels), [*Census(sizes, digests, grouped), compared]
+    compared = dataset.stocktake(_places(dataset, assignment.compare)).digests
+    census = Census(sizes, digests, grouped, held[:, None])
+    targets = task_of(dataset.schema).summarise(labels)
+    if assignment.balances_classes and targets.counts and dataset.schema.roles.weight:
+        sums = np.bincount(labels, dataset.annotation(WEIGHT, places))
+        targets = targets.model_copy(update={"weights": dict(enumerate(sums.tolist()))})
+    return targets, [*census, compared]
 
 
-def _stocktake(dataset: Dataset, bits: bytes) -> Stocktake:
-    return dataset.stocktake(np.flatnonzero(from_bits(bits, len(dataset.users))))
+def _places(dataset: Dataset, bits: bytes) -> Places:
+    return np.flatnonzero(from_bits(bits, len(dataset.users)))

@@ -46,7 +46,9 @@ def train_together(
     start = time.monotonic()
     group = [
         Lane(
-            task, asked.correction, batch_order(len(stock.spans[task.user]), task).take(task.steps)
+            task,
+            asked.correction,
+            batch_order(engine, len(stock.spans[task.user]), task).take(task.steps),
         )
         for task, asked in zip(tasks, questions, strict=True)
     ]

@@ -1,8 +1,8 @@
 """A last bit of training on a user's own data, before it is scored or predicts."""
 
+from client.batches import TrainingSamples
 from client.engines.interface import Engine
 from client.training import train
-from common.data.samples import Samples
 from common.model.weights import Weights
 from common.protocol.counting import padded_rows, steps_per_epoch
 from common.protocol.models import Padding
@@ -10,7 +10,7 @@ from common.protocol.scoring import FineTuning
 
 
 def fine_tuned(
-    engine: Engine, weights: Weights, how: FineTuning, user: str, samples: Samples
+    engine: Engine, weights: Weights, how: FineTuning, user: str, samples: TrainingSamples
 ) -> Weights:
     if not (count := len(samples.y)):
         return weights

@@ -67,7 +67,7 @@ class Node:
                     return Answer(self._loss(engine, task, question))
             case GradientTask(users=[user]) as task:
                 with self._engine(task.model, question) as engine:
-                    samples = training_samples(self.dataset, task, user)
+                    samples = training_samples(self.dataset, task, user, task.class_weights)
                     return Answer(None, [engine.gradient(question.weights, samples)])
             case PersonalTask() as task:
                 with self._engine(task.model, question) as engine:
@@ -86,17 +86,17 @@ class Node:
         task = tasks[0]
         with self._engine(task.model, questions[0]) as engine:
             assert isinstance(engine, CohortEngine)
-            key = engine, self.dataset, task.validation and (task.validation, task.seed)
-            everyone = (
-                (user, training_samples(self.dataset, task, user)) for user in self.dataset.users
-            )
+            split = task.validation and (task.validation, task.seed)
+            key = engine, self.dataset, split, tuple(task.class_weights or ())
+            read = partial(training_samples, self.dataset, task, class_weights=task.class_weights)
+            everyone = ((user, read(user)) for user in self.dataset.users)
             stock = workshop.stock(key, partial(engine.keep, everyone)) or Stock.of(
-                [(each.user, training_samples(self.dataset, each, each.user)) for each in tasks]
+                [(each.user, read(each.user)) for each in tasks]
             )
             trained = cohorts.train_together(engine, stock, tasks, questions)
             answers, learnt = [], task_of(self.dataset.schema)
             for each, asked, (resident, result) in zip(tasks, questions, trained, strict=True):
-                samples = partial(training_samples, self.dataset, each, each.user)
+                samples = partial(read, each.user)
                 result = uploads.measured(engine, learnt, asked, samples, resident.fetch, result)
                 if each.fixed_point:
                     count, model = len(stock.spans[each.user]), resident.fetch()
@@ -159,7 +159,7 @@ class Node:
         samples = (
             drawn_samples(self.dataset, task, task.pool)
             if task.pool
-            else training_samples(self.dataset, task, task.user)
+            else training_samples(self.dataset, task, task.user, task.class_weights)
         )
         return make_trip(
             engine,
@@ -174,7 +174,7 @@ class Node:
     def _loss(self, engine: Engine, task: LossTask, question: Question) -> Loss:
         sharing = Sharing(engine.trainable, task.model.personal)
         weights = sharing.with_own(question.weights, question.belongings.get(OWN_WEIGHTS))
-        (x, y), start = training_samples(self.dataset, task, task.user), time.monotonic()
+        (x, y, *_), start = training_samples(self.dataset, task, task.user), time.monotonic()
         order = stream(task.seed, "poll", task.round, task.user).permutation(len(y))
         rows = np.sort(order[: task.samples])
         (sums,) = engine.score(weights, [Samples(x[rows], y[rows])])

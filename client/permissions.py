@@ -6,6 +6,7 @@ from common.errors import InputError
 from common.model.architectures import ARCHITECTURES
 from common.model.identity import ModelId
 from common.objective import ObjectiveFile
+from common.own_code import imports_digest
 from common.protocol.models import ModelUse, ObjectiveId
 
 
@@ -15,15 +16,23 @@ class Permissions(NamedTuple):
 
     def grant(self, use: ModelUse) -> tuple[str, ObjectiveFile | None]:
         """The model and the objective, by their names on this machine."""
-        return self._model(use.id), self._objective(use.objective) if use.objective else None
+        model = self._model(use.id)
+        objective = self._objective(use.objective) if use.objective else None
+        if imports_digest(model, objective.name if objective else None) != use.imports_sha256:
+            raise InputError(
+                "The modules that the node's model or objective imports differ from the server's. "
+                "Give both the same files."
+            )
+        return model, objective
 
     def _model(self, model: ModelId) -> str:
         if model.source_sha256 is None and model.name in ARCHITECTURES:
             return model.name
         if self.own_model is None:
+            form = f"FILE.py:{model.name}" if model.name else "FILE.keras"
             raise InputError(
                 "The server trains a model from a file, and a node loads only code that its "
-                f"operator names. Start the client with --model FILE.py:{model.name}."
+                f"operator names. Start the client with --model {form}."
             )
         if ModelId.of(self.own_model) != model:
             raise InputError(f"The node's model {self.own_model} differs from the server's.")

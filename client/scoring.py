@@ -39,7 +39,7 @@ def evaluate_own_models(
     for user in task.users:
         weights = sharing.with_own(question.weights, question.belongings.get(user))
         if task.fine_tuning:
-            samples = training_samples(dataset, task, user)
+            samples = training_samples(dataset, task, user, task.fine_tuning.like.class_weights)
             weights = fine_tuned(engine, weights, task.fine_tuning, user, samples)
         untrained += [user] * (weights is question.weights)
         found.append(evaluate(engine, dataset, task.model_copy(update={"users": [user]}), weights))

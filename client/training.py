@@ -2,29 +2,28 @@
 
 from collections.abc import Sequence
 
-from client.batches import BatchOrder
+from client.batches import BatchOrder, TrainingSamples
 from client.engines.interface import Descent, Engine
 from client.pace import run_paced
-from common.data.samples import Samples
 from common.model.weights import Vector, Weights
 from common.protocol.training import TrainResult, TrainTask
 
 
-def batch_order(samples: int, task: TrainTask) -> BatchOrder:
-    return BatchOrder(samples, task.batch_size, task.stream("batches"))
+def batch_order(engine: Engine, samples: int, task: TrainTask) -> BatchOrder:
+    return BatchOrder(samples, task.batch_size, task.stream("batches"), engine.needs_large_batches)
 
 
 def train(
     engine: Engine,
     weights: Weights,
-    samples: Samples,
+    samples: TrainingSamples,
     task: TrainTask,
     correction: Vector | None = None,
     step_rate: float | None = None,
     beside: Sequence[Descent] = (),
 ) -> tuple[Weights, TrainResult]:
     """Those `beside` it take each batch too, within the same deadline."""
-    order = batch_order(len(samples.y), task)
+    order = batch_order(engine, len(samples.y), task)
     descent = engine.begin(weights, samples, task, correction)
     loss_sum, examples = 0.0, 0
 

@@ -4,8 +4,8 @@ import time
 from dataclasses import replace
 
 from client import training, uploads
+from client.batches import TrainingSamples
 from client.engines.interface import Engine
-from common.data.samples import Samples
 from common.model.sharing import OWN_WEIGHTS, Sharing
 from common.protocol.envelopes import Answer, Question
 from common.protocol.training import TrainTask
@@ -17,7 +17,7 @@ def make_trip(
     learnt: Task,
     task: TrainTask,
     question: Question,
-    samples: Samples,
+    samples: TrainingSamples,
     step_rate: float | None,
     node_secret: bytes,
 ) -> Answer:

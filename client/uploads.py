@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from client.batches import TrainingSamples
 from client.engines.interface import Engine
 from client.party import Party
 from client.training import batch_order
-from common.data.samples import Samples
 from common.model.sharing import Sharing
 from common.model.weights import Weights, join
 from common.protocol import compression
@@ -26,7 +26,7 @@ def measured(
     engine: Engine,
     learnt: Task,
     question: Question,
-    samples: Callable[[], Samples],
+    samples: Callable[[], TrainingSamples],
     trained: Callable[[], Weights],
     result: TrainResult,
 ) -> TrainResult:
@@ -35,8 +35,8 @@ def measured(
     if task.inexactness:
         found["inexactness"] = _inexactness(engine, question.weights, trained(), samples(), task.mu)
     if task.loss_rms:
-        x, y = samples()
-        rows = np.unique(batch_order(len(y), task).take(result.steps)[0])
+        x, y, *_ = samples()
+        rows = np.unique(batch_order(engine, len(y), task).take(result.steps)[0])
         with np.errstate(all="ignore"):
             losses = learnt.sample_losses(engine.outputs(question.weights, x[rows]), y[rows])
             found["loss_rms"] = float(np.sqrt(np.square(losses).mean()))
@@ -90,7 +90,7 @@ def _task_in(question: Question) -> TrainTask:
 
 
 def _inexactness(
-    engine: Engine, start: Weights, end: Weights, samples: Samples, mu: float
+    engine: Engine, start: Weights, end: Weights, samples: TrainingSamples, mu: float
 ) -> float | None:
     """FedProx's gamma: the share of the local objective's gradient that training left."""
     pull = mu * (engine.trainable.vector(end) - engine.trainable.vector(start))

@@ -26,7 +26,7 @@ def warm_engine(
     schema: Schema,
     allowed: Callable[[], tuple[str, ObjectiveFile | None]],
 ) -> WarmEngine:
-    key = make, use.id, use.engine, use.objective, schema
+    key = make, use.id, use.engine, use.objective, use.imports_sha256, schema
     with _lock:
         if key not in _warm:
             name, objective = allowed()

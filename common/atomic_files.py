@@ -1,14 +1,19 @@
 """Writing a file so that a crash leaves either the old one or the new one, whole."""
 
+import fcntl
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 _DRAFT = ".draft-"
 
 
-def write_atomically(path: Path, content: bytes | Callable[[Path], object]) -> None:
-    """`content` may be a function that writes to the path that it is given."""
+def write_atomically(
+    path: Path, content: bytes | Callable[[Path], object], *, replace: bool = True
+) -> None:
+    """`content` may be a function that writes to the path that it is given. Without `replace`, a
+    file that is there by the end raises FileExistsError."""
     # The name ends as the file's does, since Keras goes by that.
     draft = path.with_name(f"{_DRAFT}{os.getpid()}-{path.name}")
     try:
@@ -17,6 +22,8 @@ def write_atomically(path: Path, content: bytes | Callable[[Path], object]) -> N
         else:
             content(draft)
         sync(draft)
+        if not replace:
+            path.touch(exist_ok=False)
         draft.replace(path)
         sync(path.parent)
     finally:
@@ -34,5 +41,9 @@ def sync(path: Path) -> None:
     handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
+        # On macOS, fsync leaves the bytes in the drive's cache. Network drives refuse this call.
+        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+            with suppress(OSError):
+                fcntl.fcntl(handle, full_sync)
     finally:
         os.close(handle)

@@ -29,6 +29,11 @@ def warn(text: str) -> None:
     err.print(f"warning: {text}", style="yellow")
 
 
+def note(text: str) -> None:
+    """Say how something was understood. Unlike a warning, it asks for no attention."""
+    err.print(f"note: {text}")
+
+
 def one_line(text: str) -> str:
     """Another process's words, short and safe enough for a table's cell."""
     return "".join(filter(str.isprintable, " ".join(text.split())))[:600]

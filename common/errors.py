@@ -25,6 +25,10 @@ class RunError(FedpaceError):
     """A run started and could not finish."""
 
 
+class FinalError(RunError):
+    """A run has failed, and would fail in the same way if it were resumed."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to a mistyped one."""
     return f"Did you mean {difflib.get_close_matches(word, list(known), n=1, cutoff=0)[0]}?"

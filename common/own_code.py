@@ -12,21 +12,25 @@ from pathlib import Path
 from typing import Any, Self
 
 from common.errors import FedpaceError, InputError, gist
+from common.own_modules import forget_namesakes, imported_modules
 
 
 @dataclass(frozen=True)
 class OwnCode:
     file: Path
     member: str
+    """Empty for a saved Keras model."""
 
     @classmethod
     def named(cls, name: str | None) -> Self | None:
         """None for any other name, such as that of something built in."""
+        if name and name.endswith(".keras"):
+            return cls(Path(name), "")
         stem, marker, member = (name or "").rpartition(".py:")
         return cls(Path(f"{stem}.py"), member) if marker else None
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.member}"
+        return f"{self.file}:{self.member}" if self.member else str(self.file)
 
     def digest(self, kind: str) -> str:
         """`kind` says what the file holds, such as "model"."""
@@ -39,7 +43,12 @@ class OwnCode:
 
     def load(self, kind: str) -> Any:
         """Run the file and give its member, or None if it has none of that name."""
+        if not self.member:
+            raise InputError(
+                f"{self.file} is a model, and the {kind} must be written file.py:Class."
+            )
         self.digest(kind)
+        forget_namesakes(self.file)
         spec = importlib.util.spec_from_file_location(f"fedpace_{kind}_{self.file.stem}", self.file)
         assert spec and spec.loader
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -53,10 +62,20 @@ class OwnCode:
             sys.path.pop()
 
 
+def imports_digest(*names: str | None) -> str | None:
+    """Of the user's modules that the files of those names import, if there are any."""
+    files = (code.file for code in map(OwnCode.named, names) if code and code.member)
+    modules = {name: path for file in files for name, path in imported_modules(file).items()}
+    parts = [
+        (name, hashlib.sha256(modules[name].read_bytes()).digest()) for name in sorted(modules)
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else None
+
+
 def short_name(name: str) -> str:
     """Without the file, if there is one."""
     code = OwnCode.named(name)
-    return code.member if code else name
+    return code.member or code.file.stem if code else name
 
 
 @contextmanager

@@ -27,8 +27,9 @@ def count_among(hashes: Array, ordered: Array) -> int:
 class Audit:
     """It keeps 8 bytes for each sample."""
 
-    def __init__(self, kind: Kind) -> None:
-        self._kind = kind
+    def __init__(self, kind: Kind, finds_twins: bool) -> None:
+        """Only a source that streams can have copies on both sides."""
+        self._kind, self._finds_twins = kind, finds_twins
         self._hashes = array("q"), array("q")
         self._trained = Counter[int]()
         self._tested = Counter[int]()
@@ -38,7 +39,8 @@ class Audit:
         for split, (x, y) in enumerate(block.splits):
             if not len(y):
                 continue
-            self._hashes[split].frombytes((row_hashes(x) + _MIXER * row_hashes(y)).tobytes())
+            if self._finds_twins:
+                self._hashes[split].frombytes((row_hashes(x) + _MIXER * row_hashes(y)).tobytes())
             if self._kind == "image":
                 rows = x.reshape(len(y), -1)
                 owners = block.owners(split)[rows.min(axis=1) == rows.max(axis=1)]
@@ -53,7 +55,7 @@ class Audit:
         if twins := count_among(test, train):
             warn(
                 f"{twins:,} of {len(test):,} test samples are also among the training samples, "
-                "which flatters a score. --drop-duplicates removes those within a user."
+                "as LEAF's split leaves them. --drop-duplicates removes those within a user."
             )
         if self._blank:
             first = next(iter(self._blank))

@@ -12,13 +12,14 @@ BLOCK_USERS, BLOCK_BYTES = 4096, 2**22
 LOOK_AHEAD_BYTES = 2**24
 
 
-def in_blocks(users: Iterable[User]) -> Iterator[Block]:
-    """The first go alone, since the low bits of a dataset's means follow from its blocks."""
+def in_blocks(users: Iterable[User], sample_bytes: int = 0) -> Iterator[Block]:
+    """The first go alone, since the low bits of a dataset's means follow from its blocks.
+    `sample_bytes` is for samples that stand for larger ones."""
     users, held, size = iter(users), [], 0
     yield from (Block.of([user]) for user in islice(users, MANY_USERS))
     for user in users:
         held.append(user)
-        size += user.train.x.nbytes + user.test.x.nbytes
+        size += sample_bytes * user.size or user.train.x.nbytes + user.test.x.nbytes
         if len(held) == BLOCK_USERS or size >= BLOCK_BYTES:
             yield Block.of(held)
             held, size = [], 0

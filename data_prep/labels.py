@@ -1,12 +1,13 @@
 """Labels, by the same rules for every source. A ValueError gives a cause."""
 
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from common.console import warn
+from common.console import note, warn
 from common.data.cells import read_number
 from data_prep import limits
 from data_prep.options import PrepareOptions, StartAgain
@@ -14,6 +15,9 @@ from data_prep.options import PrepareOptions, StartAgain
 Array = NDArray[Any]
 # More different numbers than this, unless they count from 0, look like measurements.
 FEW_CODES = 20
+# Shorter words can well differ only in case, as `a` and `A` or `Co` and `CO` do.
+SHORTEST_RESPELT = 3
+NO_SEGMENTATION = "fedpace learns one label for a sample, and cannot do segmentation by masks yet"
 
 
 class Labels:
@@ -28,11 +32,16 @@ class Labels:
         self._seen: dict[str, int] = {}
         if names := like.labels if like else options.labels:
             self._state(tuple(map(str, range(len(names)))) if names == numbered else names)
+        self.were_given, self._are_classes = bool(names), "task" in options.given
+
+    @property
+    def stated(self) -> Collection[str]:
+        return self._stated
 
     def encode_all(self, labels: Any, are_names: bool = False) -> Array:
         """For a source whose labels are all at hand. Names are never taken for class numbers."""
         if self.task == "classification" and not (self._stated or self.ignored):
-            self._state(_classes(_named(labels)[0], are_names))
+            self._state(_classes(_named(labels)[0], are_names, self._are_classes))
         return self.encode(labels)
 
     def encode(self, labels: Any) -> Array:
@@ -49,7 +58,7 @@ class Labels:
         numbers = [_class_number(name) for name in self._seen]
         if self._numbered and all(n is not None and n < len(self._numbered) for n in numbers):
             return
-        classes = _classes(self._seen) if self._seen else ()
+        classes = _classes(self._seen, are_classes=self._are_classes) if self._seen else ()
         if any(classes[number : number + 1] != (name,) for name, number in self._seen.items()):
             raise StartAgain({"labels": classes})
 
@@ -80,12 +89,40 @@ class Labels:
 
 def respelling(name: str, known: Collection[str]) -> str | None:
     """The one known name that is the same number, or the same word in other case."""
-
-    def plain(text: str) -> float | str:
-        return text.casefold() if (number := read_number(text, ".")) is None else number
-
-    fitting = [other for other in known if plain(other) == plain(name)]
+    fitting = [other for other in known if plain_spelling(other) == plain_spelling(name)]
     return fitting[0] if len(fitting) == 1 else None
+
+
+def plain_spelling(text: str) -> str:
+    """The same for all spellings of a number, and for a word in any case or with a full stop."""
+    if (number := read_number(text, ".")) is not None:
+        return number_name(number)
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".\0")
+
+
+def commonest_spellings(names: list[str], counts: Array) -> list[str]:
+    """Each name in the commonest of its spellings."""
+    usual: dict[str, str] = {}
+    found, said = list(names), False
+    for index in np.lexsort((np.array(names), -counts)) if names else []:
+        name, plain = names[index], plain_spelling(names[index])
+        if (other := usual.setdefault(plain, name)) == name:
+            continue
+        if len(plain) >= SHORTEST_RESPELT or plain == "no" or name.strip(".") == other.strip("."):
+            found[index] = other
+        if not said and found[index] == other:
+            note(f"{name!r} and {other!r} look alike, and are both read as {other!r}.")
+        elif not said:
+            warn(f"{name!r} and {other!r} look alike, and are kept apart.")
+        said = True
+    return found
+
+
+def with_one_spelling(labels: Array, stated: Collection[str]) -> Array:
+    if labels.dtype.kind != "U" or labels.ndim != 1 or stated:
+        return labels
+    names, rows, counts = np.unique(labels, return_inverse=True, return_counts=True)
+    return np.asarray(np.array(commonest_spellings(names.tolist(), counts))[rows])
 
 
 def number_name(number: float) -> str:
@@ -127,7 +164,7 @@ def _one_each(labels: Any) -> Array:
             raise ValueError(f"{wanted}, and row {np.argmin(one_hot)} is neither")
         return np.asarray(y.argmax(axis=1))
     if y.ndim == 0 or y.size != len(y):
-        raise ValueError(f"{wanted}, and it has shape {y.shape}")
+        raise ValueError(f"{wanted}, and it has shape {y.shape}{_if_masks(y)}")
     return y.reshape(-1)
 
 
@@ -138,10 +175,16 @@ def _targets(labels: Any) -> Array:
     except (TypeError, ValueError) as error:
         raise ValueError(f"regression needs numbers as labels ({error})") from None
     if y.ndim == 0 or y.size != len(y):
-        raise ValueError(f"y has shape {y.shape}; regression needs one number for each sample")
+        raise ValueError(
+            f"y has shape {y.shape}; regression needs one number a sample{_if_masks(y)}"
+        )
     if not (finite := np.isfinite(y)).all():
         raise ValueError(f"the label of sample {np.argmin(finite)} is NaN, null or infinite")
     return y.reshape(-1)
+
+
+def _if_masks(y: Array) -> str:
+    return f". {NO_SEGMENTATION}" * (y.ndim > 2)
 
 
 def _class_number(name: str) -> int | None:
@@ -149,7 +192,9 @@ def _class_number(name: str) -> int | None:
     return int(name) if is_number and int(name) < limits.CLASSES else None
 
 
-def _classes(names: Collection[str], are_names: bool = False) -> tuple[str, ...]:
+def _classes(
+    names: Collection[str], are_names: bool = False, are_classes: bool = False
+) -> tuple[str, ...]:
     """Labels that count from 0 keep their numbers, even with a few left out."""
     numbers = [number for name in names if (number := _class_number(name)) is not None]
     if len(numbers) == len(names) and not are_names:
@@ -162,7 +207,8 @@ def _classes(names: Collection[str], are_names: bool = False) -> tuple[str, ...]
         remedy = "If they are measurements, add --task regression"
         if len(names) > limits.CLASSES or any(value != round(value) for value in values):
             raise ValueError(f"{doubt}. {remedy}. If they are classes, list them in --labels")
-        warn(f"{len(names):,} different numbers are the labels, and each is a class. {remedy}.")
+        if not are_classes:
+            raise ValueError(f"{doubt}. {remedy}. If they are classes, add --task classification")
     if len(names) > limits.CLASSES:
         raise ValueError(f"there are more different labels than the limit of {limits.CLASSES:,}")
     return tuple(in_order(names))

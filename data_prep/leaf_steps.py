@@ -12,16 +12,16 @@ def sample_niid(shards: Iterable[Shard], fraction: float, rng: Random) -> Iterat
     """Whole users in random order, up to a fraction of each shard's samples."""
     for shard in map(list, shards):
         room = int(fraction * sum(user.size for user in shard))
-        chosen = []
+        taken = []
         rng.shuffle(shard)
         for user in shard:
             if room == 0:
                 break
             if user.size > room:
                 user = User.unsplit(user.name, take(user.train, rng.sample(range(room), room)))
-            chosen.append(user)
+            taken.append(user)
             room -= user.size
-        yield chosen
+        yield taken
 
 
 def sample_iid(
@@ -54,26 +54,22 @@ def split_by_sample(
         rows = np.arange(user.size)
         train, test = rows < kept, rows >= kept + overlap
     else:
-        train = _stratified(user.train.y, kept, rng) if stratify else _chosen(user.size, kept, rng)
+        train = stratified(user.train.y, kept, rng) if stratify else chosen(user.size, kept, rng)
         test = ~train
     return User(user.name, take(user.train, train), take(user.train, test)) if test.any() else None
 
 
-def training_users(count: int, fraction: float, rng: Random) -> list[bool]:
-    return list(_chosen(count, int(fraction * count), rng))
-
-
-def _stratified(labels: np.ndarray, wanted: int, rng: Random) -> np.ndarray:
+def stratified(labels: np.ndarray, wanted: int, rng: Random) -> np.ndarray:
     """Evenly spaced along the shuffled classes, so each gives its share to within one sample."""
     shuffled = np.array(rng.sample(range(len(labels)), len(labels)))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     places = (np.arange(wanted) * len(labels) + rng.randrange(len(labels))) // wanted
-    chosen = np.zeros(len(labels), bool)
-    chosen[by_class[places]] = True
-    return chosen
+    taken = np.zeros(len(labels), bool)
+    taken[by_class[places]] = True
+    return taken
 
 
-def _chosen(count: int, wanted: int, rng: Random) -> np.ndarray:
-    chosen = np.zeros(count, bool)
-    chosen[rng.sample(range(count), wanted)] = True
-    return chosen
+def chosen(count: int, wanted: int, rng: Random) -> np.ndarray:
+    taken = np.zeros(count, bool)
+    taken[rng.sample(range(count), wanted)] = True
+    return taken

@@ -8,14 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.console import warn
+from common.console import note
 from common.data.schema import Kind, Schema, has_light_background
+from data_prep import limits
 from data_prep.options import PrepareOptions, StartAgain
 from data_prep.source import Array, Coding
 
 FEMNIST_CLASSES = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
 # Fractions up to here are more likely standardised pixels than dark ones out of 255.
 SMALL_VALUES = 16
+# A longer last axis is one of space or time.
+MOST_CHANNELS = 16
 
 
 def check_lengths(x: Sequence[Any] | Array, y: Sequence[Any] | Array) -> None:
@@ -29,6 +32,7 @@ def white_for(highest: float) -> float:
 
 
 def _finite(x: Array, gaps_allowed: bool = False) -> NDArray[np.float32]:
+    limits.check_table("The data, at 4 bytes a value,", 4 * x.size)
     with np.errstate(over="ignore"):
         x = x.astype(np.float32, copy=False)
     if (wrong := np.isinf(x) if gaps_allowed else ~np.isfinite(x)).any():
@@ -71,6 +75,12 @@ class Sequences(Vectors):
     kind = "sequence"
 
 
+class Arrays(Vectors):
+    """Samples of any other shape, such as volumes, with the values as they are."""
+
+    kind = "array"
+
+
 class Pixels(Vectors):
     """Held as uint8 wherever that loses nothing."""
 
@@ -93,15 +103,19 @@ class Pixels(Vectors):
         self._compact = not options.float_pixels and self._as_bytes(first) is not None
         self.light = has_light_background(first[:1000] / self._white)
         if self._white > 255 and not like:
-            warn(f"The pixels reach {first.max():g}, so {self._white:g} is taken as white.")
+            note(f"The pixels reach {first.max():g}, so {self._white:g} is taken as white.")
 
     def encode(self, x: Array) -> Array:
         x = self._shaped(x)
         if self._compact and (compact := self._as_bytes(x)) is not None:
             return compact
         if self._is_usual_range and not _in_range(x, self._white):
+            if self._white == 1 and x.max() > SMALL_VALUES:
+                raise ValueError(
+                    f"the first images go up to 1, and these to {x.max():g}. Save all on one scale"
+                )
             self._is_usual_range = False
-            warn(f"The first images go up to {self._white:g}, and later ones to {x.max():g}.")
+            note(f"The first images go up to {self._white:g}, and later ones to {x.max():g}.")
         if self._compact:
             reason = "Some pixels do not fit uint8 exactly. Starting again, to store float32."
             raise StartAgain({"pixels": "float32"}, reason)
@@ -154,6 +168,8 @@ def numeric_coding(first: Array, options: PrepareOptions) -> Vectors:
     kind = like.kind if like else options.kind
     if kind == "vector" or (kind is None and len(shape) == 1):
         return Vectors((math.prod(shape),))
+    if kind == "array":
+        return Arrays(like.shape if like else shape)
     if kind == "sequence":
         if len(shape) > 2:
             raise ValueError(f"a sample has shape {shape}; a sequence is steps x channels")
@@ -161,14 +177,23 @@ def numeric_coding(first: Array, options: PrepareOptions) -> Vectors:
     if len(shape) == 1:
         raise ValueError(f"a sample is a row of {shape[0]} values; give its size with --shape")
     if shape[2:] not in ((), (1,), (3,)) and not _has_channels_first(shape):
-        raise ValueError(
-            f"a sample has shape {shape}; an image is height x width, with 1 or 3 channels first "
-            "or last. --kind vector takes the values in a row"
+        if kind == "image":
+            raise ValueError(
+                f"a sample has shape {shape}; an image is height x width, with 1 or 3 channels "
+                "first or last. --kind array keeps any shape"
+            )
+        has_channels = len(shape) > 3 or shape[-1] < min(*shape[:-1], MOST_CHANNELS + 1)
+        return Arrays(shape if has_channels or options.shape else (*shape, 1))
+    is_long = len(shape) == 2 and max(shape) >= 3 * min(shape)
+    if is_long and kind is None and first.dtype != np.uint8 and not options.shape:
+        note(
+            f"Samples of {shape[0]}x{shape[1]} are read as steps by channels. --kind image reads "
+            "them as grey images."
         )
-    is_odd = len(shape) == 2 and (max(shape) >= 3 * min(shape) or first.min() < 0)
-    if is_odd and kind is None:
-        warn(
-            f"Samples of {shape[0]}x{shape[1]} are read as grey images. If they are steps by "
-            "channels, add --kind sequence. --kind image says that they are images."
+        return Sequences(shape)
+    if len(shape) == 2 and kind is None and (is_long or first.min() < 0):
+        note(
+            f"Samples of {shape[0]}x{shape[1]} are read as grey images. --kind sequence reads them "
+            "as steps by channels."
         )
     return Pixels(first, shape, options)

@@ -1,5 +1,6 @@
 """The options of `fedpace prepare`, named as its flags are."""
 
+import codecs
 import re
 import unicodedata
 from collections.abc import Callable
@@ -22,15 +23,29 @@ from data_prep import limits
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Layout = Literal["users", "packed"]
 
-SOURCE_OPTIONS = frozenset(
-    {"shape", "pixels", "images", "attribute", "label_column", "user_column", "skip_columns"}
-    | {"decimal", "alpha", "beta", "features", "classes", "mirror"}
-    | {"task", "labels", "kind", "scale", "missing", "category_columns", "vocabulary"}
+COLUMN_LISTS = tuple(f"{r}_columns" for r in ("skip", "id", "feature", "category", "embedding"))
+_REPEATABLE = (*COLUMN_LISTS, "label_column")
+TABLE_OPTIONS = frozenset(
+    {"label_column", "user_column", "split_column", "group_column", "time_column", "weight_column"}
+    | {*COLUMN_LISTS, "decimal", "encoding", "sheet"}
+)
+NO_COLUMN = "none"
+"""As --group-column or --time-column, it says that the split is not to go by any."""
+SOURCE_OPTIONS = TABLE_OPTIONS | (
+    {"shape", "pixels", "images", "attribute", "alpha", "beta", "features", "classes", "mirror"}
+    | {"task", "labels", "kind", "scale", "missing", "vocabulary"}
 )
 """The options that only some sources take."""
 DEALING_OPTIONS = frozenset({"users", "dirichlet", "classes_per_user", "power_law"})
 SPLIT_OPTIONS = frozenset({"s", "t", "tf", "spltseed", "stratify"})
-_SET_BY_SCHEMA = frozenset({"task", "labels", "kind", "scale", "category_columns", "vocabulary"})
+_SET_BY_SCHEMA = frozenset(
+    {"task", "labels", "kind", "scale", "vocabulary"}
+    | {"feature_columns", "category_columns", "embedding_columns"}
+)
+SEVERAL_LABELS = (
+    "--label-column is given more than once, and a model learns one label. Name one, and put the "
+    "others in --skip-columns so that they cannot give it away."
+)
 
 
 class StartAgain(Exception):
@@ -71,13 +86,22 @@ class PrepareOptions(BaseModel):
     users: int | None = Field(None, ge=1, le=limits.USERS)
     seed: Seed | None = None
 
-    shape: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(None, min_length=1, max_length=3)
+    shape: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(None, min_length=1, max_length=8)
     pixels: Literal["uint8", "float32"] = "uint8"
     images: str | None = None
     attribute: str = "Smiling"
     label_column: str = "label"
     user_column: str = "user"
     skip_columns: tuple[str, ...] = ()
+    id_columns: tuple[str, ...] = ()
+    feature_columns: tuple[str, ...] = ()
+    embedding_columns: tuple[str, ...] = ()
+    split_column: str | None = None
+    group_column: str | None = None
+    time_column: str | None = None
+    weight_column: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
     decimal: Literal[".", ","] | None = None
     alpha: float = Field(1, ge=0, le=1000)
     beta: float = Field(1, ge=0, le=1000)
@@ -87,8 +111,8 @@ class PrepareOptions(BaseModel):
 
     task: TaskName = "classification"
     labels: tuple[Annotated[str, Field(min_length=1)], ...] = Field((), max_length=limits.CLASSES)
-    kind: Literal["vector", "image", "sequence"] | None = None
-    scale: Literal["none", "standard"] = "none"
+    kind: Literal["vector", "image", "sequence", "array"] | None = None
+    scale: Literal["none", "standard"] | None = None
     missing: Literal["mean", "drop"] = "mean"
     category_columns: tuple[str, ...] = ()
     vocabulary: Literal["commonest", "hashed"] = "commonest"
@@ -148,16 +172,33 @@ class PrepareOptions(BaseModel):
             raise ValueError("it must list two classes or more, each once")
         return names
 
-    @field_validator("skip_columns", "category_columns", mode="before")
+    @field_validator(*COLUMN_LISTS, mode="before")
     @classmethod
     def _one_or_more(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
+
+    @field_validator("label_column", mode="before")
+    @classmethod
+    def _one_label(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple) and len(set(map(str, value))) > 1:
+            raise InputError(SEVERAL_LABELS)
+        return value[0] if isinstance(value, list | tuple) and value else value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            b"a".decode(name, "ignore")
+        except LookupError:
+            raise ValueError("it is no encoding, as cp1252 and utf-16 are") from None
+        return codecs.lookup(name).name
 
     @model_validator(mode="wrap")
     @classmethod
     def _check(cls, values: Any, build: Callable[[Any], Self]) -> Self:
         if isinstance(values, dict):
             values = {name: v for name, v in values.items() if v is not None and v is not False}
+            values = {n: v for n, v in values.items() if not (n in _REPEATABLE and v in ((), []))}
         try:
             options = build(values)
         except ValidationError as failure:
@@ -180,8 +221,6 @@ class PrepareOptions(BaseModel):
             raise InputError(f"{' and '.join(map(flag, ways))} each set the label mix. Give one.")
         if self.mix is not None and self.power_law is not None:
             raise InputError("--mix keeps every user's size, so it cannot go with --power-law.")
-        if self.shape and len(self.shape) == 3 and not {self.shape[0], self.shape[2]} & {1, 3}:
-            raise InputError("--shape is HEIGHTxWIDTH for grey, or HEIGHTxWIDTHx3 for colour.")
         for name in sorted(self.given & _SET_BY_SCHEMA) if self.like else []:
             raise InputError(f"--like settles what {flag(name)} would. Give one of the two.")
         if self.stratify and self.t == "user":

@@ -13,6 +13,8 @@ from data_prep import limits
 from data_prep.options import PrepareOptions
 from data_prep.source import Array
 
+QUANTILE_BINS = 10
+
 
 def mix(owners: Array, share: float, rng: RandomState) -> Array:
     """Shuffle a random share of the samples among their owners, who all keep their sizes."""
@@ -29,6 +31,8 @@ def deal(
     sizes = np.arange(1, users + 1) ** -float(options.power_law or 0)
     if options.dirichlet is None and options.classes_per_user is None:
         return [_owners(len(y), sizes, rng) for y in labels]
+    if labels[0].dtype.kind == "f":
+        labels = _binned(labels)
     classes = np.unique(np.concatenate(labels))
     advice = "Ask for fewer users."
     limits.check_size("The table of shares", 8 * users * len(classes), limits.TABLE_BYTES, advice)
@@ -42,6 +46,12 @@ def deal(
             rows = np.flatnonzero(y == label)
             owners[rows] = _owners(len(rows), share * sizes, rng)
     return dealt
+
+
+def _binned(targets: Sequence[Array]) -> list[Array]:
+    """Regression's targets, as classes of about equal size."""
+    edges = np.quantile(np.concatenate(targets), np.arange(1, QUANTILE_BINS) / QUANTILE_BINS)
+    return [np.searchsorted(edges, y) for y in targets]
 
 
 def _dirichlet(classes: int, users: int, alpha: float, rng: RandomState) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
+from common.atomic_files import write_atomically
 from common.data.dataset import Dataset
 from common.data.samples import SPLITS
 from common.errors import InputError
@@ -44,11 +45,7 @@ def draw(dataset: Dataset, summary: Summary, path: Path) -> None:
         figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
     with blame(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            path.write_bytes(picture.getvalue())
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
+        write_atomically(path, picture.getvalue(), replace=False)
 
 
 def _spread(rows: Any, most: int) -> Any:

@@ -7,12 +7,17 @@ from random import Random
 
 import numpy as np
 
-from common.console import warn
+from common.console import note, warn
+from common.data.samples import Block
 from common.errors import InputError
 from data_prep import leaf_steps, partition
+from data_prep.blocks import in_blocks
 from data_prep.files import blame
 from data_prep.options import DEALING_OPTIONS, SOURCE_OPTIONS, SPLIT_OPTIONS, PrepareOptions, flag
-from data_prep.source import Array, Coding, Shard, Source, User, join, nothing, take
+from data_prep.rows.annotating import Annotator
+from data_prep.rows.groups import connected, groups_of
+from data_prep.rows.splitting import RowSplitter
+from data_prep.source import Array, Shard, Source, User, join, nothing, take
 from data_prep.spool import Spool
 
 DEFAULT_USERS = 100
@@ -28,6 +33,9 @@ class Pipeline:
         self.classes = 0
         """Counted before sampling, so that every part of a source is the same task."""
         self._check_options()
+        self._groups = groups_of(source.rows) if source.rows else np.empty(0, np.intp)
+        self._has_groups = self._groups.max(initial=-1) + 1 < len(self._groups)
+        self.annotator = source.rows and Annotator(source.rows, self._groups, source.coding)
 
     def defaults_used(self) -> dict[str, object]:
         """The settings that shaped the result, whether or not they were given."""
@@ -39,7 +47,12 @@ class Pipeline:
             used["seed"] = self._seed
         return used
 
-    def users(self, shards: Iterable[Shard]) -> Iterator[User]:
+    def blocks(self, shards: Iterable[Shard]) -> Iterator[Block]:
+        if self.annotator:
+            return self.annotator.blocks(self._users(shards))
+        return in_blocks(self._source.coding.finish(self._users(shards)))
+
+    def _users(self, shards: Iterable[Shard]) -> Iterable[User]:
         options = self._options
         shards = self._tidied(shards)
         if options.s == "niid":
@@ -48,13 +61,15 @@ class Pipeline:
             shards = leaf_steps.sample_iid(shards, options.sf, options.iu, Random(options.smplseed))
         users: Iterable[User] = (u for u in chain.from_iterable(shards) if u.size >= options.k)
         holds_out = self._splits and options.t == "user"
-        if self._splits and not holds_out:
+        if self._splits and not holds_out and self._source.rows:
+            users = map(RowSplitter(self._source.rows, self._groups, options).split, users)
+        elif self._splits and not holds_out:
             users = self._split_by_sample(users)
         if self._partitions or holds_out:
             users = self._regroup(users, holds_out)
         if options.user_prefix:
             users = (user._replace(name=options.user_prefix + user.name) for user in users)
-        return self._source.coding.finish(users)
+        return users
 
     @property
     def _seed(self) -> int:
@@ -64,7 +79,7 @@ class Pipeline:
         source, options = self._source, self._options
         given = options.given
         check_source_options(source, options)
-        for name in sorted(given & {"labels", "stratify", "dirichlet", "classes_per_user"}):
+        for name in sorted(given & {"labels", "stratify"}):
             if source.schema(1).task == "regression":
                 raise InputError(f"{flag(name)} needs classes, and regression has none.")
         if options.stratify and source.coding.overlap:
@@ -102,7 +117,7 @@ class Pipeline:
             if len(y) and y.dtype.kind != "f":
                 self.classes = max(self.classes, int(y.max()) + 1)
         if self._options.drop_duplicates:
-            user = _without_duplicates(user, self._source.coding)
+            user = _without_duplicates(user, self._source)
         return User.unsplit(user.name, join(user[1:])) if self._options.resplit else user
 
     def _split_by_sample(self, users: Iterable[User]) -> Iterator[User]:
@@ -116,7 +131,10 @@ class Pipeline:
             else:
                 left_out += 1
         if left_out:
-            warn(f"{left_out} users are too small to split into train and test, and are left out.")
+            warn(
+                f"{left_out} users are too small to split into train and test, and are left out, "
+                "as in LEAF. -t user keeps them."
+            )
 
     def _regroup(self, users: Iterable[User], holds_out: bool) -> Iterator[User]:
         """The steps that need everyone. They move row numbers, while the samples wait on disk."""
@@ -128,8 +146,17 @@ class Pipeline:
         if not np.sum(sizes):
             return
         owners = [np.repeat(np.arange(len(names)), counts) for counts in np.transpose(sizes)]
+        groups = [self._groups_in(spool) for spool in spools]
         if self._partitions:
-            names, owners = self._partition(names, owners, [spool.labels for spool in spools])
+            # A group is dealt whole, by its first sample.
+            found = (np.unique(each, return_index=True, return_inverse=True) for each in groups)
+            _, firsts, inverses = zip(*found, strict=True)
+            names, owners = self._partition(
+                names,
+                [own[first] for own, first in zip(owners, firsts, strict=True)],
+                [spool.labels[first] for spool, first in zip(spools, firsts, strict=True)],
+            )
+            owners = [own[inverse] for own, inverse in zip(owners, inverses, strict=True)]
         rows = (partition.rows_by_owner(split, len(names)) for split in owners)
         everyone = list(zip(names, *rows, strict=True))
         if self._deals:
@@ -137,13 +164,30 @@ class Pipeline:
             everyone = [user for user in everyone if len(user[1]) + len(user[2]) >= least]
             if left_out := len(names) - len(everyone):
                 warn(f"{left_out} users were dealt fewer than {least} samples, and are left out.")
-        trains = [True] * len(everyone)
+        trains = np.ones(len(everyone), bool)
         if holds_out:
-            rng = Random(self._options.spltseed)
-            trains = leaf_steps.training_users(len(everyone), self._options.tf, rng)
+            trains = self._training_users([groups[0][rows] for _, rows, _ in everyone])
         for (name, train_rows, test_rows), in_train in zip(everyone, trains, strict=True):
             train, test = spools[0].read(train_rows), spools[1].read(test_rows)
             yield User(name, train, test) if in_train else User(name, nothing(train), train)
+
+    def _groups_in(self, spool: Spool) -> Array:
+        rows = np.arange(len(spool.labels))
+        return self._groups[spool.read(rows).x] if self._has_groups and len(rows) else rows
+
+    def _training_users(self, groups: list[Array]) -> Array:
+        """Takes the groups of each user's samples. Users who share one stay on one side."""
+        sizes, units = list(map(len, groups)), np.arange(len(groups))
+        if self._has_groups and groups:
+            joined = connected(np.repeat(units, sizes), np.concatenate(groups))
+            units = joined[np.cumsum(sizes) - 1]
+            if len(units) > 1 and np.bincount(units).max() > max(2, self._options.tf * len(units)):
+                raise InputError(
+                    "-t user would score on what was trained on, as nearly all users share "
+                    "subjects or copies of rows. -t sample keeps each of those on one side."
+                )
+        count, rng = units.max(initial=-1) + 1, Random(self._options.spltseed)
+        return np.asarray(leaf_steps.chosen(count, int(self._options.tf * count), rng)[units])
 
     def _partition(
         self, names: list[str], owners: list[Array], labels: list[Array]
@@ -156,9 +200,12 @@ class Pipeline:
         default = min(DEFAULT_USERS, max(2, total // SAMPLES_PER_DEFAULT_USER))
         count = options.users or (len(names) if self._source.has_users else default)
         if not self._source.has_users and not options.users:
-            warn(f"The source names no users, so it is dealt to {count}. --users sets how many.")
+            note(f"The source names no users, so it is dealt to {count}. --users sets how many.")
         if count > total:
-            raise InputError(f"{total} samples are too few for {count} users. Lower --users.")
+            unit = "subjects or distinct samples" if self._has_groups else "samples"
+            raise InputError(
+                f"There are too few {unit} ({total}) for {count} users. Lower --users."
+            )
         names = [str(number).zfill(len(str(count - 1))) for number in range(count)]
         return names, partition.deal(labels, count, options, rng)
 
@@ -171,13 +218,14 @@ def check_source_options(source: Source, options: PrepareOptions) -> None:
         raise InputError(f"{flag(name)} does not apply to this source ({source.format}).")
 
 
-def _without_duplicates(user: User, coding: Coding) -> User:
+def _without_duplicates(user: User, source: Source) -> User:
     """Keep the first of a user's equal samples, and the one in train before the one in test."""
     seen, splits = set(), []
     for samples in (user.train, user.test):
         kept = []
         for row, label in enumerate(samples.y):
-            sample = (coding.load(samples.x[row : row + 1]).tobytes(), label)
+            x = samples.x[row : row + 1]
+            sample = (source.coding.load(source.rows.x[x] if source.rows else x).tobytes(), label)
             if sample not in seen:
                 seen.add(sample)
                 kept.append(row)

@@ -6,14 +6,14 @@ from typing import IO, Any
 
 from rich.progress import Progress, TaskID
 
-from common.console import warn
+from common.console import note, warn
 from common.data.samples import Block
 from common.data.schema import Schema
 from common.data.schema_differences import differences
 from common.data.schema_file import read_schema
 from common.errors import InputError
 from data_prep.audit import Audit
-from data_prep.blocks import in_blocks, with_layout
+from data_prep.blocks import with_layout
 from data_prep.files import progress_bar
 from data_prep.options import PrepareOptions, StartAgain, flag
 from data_prep.pipeline import Pipeline
@@ -32,20 +32,24 @@ def prepare(source: object, out: Path, options: PrepareOptions | None = None) ->
     has_labels = bool(options.labels)
     while True:
         try:
-            with new_dataset(out) as outputs:
-                return _convert(source, options, outputs, out, has_labels)
+            with new_dataset(out) as (outputs, scratch):
+                return _convert(source, options, outputs, scratch, has_labels)
         except StartAgain as signal:
             if signal.reason:
-                warn(signal.reason)
+                note(signal.reason)
             options = options.model_copy(update=signal.changes)
 
 
-def check_like(name: str, source: Source, like: Schema, classes: int) -> None:
+def check_like(
+    name: str, source: Source, like: Schema, classes: int, labelled: bool = True
+) -> None:
     """The steps that `like` prescribes were followed, so only the samples themselves can differ."""
     own = source.schema(classes)
     found = {key: getattr(own, key) for key in ("kind", "shape", "vocabulary")}
     if not source.labels:
         found |= {key: getattr(own, key) for key in ("task", "classes", "class_names")}
+    if labelled:
+        found["roles"] = own.roles
     if clashes := list(differences(like, like.model_copy(update=found))):
         raise InputError(f"The schema does not fit {name}: {'; '.join(clashes)}.")
 
@@ -58,8 +62,8 @@ def _convert(
     has_labels: bool,
 ) -> Totals:
     source, name = open_source(given, options, scratch), name_of(given)
-    pipeline, audit = Pipeline(source, options, scratch), Audit(source.coding.kind)
-    standardiser = Standardiser(source, options, scratch)
+    pipeline, audit = Pipeline(source, options, scratch), Audit(source.coding.kind, not source.rows)
+    standardiser, annotator = Standardiser(source, options, scratch), pipeline.annotator
 
     def describe() -> tuple[Schema, dict[str, Any]]:
         settings = pipeline.defaults_used() | options.model_dump(mode="json")
@@ -71,17 +75,25 @@ def _convert(
             origin["fixed_classes"] = True
         if is_first and source.columns and not source.has_gaps:
             origin["gaps"] = False
+        if annotator:
+            annotator.settle_weights(options, standardiser.decides or options.scale == "standard")
         if like := options.like_schema:
             check_like(name, source, like, max(1, pipeline.classes))
-        return like or standardiser.describe(source.schema(max(1, pipeline.classes))), origin
+            standardiser.check_fit(like)
+            return like, origin
+        schema = standardiser.describe(source.schema(max(1, pipeline.classes)))
+        if annotator and annotator.weight_unit != 1:
+            schema = schema.model_copy(update={"weight_unit": annotator.weight_unit})
+        return schema, origin
 
     with progress_bar() as progress:
         shards = progress.track(source.shards, source.shard_count, description="Shards read")
         written = progress.add_task("Users written", total=None)
-        blocks: Iterator[Block] = standardiser.blocks(in_blocks(pipeline.users(shards)))
+        blocks: Iterator[Block] = standardiser.blocks(pipeline.blocks(shards))
         blocks = _counted(map(audit.look_at, blocks), progress, written)
         layout, blocks = (options.layout, blocks) if options.layout else with_layout(blocks)
-        totals = write_files(outputs, source.coding.kind, layout, blocks, describe)
+        annotations = annotator.annotations if annotator else list
+        totals = write_files(outputs, source.coding.kind, layout, blocks, describe, annotations)
     if not totals.train_samples:
         narrowing = [
             n for n in ("k", "sf", "tf") if n in options.given | {*pipeline.defaults_used()}
@@ -91,7 +103,7 @@ def _convert(
         raise InputError(f"{name}: no user is left with training samples{cause}.")
     if not totals.test_samples:
         warn("The dataset has no test samples, so a run on it cannot be scored.")
-    standardiser.warn_of_trouble(totals.schema)
+    standardiser.report(totals.schema)
     audit.report(totals.schema)
     return totals
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from common.data.annotations import ID_PREFIX, ROW
 from common.data.dataset import Dataset
 from common.data.samples import Samples
 from common.data.schema import Schema
@@ -20,11 +21,15 @@ from data_prep.sources import name_of, open_source, prepared_dataset
 
 ROWS_AT_ONCE = 1024
 
+Columns = dict[str, list[object]]
+
 
 class Inputs(NamedTuple):
     x: Array
-    facts: dict[str, list[object]]
-    """Columns that say which sample is which, where the source's rows do not."""
+    facts: Columns
+    """The samples' `user`, and their `file`, `label` and `row` where those are known."""
+    ids: Columns
+    """The source's own columns that say which sample is which."""
 
 
 def model_inputs(
@@ -38,25 +43,32 @@ def model_inputs(
     source = open_source(given, options, scratch)
     check_source_options(source, options)
     checked = False
-    for user, facts in _blocks(source):
+    for user, facts, ids in _blocks(source):
         (stored,) = source.coding.finish([user])
         if not checked:
-            check_like(name_of(given), source, schema, schema.classes)
+            check_like(name_of(given), source, schema, schema.classes, labelled=False)
             checked = True
-        yield Inputs(schema.model_inputs(filled_and_scaled(stored.train.x, schema).copy()), facts)
+        x = schema.model_inputs(filled_and_scaled(stored.train.x, schema).copy())
+        yield Inputs(x, facts, ids)
 
 
-def _blocks(source: Source) -> Iterator[tuple[User, dict[str, list[object]]]]:
+def _blocks(source: Source) -> Iterator[tuple[User, Columns, Columns]]:
     if rows := source.rows:
         for start in range(0, len(rows.y), ROWS_AT_ONCE):
             block = slice(start, start + ROWS_AT_ONCE)
-            known = {"file": rows.files, "user": rows.users}
-            facts = {name: ids[block].tolist() for name, ids in known.items() if ids is not None}
-            yield User.unsplit("", Samples(rows.x[block], rows.y[block])), facts
+            facts, ids = _sorted_out({name: ids[block] for name, ids in rows.ids.items()})
+            facts |= {} if rows.users is None else {"user": rows.users[block].tolist()}
+            yield User.unsplit("", Samples(rows.x[block], rows.y[block])), facts, ids
         return
     for name, *splits in (user for shard in source.shards for user in shard if user.size):
         samples = join(splits)
-        yield User.unsplit(name, samples), {"user": [name] * len(samples.y)}
+        yield User.unsplit(name, samples), {"user": [name] * len(samples.y)}, {}
+
+
+def _sorted_out(ids: dict[str, Array]) -> tuple[Columns, Columns]:
+    """The files' names, and the other ids."""
+    columns = {name: values.tolist() for name, values in ids.items()}
+    return {"file": columns.pop("file")} if "file" in columns else {}, columns
 
 
 def _test_samples(dataset: Dataset, schema: Schema) -> Iterator[Inputs]:
@@ -65,11 +77,19 @@ def _test_samples(dataset: Dataset, schema: Schema) -> Iterator[Inputs]:
             f"{dataset.name} was not prepared as the run's data was: {'; '.join(clashes)}. "
             "Give its source instead."
         )
-    names = np.array(schema.labels, object)
+    names, end = np.array(schema.labels, object), 0
+    known = dataset.annotations("test", np.arange(len(dataset.users)))
     for user in dataset.users:
         x, y = dataset.checked(user, "test")
         if len(y):
-            labels = y if schema.task == "regression" else names[y]
-            yield Inputs(
-                schema.model_inputs(x), {"user": [user] * len(y), "label": labels.tolist()}
+            own = {name: values[end : end + len(y)] for name, values in known.items()}
+            end += len(y)
+            facts, ids = _sorted_out(
+                {n.removeprefix(ID_PREFIX): v for n, v in own.items() if n.startswith(ID_PREFIX)}
             )
+            labels = y if schema.task == "regression" else names[y]
+            facts |= {"user": [user] * len(y), "label": labels.tolist()}
+            # An image is a file of its own.
+            is_row = own and (schema.label_column or schema.kind != "image" or "file" not in facts)
+            facts |= {"row": own[ROW].tolist()} if is_row else {}
+            yield Inputs(schema.model_inputs(x), facts, ids)

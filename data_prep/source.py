@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.data.samples import Samples
-from common.data.schema import Column, Kind, Schema
+from common.data.schema import Column, Kind, Roles, Schema
 from data_prep.labels import Labels
 
 Array = NDArray[Any]
@@ -49,18 +49,45 @@ Shard = Iterable[User]
 """Good for one pass."""
 
 
-class Rows(NamedTuple):
-    """All of a source's samples, in its own order."""
+@dataclass(frozen=True)
+class Rows:
+    """All of a source's samples, in its own order, with what is known of each."""
 
     x: Array
     y: Array
     users: Array | None
     """As Python's strings, of which a user's rows can share one."""
-    in_test: Array
-    files: Array | None = None
+    sides: Array
+    """Each row's `Side`, by the source's own split."""
+    numbers: Array
+    """Each row's place in its file, from 1."""
+    ids: dict[str, Array] = field(default_factory=dict)
+    """Columns of text that say which row is which."""
+    subjects: Array | None = None
+    """Equal numbers for the rows of one patient, customer or the like."""
+    copies: Array | None = None
+    """Equal numbers for rows that are copies of one another."""
+    times: Array | None = None
+    """Numbers that put the rows in order of time."""
+    weights: Array | None = None
 
     def only(self, kept: Array) -> "Rows":
-        return Rows(*(part if part is None else part[kept] for part in self))  # type: ignore[arg-type]
+        if kept.all():
+            return self
+        arrays: Any = {
+            n: part[kept] for n, part in vars(self).items() if isinstance(part, np.ndarray)
+        }
+        return replace(self, ids={name: ids[kept] for name, ids in self.ids.items()}, **arrays)
+
+
+def numbered(values: Array) -> Array:
+    """The different values as 0, 1 and so on, in the order in which they first come."""
+    if values.dtype == object:
+        listed = values.tolist()
+        numbers = {value: number for number, value in enumerate(dict.fromkeys(listed))}
+        return np.fromiter(map(numbers.__getitem__, listed), np.intp, len(listed))
+    _, firsts, inverse = np.unique(values, return_index=True, return_inverse=True)
+    return np.asarray(np.argsort(np.argsort(firsts))[inverse])
 
 
 class Coding(ABC):
@@ -103,12 +130,17 @@ class Source:
     labels: Labels | None = None
     """None for a known dataset, whose classes are fixed."""
     rows: Rows | None = None
+    """For a source that is read whole. The x of its shards' samples are then places in these."""
     has_gaps: bool = False
     columns: tuple[Column, ...] = ()
     label_column: str | None = None
+    roles: Roles = field(default_factory=Roles)
+    id_ranges: tuple[int, ...] = ()
 
     def schema(self, classes: int) -> Schema:
         fields = self.labels.schema_fields() if self.labels else {}
-        if self.columns:
+        if self.columns or self.label_column:
             fields |= {"columns": self.columns, "label_column": self.label_column}
+        if self.labels:
+            fields |= {"roles": self.roles, "id_ranges": self.id_ranges}
         return self.coding.schema(classes).model_copy(update=fields)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from common.data.annotations import ROW, Annotations
 from common.data.dataset import Dataset
 from common.data.samples import SPLITS
 from common.errors import InputError
 from data_prep.blocks import in_blocks, layout_for
-from data_prep.source import User
+from data_prep.source import Array, User
 from data_prep.writer import new_dataset, write_files
 
 
@@ -21,6 +22,14 @@ def write_subset(dataset: Dataset, users: Sequence[str], out: Path) -> None:
         for name in dict.fromkeys(users)
     )
     origin = dataset.origin | {"subset": True}
-    with new_dataset(out) as outputs:
-        layout, schema = layout_for(len(users)), dataset.schema
-        write_files(outputs, schema.kind, layout, in_blocks(chosen), lambda: (schema, origin))
+    places = dataset.places(sorted(set(users)))
+
+    def annotations() -> list[tuple[Array, Annotations]]:
+        if not dataset.has_annotation(ROW):
+            return []
+        sizes = dataset.stocktake(places).sizes.T
+        return [(n, dataset.annotations(s, places)) for n, s in zip(sizes, SPLITS, strict=True)]
+
+    with new_dataset(out) as (outputs, _):
+        layout, schema, blocks = layout_for(len(users)), dataset.schema, in_blocks(chosen)
+        write_files(outputs, schema.kind, layout, blocks, lambda: (schema, origin), annotations)

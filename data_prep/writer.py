@@ -3,7 +3,7 @@
 import io
 import json
 import os
-import secrets
+import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -14,14 +14,18 @@ from typing import IO, Any, NamedTuple
 import h5py
 import numpy as np
 
-from common.data.dataset import FORMAT_ATTRIBUTE, ORIGIN_ATTRIBUTE, SCHEMA_ATTRIBUTE
+from common.atomic_files import sync
+from common.data.annotations import Annotations, write_annotations
+from common.data.dataset import FORMAT, FORMAT_ATTRIBUTE, ORIGIN_ATTRIBUTE, SCHEMA_ATTRIBUTE
 from common.data.samples import SPLITS, Block
 from common.data.schema import FEATURES, Schema
 from common.data.schema_file import read_schema, write_schema
 from common.errors import InputError
+from common.folder_lock import lock_folder
 from data_prep.files import entries
 from data_prep.layouts import GroupWriter, PackedWriter
 from data_prep.options import Layout
+from data_prep.source import Array
 
 _PARTIAL = ".fedpace-partial"
 _FORMAT_1_FIELDS = {"kind", "shape", "classes", "default_model", "class_names", "vocabulary"}
@@ -93,8 +97,10 @@ def write_files(
     layout: Layout,
     blocks: Iterable[Block],
     describe: Callable[[], tuple[Schema, dict[str, Any]]],
+    annotations: Callable[[], list[tuple[Array, Annotations]]] = list,
 ) -> Totals:
-    """`describe` gives the schema and the origin. It is called last, when they are known."""
+    """`describe` gives the schema and the origin, and `annotations` those of each split, if there
+    are any. They are called last, when all is known."""
     count, sizes, files = 0, np.zeros(len(SPLITS), np.int64), []
     try:
         with _uninterrupted():
@@ -107,10 +113,13 @@ def write_files(
                 writer.add(block)
             count, sizes = count + len(block.users), sizes + block.sizes.sum(axis=0)
         schema, origin = describe()
-        version, text = _versioned(schema)
+        annotated = annotations()
+        version, text = _versioned(schema, bool(annotated))
         with _uninterrupted():
             _raise_failure(outputs)
             writer.finish(schema)
+            for file, own in zip(files, annotated, strict=False):
+                write_annotations(file, *own)
             for file in files:
                 file.attrs[FORMAT_ATTRIBUTE] = max(version, writer.least_format)
                 file.attrs[SCHEMA_ATTRIBUTE] = text
@@ -123,12 +132,12 @@ def write_files(
     return Totals(count, int(sizes[0]), int(sizes[1]), schema, layout)
 
 
-def _versioned(schema: Schema) -> tuple[int, str]:
-    """In the oldest format that can hold it, so that older releases open what they can."""
+def _versioned(schema: Schema, is_annotated: bool) -> tuple[int, str]:
+    """LEAF's datasets stay in format 1, which holds all that they need."""
     used = schema.model_dump(exclude_defaults=True).keys()
-    if used <= _FORMAT_1_FIELDS and schema.kind != "sequence":
+    if used <= _FORMAT_1_FIELDS and schema.kind not in ("sequence", "array") and not is_annotated:
         return 1, schema.model_dump_json(include=_FORMAT_1_FIELDS)
-    return 2, schema.model_dump_json()
+    return FORMAT, schema.model_dump_json()
 
 
 def _check_free(folder: Path) -> None:
@@ -136,26 +145,36 @@ def _check_free(folder: Path) -> None:
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another -o.")
 
 
+class Draft(NamedTuple):
+    """A dataset that is being written."""
+
+    outputs: list[IO[bytes]]
+    """The files for train and test."""
+    scratch: Path
+    """A folder for temporary files."""
+
+
 @contextmanager
-def new_dataset(folder: Path) -> Iterator[list[IO[bytes]]]:
-    """Files to write train and test to. They get their names only if the block succeeds."""
-    token = secrets.token_hex(4)
-    partial = [folder / f".{split}-{token}{_PARTIAL}" for split in SPLITS]
+def new_dataset(folder: Path) -> Iterator[Draft]:
+    """The files get their names only if the block succeeds."""
+    scratch = folder / _PARTIAL
     try:
         _check_free(folder)
         with ExitStack() as cleanup:
             for made in reversed([p for p in (folder, *folder.parents) if not p.exists()]):
                 made.mkdir(exist_ok=True)
                 cleanup.callback(_remove_if_empty, made)
-            for abandoned in folder.glob(f".*{_PARTIAL}"):
-                abandoned.unlink()
-            outputs: list[IO[bytes]] = []
+            cleanup.callback(os.close, lock_folder(folder, "dataset", create=False))
+            partial = [folder / f".{split}{_PARTIAL}" for split in SPLITS]
             for path in partial:
                 cleanup.callback(path.unlink, missing_ok=True)
-                outputs.append(cleanup.enter_context(_Output(path, "x+")))
-            yield outputs
-            for output in outputs:
-                os.fsync(output.fileno())
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            # A killed command may have left one.
+            shutil.rmtree(scratch, ignore_errors=True)
+            scratch.mkdir()
+            yield Draft([cleanup.enter_context(_Output(path, "w+")) for path in partial], scratch)
+            for path in partial:
+                sync(path)
             _check_free(folder)
             with _uninterrupted():
                 for path, split in zip(partial, SPLITS, strict=True):

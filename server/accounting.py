@@ -10,19 +10,25 @@ from server.storage.run_record import PrivacyRecord
 LEAST_NOISE, MOST_NOISE = 1e-2, 1e6
 
 
+def delta_for(config: Config, users: int) -> float:
+    """By default a power of ten that is at most a tenth of one over the users. At one over the
+    users, publishing a random user's data would meet the guarantee."""
+    return config.privacy.delta or float(f"1e-{max(5, len(str(users - 1)) + 1)}")
+
+
 def spent(config: Config, users: int, rounds: int) -> PrivacyRecord | None:
     """The config's noise multiplier must be known."""
     privacy, cohort = config.privacy, min(config.train.clients_per_round, users)
     if privacy.clip is None:
         return None
-    epsilon = math.inf if rounds else 0.0
+    epsilon, delta = math.inf if rounds else 0.0, delta_for(config, users)
     if privacy.noise_multiplier and rounds:
-        epsilon = _epsilon(privacy.noise_multiplier, privacy.delta, users, cohort, rounds)
+        epsilon = _epsilon(privacy.noise_multiplier, delta, users, cohort, rounds)
     return PrivacyRecord(
         epsilon=epsilon if math.isfinite(epsilon) else None,
-        delta=privacy.delta,
+        delta=delta,
         sampling=f"{cohort} of {users} users a round, without replacement",
-        noise=privacy.noise,
+        noise=privacy.noise or "secret",
     )
 
 
@@ -30,7 +36,9 @@ def noise_for(config: Config, users: int) -> float:
     """A multiplier with which all the rounds spend just under the config's epsilon."""
     privacy, cohort = config.privacy, min(config.train.clients_per_round, users)
     assert privacy.epsilon
-    return _noise_for(privacy.epsilon, privacy.delta, users, cohort, max(1, config.rounds))
+    return _noise_for(
+        privacy.epsilon, delta_for(config, users), users, cohort, max(1, config.rounds)
+    )
 
 
 @cache

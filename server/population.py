@@ -69,7 +69,7 @@ class Population:
     model_name: str
     model: GlobalModel
     use: ModelUse
-    validation: float
+    class_weights: list[float] | None
 
     @property
     def users(self) -> list[str]:
@@ -82,10 +82,10 @@ class Population:
     def served_by(self, slot: Slot) -> Mask:
         return np.asarray(self.slot_of.numbers == self.slots.index(slot))
 
-    @cached_property
+    @property
     def held_out(self) -> NDArray[np.int64]:
-        """Each user's `validation_size`."""
-        return np.asarray(self.validation * self.census.sizes[:, 0], np.int64)
+        """Each user's number of validation samples."""
+        return np.asarray(self.census.held_out[:, 0])
 
     @cached_property
     def trains(self) -> Mask:

@@ -23,11 +23,12 @@ def keras_engine(
         name="jax" if on_jax else "tensorflow", arithmetic=min(wanted.arithmetic, ARITHMETIC)
     )
     learner = build_learner(name, schema, 0, engine_id, "cpu" if on_jax else None, objective)
-    from common.model.learning.normalization import follow_weights
+    from common.model.learning.normalization import allow_moving_statistics, follow_weights
 
     with blaming(f"The model {name} cannot train on {schema}", name):
         if engine_id.arithmetic > 1:
             follow_weights(learner.model)
+        allow_moving_statistics(learner.model)
         return (_on_jax if on_jax else _on_tensorflow)(name, learner, engine_id)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from client.batches import Stock
+from client.batches import Stock, TrainingSamples
 from common.data.samples import Samples
 from common.data.schema import Schema
 from common.model.resident import Stack
@@ -44,6 +44,8 @@ class Engine(Protocol):
     on_gpu: bool
     trainable: Trainable
     frozen_sha256: str | None
+    needs_large_batches: bool
+    """Whether BatchNorm takes its statistics over nothing but the batch."""
 
     def with_frozen(self, arrays: Weights, sha256: str) -> Self:
         """The same with other frozen weights. It shares what is compiled."""
@@ -57,7 +59,7 @@ class Engine(Protocol):
     def begin(
         self,
         weights: Weights,
-        samples: Samples,
+        samples: TrainingSamples,
         task: TrainTask,
         correction: Vector | None,
         anchor: Weights | None = None,
@@ -73,7 +75,7 @@ class Engine(Protocol):
     def outputs(self, weights: Weights, x: NDArray[Any]) -> NDArray[np.float32]:
         """For one user's samples: logits, or one value each."""
 
-    def gradient(self, weights: Weights, samples: Samples) -> Vector:
+    def gradient(self, weights: Weights, samples: TrainingSamples) -> Vector:
         """Of the mean loss over all the samples, with the model as it is in evaluation."""
 
 
@@ -91,7 +93,7 @@ class CohortEngine(Engine, Protocol):
     def lanes_for(self, cohort: int, rows: int, fixed: bool) -> int:
         """How many of them a call should take. It is 1 for a model that cannot be padded."""
 
-    def keep(self, users: Iterable[tuple[str, Samples]]) -> Stock | None:
+    def keep(self, users: Iterable[tuple[str, TrainingSamples]]) -> Stock | None:
         """On the device, if they fit."""
 
     def train_together(

@@ -3,17 +3,25 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from client.batches import EVALUATION_BATCH, Bundle, bundles
+from client.batches import (
+    EVALUATION_BATCH,
+    Bundle,
+    TrainingSamples,
+    WeightedSamples,
+    bundles,
+    rows_of,
+)
 from client.engines.interface import Descent, Sums
 from common.data.samples import Samples
 from common.model.learning.learner import Learner, Lesson, Values
 from common.model.weights import Vector, Weights, join
+from common.protocol.counting import FEWEST_FOR_BATCHNORM
 from common.protocol.models import EngineId, Padding, Recipe
 from common.protocol.training import TrainTask
 from common.seeding import stream
@@ -26,6 +34,7 @@ class KerasEngine(ABC):
         self.frozen_sha256 = frozen.sha256
         self._frozen = list(map(self._tensor, frozen.arrays))
         self._ready: set[object] = set()
+        self.needs_large_batches = learner.traits.needs_large_batches
 
     def prepare(self, recipe: Recipe, padding: Padding) -> None:
         """By taking one step."""
@@ -33,24 +42,25 @@ class KerasEngine(ABC):
             return
         schema, rows = self.learner.schema, min(2, padding.rows)
         x = np.zeros((rows, *schema.input_shape), schema.input_dtype)
-        samples = Samples(x, np.zeros(rows, schema.target_dtype))
+        y, ones = np.zeros(rows, schema.target_dtype), np.ones(rows, np.float32)
+        samples = WeightedSamples(x, y, ones) if recipe.weighted else Samples(x, y)
         correction = np.zeros(self.trainable.size, np.float32) if recipe.correction else None
-        descent = self._descent(
-            self._trial, samples, TrainTask.trial(recipe, padding), correction, None
-        )
+        task = TrainTask.trial(recipe, padding)
+        descent = self._descent(recipe, self._trial, samples, task, correction, None)
         descent.step(np.arange(rows), np.array([rows]))
         self._ready.add(key)
 
     def begin(
         self,
         weights: Weights,
-        samples: Samples,
+        samples: TrainingSamples,
         task: TrainTask,
         correction: Vector | None,
         anchor: Weights | None = None,
     ) -> Descent:
-        self.prepare(task.recipe(correction is not None), task.padding)
-        return self._descent(weights, samples, task, correction, anchor)
+        recipe = self._recipe(task, samples, correction)
+        self.prepare(recipe, task.padding)
+        return self._descent(recipe, weights, samples, task, correction, anchor)
 
     def trial_weights(self) -> Weights:
         return self._trial
@@ -78,21 +88,31 @@ class KerasEngine(ABC):
         batches = (x[start : start + EVALUATION_BATCH].copy() for start in starts)
         return np.concatenate([self._outputs(values, batch) for batch in batches])
 
-    def gradient(self, weights: Weights, samples: Samples) -> Vector:
+    def gradient(self, weights: Weights, samples: TrainingSamples) -> Vector:
         values, total = self._evaluating(weights), np.zeros(self.trainable.size, np.float32)
         for start in range(0, len(samples.y), EVALUATION_BATCH):
-            batch = Samples(*(part[start : start + EVALUATION_BATCH] for part in samples))
+            batch = rows_of(samples, slice(start, start + EVALUATION_BATCH))
             parts = [np.asarray(part) for part in self._gradient(values, batch)]
             total += join(parts) * (len(batch.y) / len(samples.y))
         return total
 
+    def _recipe(self, task: TrainTask, samples: Sized, correction: Vector | None) -> Recipe:
+        """Takes x, y and any weights."""
+        is_small = self.needs_large_batches and task.batch_size < FEWEST_FOR_BATCHNORM
+        found = {"weighted": len(samples) > 2, "small_batch": is_small}
+        return task.recipe(correction is not None).model_copy(update=found)
+
+    def _optimizer_at_rest(self, recipe: Recipe) -> list[Any]:
+        own = self.learner.optimizer
+        return list(map(self._tensor, own.initial_values())) if own and recipe.compiled else []
+
     def _training(self, weights: Weights, task: TrainTask) -> Values:
         return self._values(weights, task.stream("dropout"))
 
-    def _lesson(self, given: Weights, samples: Samples) -> Lesson | None:
+    def _lesson(self, given: Weights, samples: TrainingSamples) -> Lesson | None:
         if not self.learner.objective:
             return None
-        prepared = self.learner.objective.prepare(samples)
+        prepared = self.learner.objective.prepare(Samples(samples.x, samples.y))
         return Lesson(
             *self._evaluating(given)[:2], {k: self._tensor(v) for k, v in prepared.items()}
         )
@@ -111,8 +131,9 @@ class KerasEngine(ABC):
     @abstractmethod
     def _descent(
         self,
+        recipe: Recipe,
         weights: Weights,
-        samples: Samples,
+        samples: TrainingSamples,
         task: TrainTask,
         correction: Vector | None,
         anchor: Weights | None,
@@ -129,4 +150,4 @@ class KerasEngine(ABC):
     def _outputs(self, values: Values, x: NDArray[Any]) -> NDArray[np.float32]: ...
 
     @abstractmethod
-    def _gradient(self, values: Values, batch: Samples) -> list[Any]: ...
+    def _gradient(self, values: Values, batch: TrainingSamples) -> list[Any]: ...

@@ -8,6 +8,7 @@ import numpy as np
 from keras import ops
 
 from common.model.learning.learner import Learner, Lesson, Values
+from common.model.learning.normalization import moving_statistics
 from common.model.weights import Vector
 from common.protocol.models import Recipe
 from common.protocol.training import TrainTask
@@ -46,21 +47,33 @@ class Slots(NamedTuple):
     """Adam's second moment. Its first is the velocity."""
 
 
+class Minibatch(NamedTuple):
+    """The tensors of one step."""
+
+    x: Any
+    y: Any
+    weights: Any = None
+    mask: Any = None
+    """0 for each row that only fills the batch up."""
+
+
 def backward(
     learner: Learner,
     differentiate: Differentiate,
     values: Values,
-    batch: tuple[Any, ...],
-    training: bool,
+    batch: Minibatch,
+    recipe: Recipe | None,
     lesson: Lesson | None = None,
 ) -> Any:
-    """The gradients, the state after the batch, and its loss. A batch is x, y and maybe a mask."""
-    x, y, *mask = batch
+    """The gradients, the state after the batch, and its loss. Without a recipe, the model behaves
+    as it does in evaluation."""
+    x, y, weights, mask = batch
 
     def attempt(scale: Any = None) -> Any:
         def objective(trainable: list[Any]) -> Any:
             tried = values._replace(trainable=trainable)
-            loss, state = learner.loss(tried, x, y, training, next(iter(mask), None), lesson)
+            with moving_statistics(bool(recipe and recipe.small_batch)):
+                loss, state = learner.loss(tried, x, y, bool(recipe), mask, lesson, weights)
             return loss if scale is None else loss * scale, (state, loss)
 
         gradients, (state, loss) = differentiate(objective, values.trainable)
@@ -114,6 +127,21 @@ def direction(
     return found, slot._replace(velocity=first, square=second)
 
 
+def compiled_update(
+    learner: Learner,
+    recipe: Recipe,
+    rates: Rates,
+    slots: list[Slots],
+    gradients: list[Any],
+    variables: list[Any],
+) -> tuple[list[Any], list[Any]]:
+    """The weights and the optimiser's variables after a step of the model's own optimiser."""
+    assert learner.optimizer
+    pairs = zip(slots, gradients, strict=True)
+    whole = [direction(recipe, rates.like(g), slot, g, None)[0] for slot, g in pairs]
+    return learner.optimizer.apply([slot.weight for slot in slots], whole, variables, rates.lr)
+
+
 class Carry(NamedTuple):
     """What a step changes, for an engine that has values and no variables."""
 
@@ -121,12 +149,16 @@ class Carry(NamedTuple):
     velocities: list[Any]
     squares: list[Any]
     state: list[Any]
+    optimizer: list[Any]
+    """The variables of the model's own."""
 
     @classmethod
-    def at_rest(cls, recipe: Recipe, weights: list[Any], state: list[Any]) -> "Carry":
+    def at_rest(
+        cls, recipe: Recipe, weights: list[Any], state: list[Any], optimizer: list[Any]
+    ) -> "Carry":
         wanted = recipe.momentum or recipe.adam, recipe.adam
         first, second = (list(map(ops.zeros_like, weights)) if each else [] for each in wanted)
-        return cls(weights, first, second, state)
+        return cls(weights, first, second, state, optimizer)
 
 
 class Given(NamedTuple):
@@ -145,7 +177,7 @@ def advance(
     recipe: Recipe,
     carry: Carry,
     given: Given,
-    batch: tuple[Any, ...],
+    batch: Minibatch,
     number: Any,
 ) -> tuple[Carry, Any]:
     """A whole step, and the batch's loss before it."""
@@ -153,10 +185,16 @@ def advance(
         Values(carry.weights, carry.state, given.frozen),
         Rates(*ops.unstack(given.rates)),
     )
-    gradients, state, loss = backward(learner, differentiate, values, batch, True, given.lesson)
+    gradients, state, loss = backward(learner, differentiate, values, batch, recipe, given.lesson)
     gradients = clipped(gradients, rates.clip) if recipe.clip else gradients
     columns = carry.weights, given.anchor, given.correction, carry.velocities, carry.squares
-    after = Carry([], [], [], state)
+    if recipe.compiled:
+        slots = [Slots(*row) for row in zip_longest(*columns)]
+        weights, optimizer = compiled_update(
+            learner, recipe, rates, slots, gradients, carry.optimizer
+        )
+        return Carry(weights, [], [], state, optimizer), loss
+    after = Carry([], [], [], state, [])
     for position, (gradient, *row) in enumerate(zip_longest(gradients, *columns)):
         typed = rates.like(gradient)
         found, slot = direction(recipe, typed, Slots(*row), gradient, number)

@@ -27,15 +27,14 @@ def _tables_agree(config: "Config") -> None:
         raise ValueError("stragglers.share draws stragglers and a fleet models them. Keep one.")
     if config.privacy.clip and (leak := _privacy_leak(config)):
         raise ValueError(f"The privacy guarantee would not hold: {leak}.")
-    if config.train.optimizer == "adam" and (name := _needs_sgd(config)):
+    optimizer, lr = config.train.optimizer, config.train.lr
+    # Without a rate, the model has yet to say which optimiser it is.
+    if optimizer != "sgd" and lr and (name := _needs_sgd(config)):
         raise ValueError(
             f"{name} takes a user's change for a sum of its gradients, which it is not under "
-            "train.optimizer = adam. Use sgd."
+            f"train.optimizer = {optimizer}. Set train.optimizer=sgd."
         )
-    if (
-        config.train.optimizer == "sgd"
-        and config.train.lr * (config.algorithm.ditto_lambda or 0) > 2
-    ):
+    if optimizer == "sgd" and (lr or 0) * (config.algorithm.ditto_lambda or 0) > 2:
         raise ValueError(
             "algorithm.ditto_lambda times train.lr is over 2, so users' own models would "
             "diverge. Lower one of them."

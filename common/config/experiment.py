@@ -23,8 +23,10 @@ from common.config.small_tables import (
     Stragglers,
 )
 from common.config.train import Train
+from common.own_code import OwnCode
 
 ROUNDS, CONCURRENCY = 200, 20
+FEDSGD = {"epochs": None, "steps": 1, "batch_size": "full"}
 
 
 class Config(Section):
@@ -61,8 +63,17 @@ class Config(Section):
         if schedule == "fedasync":
             train = {"clients_per_round": 1} | train
         if name == "fedsgd":
-            # Replaced rather than refused, so that one file serves every algorithm.
-            train = train | {"epochs": None, "steps": 1, "batch_size": "full"}
+            for key in (
+                key for key, value in FEDSGD.items() if str(train.get(key, value)) != str(value)
+            ):
+                raise ValueError(
+                    f"fedsgd takes one step on a full batch, so train.{key} cannot be "
+                    f"{train[key]}. Leave it out, or use fedavg."
+                )
+            train = train | FEDSGD
+        is_own = OwnCode.named(str(given.get("model", {}).get("name")))
+        if is_own and not train.keys() & {"optimizer", "lr", "momentum"}:
+            train = train | {"optimizer": "compiled"}
         if train.get("lr_schedule", "constant") != "constant":
             rounds = given.get("rounds", ROUNDS)
             train = {"lr_decay_rounds": 1 if str(rounds) == "0" else rounds} | train

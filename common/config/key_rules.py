@@ -56,6 +56,11 @@ def _availability(devices: list[Any]) -> str | None:
     return reason if any(device.availability < 1 for device in devices) else None
 
 
+def _class_weight(weights: Any) -> str | None:
+    reason = "train.class_weight = balanced follows all users' labels, so give the weights instead"
+    return reason if weights == "balanced" else None
+
+
 _AGGREGATE = _unless("mean", "algorithm.aggregate = {} is no sum that the noise would cover")
 _WEIGHTING = _unless("uniform", "algorithm.weighting = {} lets a user count by its data")
 _FEDNOVA = _unless(False, "FedNova (algorithm.normalize) scales the step by users' step counts")
@@ -113,6 +118,7 @@ KEY_RULES = {
     "train.momentum": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "train.weight_decay": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "train.clip": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
+    "train.class_weight": Rule(Replay.RETRAINS, Resume.FIXED, _class_weight),
     "train.objective": Rule(Replay.RETRAINS, Resume.MOVES, _safe),
     "train.options": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
     "train.device": Rule(Replay.RETRAINS, Resume.FIXED, _safe),

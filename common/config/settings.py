@@ -1,5 +1,6 @@
 """From a TOML file and KEY=VALUE words to a checked Config, by way of dotted keys."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,6 +19,11 @@ Settings = dict[str, Any]
 
 NESTING_LIMIT = 20
 _TOO_DEEP = f"tables or lists that are nested more than {NESTING_LIMIT} deep"
+TOML_BYTES = 32 * 10**6
+# The parser takes memory by the square of a key's parts, so long keys must not reach it.
+_LONG_KEY = re.compile(
+    rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{5 * NESTING_LIMIT}}}"""
+)
 
 
 def check_nesting(value: Any, source: str = "The config", depth: int = 0) -> None:
@@ -40,6 +46,7 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> Settings:
 
 KEYS = list(flatten(Config().model_dump()))
 OWN_OPTIONS = ("algorithm.options.", "selection.options.", "train.options.")
+_CLASS_WEIGHTS = "train.class_weight."
 # Setting one of these takes the place of the other.
 ALTERNATIVES = (
     {"train.epochs", "train.steps"},
@@ -51,8 +58,10 @@ CODE_KEYS = ("model.name", "algorithm.name", "selection.name", "train.objective"
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    if _LONG_KEY.search(text := read_text(path, TOML_BYTES)):
+        raise InputError(f"{path} has {_TOO_DEEP}.")
     try:
-        tables = tomllib.loads(read_text(path))
+        tables = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from error
     except RecursionError:
@@ -98,20 +107,23 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
 
 def override(base: Settings, changes: Settings) -> Settings:
     replaced = {key for pair in ALTERNATIVES if pair & changes.keys() for key in pair}
+    if any(f"{key}.".startswith(_CLASS_WEIGHTS) for key in changes):
+        replaced |= {key for key in base if f"{key}.".startswith(_CLASS_WEIGHTS)}
     return {key: value for key, value in base.items() if key not in replaced} | changes
 
 
 def to_config(settings: Settings) -> Config:
     tables: dict[str, Any] = {}
     for key, value in settings.items():
-        if key not in KEYS and not key.startswith(OWN_OPTIONS):
+        if key not in KEYS and not key.startswith((*OWN_OPTIONS, _CLASS_WEIGHTS)):
             raise InputError(f"Unknown key {key}. {_suggest_key(key)}")
         # TOML has no null, so an empty text stands for the default.
         if value not in (None, ""):
             *sections, name = key.split(".", 2)
             table = tables
             for section in sections:
-                table = table.setdefault(section, {})
+                if not isinstance(table := table.setdefault(section, {}), dict):
+                    raise InputError(f"{key} and {'.'.join(sections)} are both set. Keep one.")
             table[name] = value
     if file := tables.get("fleet", {}).pop("file", None):
         if tables["fleet"].get("devices"):

@@ -30,7 +30,7 @@ class Data(Section):
 
 class Model(Section):
     name: str | None = None
-    """A built-in model, or `file.py:build`. By default it is the dataset's."""
+    """A built-in model, `file.py:build` or a `.keras` file. By default it is the dataset's."""
     weights: str | None = None
     """A saved model or a finished run to start from."""
 
@@ -39,7 +39,7 @@ class Model(Section):
     def _known(cls, name: str | None) -> str | None:
         if name is None or name in ARCHITECTURES or OwnCode.named(name):
             return name
-        own = "A model of your own is written file.py:build."
+        own = "A model of your own is written file.py:build, or is a .keras file."
         raise ValueError(f"is no built-in model. {suggest(name, ARCHITECTURES)} {own}")
 
 
@@ -128,10 +128,11 @@ class Privacy(Section):
     """The noise, as a multiple of the clip."""
     epsilon: Annotated[float, Field(ge=0.01, le=10**4)] | None = None
     """In place of the noise, what the whole run may spend."""
-    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
-    """The delta at which epsilon is given."""
-    noise: Literal["seeded", "secret"] = "seeded"
-    """Seeded noise replays, and protects nobody from one who knows the seed."""
+    delta: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The delta at which epsilon is given. By default it is 1e-5, and ten times less for each
+    tenfold beyond 10,000 users."""
+    noise: Literal["secret", "seeded"] | None = None
+    """By default it is `secret`. Seeded noise can be replayed, and so gives no guarantee."""
     public_schema: bool = False
     """Your word that the dataset's schema is public."""
     secure_aggregation: bool = False
@@ -142,7 +143,18 @@ class Privacy(Section):
     threshold: Share | None = None
     """The share of a user's holders that has to answer. By default it is a third."""
     range: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
-    """The largest size of a value in a change. By default it is 16."""
+    """The largest size of a value in a change, beyond which the run stops. By default it is 16."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+        given = {key: value for key, value in given.items() if value is not None}
+        if "clip" not in given:
+            # Formats 1 to 3 of run.json hold these two for every run.
+            is_stored = (given.get("delta"), given.get("noise")) == (1e-5, "seeded")
+            return given | ({"delta": None, "noise": None} if is_stored else {})
+        has_noise = str(given.get("noise_multiplier")) not in ("0", "0.0")
+        return {"noise": "secret" if has_noise else "seeded"} | given
 
     @model_validator(mode="after")
     def _nothing_goes_unused(self) -> Self:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.config.typed_files import CsvFile
-from common.data import cells
+from common.data import cells, dates
 from common.errors import InputError
 
 DAY = 86_400
+LONGEST_IN_DAYS = 31
 ROW_LIMIT, SECONDS_LIMIT = 2_000_000, 10**9
 _OWNERS, _ENDS = ("user", "device"), ("start", "end")
 _TIME_OF_DAY = re.compile(r"(\d{1,2})(?=:|\s*[ap]m)(?::([0-5]\d))?(?::([0-5]\d))?\s*([ap]m)?", re.I)
@@ -61,13 +62,8 @@ def _seconds(file: CsvFile) -> tuple[list[float], float]:
         # A stretch that ends before it starts runs past midnight.
         pairs = zip(seconds[::2], seconds[1::2], strict=True)
         return [t for a, b in pairs for t in (a % DAY, b + DAY * (b < a % DAY))], DAY
-    if re.match(r"\d{4}-\d\d-", first):
-        moments = [_moment(file.path, *cell) for cell in given]
-        if len({moment.tzinfo is None for moment in moments}) > 1:
-            raise InputError(f"{file.path} has times with a zone and without. Keep to one kind.")
-        midnight = min(moments).replace(hour=0, minute=0, second=0, microsecond=0)
-        seconds = [(moment - midnight).total_seconds() for moment in moments]
-        return seconds, DAY * max(1, math.ceil(max(seconds) / DAY))
+    if dates.DATE.fullmatch(first):
+        return _from_midnight(file.path, _moments(file.path, given))
     mark, seconds = file.decimal_mark(given), []
     for line, cell in given:
         # With a leading zero it is most likely a time of day.
@@ -78,7 +74,29 @@ def _seconds(file: CsvFile) -> tuple[list[float], float]:
         raise InputError(
             f"{file.path} seems to hold Unix times. Give seconds from the run's start, or dates."
         )
+    if _are_day_numbers(seconds):
+        if all(number.is_integer() for number in seconds):
+            raise InputError(
+                f"{file.path}: {first} could be seconds or a spreadsheet's day number. Write "
+                "dates (2026-03-31 22:30), or times of day (22:30)."
+            )
+        return _from_midnight(file.path, list(map(dates.from_day_number, seconds)))
     return seconds, max(seconds)
+
+
+def _are_day_numbers(numbers: list[float]) -> bool:
+    """As seconds, they would make devices available only for moments, and only after hours."""
+    low, high = dates.SPREADSHEET_DAYS
+    longest = max(end - start for start, end in zip(numbers[::2], numbers[1::2], strict=True))
+    return low <= min(numbers) and max(numbers) < high and longest <= LONGEST_IN_DAYS
+
+
+def _from_midnight(path: Path, moments: list[datetime]) -> tuple[list[float], float]:
+    if len({moment.tzinfo is None for moment in moments}) > 1:
+        raise InputError(f"{path} has times with a zone and without. Keep to one kind.")
+    midnight = min(moments).replace(hour=0, minute=0, second=0, microsecond=0)
+    seconds = [(moment - midnight).total_seconds() for moment in moments]
+    return seconds, DAY * max(1, math.ceil(max(seconds) / DAY))
 
 
 def _time_of_day(path: Path, line: int, cell: str) -> float:
@@ -92,11 +110,20 @@ def _time_of_day(path: Path, line: int, cell: str) -> float:
     return seconds
 
 
-def _moment(path: Path, line: int, cell: str) -> datetime:
+def _moments(path: Path, given: list[tuple[int, str]]) -> list[datetime]:
     try:
-        return datetime.fromisoformat(re.sub(r"(?<=[ T])(?=\d:)", "0", cell))
-    except ValueError:
-        raise _unreadable(path, line, cell) from None
+        first, *others = dates.readings([cell for _, cell in given])
+    except dates.DateError as error:
+        raise _unreadable(path, *given[error.index]) from None
+    for other in others:
+        # Within a single day, the order makes no difference.
+        if _from_midnight(path, other) != _from_midnight(path, first):
+            line, cell = next(g for g, a, b in zip(given, first, other, strict=True) if a != b)
+            raise InputError(
+                f"{path}, line {line}: nothing says whether the day or the month comes first in "
+                f"{cell!r}. Write the year first, as in 2026-03-31 22:30."
+            )
+    return first
 
 
 def _unreadable(path: Path, line: int, cell: str) -> InputError:

@@ -11,15 +11,22 @@ from typing import Self
 
 from common.data import cells
 from common.errors import InputError
+from common.text_encoding import CHUNK_BYTES, encoding_of
+
+TEXT_BYTES = 256 * 10**6
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = TEXT_BYTES) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            if len(data := file.read(limit + 1)) > limit:
+                raise InputError(f"{path} is over the limit of {limit // 10**6} MB.")
+        chunks = (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
+        return io.TextIOWrapper(io.BytesIO(data), encoding_of(chunks)).read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text in one encoding. Save it as UTF-8.") from error
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class CsvFile:
     def read(cls, path: Path, kind: str, needed: str, known: Collection[str], limit: int) -> Self:
         """The header is the first row that names `needed`, which also settles the delimiter."""
         text = read_text(path)
+        if re.search(rf"^[^\n]{{{cells.LINE_BYTES}}}", text, re.MULTILINE):
+            raise InputError(f"{path} has a line of over {cells.LINE_BYTES:,} characters.")
         try:
             for delimiter in cells.DELIMITERS:
                 lines = cells.read_rows(io.StringIO(text), delimiter)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 DELIMITERS = ",;\t|"
 ROWS_ABOVE_HEADER = 20
+LINE_BYTES = 4_000_000
 TOTALS = ("total", "totals", "sum", "grand total")
 
 _THOUSANDS = r"[-+]?[1-9]\d{0,2}(?:[%s]\d{3})+"

@@ -1,7 +1,7 @@
 """Reading a dataset from its two HDF5 files, in either layout."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -12,16 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from common.data import packed, tff_layout
+from common.data import annotations, packed, tff_layout
+from common.data.annotations import Annotations, StoredAnnotations
 from common.data.packed import Packed
 from common.data.samples import DIGEST_BYTES, SPLITS, Block, Samples, Split, digest_of
 from common.data.schema import Schema
 from common.data.user_groups import UserGroups
-from common.data.user_lists import Places
+from common.data.user_lists import Places, place_of
 from common.errors import InputError
 from common.json_records import check_format
 
-FORMAT = 3
+FORMAT = 4
 FORMAT_ATTRIBUTE = "fedpace_format"
 SCHEMA_ATTRIBUTE = "fedpace_schema"
 ORIGIN_ATTRIBUTE = "fedpace_origin"
@@ -110,6 +111,23 @@ class Dataset:
             raise InputError(f"{self.name}: user {user!r} in {self._file_names[split]} has {flaw}.")
         return samples
 
+    def places(self, users: Iterable[str]) -> Places:
+        """Of those users, among all."""
+        return np.array([place_of(self.users, user) for user in users], np.intp)
+
+    def has_annotation(self, name: str) -> bool:
+        return bool(self._annotations) and name in self._annotations["train"].names
+
+    def annotation(self, name: str, places: Places) -> NDArray[Any] | None:
+        """For those users' training samples, end to end."""
+        with self._reading("train"):
+            return self._annotations["train"].get(name, places) if self._annotations else None
+
+    def annotations(self, split: Split, places: Places) -> Annotations:
+        """All that there are for those users' samples, end to end."""
+        with self._reading(split):
+            return self._annotations[split].everything(places) if self._annotations else {}
+
     def blocks(self) -> Iterator[tuple[Places, Block]]:
         """Everyone, checked, with their places among the users."""
         if not isinstance(self._layout, Packed):
@@ -126,6 +144,20 @@ class Dataset:
 
     def stocktake(self, places: Places) -> Stocktake:
         """It reads and checks those users' samples, unless an index stands for them."""
+        found = self._of_samples(places)
+        if self._annotations and len(places):
+            with self._reading("train"):
+                found.digests.view("<u8")[:, 0] ^= self._annotations["train"].checksums(places)
+        return found
+
+    @cached_property
+    def _annotations(self) -> dict[Split, StoredAnnotations]:
+        with self._reading(*SPLITS):
+            if not (self.is_ours and annotations.HDF5_GROUP in self._files["train"]):
+                return {}
+            return {s: StoredAnnotations(f[annotations.HDF5_GROUP]) for s, f in self._files.items()}
+
+    def _of_samples(self, places: Places) -> Stocktake:
         if isinstance(layout := self._layout, Packed):
             with self._reading(*SPLITS):
                 labels = layout.training_labels(places)

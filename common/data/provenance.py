@@ -31,7 +31,7 @@ def provenance(schema: Schema, origin: dict[str, Any], is_stated: bool) -> Prove
     has_words = schema.default_model == "bag-of-words" and not is_hashed(schema.vocabulary)
     statistics = {
         "vocabulary": has_words,
-        "scaling": schema.scaling or schema.target_scaling,
+        "scaling": schema.scaling or schema.target_scaling or schema.weight_unit != 1,
         "filling of gaps": schema.fill and origin.get("gaps", options.get("missing") != "drop"),
     }
     # Earlier releases did not write down whether the classes were fixed beforehand.
@@ -40,6 +40,7 @@ def provenance(schema: Schema, origin: dict[str, Any], is_stated: bool) -> Prove
     conventions = {
         "list of classes": schema.classes > 1 and not (is_known or origin.get("fixed_classes")),
         "categories": any(column.categories for column in schema.columns),
+        "range of ids": bool(schema.id_ranges),
         "range and background of the pixels": schema.kind == "image" and not is_known,
     }
     return Provenance(

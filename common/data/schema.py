@@ -4,12 +4,12 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-Kind = Literal["image", "vector", "sequence", "text"]
+Kind = Literal["image", "vector", "sequence", "text", "array"]
 TaskName = Literal["classification", "regression"]
 MOST_CLASSES = 10_000
-FEATURES = {"image": "pixels", "vector": "x", "sequence": "x", "text": "tokens"}
+FEATURES = {"image": "pixels", "vector": "x", "sequence": "x", "text": "tokens", "array": "x"}
 
 
 def has_light_background(images: NDArray[Any]) -> bool:
@@ -31,14 +31,33 @@ class Column(_Fixed):
         return [f"{self.name}={category}" for category in self.categories] or [self.name]
 
 
+class Roles(_Fixed):
+    """The names of a table's columns that are neither features nor the label."""
+
+    ids: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    split: str | None = None
+    time: str | None = None
+    weight: str | None = None
+    """Arrays have one too, if their samples are weighted."""
+
+
 class Scaling(_Fixed):
     """A value becomes (value - mean) / std."""
 
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(gt=0)], ...]
 
+    bounded: tuple[NonNegativeInt, ...] = ()
+    """The features that were constant in training. Nothing says how large their other values are,
+    so those are then cut to between -1 and 1."""
+
     def apply(self, values: NDArray[Any]) -> NDArray[np.float32]:
-        return np.asarray((values - np.array(self.mean)) / np.array(self.std), np.float32)
+        shifted = values - np.array(self.mean)
+        scaled = np.divide(shifted, np.array(self.std), out=shifted).astype(np.float32)
+        if bounded := list(self.bounded):
+            scaled[..., bounded] = scaled[..., bounded].clip(-1, 1)
+        return np.asarray(scaled)
 
     def undo(self, values: NDArray[Any]) -> NDArray[np.float64]:
         return np.asarray(values * np.array(self.std) + np.array(self.mean), np.float64)
@@ -72,6 +91,13 @@ class Schema(_Fixed):
     channels_first: bool = False
     """Whether a source's flat row of pixels has one channel after another."""
 
+    roles: Roles = Roles()
+    id_ranges: tuple[NonNegativeInt, ...] = ()
+    """For each feature of a vector: one more than its highest value if it is an id for a model to
+    look up, and otherwise 0. Such a feature is never scaled."""
+    weight_unit: Annotated[float, Field(gt=0)] = 1
+    """What the source's sample weights were divided by."""
+
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
         counts = [len(self.feature_names), len(self.fill)]
@@ -80,6 +106,12 @@ class Schema(_Fixed):
             count not in (0, self.channels, np.prod(self.shape)) for count in counts[:2]
         ):
             raise ValueError(f"its columns, fill or scaling do not fit the shape {self.shape}")
+        bounded = self.scaling.bounded if self.scaling else ()
+        if (
+            len(self.id_ranges) not in (0, self.channels)
+            or max(bounded, default=0) >= self.channels
+        ):
+            raise ValueError(f"its id_ranges or bounded features do not fit the shape {self.shape}")
         return self
 
     @property

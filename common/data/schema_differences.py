@@ -23,6 +23,12 @@ def differences(ours: Schema, theirs: Schema) -> Iterator[str]:
     if (ours.scaling, ours.target_scaling) != (theirs.scaling, theirs.target_scaling):
         both = ours.scaling and theirs.scaling
         yield "they are scaled by other means and spreads" if both else "only one is scaled"
+    if bool(ours.roles.weight) != bool(theirs.roles.weight):
+        yield "only one has sample weights"
+    elif ours.weight_unit != theirs.weight_unit:
+        yield "their sample weights are in other units"
+    if ours.id_ranges != theirs.id_ranges:
+        yield "their ids have other ranges"
     if ours.light_background != theirs.light_background:
         yield "only one has a light background, and is inverted"
     if ours.pixel_range != theirs.pixel_range:

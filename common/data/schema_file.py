@@ -7,7 +7,7 @@ from common.data.dataset import Dataset
 from common.data.schema import Schema
 from common.json_records import read_record, write_record
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "schema.json"
 
 
@@ -44,4 +44,8 @@ def describe_inputs(schema: Schema) -> str:
         steps.append("inverted (1 - x), as the images have a light background")
     if schema.scaling:
         steps.append("scaled as (x - mean) / std")
+    if schema.scaling and schema.scaling.bounded:
+        steps.append("with the features that were constant cut to between -1 and 1")
+    if schema.scaling and schema.id_ranges:
+        steps.append("with ids as they are")
     return ", ".join(steps) if steps != ["the values"] else "the values as they are"

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from common.data.schema import MOST_CLASSES, Schema, has_light_background
+from common.data.user_groups import check_stored_size
 from common.errors import InputError
 
 SUFFIXES = (".h5", ".hdf5")
@@ -55,6 +56,8 @@ def infer_schema(name: str, splits: list[Any], feature: str, label: str) -> Sche
     first, highest = None, 0
     for examples in splits:
         for user, group in examples.items():
+            for member in (feature, label):
+                check_stored_size(group[member])
             y = group[label][()]
             if y.dtype.kind not in "biuf" or not (np.isfinite(y) & (y == np.rint(y))).all():
                 raise InputError(f"{name}: user {user!r} has labels that are not whole numbers.")

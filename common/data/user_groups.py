@@ -1,5 +1,6 @@
 """Reading TensorFlow Federated's layout, which has an HDF5 group for each user."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
@@ -9,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.data.samples import Samples, Split
+
+USER_BYTES = 2 * 10**9
 
 
 def group_name(user: str) -> str:
@@ -36,16 +39,25 @@ class UserGroups:
     def stored(self, user: str, split: Split) -> Samples | None:
         if not (group := self._group(user, split)):
             return None
-        return Samples(*(_array(self._examples[split], f"{group}/{f}") for f in self._features))
+        paths = (f"{group}/{feature}" for feature in self._features)
+        return Samples(*(_array(self._examples[split], path, self._is_ours) for path in paths))
 
     def _group(self, user: str, split: Split) -> str | None:
         name = group_name(user) if self._is_ours else user
         return name if name and self._examples[split].id.links.exists(name.encode()) else None
 
 
-def _array(group: Any, path: str) -> NDArray[Any]:
+def check_stored_size(stored: Any) -> None:
+    """A small file can declare an HDF5 array of any size."""
+    if math.prod(stored.shape) * stored.dtype.itemsize > USER_BYTES:
+        raise ValueError(f"one user's samples are over the limit of {USER_BYTES / 10**9:g} GB")
+
+
+def _array(group: Any, path: str, is_ours: bool) -> NDArray[Any]:
     # h5py's low-level calls, because its objects cost more than reading a small user does.
     stored = h5py.h5d.open(group.id, path.encode())
+    if not is_ours:
+        check_stored_size(stored)
     array = np.empty(stored.shape, stored.dtype)
     if array.size:
         stored.read(h5py.h5s.ALL, h5py.h5s.ALL, array)

@@ -5,12 +5,38 @@ from typing import Any, NamedTuple
 
 from common.data.schema import Schema
 
+# Higher ids share an embedding's rows.
+MOST_IDS, ID_WIDTH = 2**17, 16
+
 
 def _sequential(schema: Schema, *layers: Any) -> Any:
     import keras
 
     inputs = keras.Input(schema.input_shape, dtype=schema.input_dtype)
-    return keras.Sequential([inputs, *layers, keras.layers.Dense(schema.classes)])
+    if not schema.id_ranges:
+        return keras.Sequential([inputs, *layers, keras.layers.Dense(schema.classes)])
+    values = _with_ids_embedded(schema, inputs)
+    for layer in (*layers, keras.layers.Dense(schema.classes)):
+        values = layer(values)
+    return keras.Model(inputs, values)
+
+
+def _with_ids_embedded(schema: Schema, inputs: Any) -> Any:
+    """An id's size means nothing. Columns have an embedding each, and tokens share one."""
+    from keras import initializers, layers, ops
+
+    ids = [place for place, size in enumerate(schema.id_ranges) if size]
+    numbers = [place for place, size in enumerate(schema.id_ranges) if not size]
+    are_tokens = not numbers and len(set(schema.id_ranges)) == 1 and len(ids) > 2
+    parts = [ops.take(inputs, numbers, axis=1)] if numbers else []
+    for places in [ids] if are_tokens else [[place] for place in ids]:
+        # The last row is for ids that the data did not have.
+        size = schema.id_ranges[places[0]]
+        found = ops.cast(ops.clip(ops.take(inputs, places, axis=1), 0, size), "int32")
+        start = initializers.RandomNormal(stddev=len(places) ** -0.5)
+        embedding = layers.Embedding(min(size + 1, MOST_IDS), ID_WIDTH, start)
+        parts.append(layers.Flatten()(embedding(ops.mod(found, MOST_IDS))))
+    return ops.concatenate(parts, axis=1) if parts[1:] else parts[0]
 
 
 def softmax(schema: Schema) -> Any:
@@ -107,8 +133,8 @@ class Architecture(NamedTuple):
 
 # Keras is imported inside the builders, so that a config is checked without loading it.
 ARCHITECTURES = {
-    "softmax": Architecture(("image", "vector", "sequence"), softmax),
-    "mlp": Architecture(("image", "vector", "sequence"), mlp),
+    "softmax": Architecture(("image", "vector", "sequence", "array"), softmax),
+    "mlp": Architecture(("image", "vector", "sequence", "array"), mlp),
     "cnn": Architecture(("image",), lambda schema: _two_convolutions(schema, 512)),
     "leaf-cnn": Architecture(("image",), lambda schema: _two_convolutions(schema, 2048)),
     "dropout-cnn": Architecture(("image",), dropout_cnn),

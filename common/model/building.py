@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -65,6 +66,7 @@ def _learner(
     from common.model.learning.compiled_metrics import CompiledMetrics
     from common.model.learning.heads import Head
     from common.model.learning.learner import Learner
+    from common.model.learning.normalization import over_batch_alone
     from common.model.learning.traits import Traits, examine
 
     # Keras's own layers draw from Python's generator alone, and seeding TensorFlow's would make it
@@ -80,6 +82,8 @@ def _learner(
             if engine.arithmetic > 1:
                 traits = examine(name, model, schema)
                 metrics = CompiledMetrics.of(model, traits, schema)
+            if engine.arithmetic > 3:
+                traits = replace(traits, needs_large_batches=bool(over_batch_alone(model)))
     learner = Learner(model, schema, traits, metrics)
     if objective:
         from common.model.learning.own_objective import OwnObjective
@@ -93,6 +97,10 @@ def _learner(
 def _builder(name: str) -> Callable[[Schema], Any]:
     if not (code := OwnCode.named(name)):
         return ARCHITECTURES[name].build
+    if not code.member:
+        import keras
+
+        return lambda _: keras.saving.load_model(code.file)
     if (function := code.load("model")) is None:
         raise InputError(f"{code.file} has no function {code.member}(input_shape, num_classes).")
     return lambda schema: function(schema.input_shape, schema.classes)
@@ -104,6 +112,11 @@ def _check_inputs(name: str, model: Any, schema: Schema) -> None:
 
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} must return a Keras model, not {type(model).__name__}.")
+    if getattr(model, "preprocessor", None) is not None:
+        raise InputError(
+            f"The model {name} has a preprocessor, which only its own `fit` would apply. Build it "
+            "with preprocessor=None, and put the preprocessing in front of it as layers."
+        )
     if (count := len(getattr(model, "inputs", None) or [])) > 1:
         raise InputError(
             f"The model {name} has {count} inputs, and fedpace needs one. Take one input of shape "

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from common.config import Config
 from common.data.schema import Schema
@@ -12,6 +12,17 @@ from common.model.sharing import Layer
 from common.model.weights import Trainable, Vector, Weights
 from common.protocol.models import EngineId
 from common.tasks.metrics import CompiledMetric
+
+
+class ModelOptimizer(NamedTuple):
+    """The optimiser that a model was compiled with."""
+
+    name: str
+    lr: float | None
+    sgd_momentum: float | None
+    """Only if it is SGD with nothing but a rate and a momentum."""
+    obstacles: list[str]
+    """What it has that a user's short training cannot follow."""
 
 
 class GlobalModel(Protocol):
@@ -24,6 +35,9 @@ class GlobalModel(Protocol):
     metrics: list[CompiledMetric]
     warnings: list[str]
     file_name: str
+    optimizer: ModelOptimizer | None
+    needs_large_batches: bool
+    """Whether BatchNorm takes its statistics over nothing but the batch."""
 
     @property
     def layers(self) -> list[Layer]:

@@ -25,7 +25,9 @@ class ModelId(BaseModel):
         if name in ARCHITECTURES:
             return cls(name=name)
         if not (code := OwnCode.named(name)):
-            raise InputError(f"A model of your own is written file.py:build, not {name}.")
+            raise InputError(
+                f"A model of your own is written file.py:build, or is a .keras file, not {name}."
+            )
         return cls(name=code.member, source_sha256=code.digest("model"))
 
 

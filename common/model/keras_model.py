@@ -3,7 +3,7 @@
 from functools import cached_property
 from pathlib import Path
 
-from common.errors import RunError
+from common.errors import InputError, RunError
 from common.model.architectures import ARCHITECTURES
 from common.model.building import build_learner
 from common.model.files import MODEL_FILE, WEIGHTS_FILE
@@ -23,6 +23,8 @@ class KerasModel:
         self._name, self._learner, self.model = name, learner, learner.model
         self.trainable, self.metrics = learner.trainable, learner.metrics.described
         self.outputs = learner.traits.head.name.lower()
+        self.optimizer = learner.optimizer.describe() if learner.optimizer else None
+        self.needs_large_batches = learner.traits.needs_large_batches
         self.has_own_loss = learner.traits.loss != "default"
         self.warnings, self.file_name = list(learner.metrics.warnings), MODEL_FILE
         if learner.objective:
@@ -32,7 +34,7 @@ class KerasModel:
 
             self.warnings += start_from(config.model.weights, self.model, schema)
         if name not in ARCHITECTURES:
-            with blaming(f"The model {name} fails on {schema}", name):
+            with blaming(f"The model {name} fails on {schema}", name, sparing=(InputError,)):
                 self._look_over(blueprint)
         self._initial, self.frozen = learner.split_weights()
 
@@ -55,16 +57,20 @@ class KerasModel:
     def _look_over(self, blueprint: Blueprint) -> None:
         import keras
 
-        from common.model.learning.unhonoured import unhonoured
+        from common.model.learning.unhonoured import obstacles
 
-        self.warnings += unhonoured(self.model, self._learner.traits, blueprint.config.train)
+        for obstacle in obstacles(self.model, self._learner.traits, blueprint.schema):
+            # A run that began with it goes on.
+            if blueprint.engine.arithmetic > 3:
+                raise InputError(f"The model {self._name} cannot be trained as it is. {obstacle}")
+            self.warnings.append(obstacle)
         if blueprint.engine.arithmetic == 1:
             self.warnings.append(
                 "The run began with an earlier release and goes on as it began: outputs count as "
                 "logits, and a model's own loss, constraints and metrics are not used."
             )
-        # The saved model then names no optimiser, which never trained it, and opens without the
-        # code of its loss and metrics.
+        # The saved model then names no optimiser, whose variables no run keeps, and opens without
+        # the code of its loss and metrics.
         self.model.optimizer, self.model.compiled = None, False
         for layer in self.model._flatten_layers():
             # `tf.nn.softmax` is saved under a name that Keras cannot load.

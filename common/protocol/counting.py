@@ -2,9 +2,8 @@
 
 import math
 
-
-def validation_size(samples: int, share: float) -> int:
-    return int(share * samples)
+# BatchNorm divides by a batch's spread, which fewer samples than this do not show.
+FEWEST_FOR_BATCHNORM = 4
 
 
 def steps_per_epoch(samples: int, batch_size: int) -> int:

@@ -10,7 +10,7 @@ from common.data.schema import Schema
 from common.protocol.content import Content
 from common.protocol.models import EngineId, ModelUse, Padding, Recipe
 
-PROTOCOL = 5
+PROTOCOL = 6
 
 
 class Greeting(Content):
@@ -44,6 +44,9 @@ class Assignment(Content):
     """Likewise, those whom another node serves. Only their digests are wanted."""
     class_groups: list[list[int]] = []
     gpu: bool = False
+    validation: float = 0
+    seed: int = 0
+    balances_classes: bool = False
 
 
 class Census(NamedTuple):
@@ -55,6 +58,8 @@ class Census(NamedTuple):
     digests: NDArray[Any]
     grouped: NDArray[Any]
     """Training samples in each of the groups of classes that the server asked about."""
+    held_out: NDArray[Any]
+    """One column: how many of the training samples are for validation."""
 
 
 class Targets(Content):
@@ -63,6 +68,8 @@ class Targets(Content):
     samples: NonNegativeInt = 0
     counts: dict[int, NonNegativeInt] = {}
     total: float = 0
+    weights: dict[int, float] = {}
+    """The sum of each class's sample weights, if there are such and classes are to be balanced."""
 
 
 class Survey(Content):

@@ -12,8 +12,8 @@ from common.protocol.content import Content
 
 # Raised whenever a change to an engine changes a result's bytes. The earlier ones stay, for the
 # runs that recorded them. 1 takes any model's outputs for logits, and sends its frozen weights.
-# 2 trains dense models op by op.
-ARITHMETIC = 3
+# 2 trains dense models op by op. 3 gives BatchNorm batches of any size.
+ARITHMETIC = 4
 
 
 class EngineId(Content):
@@ -58,6 +58,8 @@ class ModelUse(Content):
     frozen_sha256: str | None = None
     objective: ObjectiveId | None = None
     personal: Personal | None = None
+    imports_sha256: str | None = None
+    """Of the user's modules that the model's and the objective's files import."""
 
 
 class Recipe(Content):
@@ -69,6 +71,11 @@ class Recipe(Content):
     clip: bool = False
     correction: bool = False
     adam: bool = False
+    compiled: bool = False
+    """The model's own optimiser makes the update."""
+    weighted: bool = False
+    small_batch: bool = False
+    """The user has too few samples for BatchNorm to go by."""
 
 
 class Padding(Content):

@@ -32,12 +32,21 @@ class FineTuning(Content):
     """All but the user and its sizes."""
 
     @classmethod
-    def of(cls, config: Config, model: ModelUse) -> Self | None:
+    def of(cls, config: Config, model: ModelUse, class_weights: list[float] | None) -> Self | None:
         """As of round 0, so that a user's batches are the same at every evaluation."""
         if not (epochs := config.eval.finetune_epochs):
             return None
         lr = config.eval.finetune_lr or config.train.lr
-        like = TrainTask.of(config, model, round=0, user="", steps=0, batch_size=1, lr=lr)
+        like = TrainTask.of(
+            config,
+            model,
+            round=0,
+            user="",
+            steps=0,
+            batch_size=1,
+            lr=lr,
+            class_weights=class_weights,
+        )
         return cls(epochs=epochs, batch_size=config.train.batch_size, like=like)
 
 
@@ -49,6 +58,8 @@ class PersonalTask(EvaluateTask):
 
 class GradientTask(EvaluateTask):
     """For one user. The answer is one array and no content."""
+
+    class_weights: list[float] | None = None
 
 
 class Errors(Content):

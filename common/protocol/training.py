@@ -46,6 +46,8 @@ class TrainTask(Content):
     deadline: float | None
     momentum: float = 0
     adam: bool = False
+    compiled: bool = False
+    class_weights: list[float] | None = None
     weight_decay: float = 0
     clip: float | None = None
     send_partial: bool = True
@@ -66,9 +68,8 @@ class TrainTask(Content):
         train = config.train
         shared = {"model": model, "seed": config.seed, "validation": config.eval.validation}
         shared |= train.model_dump(include={"momentum", "weight_decay", "clip"})
-        return cls.model_validate(
-            shared | {"adam": train.optimizer == "adam", "mu": 0, "deadline": None} | rest
-        )
+        shared |= {"adam": train.optimizer == "adam", "compiled": train.optimizer == "compiled"}
+        return cls.model_validate(shared | {"mu": 0, "deadline": None} | rest)
 
     @classmethod
     def trial(cls, recipe: Recipe, padding: Padding) -> "TrainTask":
@@ -86,6 +87,7 @@ class TrainTask(Content):
             deadline=None,
             momentum=0.1 * recipe.momentum,
             adam=recipe.adam,
+            compiled=recipe.compiled,
             weight_decay=0.1 * recipe.weight_decay,
             clip=1 if recipe.clip else None,
             padding=padding,
@@ -106,6 +108,7 @@ class TrainTask(Content):
             clip=self.clip is not None,
             correction=correction,
             adam=self.adam,
+            compiled=self.compiled,
         )
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 
 from common.data import tff_layout
 from common.data.dataset import Dataset
@@ -10,13 +10,13 @@ from common.errors import InputError
 from data_prep.files import blame, entries, suffix
 from data_prep.options import SPLIT_OPTIONS, PrepareOptions
 from data_prep.source import Source
-from data_prep.sources import arrays, celeba, file_sets, in_memory, synthetic, tff
+from data_prep.sources import archives, arrays, celeba, file_sets, in_memory, synthetic, tff
 from data_prep.sources.image_files import SUFFIXES as IMAGE_SUFFIXES
 from data_prep.sources.image_files import ImageStore
 from data_prep.sources.image_folder import open_image_folder
 from data_prep.sources.leaf_json import open_leaf
 from data_prep.sources.nist import open_nist
-from data_prep.splits import role_of, split_of
+from data_prep.splits import Side, kept_sides, side_of, split_of
 
 _GENERATED: dict[str, Callable[[PrepareOptions], Source]] = {
     "synthetic": synthetic.fedprox,
@@ -27,7 +27,10 @@ _DOWNLOADED = ("femnist", "tff-femnist")
 NAMES = (*_DOWNLOADED, *_GENERATED)
 # What other tools, and fedpace, put beside data.
 _NOT_DATA = ("config.json", "schema.json", "metadata.json", "dataset-metadata.json")
-_KNOWN = "CSV, Parquet, .npz, folders of images, idx files, LEAF JSON, TFF's HDF5, NIST or CelebA"
+_KNOWN = (
+    "CSV, .xlsx, JSON Lines, Parquet, .npz, folders of images, idx files, LEAF JSON, TFF's HDF5, "
+    "NIST, CelebA, or a zip of one of these"
+)
 
 
 def name_of(source: object) -> str:
@@ -94,13 +97,35 @@ def _open_file(path: Path, options: PrepareOptions, scratch: Path) -> Source:
     )
     if part_of_a_set or arrays.IDX_NAME.fullmatch(path.name.lower()):
         raise InputError(f"{path} is one file of several. Give the folder that holds them all.")
-    if kind in (*file_sets.SUFFIXES, ".txt", ".npy"):
+    if file_sets.is_data(path) or kind in (".txt", ".npy"):
         return file_sets.open_files(path, [file_sets.DataFile(path)], options)
     if kind in IMAGE_SUFFIXES and not options.labelled:
         return open_image_folder(ImageStore(path), options)
-    if kind == ".zip" and (store := ImageStore(path)).names:
-        return open_image_folder(store, options)
+    if kind == ".zip" and not path.is_relative_to(scratch):
+        return _open_zip(path, options, scratch)
     raise InputError(f"{path} is not a source that fedpace reads: {_KNOWN}.")
+
+
+def _open_zip(path: Path, options: PrepareOptions, scratch: Path) -> Source:
+    store = ImageStore(path)
+    names = [PurePosixPath(name) for name in store.others]
+    marks = (n.stem.lower() == celeba.IDENTITIES or _is_shard(n) for n in names)
+    if _is_of_images(store) and not any(marks):
+        return open_image_folder(store, options)
+    try:
+        return open_source(archives.unpack(path, scratch), options, scratch)
+    except InputError as error:
+        raise InputError(str(error).replace(str(scratch / path.name), str(path))) from error
+
+
+def _is_of_images(store: ImageStore) -> bool:
+    """As against tables with a figure or two beside them."""
+    tables = sum(file_sets.is_data(PurePosixPath(name)) for name in store.others)
+    return len(store.names) > tables and (not tables or any("/" in name for name in store.names))
+
+
+def _is_shard(path: PurePath) -> bool:
+    return suffix(path) == ".json" and path.name.lower() not in _NOT_DATA
 
 
 def _open_folder(folder: Path, options: PrepareOptions, scratch: Path) -> Source:
@@ -118,35 +143,45 @@ def _open_folder(folder: Path, options: PrepareOptions, scratch: Path) -> Source
         return tff.open_hdf5(folder, options)
     if idx := [p for p in inside if p.is_file() and arrays.IDX_NAME.fullmatch(p.name.lower())]:
         return arrays.open_idx(idx, options)
-    if (store := ImageStore(folder)).names:
+    if _is_of_images(store := ImageStore(folder)):
         return open_image_folder(store, options)
     if files := file_sets.find(folder):
         return file_sets.open_files(folder, files, options)
-    if len(archives := _files(folder, ".bz2")) == 1:
-        return tff.open_archive(archives[0], options, scratch)
+    if len(packed := _files(folder, ".bz2")) == 1:
+        return tff.open_archive(packed[0], options, scratch)
     raise InputError(f"{folder} holds nothing that fedpace reads: {_KNOWN}.")
 
 
 def _open_leaf_folder(folder: Path, options: PrepareOptions, scratch: Path) -> Source | None:
     """LEAF keeps every stage side by side under data/. Its flags ask for the unsplit one."""
     for root in (folder, folder / "data"):
-        inner = [p for p in entries(root) if role_of(p.name)] if root.is_dir() else []
+        inner = [p for p in entries(root) if side_of(p.name) is not None] if root.is_dir() else []
         shards = {path.name: files for path in inner if (files := _files(path, ".json"))}
-        train = [file for name in shards if role_of(name) == "train" for file in shards[name]]
+        train = [file for name in shards if side_of(name) == Side.TRAIN for file in shards[name]]
         unsplit = _files(root / "all_data", ".json")
         if unsplit and (not train or (options.given & SPLIT_OPTIONS and not options.resplit)):
             return open_leaf(unsplit, [], options, scratch)
         if not shards:
             continue
-        split = split_of(root, shards) or {}
-        if test := [file for name, in_test in split.items() if in_test for file in shards[name]]:
+        sides = {name: named.side for name, named in (split_of(root, shards) or {}).items()}
+        kept = kept_sides(set(sides.values()))
+        if test := [
+            f for name, s in sides.items() if kept.get(s) == Side.TEST for f in shards[name]
+        ]:
             return open_leaf(train, test, options, scratch)
         lacking, found = "test" if train else "train", next(iter(shards))
         raise InputError(
             f"{root / lacking} has no JSON. To split {root / found} anew, give that folder."
         )
-    loose = [path for path in _files(folder, ".json") if path.name.lower() not in _NOT_DATA]
-    return open_leaf(loose, [], options, scratch) if loose else None
+    loose = {path.name: path for path in _files(folder, ".json") if _is_shard(path)}
+    if split := split_of(folder, loose):
+        kept = kept_sides({named.side for named in split.values()})
+        train, test = (
+            [loose[name] for name, named in split.items() if kept.get(named.side) == side]
+            for side in (Side.TRAIN, Side.TEST)
+        )
+        return open_leaf(train, test, options, scratch)
+    return open_leaf(list(loose.values()), [], options, scratch) if loose else None
 
 
 def _files(folder: Path, *suffixes: str) -> list[Path]:

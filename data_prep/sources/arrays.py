@@ -4,31 +4,39 @@ import math
 import re
 import zipfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
-from common.console import warn
+from common.console import note, warn
+from common.data.schema import Roles
 from data_prep import limits
 from data_prep.files import blame, open_bytes
 from data_prep.numeric import check_lengths
-from data_prep.options import PrepareOptions
-from data_prep.source import Array, Rows, Source
+from data_prep.options import NO_COLUMN, PrepareOptions
+from data_prep.source import Array, Rows, Source, numbered
 from data_prep.sources.rows import source_from_numbers
+from data_prep.splits import Side, read_name
+from data_prep.tokens import are_tokens
 
 IDX_NAME = re.compile(r"(.*?)(train|t10k|test)?[-_.]?(images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
-_NPZ_NAME = re.compile(r"(?:(train|test)_)?(.*?)(?:_(train|test))?")
-_NPZ_ROLES = {"x": "x", "images": "x", "features": "x", "y": "y", "labels": "y", "label": "y"}
-_NPZ_ROLES |= {"user": "user", "users": "user"}
-
-
-class Block(NamedTuple):
-    x: Array
-    y: Array
-    users: Array | None
-    in_test: bool
+_ROLES = {
+    name: role
+    for role, names in {
+        "x": "x images features",
+        "y": "y labels label",
+        "user": "user users",
+        "id": "id ids",
+        "group": "group groups",
+        "time": "time times",
+        "split": "split",
+        "sample_weight": "sample_weight sample_weights weight weights",
+    }.items()
+    for name in names.split()
+}
 
 
 def holds_arrays(names: Any) -> bool:
@@ -36,9 +44,9 @@ def holds_arrays(names: Any) -> bool:
     return any(_role(str(name))[0] == "x" for name in names)
 
 
-def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Block]:
-    """x, y and perhaps user, for train and perhaps for test."""
-    splits: dict[str, dict[str, Array]] = {}
+def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows]:
+    """x, y and whatever else is known of each sample, for train and perhaps for test."""
+    splits: dict[Side, dict[str, Array]] = {}
     for name in arrays:
         role, split = _role(name)
         if role in splits.get(split, {}):
@@ -53,38 +61,97 @@ def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Bloc
             f"it holds {list(arrays)}, not x and y, nor x_train, y_train, x_test and y_test"
         )
     if unused := [name for name in arrays if not _role(name)[0]]:
-        warn(f"The arrays {unused} are not used. Ids go in one named user.")
-    return [_block(splits[name], name == "test") for name in sorted(splits, reverse=True)]
+        known = ", ".join(dict.fromkeys(_ROLES.values()))
+        warn(f"The arrays {unused} are not used. The names that are read are {known}.")
+    return [_rows(splits[side], side) for side in sorted(splits)]
 
 
-def read_numpy_file(path: Path, options: PrepareOptions) -> list[Block]:
-    advice = "Use LEAF JSON shards."
+def unpacked_size(path: Path) -> int:
+    """By the arrays' own headers, which are what NumPy would make room for."""
     with blame(path):
         if path.suffix.lower() == ".npy":
-            limits.check_size(path, path.stat().st_size, limits.TABLE_BYTES, advice)
-            return read_arrays({"x": np.load(path, allow_pickle=False)}, options)
+            with path.open("rb") as file:
+                return _declared_size(file)
         with zipfile.ZipFile(path) as archive:
-            size = sum(entry.file_size for entry in archive.infolist())
-        limits.check_size(f"{path}, unpacked,", size, limits.TABLE_BYTES, advice)
+            return sum(
+                max(entry.file_size, _declared_size(archive.open(entry)))
+                for entry in archive.infolist()
+            )
+
+
+def read_numpy_file(path: Path, options: PrepareOptions) -> list[Rows]:
+    with blame(path):
+        if path.suffix.lower() == ".npy":
+            return read_arrays({"x": np.load(path, allow_pickle=False)}, options)
         with np.load(path, allow_pickle=False) as arrays:
             return read_arrays(arrays, options)
 
 
-def open_blocks(name: str, blocks: list[Block], options: PrepareOptions) -> Source:
+def open_blocks(name: str, blocks: list[Rows], options: PrepareOptions) -> Source:
     if len({(b.x.shape[1:], b.y.shape[1:], b.users is None) for b in blocks}) > 1:
         raise ValueError("its parts differ in the shape of a sample or label, or in having users")
-    if options.labelled and all(block.in_test for block in blocks):
-        raise ValueError("it has a test set and no training samples")
-    owners = [block.users for block in blocks if block.users is not None]
-    rows = Rows(
-        np.concatenate([block.x for block in blocks]),
-        np.concatenate([block.y for block in blocks]),
-        np.concatenate(list(map(_as_text, owners))) if owners else None,
-        np.concatenate([np.full(len(block.y), block.in_test) for block in blocks]),
-    )
+    if options.time_column not in (None, NO_COLUMN) or options.group_column not in (
+        None,
+        NO_COLUMN,
+    ):
+        raise ValueError("arrays have no columns to name. Add an array called time or group")
+    rows = _joined(blocks, options)
     like = options.like_schema
     gaps_allowed = "missing" in options.given or bool(like and like.fill)
-    return source_from_numbers(name, rows, options, gaps_allowed)
+    if gaps_allowed and rows.x.dtype.kind == "f":
+        rows = replace(rows, x=np.where(np.isinf(rows.x), np.nan, rows.x))
+    source = source_from_numbers(name, rows, options, gaps_allowed)
+    source.takes |= {"time_column", "group_column"}
+    if rows.weights is not None:
+        source.roles = Roles(weight="sample_weight")
+    is_open = source.coding.kind == "vector" and not (like or options.scale)
+    if is_open and are_tokens(rows.x, is_table=False):
+        note("The values are read as token ids. If they are measurements, add --scale standard.")
+        source.id_ranges = (int(np.nanmax(rows.x)) + 1,) * rows.x.shape[1]
+    return source
+
+
+def _joined(blocks: list[Rows], options: PrepareOptions) -> Rows:
+    def column(name: str, title: str) -> Array | None:
+        parts = [part for block in blocks if (part := getattr(block, name)) is not None]
+        if 0 < len(parts) < len(blocks):
+            raise ValueError(f"only some of its parts have an array called {title}")
+        return (np.concatenate(parts) if parts[1:] else parts[0]) if parts else None
+
+    # Only the training samples' weights count.
+    if any(block.weights is not None for block in blocks):
+        blocks = [
+            replace(b, weights=np.ones(len(b.y))) if b.weights is None and b.sides.all() else b
+            for b in blocks
+        ]
+    whole: Any = {name: column(name, name) for name in ("x", "y", "users", "sides", "numbers")}
+    names = dict.fromkeys(name for block in blocks for name in block.ids)
+    subjects, times = column("subjects", "group"), column("times", "time")
+    return Rows(
+        **whole,
+        ids={
+            name: np.concatenate([b.ids.get(name, np.full(len(b.y), "", object)) for b in blocks])
+            for name in names
+        },
+        subjects=None if subjects is None or options.group_column else numbered(subjects),
+        times=None if times is None or options.time_column else _ranks(times),
+        weights=column("weights", "sample_weight"),
+    )
+
+
+def _ranks(times: Array) -> Array:
+    if times.dtype.kind not in "iufMm" or np.isnan(times).any():
+        raise ValueError("time must hold numbers or NumPy's dates, with no gaps")
+    return np.unique(times, return_inverse=True)[1].astype(np.float64)
+
+
+def _declared_size(file: IO[bytes]) -> int:
+    npy = np.lib.format
+    read_header = (
+        npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    )
+    shape, _, dtype = read_header(file)
+    return math.prod(max(1, length) for length in shape) * max(1, int(dtype.itemsize))
 
 
 def _as_text(ids: Array) -> Array:
@@ -92,9 +159,9 @@ def _as_text(ids: Array) -> Array:
     return distinct.astype(str).astype(object)[rows]
 
 
-def _role(name: str) -> tuple[str | None, str]:
-    found = _NPZ_NAME.fullmatch(name.lower())
-    return (_NPZ_ROLES.get(found[2]), found[1] or found[3] or "train") if found else (None, "")
+def _role(name: str) -> tuple[str | None, Side]:
+    side, rest = read_name(name)
+    return _ROLES.get(rest.lower()), side or Side.TRAIN
 
 
 def _array(arrays: Mapping[str, Any], name: str) -> Array:
@@ -111,14 +178,36 @@ def _array(arrays: Mapping[str, Any], name: str) -> Array:
     return np.array(array.tolist()) if array.dtype == object else array
 
 
-def _block(arrays: dict[str, Array], in_test: bool) -> Block:
+def _rows(arrays: dict[str, Array], side: Side) -> Rows:
     if any(array.ndim == 0 for array in arrays.values()) or arrays["x"].dtype.kind not in "biuf":
         raise ValueError("x must be an array of numbers, and y an array of their labels")
-    x, users = arrays["x"], arrays.get("user")
+    x = arrays["x"]
     check_lengths(x, y := arrays.get("y", np.zeros(len(x))))
-    if users is not None and users.shape != (len(y),):
-        raise ValueError(f"user has shape {users.shape}; it needs one id a sample")
-    return Block(x, y[:, 0] if y.shape[1:] == (1,) else y, users, in_test)
+    for name, array in arrays.items():
+        if name not in ("x", "y") and array.shape != (len(y),):
+            raise ValueError(f"{name} has shape {array.shape}; it needs one entry a sample")
+    texts = {name: _as_text(arrays[name]) for name in {"user", "id", "group", "split"} & {*arrays}}
+    sides = np.full(len(y), side, np.int8)
+    for word in dict.fromkeys(texts.get("split", [])):
+        if (named := read_name(word).side) is None:
+            raise ValueError(f"split holds {word!r}, and not train, test or validation")
+        sides[texts["split"] == word] = named
+    weights = arrays.get("sample_weight")
+    if weights is not None and not (
+        weights.dtype.kind in "biuf" and (np.isfinite(weights) & (weights >= 0)).all()
+    ):
+        raise ValueError("sample_weight must hold numbers of 0 or more")
+    return Rows(
+        x,
+        y[:, 0] if y.shape[1:] == (1,) else y,
+        texts.get("user"),
+        sides,
+        np.arange(1, len(y) + 1),
+        ids={name: texts[name] for name in ("id", "group") if name in texts},
+        subjects=texts.get("group"),
+        times=arrays.get("time"),
+        weights=None if weights is None else weights.astype(np.float64),
+    )
 
 
 def open_idx(paths: list[Path], options: PrepareOptions) -> Source:
@@ -126,7 +215,7 @@ def open_idx(paths: list[Path], options: PrepareOptions) -> Source:
     for path in paths:
         if found := IDX_NAME.fullmatch(path.name.lower()):
             split = splits.setdefault("test" if found[2] in ("t10k", "test") else "train", {})
-            role = _NPZ_ROLES[found[3]]
+            role = _ROLES[found[3]]
             # A file and the .gz that it was unpacked from often lie side by side.
             if (
                 split.setdefault(role, path).name != path.name.removesuffix(".gz")
@@ -137,7 +226,7 @@ def open_idx(paths: list[Path], options: PrepareOptions) -> Source:
         if len(files) < 2:
             raise ValueError(f"the {name} {'labels' if 'x' in files else 'images'} file is missing")
     blocks = [
-        _block({role: _read_idx(path) for role, path in files.items()}, name == "test")
+        _rows({role: _read_idx(path) for role, path in files.items()}, Side[name.upper()])
         for name, files in splits.items()
     ]
     return open_blocks("idx files", blocks, options)
@@ -151,7 +240,7 @@ def _read_idx(path: Path) -> Array:
         dtype = np.dtype(_IDX_TYPES[magic[2]])
         shape = [int.from_bytes(file.read(4)) for _ in range(magic[3])]
         size = math.prod(shape) * dtype.itemsize
-        limits.check_size(path, size, limits.TABLE_BYTES, "Use LEAF JSON shards.")
+        limits.check_table(path, size)
         data = file.read(size + 1)
         if len(data) != size:
             raise ValueError(

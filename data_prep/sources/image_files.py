@@ -3,6 +3,7 @@
 import os
 import warnings
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BytesIO
@@ -21,8 +22,35 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", "
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
-class ImageStore:
-    """A zip is read where it is, without unpacking."""
+class EncodedImages(ABC):
+    """Images in their file formats, by name."""
+
+    path: Path
+    names: list[str]
+
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[Image.Image]:
+        with blame(self.path / name), warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            too_large = ValueError(f"it is over the limit of {limits.IMAGE_PIXELS:,} pixels")
+            try:
+                image = Image.open(BytesIO(self.read(name)), formats=_FORMATS)
+                if image.width * image.height > limits.IMAGE_PIXELS:
+                    raise too_large
+                if max(image.size) > limits.IMAGE_SIDE:
+                    raise ValueError(f"it is over the limit of {limits.IMAGE_SIDE:,} pixels a side")
+                yield image
+            except Image.DecompressionBombError:
+                raise too_large from None
+            except (UnidentifiedImageError, SyntaxError, NotImplementedError):
+                raise ValueError("it is damaged, or not an image") from None
+
+
+class ImageStore(EncodedImages):
+    """The images in a folder, or in a zip, which is read without unpacking."""
 
     def __init__(self, path: Path) -> None:
         is_image = path.suffix.lower() in SUFFIXES and path.is_file()
@@ -44,21 +72,6 @@ class ImageStore:
             size = (self.path / name).stat().st_size
         limits.check_size(self.path / name, size, limits.RECORD_BYTES, "Scale the image down.")
         return self._zip.read(name) if self._zip else (self.path / name).read_bytes()
-
-    @contextmanager
-    def open(self, name: str) -> Iterator[Image.Image]:
-        with blame(self.path / name), warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            too_large = ValueError(f"it is over the limit of {limits.IMAGE_PIXELS:,} pixels")
-            try:
-                image = Image.open(BytesIO(self.read(name)), formats=_FORMATS)
-                if image.width * image.height > limits.IMAGE_PIXELS:
-                    raise too_large
-                yield image
-            except Image.DecompressionBombError:
-                raise too_large from None
-            except (UnidentifiedImageError, SyntaxError, NotImplementedError):
-                raise ValueError("it is damaged, or not an image") from None
 
     def _walk(self) -> Iterator[str]:
         for folder, folders, files in os.walk(self.path, onerror=_raise, followlinks=True):
@@ -101,7 +114,7 @@ class ImageFiles(Coding):
 
     def __init__(
         self,
-        store: ImageStore,
+        store: EncodedImages,
         schema: Schema,
         options: PrepareOptions,
         fit: Callable[[Image.Image, tuple[int, ...]], Image.Image] = squash,
@@ -110,6 +123,8 @@ class ImageFiles(Coding):
         self._shape = shape[:2] if shape[2:] == (1,) else shape
         if len(shape) < 2 or shape[2:] not in ((), (1,), (3,)):
             raise ValueError("--shape for images is HEIGHTxWIDTH, or HEIGHTxWIDTHx3 for colour")
+        if max(shape) > limits.IMAGE_SIDE:
+            raise ValueError(f"--shape is over the limit of {limits.IMAGE_SIDE:,} pixels a side")
         self._store, self._schema, self._fit = store, schema, fit
         self._as_floats = options.float_pixels
 

@@ -1,22 +1,25 @@
 """A folder or zip of images, as [train|test/][USER/]CLASS/FILE."""
 
+import hashlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from common.console import warn
+from common.console import note
 from common.data.schema import Schema
 from common.errors import InputError
 from data_prep.files import warn_of_unread
 from data_prep.labels import Labels
 from data_prep.numeric import white_for
 from data_prep.options import PrepareOptions
-from data_prep.source import Rows, Source
-from data_prep.sources.image_files import ImageFiles, ImageStore, is_deep, squash
-from data_prep.sources.rows import source_from_rows
-from data_prep.splits import split_of
+from data_prep.source import Array, Rows, Source, numbered
+from data_prep.sources.image_files import EncodedImages, ImageFiles, ImageStore, is_deep, squash
+from data_prep.sources.masks import refuse_masks
+from data_prep.sources.rows import source_from_rows, with_copies, with_labels
+from data_prep.splits import Side, split_of
 
 LARGEST_SIDE = 256
 """Of images that are kept at their own size."""
@@ -24,14 +27,27 @@ LARGEST_SIDE = 256
 
 def open_image_folder(store: ImageStore, options: PrepareOptions) -> Source:
     warn_of_unread(store.path, store.others)
-    labels, files = Labels(options), np.array(store.names)
-    rows = Rows(np.arange(len(files)), files, None, np.zeros(len(files), bool), files)
+    places, files = np.arange(len(store.names)), np.array(store.names, object)
+    rows = Rows(places, files, None, np.zeros(len(files), np.int8), places + 1, {"file": files})
     if options.labelled:
+        if not (options.labels or options.like_schema):
+            refuse_masks(store)
         rows = _by_folders(store, rows)
-    like = options.like_schema
+    return open_images(store, rows, options, are_names=True)
+
+
+def open_images(
+    store: EncodedImages,
+    rows: Rows,
+    options: PrepareOptions,
+    are_names: bool = False,
+    subject: str = "",
+) -> Source:
+    """The x of the rows are places in the store."""
+    labels, like = Labels(options), options.like_schema
+    rows = with_labels(rows, labels, options, are_names)
     shape = options.shape or (like.shape if like else _common_shape(store))
     schema = Schema(kind="image", shape=shape, classes=1, default_model="cnn")
-    rows = rows._replace(y=labels.encode_all(rows.y, are_names=True))
     pixel_range = like.pixel_range if like else _deep_range(store)
     coding = ImageFiles(
         store,
@@ -39,7 +55,14 @@ def open_image_folder(store: ImageStore, options: PrepareOptions) -> Source:
         options,
         partial(squash, pixel_range=pixel_range),
     )
+    if options.labelled:
+        rows = with_copies(rows, _copies(store, rows.x), options, subject)
     return source_from_rows("image files", coding, labels, rows)
+
+
+def _copies(store: EncodedImages, places: Array) -> Array | None:
+    digests = [hashlib.sha256(store.read(store.names[place])).digest() for place in places]
+    return numbered(np.array(digests, object)) if len(set(digests)) < len(digests) else None
 
 
 def _by_folders(store: ImageStore, rows: Rows) -> Rows:
@@ -54,24 +77,28 @@ def _by_folders(store: ImageStore, rows: Rows) -> Rows:
     # Zips and copies often wrap everything in one more folder.
     while len(levels) > 1 and len(set(levels[0])) == 1:
         levels.pop(0)
-    used, in_test = np.ones(len(folders), bool), rows.in_test
-    for level in levels:
-        if split := split_of(store.path, set(level.tolist())):
-            used = np.isin(level, list(split))
-            in_test = np.isin(level, [name for name in split if split[name]])
+    sides = rows.sides
+    for depth, level in enumerate(levels):
+        split = split_of(store.path, set(level.tolist()))
+        # The last folder is a class, which may well be called `test`, unless it is beside `train`.
+        if split and (depth + 1 < len(levels) or not any(rest for _, rest in split.values())):
+            sides = np.array([split[name].side for name in level.tolist()], np.int8)
+            rests = np.array([split[name].rest or name for name in level.tolist()])
+            owners = [rests] * (len(set(rests[sides == Side.TRAIN])) > 1)
+            owners *= any(named.rest for named in split.values())
             # Kaggle's zips repeat a split's name inside it.
-            levels = [each for each in levels if not np.array_equal(each, level)]
+            after = [each for each in levels[depth:] if not np.array_equal(each, level)]
+            levels = levels[:depth] + owners + after
             break
     if len(levels) not in (1, 2) or len(set(levels[-1])) < 2:
         raise InputError(
             f"{store.path}: images must be in folders as CLASS/FILE or USER/CLASS/FILE, "
             "with two classes or more."
         )
-    users = levels[0] if len(levels) == 2 else None
-    return rows._replace(y=levels[-1], users=users, in_test=in_test).only(used)
+    return replace(rows, y=levels[-1], users=levels[0] if len(levels) == 2 else None, sides=sides)
 
 
-def _deep_range(store: ImageStore) -> tuple[float, float] | None:
+def _deep_range(store: EncodedImages) -> tuple[float, float] | None:
     """Black and white in the images that have more than 8 bits, unless they are 0 and 65,535."""
     extremes = []
     for name in store.names:
@@ -85,14 +112,14 @@ def _deep_range(store: ImageStore) -> tuple[float, float] | None:
     found = (low, high) if low < 0 else (0, 1 if high <= 1 else white_for(high))
     if found == (0, 65535):
         return None
-    warn(
+    note(
         f"{store.path}: pixels go from {min(extremes):g} to {high:g}, so "
         f"{found[0]:g} is taken as black and {found[1]:g} as white."
     )
     return found
 
 
-def _common_shape(store: ImageStore) -> tuple[int, ...]:
+def _common_shape(store: EncodedImages) -> tuple[int, ...]:
     size, colour = None, False
     for name in store.names:
         with store.open(name) as image:

@@ -11,16 +11,30 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
+from common.data.annotations import GROUP, ID_PREFIX, ROW, TIME, WEIGHT
 from common.data.dataset import FORMAT_ATTRIBUTE, Dataset
 from common.data.samples import SPLITS, Samples, Split
 from common.data.schema import Schema
 from common.data.tff_layout import feature_names, find_pair
+from common.data.user_groups import check_stored_size
 from common.errors import InputError
+from data_prep import limits
 from data_prep.files import blame
 from data_prep.labels import Labels
 from data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, numeric_coding
 from data_prep.options import PrepareOptions
-from data_prep.source import USERS_PER_SHARD, Coding, Shard, Source, User, nothing
+from data_prep.source import (
+    USERS_PER_SHARD,
+    Coding,
+    Rows,
+    Shard,
+    Source,
+    User,
+    join,
+    nothing,
+    numbered,
+)
+from data_prep.sources.rows import source_from_rows
 from data_prep.sources.text import Characters
 
 
@@ -45,6 +59,8 @@ def open_archive(path: Path, options: PrepareOptions, scratch: Path) -> Source:
     files: dict[str, IO[bytes]] = {}
     with blame(path), tarfile.open(path) as archive:
         for member in archive:
+            size = member.offset_data + member.size
+            limits.check_size(f"{path}, unpacked,", size, limits.SHARD_BYTES, "Unpack it first.")
             name = PurePosixPath(member.name).name
             if name in wanted and member.isfile() and (packed := archive.extractfile(member)):
                 files[name] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
@@ -74,7 +90,7 @@ def _numbers(
     feature, label = feature_names(name, examples["train"])
     held = (group[feature] for group in examples["train"].values() if len(group.get(feature, ())))
     with blame(name):
-        coding = numeric_coding(np.asarray(next(held, [])), options)
+        coding = numeric_coding(_whole(next(held, [])), options)
     labels = Labels(options)
 
     def read(user: str, split: Split) -> Samples:
@@ -82,14 +98,14 @@ def _numbers(
             group = examples[split].get(user, {feature: [], label: []})
             if not (feature in group and label in group):
                 raise ValueError(f"it lacks {feature!r} or {label!r}")
-            x, y = np.asarray(group[feature]), np.asarray(group[label])
+            x, y = _whole(group[feature]), _whole(group[label])
             check_lengths(x, y)
             y = y.astype(bytes) if y.dtype == object else y
             return Samples(coding.encode(x), labels.encode(y))
 
     if isinstance(coding, Pixels) and coding.light and coding.shape == (28, 28):
         groups = (group for split in examples.values() for group in split.values())
-        if any(np.any(np.asarray(g.get(label, [])) == len(FEMNIST_CLASSES) - 1) for g in groups):
+        if any(np.any(_whole(g.get(label, [])) == len(FEMNIST_CLASSES) - 1) for g in groups):
             coding.class_names, labels = FEMNIST_CLASSES, Labels(options, FEMNIST_CLASSES)
     source = _source("HDF5", coding, users, read)
     source.labels = labels
@@ -111,7 +127,35 @@ def _ours(dataset: Dataset, options: PrepareOptions) -> Source:
                 x = pixels.encode(x).reshape(x.shape)
         return Samples(x, y)
 
+    if dataset.has_annotation(ROW):
+        return source_from_rows("HDF5", _AsStored(dataset.schema), None, _rows(dataset, read))
     return _source("HDF5", _AsStored(dataset.schema), dataset.users, read)
+
+
+def _rows(dataset: Dataset, read: Callable[[str, Split], Samples]) -> Rows:
+    """A dataset that was made from rows, with all that it has kept of them."""
+    parts = [read(user, split) for split in SPLITS for user in dataset.users]
+    sizes, everyone = [len(part.y) for part in parts], np.arange(len(dataset.users))
+    train, test = (dataset.annotations(split, everyone) for split in SPLITS)
+    kept = {name: np.concatenate([train[name], test[name]]) for name in train}
+    groups, (x, y) = kept.get(GROUP), join(part for part in parts if len(part.y))
+    return Rows(
+        x,
+        y,
+        users=np.repeat(np.array(dataset.users * 2, object), sizes),
+        sides=np.repeat(np.arange(2, dtype=np.int8), [len(train[ROW]), len(test[ROW])]),
+        numbers=kept[ROW],
+        ids={n.removeprefix(ID_PREFIX): ids for n, ids in kept.items() if n.startswith(ID_PREFIX)},
+        subjects=None if groups is None else numbered(groups),
+        times=kept.get(TIME),
+        weights=kept.get(WEIGHT),
+    )
+
+
+def _whole(stored: Any) -> Any:
+    if isinstance(stored, h5py.Dataset):
+        check_stored_size(stored)
+    return np.asarray(stored)
 
 
 def _shakespeare(name: str, examples: dict[Split, Any], users: list[str]) -> Source:
@@ -123,7 +167,7 @@ def _shakespeare(name: str, examples: dict[Split, Any], users: list[str]) -> Sou
                 return coding.windows([])
             if "snippets" not in examples[split][user]:
                 raise ValueError("it has no `snippets`")
-            speeches = examples[split][user]["snippets"][()]
+            speeches = _whole(examples[split][user]["snippets"])
             return coding.windows(bytes(speech).decode() for speech in speeches)
 
     return _source("TFF's Shakespeare", coding, users, read)

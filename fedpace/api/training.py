@@ -1,6 +1,5 @@
 """Starting a run or a study from Python."""
 
-import json
 import os
 from collections.abc import Mapping
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from common.config.settings import (
+    CODE_KEYS,
     anchor_paths,
     check_nesting,
     flatten,
@@ -21,6 +21,8 @@ from common.config.settings import (
 from common.console import err, warn
 from common.environment import cores
 from common.errors import InputError, RunError
+from common.own_code import OwnCode
+from fedpace.api.live_models import LiveModels
 from fedpace.api.results import Run, Study
 from fedpace.report.analysis import Analysis
 from fedpace.runs.resuming import adopt, other_settings
@@ -52,32 +54,22 @@ def run(
     resume: bool = False,
 ) -> Run:
     """As `fedpace run`. With `resume`, a run of these settings in `out` is continued or loaded,
-    and taken further if `rounds` is higher.
+    and taken further if `rounds` is higher. `model.name` may also be a Keras model, or a function
+    that builds one.
 
     A mistake in the settings raises `InputError`, and a run that fails raises `RunError`. One that
     diverges is a result, and is returned.
     """
-    base = from_file(Path(config)) if isinstance(config, str | PathLike) else _settings(config)
-    task = Task(
-        config=to_config(override(base, _settings(overrides))),
-        folder=(folder := Path(out).resolve()),
-        runtime=_runtime(on, nodes, slow_nodes, step_rate),
-        resume=resume,
-    )
-    if earlier := _record(folder):
-        if not resume:
-            raise InputError(f"{out} already holds a run. Choose another, or pass resume=True.")
-        further = task.config.rounds > earlier.config.rounds
-        keys = other_settings(earlier, task.config)
-        if keys := [k for k in keys if not (further and k in ("rounds", "train.lr_decay_rounds"))]:
-            raise InputError(
-                f"{out} holds a run with other settings ({', '.join(keys)}). Choose another folder."
-            )
-        adopt(earlier, task.config)
-    if earlier and earlier.finished:
-        _check_unchanged(earlier, folder)
-    else:
-        _train(task, folder)
+    runtime = _runtime(on, nodes, slow_nodes, step_rate)
+    with LiveModels(folder := Path(out).resolve()) as models:
+        if isinstance(config, str | PathLike):
+            base = from_file(Path(config))
+        else:
+            base = _settings(config, models)
+        wanted = to_config(override(base, _settings(overrides, models)))
+        if (code := OwnCode.named(wanted.model.name)) and not code.member:
+            wanted = wanted.with_values(model={"name": models.copy_of(code.file)})
+        _see_through(Task(config=wanted, folder=folder, runtime=runtime, resume=resume), folder)
     return Run(Analysis.read(folder))
 
 
@@ -94,16 +86,33 @@ def study(
     """
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs = {jobs} should be at least 1.")
-    if isinstance(design, Mapping):
-        read = Design.of(_plain(design), Path(out).resolve().name, Path.cwd(), Path.cwd())
-    else:
-        read = Design.read(os.fspath(design))
-    with Pool(jobs or cores()) as pool:
-        changes, folder = flatten(_plain(overrides or {})), Path(out).resolve()
+    with LiveModels(folder := Path(out).resolve()) as models, Pool(jobs or cores()) as pool:
+        if isinstance(design, Mapping):
+            read = Design.of(_plain(design, models), folder.name, Path.cwd(), Path.cwd())
+        else:
+            read = Design.read(os.fspath(design))
+        changes = flatten(_plain(overrides or {}, models))
         plan = runner.carry_out(partial(Plan, read, changes, folder, Starts(pool)), pool)
     result = Study(Analysis.read(plan.folder))
     result.report()
     return result
+
+
+def _see_through(task: Task, folder: Path) -> None:
+    if earlier := _record(folder):
+        if not task.resume:
+            raise InputError(f"{folder} already holds a run. Choose another, or pass resume=True.")
+        further = task.config.rounds > earlier.config.rounds
+        keys = other_settings(earlier, task.config)
+        if keys := [k for k in keys if not (further and k in ("rounds", "train.lr_decay_rounds"))]:
+            raise InputError(
+                f"{folder} holds a run with other settings ({', '.join(keys)}). Choose another."
+            )
+        adopt(earlier, task.config)
+    if earlier and earlier.finished:
+        _check_unchanged(earlier, folder)
+    else:
+        _train(task, folder)
 
 
 def _check_unchanged(record: RunRecord, folder: Path) -> None:
@@ -146,20 +155,32 @@ def _runtime(on: str, nodes: int | None, slow_nodes: int, step_rate: float | Non
     return Runtime(on="cluster", nodes=nodes, slow_nodes=slow_nodes, step_rate=step_rate)
 
 
-def _settings(tables: Tables | None) -> dict[str, Any]:
-    return anchor_paths(flatten(_plain(tables or {})), Path.cwd())
+def _settings(tables: Tables | None, models: LiveModels) -> dict[str, Any]:
+    return anchor_paths(flatten(_plain(tables or {}, models)), Path.cwd())
 
 
-def _plain(tables: Tables) -> dict[str, Any]:
-    """Paths, ranges, tuples and NumPy's values become what a TOML file would hold."""
+def _plain(tables: Tables, models: LiveModels) -> dict[str, Any]:
+    """Paths, ranges, tuples, NumPy's values and models become what a TOML file would hold."""
 
-    def convert(value: Any) -> Any:
-        if isinstance(value, PathLike):
-            return os.fspath(value)
+    def convert(key: str, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {str(name): convert(f"{key}.{name}", each) for name, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [convert(key, each) for each in value]
         if isinstance(value, np.ndarray | np.generic | range):
             return np.asarray(value).tolist()
-        raise InputError(f"{value!r} cannot be a setting. Give numbers, text, paths or lists.")
+        if value is None or isinstance(value, PathLike | str | int | float):
+            return os.fspath(value) if isinstance(value, PathLike) else value
+        if key.endswith(".model.name") and callable(value):
+            return models.name_of(value)
+        is_code = key.endswith(CODE_KEYS)
+        way = (
+            "Put the class in a file, and give file.py:Class"
+            if is_code
+            else "Give numbers, text, paths or lists"
+        )
+        raise InputError(f"{key[1:]}: {value!r} cannot be a setting. {way}.")
 
     check_nesting(tables)
-    plain: dict[str, Any] = json.loads(json.dumps(dict(tables), default=convert))
+    plain: dict[str, Any] = convert("", tables)
     return plain

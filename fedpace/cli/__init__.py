@@ -3,17 +3,37 @@
 import os
 import signal
 import sys
+from collections import Counter
 from contextlib import suppress
 from importlib.metadata import version
 from typing import Annotated, NoReturn
 
 import click
 import typer
+from typer.core import TyperCommand
 
 from common.console import err
 from common.errors import FedpaceError, InputError
 from common.model.backends import withhold_keras_extras
 from fedpace.cli import containers, data, fleets, network, predictions, runs, studies
+
+
+class _Command(TyperCommand):
+    """Click would take the last value of a flag that is given twice, and drop the first."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        rest = super().parse_args(ctx, args)
+        for option, count in Counter(given).items():
+            if (
+                count > 1
+                and isinstance(option, click.Option)
+                and not (option.multiple or option.is_flag)
+            ):
+                flag = max(option.opts, key=len)
+                raise click.UsageError(f"{flag} takes one value, and is given {count} times.", ctx)
+        return rest
+
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -33,7 +53,7 @@ for command in (
     network.credentials,
     network.health,
 ):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 @app.callback(invoke_without_command=True)

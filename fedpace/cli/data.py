@@ -9,7 +9,7 @@ import typer
 from common.console import out
 
 _LEAF, _PARTITION, _SOURCE = "LEAF's flags", "Partitions", "For some sources"
-_OWN = "For your own data"
+_OWN, _COLUMNS = "For your own data", "A table's columns"
 
 
 def _option(name: str, metavar: str | None, panel: str, text: str, **settings: Any) -> Any:
@@ -39,11 +39,12 @@ def prepare(
     like: Annotated[str | None, _option("--like", "DATA|SCHEMA.json", _OWN,
         "Take the columns, categories, classes and scaling from another site's data.")] = None,
     scale: Annotated[str | None, _option("--scale", "none|standard", _OWN,
-        "standard gives each feature a mean of 0 and a spread of 1 in training.")] = None,
+        "standard gives each feature a mean of 0 and a spread of 1. Default: standard for "
+        "tables, and for arrays whose values are far from 1.")] = None,
     missing: Annotated[str | None, _option("--missing", "mean|drop", _OWN,
         "Fill gaps with the training mean (default for tables), or drop their rows.")] = None,
-    kind: Annotated[str | None, _option("--kind", "vector|image|sequence", _OWN,
-        "What a sample of numbers is. Default: rows are vectors, and grids images.")] = None,
+    kind: Annotated[str | None, _option("--kind", "vector|image|sequence|array", _OWN,
+        "What a sample of numbers is. Default: by its shape.")] = None,
     vocabulary: Annotated[str | None, _option("--vocabulary", "commonest|hashed", _OWN,
         "Words: hashed takes nothing from the data, as privacy needs.")] = None,
     stratify: Annotated[bool, _option("--stratify", None, _OWN,
@@ -92,14 +93,33 @@ def prepare(
         "CelebA: the folder or zip of images.")] = None,
     attribute: Annotated[str | None, _option("--attribute", "NAME", _SOURCE,
         "CelebA: what to predict. Default Smiling.")] = None,
-    label_column: Annotated[str | None, _option("--label-column", "NAME", _SOURCE,
-        "Tables: the column to predict, by name or by place from 1. Default label.")] = None,
-    user_column: Annotated[str | None, _option("--user-column", "NAME", _SOURCE,
-        "Tables: the column of user ids. Default user, if there is one.")] = None,
-    skip_columns: Annotated[list[str] | None, _option("--skip-columns", "NAME", _SOURCE,
-        "Tables: a column that is not a feature. Repeat it for more.")] = None,
-    category_columns: Annotated[list[str] | None, _option("--category-columns", "NAME", _SOURCE,
-        "Tables: a column of codes to encode one-hot. Repeat it for more.")] = None,
+    label_column: Annotated[list[str] | None, _option("--label-column", "NAME", _COLUMNS,
+        "The column to predict, by name or by place from 1. Default label.")] = None,
+    user_column: Annotated[str | None, _option("--user-column", "NAME", _COLUMNS,
+        "The column of user ids. Default user, if there is one.")] = None,
+    id_columns: Annotated[list[str] | None, _option("--id-columns", "A,B", _COLUMNS,
+        "Columns that identify rows. They are no features, and predict shows them.")] = None,
+    feature_columns: Annotated[list[str] | None, _option("--feature-columns", "A,B", _COLUMNS,
+        "Columns that are features though they look like ids or the like. If one is an ordinary "
+        "feature, these are all the features.")] = None,
+    skip_columns: Annotated[list[str] | None, _option("--skip-columns", "A,B", _COLUMNS,
+        "Columns that are neither features nor kept in the dataset.")] = None,
+    category_columns: Annotated[list[str] | None, _option("--category-columns", "A,B", _COLUMNS,
+        "Columns of codes to encode one-hot.")] = None,
+    embedding_columns: Annotated[list[str] | None, _option("--embedding-columns", "A,B", _COLUMNS,
+        "Columns of ids that a model looks up, which are never scaled.")] = None,
+    split_column: Annotated[str | None, _option("--split-column", "NAME", _COLUMNS,
+        "The column that says train, test or validation.")] = None,
+    group_column: Annotated[str | None, _option("--group-column", "NAME|none", _COLUMNS,
+        "Rows with one value here, such as a patient's, stay on one side of a split.")] = None,
+    time_column: Annotated[str | None, _option("--time-column", "NAME|none", _COLUMNS,
+        "Dates or numbers by which each user's latest rows are held out.")] = None,
+    weight_column: Annotated[str | None, _option("--weight-column", "NAME", _COLUMNS,
+        "The numbers that multiply each row's loss in training.")] = None,
+    sheet: Annotated[str | None, _option("--sheet", "NAME", _SOURCE,
+        "Workbooks: the sheet to read, if several hold tables.")] = None,
+    encoding: Annotated[str | None, _option("--encoding", "NAME", _SOURCE,
+        "Text files: such as cp1252 or utf-16. Default: found from the file.")] = None,
     decimal: Annotated[str | None, _option("--decimal", ".|,", _SOURCE,
         "CSV: the decimal mark, where the file leaves it open.")] = None,
     alpha: Annotated[float | None, _option("--alpha", "F", _SOURCE,
@@ -120,9 +140,7 @@ def prepare(
     from data_prep.prepare import prepare as convert
 
     flags = {name: context.params[name] for name in PrepareOptions.model_fields}
-    lists = {"skip_columns": skip_columns or None, "category_columns": category_columns or None}
-    options = PrepareOptions.model_validate(flags | lists)
-    totals = convert(source, output, options)
+    totals = convert(source, output, PrepareOptions.model_validate(flags))
     out.print(
         f"Wrote {output}: {totals.users:,} users, {totals.train_samples:,} train and "
         f"{totals.test_samples:,} test samples."

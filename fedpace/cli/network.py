@@ -13,14 +13,15 @@ import typer
 from common.config import settings
 from common.console import out as console
 from common.errors import InputError
-from fedpace.cli.options import Arguments, CredentialsFolder, Server, StepRate, positive
+from fedpace.cli.options import Arguments, CredentialsFolder, Insecure, Server, StepRate, positive
 from fedpace.cli.runs import finish
 from fedpace.runs import summary
 from fedpace.runtimes import address
 from fedpace.runtimes.credentials import Credentials, create
 from fedpace.runtimes.limits import NODE_LIMIT
+from fedpace.runtimes.protection import require_tls, server_runtime
 from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord, Runtime
+from server.storage.run_record import RunRecord
 
 
 class Engine(StrEnum):
@@ -38,14 +39,16 @@ def server(
         Path | None,
         typer.Option(help="Instead of -o: resume a matching run in here, or start the next run-N."),
     ] = None,
-    listen: Annotated[str, typer.Option(help="HOST:PORT to listen on.")] = address.DEFAULT,
+    listen: Annotated[
+        str, typer.Option(envvar="FEDPACE_LISTEN", help="HOST:PORT to listen on.")
+    ] = address.DEFAULT,
     credentials: CredentialsFolder = None,
+    insecure: Insecure = False,
 ) -> None:
     """Train with nodes that `fedpace client` starts, here or elsewhere."""
     config = settings.to_config(settings.from_arguments(arguments or []))
     secrets = str(credentials.resolve()) if credentials else None
-    runtime = Runtime(on="server", nodes=nodes, listen=listen, credentials=secrets)
-    record = RunRecord(config=config, runtime=runtime)
+    record = RunRecord(config=config, runtime=server_runtime(nodes, listen, secrets, insecure))
     if out and not runs:
         finish(RunFolder(out, record))
     elif runs and not out:
@@ -60,7 +63,7 @@ def client(
     server: Server = address.DEFAULT,
     data: Annotated[Path | None, typer.Option(help="A dataset. Default: the built-in one.")] = None,
     model: Annotated[
-        str | None, typer.Option(help="The FILE.py:build that this node may load, if any.")
+        str | None, typer.Option(help="The FILE.py:build or FILE.keras that it may load, if any.")
     ] = None,
     objective: Annotated[
         str | None, typer.Option(help="The FILE.py:Class that it may load as train.objective.")
@@ -68,15 +71,20 @@ def client(
     step_rate: StepRate = None,
     name: Annotated[str | None, typer.Option(help="For the ledger. Default: the host's.")] = None,
     credentials: CredentialsFolder = None,
+    insecure: Insecure = False,
     wait: Annotated[float, positive("Seconds to keep trying while no server answers.")] = 3600,
     health_file: Annotated[
-        Path | None, typer.Option(help="A file to touch every 2 s while connected.")
+        Path | None,
+        typer.Option(
+            envvar="FEDPACE_HEALTH_FILE", help="A file to touch every 2 s while connected."
+        ),
     ] = None,
     gpu: Annotated[bool, typer.Option("--gpu", help="For a run with train.device=gpu.")] = False,
     engine: Annotated[Engine, typer.Option(help="The run's train.engine.")] = Engine.tensorflow,
     until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Serve a dataset's users to a server, until its run ends."""
+    require_tls(server, bool(credentials), insecure)
     if until_stdin_closes:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     from client.app import create_app
@@ -86,7 +94,6 @@ def client(
     from fedpace.runtimes.grpc_node import GrpcNode
     from fedpace.runtimes.nodes import make_node
 
-    address.split(server)
     name = name or socket.gethostname()
     if not name.isprintable() or len(name) > 200:
         raise InputError("--name takes up to 200 printable characters.")

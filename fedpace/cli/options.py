@@ -40,3 +40,4 @@ CredentialsFolder = Annotated[
         help="This side's folder from `fedpace credentials`: turns on TLS and the token.",
     ),
 ]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Go beyond this machine without TLS.")]

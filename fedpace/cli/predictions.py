@@ -10,16 +10,27 @@ from fedpace.cli.options import Run
 
 
 def predict(
+    context: typer.Context,
     run: Run,
     source: Annotated[
         Path, typer.Argument(help="Samples as `prepare` takes them, or a dataset for its test set.")
     ],
     out: Annotated[Path, typer.Option("--out", "-o", help="The CSV file to write.")],
+    id_columns: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="Tables: the columns to copy. Default: all but features."),
+    ] = None,
     skip_columns: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Tables: a column to pass over.")
+        list[str] | None, typer.Option(metavar="A,B", help="Tables: columns not to copy.")
     ] = None,
     decimal: Annotated[
         str | None, typer.Option(metavar=".|,", help="CSV: the decimal mark, if it is in doubt.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Text files: such as cp1252 or utf-16.")
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Workbooks: the sheet to read.")
     ] = None,
     images: Annotated[
         str | None, typer.Option(metavar="PATH", help="LEAF JSON: where the named images are.")
@@ -38,12 +49,12 @@ def predict(
         Path | None, typer.Option(help="For fine-tuning: the run's dataset, if it is elsewhere.")
     ] = None,
 ) -> None:
-    """Write a row for each sample: its prediction, and each class's probability."""
+    """Write a row for each sample: its ids, its prediction, and each class's probability."""
     from data_prep.options import PrepareOptions
     from fedpace.runs import prediction
 
-    flags = {"skip_columns": skip_columns or None, "decimal": decimal, "images": images}
-    options = PrepareOptions.model_validate(flags | {"user_column": user_column})
+    flags = {name: value for name, value in context.params.items() if name in prediction.OPTIONS}
+    options = PrepareOptions.model_validate(flags)
     whose = prediction.Whose(user, shared, str(data) if data else None)
     count = prediction.write_predictions(prediction.predict(run, source, options, whose), out)
     console.print(f"Wrote {count:,} prediction{'s' * (count != 1)} to {out}.")

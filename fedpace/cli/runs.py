@@ -17,6 +17,7 @@ from fedpace.cli.options import Arguments, Out, Run, SlowNodes, StepRate
 from fedpace.runs import summary
 from fedpace.runs.resuming import adopt, with_changes
 from fedpace.runtimes.limits import NODE_LIMIT
+from fedpace.runtimes.protection import check_no_weaker, server_runtime
 from server.storage.events import log_finished
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import RunRecord, Runtime
@@ -100,6 +101,12 @@ def resume(
         typer.Argument(metavar="[KEY=VALUE]...", help="Such as rounds=500, to take it further."),
     ] = None,
     data: Annotated[Path | None, typer.Option(help="The run's dataset, if it has moved.")] = None,
+    credentials: Annotated[
+        Path | None, typer.Option(help="For a server's run: other credentials than it had.")
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="For a server's run: go on without its protection.")
+    ] = False,
 ) -> None:
     """Continue a run from its last checkpoint, or take a finished one further."""
     changes = settings.from_words(overrides or [])
@@ -114,7 +121,17 @@ def resume(
         console.print(f"The run is {record.status}, so there is nothing to resume.")
         summary.announce(run)
         return
-    if record.runtime.on == "flower":
+    before = record.runtime
+    if before.on == "server" and before.listen:
+        secrets = (
+            str(credentials.resolve()) if credentials else None if insecure else before.credentials
+        )
+        is_open = insecure or (before.insecure and not secrets)
+        record.runtime = server_runtime(before.nodes, before.listen, secrets, is_open)
+        check_no_weaker(before, record.runtime, insecure)
+    elif credentials or insecure:
+        raise InputError("--credentials and --insecure are for a run of `fedpace server`.")
+    elif before.on == "flower":
         record.runtime = Runtime()
     finish(folder)
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -78,13 +78,17 @@ class Variant:
         shared = [seed for seed in ours if seed in theirs and (seeds is None or seed in seeds)]
         steps = (trial.resolutions.get(measure, 0) for trial in self.counted + other.counted)
         gaps = [ours[seed] - theirs[seed] for seed in shared]
-        return estimate(gaps, comparisons, max(steps, default=0))
+        found = estimate(gaps, comparisons, max(steps, default=0))
+        shares = (m.name for m in (ACCURACY, self.metric) if m.is_share)
+        is_share = any(name in measure for name in shares) or measure.endswith("_share")
+        is_share |= measure == "worst_tenth" and self.metric.is_share
+        return replace(found, bound=1) if found and is_share else found
 
     def mean(self, measure: str) -> float | None:
         if not (values := self.values(measure).values()):
             return None
         # A guarantee is only as good as its worst case.
-        return max(values) if measure in ("epsilon", "delta") else fmean(values)
+        return max(values) if measure.startswith(("epsilon", "delta")) else fmean(values)
 
 
 @dataclass

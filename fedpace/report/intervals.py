@@ -19,14 +19,16 @@ class Estimate:
     """Half the interval's width. One seed gives none."""
     seeds_to_settle: int | None = None
     """Where it holds zero, unless MOST_SEEDS would not do."""
+    bound: float = math.inf
+    """No true value can be further from zero, so the interval stops there."""
 
     @property
     def low(self) -> float | None:
-        return None if self.margin is None else self.mean - self.margin
+        return None if self.margin is None else max(-self.bound, self.mean - self.margin)
 
     @property
     def high(self) -> float | None:
-        return None if self.margin is None else self.mean + self.margin
+        return None if self.margin is None else min(self.bound, self.mean + self.margin)
 
     @property
     def is_clear(self) -> bool:

@@ -17,7 +17,7 @@ TO_TARGET = tuple(f"{cost}_to_target" for cost in COSTS)
 WORK = ("steps_planned", "steps_done", "steps_kept", "steps_thrown_away")
 BALANCE = ("staleness", "slow_work_share", "slow_data_share")
 DIAGNOSTICS = ("dissimilarity", "inexactness")
-PRIVACY = ("epsilon", "delta")
+PRIVACY = ("epsilon", "delta", "epsilon_if_secret")
 # By default a run is scored on this part of its rounds, in which it is nearly what it ends as.
 FINAL_SHARE = 0.25
 
@@ -166,6 +166,8 @@ def worst_tenth(users: list[UserRow], metric: Metric) -> Measures:
 def privacy(record: RunRecord) -> Measures:
     if (spent := record.privacy) is None:
         return {}
+    if spent.epsilon_if_secret is not None:
+        return {"epsilon_if_secret": spent.epsilon_if_secret, "delta": spent.delta}
     return {"epsilon": math.inf if spent.epsilon is None else spent.epsilon, "delta": spent.delta}
 
 

@@ -64,8 +64,8 @@ def _row(scenario: Scenario, arm: Arm, compact: bool) -> dict[str, str]:
         row["thrown away"] = f"{(wasted or 0) / done:.0%}" if done else NOTHING
         row |= {name: number(variant.mean(name)) for name in ("dissimilarity", "inexactness")}
     row["epsilon"] = number(variant.mean("epsilon"))
-    if variant.noise == "seeded" and variant.values("epsilon"):
-        row["epsilon"] += " (seeded noise)"
+    if variant.values("epsilon_if_secret"):
+        row["epsilon"] = "no guarantee (seeded noise)"
     whole = variant.statuses.keys() == {"complete"}
     return row | {"seeds": str(len(variant.trials)) if whole else wording.statuses(variant)}
 

@@ -218,8 +218,8 @@ def _privacy(scenario: Scenario) -> Iterator[str]:
     ]
     if spent:
         yield f"Epsilon is {listing(spent)}."
-    if spent and any(arm.chosen.noise == "seeded" for arm in scenario.arms):
-        yield "Seeded noise protects nobody from those who know the seed."
+    if seeded := [str(arm) for arm in scenario.arms if arm.chosen.values("epsilon_if_secret")]:
+        yield f"There is no privacy guarantee for {listing(seeded)}, with seeded noise."
     records = (trial.record for trial in scenario.trials if trial.record)
     if any(record.privacy and record.privacy_rules < 2 for record in records):
         yield "Some runs' schemas and devices were never checked, so their epsilon is unproven."

@@ -7,6 +7,7 @@ from common.console import err
 from common.errors import InputError
 from fedpace.runs.launch import connect, play
 from fedpace.runs.resuming import adopt, other_settings
+from fedpace.runtimes.protection import check_no_weaker
 from server.run.pinning import OtherStartError, pin_own_code
 from server.run.registration import OtherDataError
 from server.storage.run_folder import RunFolder
@@ -20,10 +21,14 @@ def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:
         for path in parent.glob("run-*")
         if (match := re.fullmatch(r"run-(\d+)", path.name))
     }
+    unfinished = [
+        path for _, path in sorted(numbered.items(), reverse=True) if _continues(path, wanted)
+    ]
+    for path in unfinished:
+        before = RunRecord.read(path).runtime
+        check_no_weaker(before, wanted.runtime, wanted.runtime.insecure and not before.insecure)
     with connect(wanted) as transport:
-        for _, path in sorted(numbered.items(), reverse=True):
-            if not _continues(path, wanted):
-                continue
+        for path in unfinished:
             try:
                 # Only the nodes can tell whether the data is the same.
                 with RunFolder(path) as run:

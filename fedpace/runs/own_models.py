@@ -65,9 +65,10 @@ class OwnModels:
     def _make_weights(self, user: str) -> Weights:
         sharing = Sharing(self._engine.trainable, self._record.personal)
         weights = sharing.with_own(self._state.weights, self._shelf.get(user))
-        if not (how := FineTuning.of(self._record.config, ModelUse(id=ModelId(name="")))):
+        config, class_weights = self._record.config, self._record.class_weights
+        if not (how := FineTuning.of(config, ModelUse(id=ModelId(name="")), class_weights)):
             return weights
-        samples = training_samples(self._dataset, how.like, user)
+        samples = training_samples(self._dataset, how.like, user, class_weights)
         if not all_finite(weights := fine_tuned(self._engine, weights, how, user, samples)):
             raise InputError(
                 f"The fine-tuning of {user!r} diverges, so its model predicts nothing."

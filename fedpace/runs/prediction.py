@@ -2,7 +2,7 @@
 
 import csv
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +31,8 @@ from server.storage.tables import as_cell
 
 BATCH = 128
 # The schema settles the rest.
-OPTIONS = ("decimal", "images", "label_column", "user_column", "skip_columns")
+OPTIONS = {"decimal", "encoding", "sheet", "images"}
+OPTIONS |= {"label_column", "user_column", "skip_columns", "id_columns"}
 
 
 class Whose(NamedTuple):
@@ -47,7 +48,7 @@ def predict(
     run: Path, source: object, options: PrepareOptions, whose: Whose
 ) -> Iterator[dict[str, Any]]:
     """A row for each sample, in order."""
-    for name in sorted(options.given - set(OPTIONS)):
+    for name in sorted(options.given - OPTIONS):
         raise InputError(f"{flag(name)} is no option of predict: the run's schema settles that.")
     record = RunRecord.read(run)
     if not saved_model(run).exists():
@@ -64,7 +65,7 @@ def predict(
     # Some layers of the global model have then never been trained.
     is_partial = record.config.algorithm.personal not in ("none", "ditto")
     with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
-        for x, facts in model_inputs(source, schema, options, Path(scratch)):
+        for x, facts, ids in model_inputs(source, schema, options, Path(scratch)):
             users = facts.get("user", []) if whose.user is None else [whose.user] * len(x)
             if own and users:
                 strict = is_partial or whose.user is not None
@@ -81,6 +82,7 @@ def predict(
                 model = model or _model_of(run, record, schema)
                 outputs = np.concatenate([model(x[i : i + BATCH]) for i in range(0, len(x), BATCH)])
             columns = task_of(schema).predictions(outputs) | facts
+            columns = {_apart(name, columns): values for name, values in ids.items()} | columns
             yield from (
                 dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
             )
@@ -101,15 +103,22 @@ def write_predictions(rows: Iterator[dict[str, Any]], out: Path) -> int:
         with path.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             for count, row in enumerate(rows, start=1):
-                writer.writerows([row] if count == 1 else [])
+                writer.writerows([map(_cell, row)] if count == 1 else [])
                 writer.writerow(map(_cell, row.values()))
 
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(out, write)
+        write_atomically(out, write, replace=False)
+    except FileExistsError as error:
+        raise InputError(f"{out} already exists. Choose another name.") from error
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     return count
+
+
+def _apart(name: str, taken: Collection[str]) -> str:
+    """A source's column may be called `prediction` too."""
+    return _apart(f"source_{name}", taken) if name in taken else name
 
 
 def _cell(value: Any) -> Any:

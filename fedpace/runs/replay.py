@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.config import Config, key_rules, settings
+from common.config.experiment import FEDSGD
 from common.config.key_rules import rule_of
-from common.config.settings import Settings
+from common.config.settings import CODE_KEYS, Settings
 from common.errors import InputError
 from common.model.identity import ModelId
 from common.own_code import short_name
@@ -64,8 +65,13 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     if earlier.config.privacy.noise == "secret":
         raise InputError(f"{original} drew secret noise and cohorts, so it cannot be replayed.")
     before = settings.flatten(earlier.config.model_dump()) | {"rounds": earlier.rounds_done}
+    if overrides.get("privacy.clip"):
+        # The ledger's cohorts follow from the seed, so secret noise could not give a guarantee.
+        before["privacy.noise"] = "seeded"
     config = _overridden(before, overrides)
     changed = settings.differences(earlier.config, config)
+    if config.privacy.noise != "secret" and "privacy.noise" in changed:
+        changed.remove("privacy.noise")
     for key in changed:
         if rule_of(key).replay is key_rules.Replay.FIXED:
             raise InputError(
@@ -110,6 +116,8 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         record.lanes = earlier.lanes
     if not {"model.name", "model.weights", "train.engine"} & set(changes):
         record.initial_sha256, record.frozen_sha256 = earlier.initial_sha256, earlier.frozen_sha256
+    if not set(CODE_KEYS) & set(changed):
+        record.imports_sha256 = earlier.imports_sha256
     if "algorithm.name" not in changed:
         record.algorithm_sha256 = earlier.algorithm_sha256
     if "train.objective" in changed and config.train.objective and earlier.config.train.objective:
@@ -140,6 +148,11 @@ def _overridden(before: Settings, overrides: Settings) -> Config:
     if len({short_name(name or "") for name in objectives}) > 1:
         stale += ("train.options.",)
     kept = {key: value for key, value in before.items() if not key.startswith(stale)}
+    if str(overrides.get("algorithm.name")).lower() == "fedsgd":
+        # It brings its own steps, which the ledger then has to fit.
+        kept = {k: v for k, v in kept.items() if k.removeprefix("train.") not in FEDSGD}
+    if "privacy.clip" in overrides and not overrides["privacy.clip"]:
+        kept |= {"privacy.noise": None, "privacy.delta": None}
     if "train.momentum" in stale:
         # Another optimiser's rate is of another size. Its schedule holds.
         del kept["train.lr"]

@@ -9,6 +9,7 @@ from common.config.settings import CODE_KEYS, Settings, differences, flatten, ov
 from common.errors import InputError
 from common.own_code import OwnCode
 from server.algorithms.part import OWN_ALGORITHM
+from server.local_training import with_optimizer
 from server.storage.run_record import RunRecord
 
 
@@ -16,6 +17,7 @@ def other_settings(earlier: RunRecord, wanted: Config) -> list[str]:
     """The keys that make it another experiment, paths included."""
     if wanted.model.name is None and earlier.dataset:
         wanted = wanted.with_values(model={"name": earlier.dataset.default_model})
+    wanted = with_optimizer(wanted, earlier.optimizer_keys if earlier.dataset else {})
     changed = differences(earlier.config, wanted)
     return [key for key in changed if rule_of(key).resume is not Resume.FREE]
 
@@ -36,10 +38,9 @@ def adopt(record: RunRecord, wanted: Config) -> None:
     changed = other_settings(record, wanted)
     if "rounds" in changed and (cause := why_not_further(record, wanted)):
         raise InputError(f"The run cannot go on to {wanted.rounds} rounds: {cause}")
-    for key in changed:
-        if rule_of(key).resume is Resume.FIXED or not _may_have_moved(key, record.config, wanted):
-            raise InputError(f"A resumed run cannot change {key}. Start a new run instead.")
-    record.config = wanted
+    if fixed := ", ".join(sorted(k for k in changed if not _may_change(k, record.config, wanted))):
+        raise InputError(f"A resumed run cannot change {fixed}. Start a new run instead.")
+    record.config = with_optimizer(wanted, record.optimizer_keys if record.dataset else {})
     if "rounds" in changed and record.finished:
         record.status = "interrupted"
 
@@ -66,7 +67,9 @@ def why_not_further(record: RunRecord, wanted: Config) -> str | None:
     return None
 
 
-def _may_have_moved(key: str, before: Config, after: Config) -> bool:
+def _may_change(key: str, before: Config, after: Config) -> bool:
+    if rule_of(key).resume is Resume.FIXED:
+        return False
     if key == "model.weights":
         return bool(before.model.weights and after.model.weights)
     if key == "fleet.trace":

@@ -48,6 +48,7 @@ def _key(config: Config) -> object:
         config.data,
         config.seed,
         config.train.engine,
+        config.train.optimizer,
         config.eval.metric,
         config.eval.better,
         config.train.objective,

@@ -69,8 +69,9 @@ def _ending(record: RunRecord, rounds: int) -> dict[str, str]:
     ending = {"stopped": str(record.stopped)} if record.stopped else {}
     if privacy := record.privacy:
         bound = "unbounded" if privacy.epsilon is None else f"{privacy.epsilon:.3g}"
-        seeded = " (seeded noise)" * (privacy.noise == "seeded")
-        ending[f"epsilon at delta {privacy.delta:g}"] = f"{bound}{seeded}"
+        if privacy.epsilon_if_secret is not None:
+            bound = "no guarantee (seeded noise)"
+        ending[f"epsilon at delta {privacy.delta:g}"] = bound
     return ending if rounds == record.rounds_done else {}
 
 

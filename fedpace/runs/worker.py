@@ -20,6 +20,7 @@ from fedpace.runs import launch
 from fedpace.runs.resuming import adopt
 from fedpace.runs.worker_pool import Outcome, Task
 from fedpace.runtimes.nodes import open_dataset
+from server.local_training import settled
 from server.personal import personal_weights
 from server.run.pinning import initial_digest
 from server.storage import run_record
@@ -71,6 +72,7 @@ def _initial_digest(config: Config) -> str | None:
     model = KerasModel(blueprint)
     metric_for(config.eval, schema, model.metrics)
     personal_weights(config.algorithm, model)
+    settled(config, model)
     digest = initial_digest(model)
     return digest if digest == initial_digest(KerasModel(blueprint)) else None
 

@@ -15,6 +15,7 @@ from common.errors import InputError
 from common.model.files import weights_file
 from common.model.identity import ModelId, check_kind
 from common.own_code import OwnCode
+from common.own_modules import imported_modules
 from common.protocol.models import ObjectiveId
 from common.seeding import stream
 from data_prep.subset import write_subset
@@ -24,6 +25,7 @@ from server.federation import check_selection
 from server.nodes.dealing import deal
 
 CLIENT_WAIT_SECONDS = 600
+MODULES = "modules"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def write_project(
         # The code that clients run too, by the flags that allow it.
         code: dict[str, str] = {}
         if model := OwnCode.named(name):
-            name = code["model"] = _copy_into(project, model, "model.py")
+            name = code["model"] = _copy_into(project, model, f"model{model.file.suffix}")
         # The server never opens this path. It is there for `fedpace replay` on the host.
         settings = config.model_dump(exclude_none=True)
         settings |= {"data": {"path": str(data.resolve())}, "model": {"name": name}}
@@ -87,6 +89,9 @@ def write_project(
         for device, hand in zip(devices, hands, strict=True):
             write_subset(dataset, hand, project / "data" / device.name)
             services[device.name] = _client(device, code)
+        for service in services.values() if (project / MODULES).exists() else []:
+            service["volumes"].append(f"./{MODULES}:/project/{MODULES}:ro")
+            service["environment"]["PYTHONPATH"] = f"/project/{MODULES}"
         text = yaml.safe_dump({"services": services}, sort_keys=False)
         (project / "docker-compose.yml").write_text(text)
         _open_to_containers(project)
@@ -94,8 +99,13 @@ def write_project(
 
 
 def _copy_into(project: Path, code: OwnCode, file_name: str) -> str:
-    """Gives its name there."""
+    """With the user's modules that it imports. Gives its name there."""
     shutil.copyfile(code.file, project / file_name)
+    for module, source in imported_modules(code.file).items() if code.member else []:
+        target = project.joinpath(MODULES, *module.split("."))
+        target = target / source.name if source.name == "__init__.py" else target.with_suffix(".py")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
     return str(OwnCode(Path(file_name), code.member))
 
 
@@ -112,7 +122,8 @@ def _partitions(dataset: Dataset, count: int, users_each: int | None, seed: int)
 
 def _service(side: str, code: dict[str, str], command: list[str], *mounts: str) -> dict[str, Any]:
     folder = "server" if side == "server" else "node"
-    files = [f"./{kind}.py:/project/{kind}.py:ro" for kind in code]
+    names = (OwnCode.named(name) for name in code.values())
+    files = [f"./{name.file}:/project/{name.file}:ro" for name in names if name]
     return {
         "image": f"fedpace-{side}",
         "command": command,
@@ -148,7 +159,16 @@ def _client(device: Device, code: dict[str, str]) -> dict[str, Any]:
 def _open_to_containers(project: Path) -> None:
     """Clients run under another uid and must read what they mount. The folders above the mounts
     stay closed, which keeps other accounts on the host out."""
-    for pattern in ("data/*", "data/*/*", "secrets/node", "secrets/node/*", "*.py"):
+    for pattern in (
+        "data/*",
+        "data/*/*",
+        "secrets/node",
+        "secrets/node/*",
+        "*.py",
+        "model.keras",
+        MODULES,
+        f"{MODULES}/**/*",
+    ):
         for path in project.glob(pattern):
             path.chmod(0o755 if path.is_dir() else 0o644)
     for name in ("data", "secrets"):

@@ -31,6 +31,7 @@ from fedpace.runtimes import address, frames, wire
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.limits import CHANNEL_OPTIONS, GOODBYE_SECONDS, NODE_LIMIT
 from fedpace.runtimes.mailbox import MailboxGrid
+from fedpace.runtimes.protection import require_tls
 from fedpace.runtimes.pulse import with_pulse
 from server.storage.run_record import Runtime
 
@@ -160,11 +161,7 @@ def _receive(requests: Iterator[ClientMessage]) -> RecordDict | Error | None:
 
 @contextmanager
 def listen(where: str, credentials: Credentials) -> Iterator[GrpcGrid]:
-    if not address.is_loopback(where) and not credentials.key:
-        warn(
-            f"Listening on {where} without TLS: whoever reaches it may read or poison the model. "
-            "`fedpace credentials` makes a certificate and a token."
-        )
+    address.split(where)
     share_one_heap()
     grid = GrpcGrid(credentials.token)
     # A node holds a thread for as long as it stays. The spare ones answer health checks.
@@ -203,6 +200,7 @@ def listen(where: str, credentials: Credentials) -> Iterator[GrpcGrid]:
 def open_grid(_: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
     """For nodes that others start."""
     assert runtime.listen
+    require_tls(runtime.listen, bool(runtime.credentials), runtime.insecure)
     with listen(runtime.listen, Credentials.read(runtime.credentials, with_key=True)) as grid:
         err.print(f"Listening on {grid.address} for {runtime.nodes} node(s).")
         yield grid

@@ -3,6 +3,7 @@
 import itertools
 import threading
 import time
+import traceback
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,8 +12,10 @@ from client.cohorts import grouped
 from client.node import Node
 from common.config import Config
 from common.environment import cores
+from common.errors import FedpaceError, InputError, RunError, gist
 from common.model.backends import load_backend
 from common.protocol.envelopes import Answer, NoAnswer, Question
+from common.protocol.joining import Assignment, Greeting
 from fedpace.runtimes.nodes import make_node
 from server.nodes.transport import POLL_SECONDS, Delivery
 from server.storage.run_record import Runtime
@@ -23,6 +26,7 @@ class LocalTransport:
         self._node, self._threads, self._tickets = node, threads, map(str, itertools.count())
         self._answered: dict[str, Delivery] = {}
         self._arrival = threading.Condition()
+        self._failures: dict[str, Exception] = {}
 
     def connected(self) -> set[int]:
         return {0}
@@ -38,19 +42,34 @@ class LocalTransport:
             return [ticket for ticket in self._answered if ticket in tickets]
 
         with self._arrival:
-            return list(map(self._answered.pop, self._arrival.wait_for(ready, POLL_SECONDS)))
+            found = list(map(self._answered.pop, self._arrival.wait_for(ready, POLL_SECONDS)))
+        for error in filter(None, (self._failures.get(each.ticket) for each in found)):
+            raise RunError(_with_traceback(error)) from error
+        return found
 
     def _answer(self, asked: dict[str, Question]) -> None:
         bodies: Sequence[Answer | NoAnswer]
         try:
             bodies = self._node.answer_together(list(asked.values()))
-        except Exception as error:  # One user's failure must not end the run.
+        except Exception as error:
+            # No device can fail here, so in a round it is a fault that would skew the result.
+            if not any(isinstance(q.content, Greeting | Assignment) for q in asked.values()):
+                self._failures |= dict.fromkeys(asked, error)
             bodies = [NoAnswer.because_of(error)] * len(asked)
         # All at once, so that the server fills a whole call again.
         with self._arrival:
             for place, ticket in enumerate(asked):
                 self._answered[ticket] = Delivery(ticket, bodies[place], time.monotonic())
             self._arrival.notify_all()
+
+
+def _with_traceback(error: Exception) -> str:
+    """Its message, after the frames of whatever was raised in code that is not fedpace's."""
+    cause = error.__cause__ if isinstance(error, FedpaceError) else error
+    if isinstance(error, InputError) or cause is None:
+        return str(error)
+    summary = str(error) if isinstance(error, FedpaceError) else f"{gist(error)}."
+    return f"Training stopped.\n{''.join(traceback.format_exception(cause))[-8000:]}\n{summary}"
 
 
 @contextmanager

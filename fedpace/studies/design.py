@@ -11,6 +11,7 @@ from common.config import Count, Section
 from common.config.settings import Settings, anchor_paths, flatten, read_toml
 from common.errors import InputError, suggest
 from data_prep.files import entries
+from data_prep.options import COLUMN_LISTS
 from data_prep.sources import NAMES
 
 SHIPPED = Path(__file__).with_name("shipped")
@@ -18,8 +19,8 @@ RUN_LIMIT = 100_000
 # Their one value is a list.
 LIST_KEYS = (
     "prepare.shape",
-    "prepare.skip_columns",
-    "prepare.category_columns",
+    *(f"prepare.{name}" for name in COLUMN_LISTS),
+    "train.class_weight",
     "prepare.labels",
     "algorithm.personal_layers",
 )

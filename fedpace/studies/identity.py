@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from common.config.settings import Settings, flatten
 from common.data import tff_layout
 from common.errors import InputError
 from common.model.files import weights_file
-from common.own_code import OwnCode
+from common.own_code import OwnCode, imports_digest
 from data_prep.files import is_litter
 
 LENGTH = 10
@@ -33,6 +34,7 @@ class Digests:
     def __init__(self, study: Path) -> None:
         self._study = study.resolve()
         self._known: dict[Path, str] = {}
+        self._imports = cache(imports_digest)
 
     def of(self, settings: Settings) -> str:
         deciding = {k: self._value(k, v) for k, v in settings.items() if k not in _FREE}
@@ -46,8 +48,9 @@ class Digests:
                 return [self._content(path) for path in tff_layout.find_pair(Path(value))]
             if key == "model.weights":
                 return self._content(weights_file(value))
-            code = OwnCode.named(value)
-            return [self._content(code.file), code.member] if code else self._content(Path(value))
+            if code := OwnCode.named(value):
+                return [self._content(code.file), code.member, self._imports(value)]
+            return self._content(Path(value))
         except OSError as error:
             raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from error
 

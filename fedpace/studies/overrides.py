@@ -8,6 +8,7 @@ from typing import Any
 
 from common.config.settings import Settings, override, to_config
 from common.errors import InputError
+from data_prep.options import COLUMN_LISTS
 from fedpace.studies.design import Design, anchor, is_sweep, pick, values_of
 from fedpace.studies.labels import joined
 
@@ -19,7 +20,7 @@ _COMMA_IS_TEXT: tuple[str, ...] = (
     "prepare.decimal",
     "prepare.shape",
 )
-_COMMA_IS_TEXT += ("prepare.labels", "algorithm.personal_layers")
+_COMMA_IS_TEXT += ("prepare.labels", "algorithm.personal_layers", "train.class_weight")
 
 
 def from_words(words: Iterable[str]) -> Settings:
@@ -33,7 +34,7 @@ def from_words(words: Iterable[str]) -> Settings:
             changes[key] = text[1:-1]
         elif key.endswith(_COMMA_IS_TEXT):
             changes[key] = text or None
-        elif "," in text or key.endswith(("prepare.skip_columns", "prepare.category_columns")):
+        elif "," in text or key.endswith(tuple(f"prepare.{name}" for name in COLUMN_LISTS)):
             items = text.removeprefix("[").removesuffix("]").split(",")
             changes[key] = [item.strip() for item in items if item.strip()]
         else:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from common.config import Config
 from common.config.settings import Settings, to_config
+from common.data import dataset
 from common.errors import InputError, suggest
+from common.protocol.models import ARITHMETIC
 from common.tasks.metrics import out_of_range
 from data_prep.options import PrepareOptions
 from fedpace.runs.resuming import why_not_further
@@ -141,7 +143,7 @@ class Plan:
         return own, config
 
     def _identity(self, config: Config, data: str | None) -> str:
-        deciding = changed_settings(config)
+        deciding = changed_settings(config) | {"arithmetic": ARITHMETIC}
         if data:
             del deciding["data.path"]
             deciding["prepare"] = _digest(data)
@@ -170,6 +172,8 @@ class Plan:
         if settings.get("data.path"):
             raise InputError("data.path and prepare.source both name the data. Keep one.")
         deciding = options.model_dump(mode="json", exclude={"mirror"}) | {"source": source}
+        # Each format of dataset has come with other rules for preparing one.
+        deciding["format"] = dataset.FORMAT
         digest = self._digests.of({f"prepare.{key}": value for key, value in deciding.items()})
         words = slug(Path(source).name, 40) or DATA
         name = self._data_folders.setdefault(digest, f"{words}-{digest}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from common.config.experiment import FEDSGD
 from common.config.settings import Settings, override, to_config
 from common.errors import InputError
 from common.own_code import short_name
@@ -44,7 +45,11 @@ def points(design: Design) -> list[Point]:
                 continue
             varied = override(values, own)
             dataset = design.datasets[str(varied.pop("dataset"))] if design.datasets else {}
-            settings = reduce(override, [design.shared, dataset, varied, {"seed": seed}])
+            shared = override(design.shared, dataset)
+            if str(varied.get("algorithm.name")).lower() == "fedsgd":
+                # An arm's settings go before the shared ones, and these are what the name means.
+                shared = {k: v for k, v in shared.items() if k.removeprefix("train.") not in FEDSGD}
+            settings = reduce(override, [shared, varied, {"seed": seed}])
             found.append(Point(scenario, arm, arm_choices, sweep, seed, settings, is_tuning))
     return found
 

@@ -12,11 +12,11 @@ import numpy as np
 from common.config import Config
 from common.console import err, warn
 from common.data.dataset import Dataset
+from common.data.validation import held_out_sizes
 from common.errors import InputError
 from common.folder_lock import lock_folder
 from common.model.files import MODEL_FILE, WEIGHTS_FILE
 from common.model.identity import check_kind
-from common.protocol.counting import validation_size
 from common.tasks.choice import check_metric
 from data_prep.builtin import builtin_dataset
 from data_prep.files import entries
@@ -97,8 +97,8 @@ def check_data(plan: Plan, names: list[str]) -> None:
 def _check_held_out(dataset: Dataset, share: float) -> None:
     users = np.arange(len(dataset.users))
     # The first user nearly always settles it, which saves reading the rest.
-    largest = (dataset.stocktake(places).sizes[:, 0].max() for places in (users[:1], users))
-    if not any(validation_size(samples, share) for samples in largest):
+    sizes = ((places, dataset.stocktake(places).sizes[:, 0]) for places in (users[:1], users))
+    if not any(held_out_sizes(dataset, *each, share, 0).any() for each in sizes):
         raise InputError(
             f"eval.validation = {share} holds out no sample of any user, so nothing could choose "
             "among a sweep's values. Raise it."

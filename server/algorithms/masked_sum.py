@@ -1,10 +1,11 @@
 """Merging when the server can read only the sum of users' changes."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
-from common.errors import InputError
+from common.errors import FinalError, InputError
 from common.model.resident import Resident
 from common.model.weights import Weights, layout, size_in_bytes
 from common.protocol.secure import FixedPoint
@@ -14,6 +15,9 @@ from server.algorithms.chain import ServerAlgorithm
 from server.algorithms.merging import Merger
 from server.algorithms.part import Work
 from server.state import ServerState
+
+# Rounding is harmless while it is below these shares of the change or of the weights.
+OF_CHANGE, OF_WEIGHTS = 1e-3, 1e-5
 
 
 class MaskedSum(Merger):
@@ -45,7 +49,9 @@ class MaskedSum(Merger):
         apply_masks(self._total, masks)
         found = fixed_point.decode(how, self._total, sum(work.weight for work in self.summed))
         change, count = found.change, len(self.summed)
-        if how.clip:
+        if not how.clip:
+            self._check_range(how, found)
+        else:
             # Below the threshold there is no sum. If it came in whole at the threshold, one user
             # could move it by more than the two clips that the noise covers.
             change *= min(count, 2 * (count - threshold + 1)) / count
@@ -54,8 +60,30 @@ class MaskedSum(Merger):
         pairs = zip(*map(self._trainable.others, (self._weights, changes)), strict=True)
         vector = np.concatenate([changes[place].ravel() for place in self._trainable.positions])
         self._mean = [vector, *(np.asarray(old + moved) for old, moved in pairs)]
-        self._chain.count([replace(work, loss=found.loss) for work in self.summed])
+        self._chain.count(
+            [
+                replace(work, loss=math.nan if found.loss is None else found.loss)
+                for work in self.summed
+            ]
+        )
         return found
+
+    def _check_range(self, how: FixedPoint, found: fixed_point.Decoded) -> None:
+        if found.excess:
+            raise FinalError(
+                f"A user's change passed privacy.range = {how.range:g}, so the secure sum would be "
+                f"wrong. Start a new run with privacy.range={4 * how.range * found.excess:g}. "
+                "Changes so large can also mean data that is not scaled, or too high a train.lr."
+            )
+        error = fixed_point.rounding_error(how, sum(work.weight for work in self.summed))
+        change = np.abs(found.change).max()
+        # The weights are looked at only if the change does not settle it.
+        sizes = (np.abs(array).max(initial=0) for array in self._weights)
+        if error > OF_CHANGE * change and error > OF_WEIGHTS * max(sizes):
+            raise FinalError(
+                f"privacy.range = {how.range:g} is so wide that rounding would spoil the secure "
+                f"sum. Start a new run with privacy.range={how.range / 1000:g} or less."
+            )
 
     def _merged(self) -> Weights:
         return self._mean

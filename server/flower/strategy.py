@@ -24,6 +24,7 @@ from server import guarantee
 from server.algorithms.chain import parts_for
 from server.federation import Federation
 from server.flower.transport import GridTransport
+from server.local_training import settled
 from server.nodes.courier import Reply
 from server.nodes.enrolment import enrol
 from server.nodes.roster import Request, Roster
@@ -97,7 +98,10 @@ class FederatedStrategy(Strategy):
         """Put the algorithm into a saved state, or its first. Users' state goes in `folder`."""
         population, parts = self.connect(grid).population, parts_for(self.config)
         guarantee.check(self.config, population)
-        config = guarantee.with_noise(self.config, len(population.trainable))
+        guarantee.check_delta(self.config, len(population.trainable))
+        config = guarantee.with_noise(
+            settled(self.config, population.model), len(population.trainable)
+        )
         self._notes.add(*guarantee.forecast(config, len(population.trainable)))
         self._federation = Federation.assemble(config, population, parts, folder)
         self._state = ServerState(0, [], saved)

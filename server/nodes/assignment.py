@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from common.config import Config
 from common.data.samples import DIGEST_BYTES, SPLITS
+from common.data.schema import Schema
 from common.data.user_lists import Mask, as_bits
 from common.model.weights import Weights, layout
 from common.protocol.counting import padded_rows
@@ -25,6 +26,7 @@ class Findings(NamedTuple):
 def assignment(
     config: Config,
     model: ModelUse,
+    schema: Schema,
     frozen: Weights,
     lanes: int | None,
     users: Mask,
@@ -40,6 +42,8 @@ def assignment(
         clip=train.clip is not None,
         correction=algorithm.correction != "none",
         adam=train.optimizer == "adam",
+        compiled=train.optimizer == "compiled",
+        weighted=bool(schema.roles.weight or train.class_weight),
     )
     content = Assignment(
         model=model,
@@ -52,6 +56,9 @@ def assignment(
         fit_lanes=lanes is None,
         class_groups=config.fleet.class_groups,
         gpu=train.device == "gpu",
+        validation=config.eval.validation,
+        seed=config.seed,
+        balances_classes=train.class_weight == "balanced",
     )
     return Question(content, frozen=frozen)
 
@@ -81,6 +88,7 @@ def findings_in(body: Answer | NoAnswer, question: Question) -> Findings | str |
         ((users, len(SPLITS)), counts),
         ((users, DIGEST_BYTES), digests),
         ((users, len(asked.class_groups)), counts),
+        ((users, 1), counts),
         ((others, DIGEST_BYTES), digests),
     ]
     if layout(body.arrays) != expected or any((array < 0).any() for array in body.arrays):

@@ -15,20 +15,24 @@ from common.errors import InputError
 from common.model.architectures import ARCHITECTURES
 from common.model.global_model import Blueprint, ModelMaker
 from common.model.identity import ModelId, check_kind
+from common.own_code import imports_digest
 from common.protocol.envelopes import Question
 from common.protocol.joining import Census, Hello
 from common.protocol.models import EngineId, ModelUse, ObjectiveId
 from common.tasks.choice import check_metric, metric_for
+from server.local_training import class_weights, settled
 from server.nodes.assignment import Findings, assignment, findings_in
 from server.nodes.courier import Courier, Reply
 from server.nodes.dealing import NOBODY, Deal, deal_out
-from server.nodes.lobby import Lobby, Newcomer
+from server.nodes.lobby import LONGEST_PAUSE, Lobby, Newcomer
 from server.nodes.roster import Roster
 from server.nodes.shared_users import check_agreement, to_compare
 from server.nodes.transport import POLL_SECONDS, Transport
 from server.notes import Notes
 from server.personal import personal_weights
 from server.population import ByUser, Population, Slot
+
+ATTEMPTS = 3
 
 
 def enrol(
@@ -44,7 +48,7 @@ def enrol(
     """Wait for `expected` nodes, or take those that are there. Deal their users, or `only` some.
     `lanes` are those that a run has begun with."""
     lobby, courier = Lobby(transport, config.nodes.wait), Courier(transport)
-    give_up = time.monotonic() + config.nodes.wait
+    give_up, failures = time.monotonic() + config.nodes.wait, Counter[str]()
     while True:
         found = _await_nodes(transport, lobby, config, expected, give_up)
         # By speed first, so the same users are slow in every run, whatever the nodes are called.
@@ -56,6 +60,7 @@ def enrol(
         check_metric(config.eval.metric, schema)
         model = make_model(Blueprint(model_name, schema, config, engine))
         metric_for(config.eval, schema, model.metrics)
+        train_config = settled(config, model)
         given, options = config.train.objective, config.train.options
         use = ModelUse(
             id=model_id,
@@ -63,21 +68,35 @@ def enrol(
             frozen_sha256=model.frozen.sha256,
             objective=ObjectiveId.of(given, options) if given else None,
             personal=personal_weights(config.algorithm, model),
+            imports_sha256=imports_digest(model_name, given),
         )
         deal = deal_out(holdings, config.seed, only)
-        assign = partial(assignment, config, use, model.frozen.arrays, lanes or config.train.lanes)
+        frozen, width = model.frozen.arrays, lanes or config.train.lanes
+        assign = partial(assignment, train_config, use, schema, frozen, width)
         questions = [
             assign(deal.dealt(holder), to_compare(deal, hellos, holder))
             for holder in range(len(nodes))
         ]
         replies = list(courier.exchange(nodes, questions.__getitem__, config.nodes.timeout))
         findings = _findings(replies, questions, hellos)
-        # If one fell silent, the others wait for its replacement and are dealt to again.
-        silent = [node for holder, node in enumerate(nodes) if holder not in findings]
-        for node in silent or nodes:
-            del lobby.waiting[node]
+        # If one fell silent, the others wait for it or its replacement and are dealt to again.
+        silent = [holder for holder in range(len(nodes)) if holder not in findings]
         if not silent:
             break
+        failures.update({hellos[holder].name for holder in silent})
+        ((name, count),) = failures.most_common(1)
+        if count == ATTEMPTS:
+            raise InputError(
+                f"The node {name} left or timed out {ATTEMPTS} times while it got ready. See its "
+                "output, or raise nodes.timeout."
+            )
+        # Its timeout may have used up the wait, and it needs a moment to be greeted again.
+        give_up = max(give_up, time.monotonic() + min(config.nodes.wait, LONGEST_PAUSE))
+        for holder in silent:
+            lobby.ask_again(nodes[holder])
+
+    for node in nodes:
+        del lobby.waiting[node]
     names = _distinct([hello.name for hello in hellos])
     slots = [
         Slot(name, hellos[holder], findings[holder].survey, holdings[holder], deal.dealt(holder))
@@ -86,9 +105,10 @@ def enrol(
     census, served = _census(deal, hellos, findings), deal.owners != NOBODY
     slot_of = ByUser(among(deal.users, served), slots, deal.owners[served])
     census = Census._make(column[served] for column in census)
-    population = Population(slot_of, census, schema, model_name, model, use, config.eval.validation)
+    weights = class_weights(config, schema, [slot.survey.targets for slot in slots])
+    population = Population(slot_of, census, schema, model_name, model, use, weights)
     seats = dict(zip(names, nodes, strict=True))
-    return population, Roster(transport, courier, lobby, config, population, seats, notes)
+    return population, Roster(transport, courier, lobby, train_config, population, seats, notes)
 
 
 def _await_nodes(

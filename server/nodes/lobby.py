@@ -1,6 +1,8 @@
 """The nodes that have connected and said what they hold, and serve nobody yet."""
 
 import hashlib
+import time
+from collections import Counter
 from typing import NamedTuple
 
 from common.data import user_lists
@@ -8,6 +10,9 @@ from common.protocol.envelopes import MALFORMED, Answer, NoAnswer, Question
 from common.protocol.joining import Greeting, Hello
 from server.nodes.errands import Errands
 from server.nodes.transport import Transport
+
+# A node that fails is greeted again after a pause, which doubles each time.
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0
 
 
 class Newcomer(NamedTuple):
@@ -21,19 +26,32 @@ class Lobby:
         self.waiting: dict[int, Newcomer] = {}
         self.greetings = Errands(transport, patience)
         self._known: set[int] = set()
+        self._failures, self._due = Counter[int](), dict[int, float]()
         self._lists: dict[bytes, list[str]] = {}
 
     def update(self, connected: set[int]) -> list[str]:
         """Greet newcomers and forget those who left. Gives the reasons of any that refused."""
-        self.greetings.ask(sorted(connected - self._known), Question(Greeting()))
+        now = time.monotonic()
+        due = {node for node, moment in self._due.items() if moment <= now}
+        self._due = {node: moment for node, moment in self._due.items() if node not in due}
+        self.greetings.ask(sorted(connected - (self._known - due)), Question(Greeting()))
         self._known, refusals = connected, []
         for node, body in self.greetings.ended().items():
             if isinstance(found := self._read(body), Newcomer):
                 self.waiting[node] = found
-            elif reason := refusal_in(found):
+                continue
+            self.ask_again(node)
+            if reason := refusal_in(found):
                 refusals.append(f"A node cannot take part. {reason}")
         self.waiting = {node: found for node, found in self.waiting.items() if node in connected}
         return refusals
+
+    def ask_again(self, node: int) -> None:
+        """For a node whose handshake has failed at any stage."""
+        self.waiting.pop(node, None)
+        pause = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(self._failures[node], 10))
+        self._failures[node] += 1
+        self._due[node] = time.monotonic() + pause
 
     def _read(self, body: Answer | NoAnswer) -> Newcomer | NoAnswer:
         if isinstance(body, NoAnswer):

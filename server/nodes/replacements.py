@@ -8,7 +8,7 @@ from common.protocol.envelopes import Question
 from common.protocol.joining import Hello
 from server.nodes.assignment import Findings, assignment, findings_in
 from server.nodes.errands import Errands
-from server.nodes.lobby import Newcomer
+from server.nodes.lobby import Lobby, Newcomer
 from server.nodes.transport import Transport
 from server.notes import Notes
 from server.population import Population, Slot
@@ -16,9 +16,15 @@ from server.population import Population, Slot
 
 class Replacements:
     def __init__(
-        self, transport: Transport, config: Config, population: Population, notes: Notes
+        self,
+        transport: Transport,
+        lobby: Lobby,
+        config: Config,
+        population: Population,
+        notes: Notes,
     ) -> None:
         self._config, self._population, self._notes = config, population, notes
+        self._lobby = lobby
         self._assignments = Errands(transport, config.nodes.timeout)
         self.warming: dict[int, tuple[Hello, Slot]] = {}
 
@@ -52,11 +58,15 @@ class Replacements:
                 hello, slot = self.warming.pop(node)
                 if self._accepts(hello, slot, findings_in(body, self._assignment(slot))):
                     seats[slot.name] = node
+                else:
+                    self._lobby.ask_again(node)
         return seats
 
     def _assignment(self, slot: Slot) -> Question:
         population, frozen = self._population, self._population.model.frozen.arrays
-        return assignment(self._config, population.use, frozen, population.lanes, slot.dealt)
+        return assignment(
+            self._config, population.use, population.schema, frozen, population.lanes, slot.dealt
+        )
 
     def _accepts(self, hello: Hello, slot: Slot, found: Findings | str | None) -> bool:
         served = self._population.served_by(slot)

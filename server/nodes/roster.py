@@ -46,7 +46,7 @@ class Roster:
         self._transport, self._courier, self._lobby = transport, courier, lobby
         self._slots, self._seats, self._notes = population.slots, seats, notes
         self._wait, self._lanes = config.nodes.wait, population.lanes
-        self._replacements = Replacements(transport, config, population, notes)
+        self._replacements = Replacements(transport, lobby, config, population, notes)
         self._busy: set[int] = set()
         self.post = Post(transport, courier)
 

@@ -43,6 +43,7 @@ def _gradients(
             seed=config.seed,
             users=[user],
             validation=config.eval.validation,
+            class_weights=population.class_weights,
         )
         requests.append(Request(population.slot_of[user], Question(task, weights)))
     expected = [((population.model.trainable.size,), np.dtype(np.float32).str)]

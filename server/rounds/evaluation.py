@@ -110,7 +110,7 @@ def _for_own_models(
         return
     lockers = Lockers(federation, Shelves(federation.algorithm.user_states, state))
     how, size = (
-        FineTuning.of(federation.config, task.model),
+        FineTuning.of(federation.config, task.model, federation.population.class_weights),
         max(1, CARRIED_BYTES // max(1, lockers.own_bytes)),
     )
     for start in range(0, len(task.users), size):

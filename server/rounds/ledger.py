@@ -48,7 +48,7 @@ class Books:
         self.entries: list[Entry] = []
         self._faults: list[str] = []
         self.notes: list[str] = []
-        self.totals: dict[str, float] = {}
+        self.totals: dict[str, float | None] = {}
         """For rounds.csv, where the rows cannot tell."""
 
     @property
@@ -80,7 +80,8 @@ class Books:
         if not row.weight:
             return None
         assert task and result and result.steps == row.steps_done
-        reach = effective_steps(row.steps_done, task.lr, 0 if task.adam else task.mu, task.momentum)
+        pull = 0 if task.adam or task.compiled else task.mu
+        reach = effective_steps(row.steps_done, task.lr, pull, task.momentum)
         return Work(
             row.user, job.samples, result.steps, reach, row.weight, result.loss, row.staleness
         )
@@ -118,4 +119,5 @@ class Books:
             metrics["inexactness"] = fmean(gammas)
         if kept and config.algorithm.is_asynchronous:
             metrics["staleness"] = fmean(row.staleness for row, _ in kept)
-        return Training(self.rows, metrics | self.totals, self._faults, notes=self.notes)
+        known = {k: v for k, v in (metrics | self.totals).items() if v is not None}
+        return Training(self.rows, known, self._faults, notes=self.notes)

@@ -115,6 +115,7 @@ class Round:
             deadline=allotment.deadline,
             send_partial=config.algorithm.partial_work == "keep",
             throttle=allotment.throttle,
+            class_weights=population.class_weights,
             compression=config.compression,
             inexactness=config.measure.inexactness and may_be_evaluated,
             loss_rms=bool(self.federation.selector.wants_loss_rms),

@@ -12,7 +12,7 @@ from server.state import ServerState
 
 # A test loss this many times that of guessing is worth a warning.
 SUSPECT_LOSS = 100
-ADVICE = "Try a lower train.lr, or prepare the data with --scale standard."
+ADVICE = "Try a lower train.lr. If the data is not scaled, prepare it with --scale standard."
 
 
 def diagnose(

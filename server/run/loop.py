@@ -13,6 +13,7 @@ from server import accounting, guarantee
 from server.algorithms.chain import OWN_PART, parts_for
 from server.algorithms.part import OWN_ALGORITHM
 from server.federation import Federation
+from server.local_training import settled
 from server.nodes.enrolment import enrol
 from server.nodes.roster import Roster
 from server.nodes.transport import Transport
@@ -72,7 +73,9 @@ def _set_up(
     )
     users = len(population.trainable)
     register(run, population)
+    config = settled(config, population.model)
     run.notes.add(*guarantee.check(config, population, began_unchecked=rules.privacy < 2))
+    run.notes.add(*guarantee.check_delta(config, users, has_begun=bool(record.rounds_done)))
     config = guarantee.with_noise(config, users, record.noise_multiplier)
     run.notes.add(*guarantee.forecast(config, users))
     run.record.privacy_rules, run.record.algorithm_rules = rules.privacy, rules.algorithm

@@ -10,6 +10,7 @@ from common.model.global_model import Blueprint, GlobalModel, ModelMaker
 from common.model.identity import ModelId
 from common.model.weights import sha256
 from common.objective import OWN_OBJECTIVE
+from common.own_code import imports_digest
 from server.algorithms.part import OWN_ALGORITHM
 from server.population import Population
 from server.selection.interface import OWN_SELECTOR
@@ -29,6 +30,10 @@ def pin_own_code(record: RunRecord) -> None:
     _pin(record, "algorithm_sha256", algorithm, f"algorithm {config.algorithm.name}")
     objective = OWN_OBJECTIVE.digest(config.train.objective)
     _pin(record, "objective_sha256", objective, f"objective {config.train.objective}")
+    names = config.model.name, config.algorithm.name, config.train.objective, config.selection.name
+    # A replay does without the selector, whose file may be gone.
+    if not (record.replay_of and config.selection.is_own):
+        _pin(record, "imports_sha256", imports_digest(*names), "module that its own code imports")
     if record.replay_of:
         return
     selector = OWN_SELECTOR.digest(config.selection.name)

@@ -2,6 +2,7 @@
 
 from common.errors import InputError
 from common.tasks.choice import metric_for
+from server.local_training import optimizer_keys, settled
 from server.personal import personal_layers
 from server.population import Population
 from server.run.fitness import check_settings
@@ -49,11 +50,17 @@ def register(run: RunFolder, population: Population) -> None:
     ]
     run.notes.add(*oddities(record, population, nodes))
     run.notes.add(*population.model.warnings)
-    config = record.config.with_values(model={"name": population.model_name})
+    config = settled(record.config, population.model).with_values(
+        model={"name": population.model_name}
+    )
     found = {"dataset": dataset, "model": population.use.id, "nodes": nodes}
     found |= {"compiled_metrics": population.model.metrics, "outputs": population.model.outputs}
     found["metric"] = metric_for(config.eval, population.schema, population.model.metrics).name
     found |= {"engine": population.slots[0].survey.engine, "lanes": population.lanes}
+    found |= {
+        "optimizer_keys": optimizer_keys(population.model),
+        "class_weights": population.class_weights,
+    }
     layers = personal_layers(config.algorithm, population.model)
     found |= {
         "personal": population.use.personal,

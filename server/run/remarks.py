@@ -8,9 +8,11 @@ import numpy as np
 from common import environment
 from common.config import Config, phones
 from common.config.fleet import GENERATED_TRACE
-from common.console import err
+from common.console import err, note
 from common.data.user_lists import MANY_USERS
+from common.protocol.counting import FEWEST_FOR_BATCHNORM
 from server.federation import Federation
+from server.local_training import optimizer_notes
 from server.population import Population
 from server.state import ServerState
 from server.storage.history import read_ledger
@@ -28,9 +30,25 @@ def announce(record: RunRecord, federation: Federation) -> None:
         err.print(str(federation.fleet.trace))
     if noise := record.noise_multiplier:
         privacy = config.privacy
-        err.print(f"Epsilon {privacy.epsilon:g} takes {privacy.noise} noise of {noise:g} clips.")
+        err.print(f"Epsilon {privacy.epsilon:g} takes secret noise of {noise:g} clips.")
     if record.personal_layers:
         err.print(f"Each user has its own {', '.join(record.personal_layers)}.")
+    for text in (*optimizer_notes(config, population.model), *_facts(config, population)):
+        note(text)
+
+
+def _facts(config: Config, population: Population) -> Iterator[str]:
+    users = len(population.trainable)
+    if 0 < users < config.train.clients_per_round and not config.algorithm.is_asynchronous:
+        yield f"Only {users} users have training data, so each round takes them all."
+    if config.privacy.noise == "secret":
+        yield "The noise and the cohorts are secret, so this run cannot be replayed or repeated."
+    sizes = population.sizes.values() if population.model.needs_large_batches else ()
+    if small := sum(size < FEWEST_FOR_BATCHNORM for size in sizes):
+        yield (
+            f"{small:,} users have under {FEWEST_FOR_BATCHNORM} samples, so for them BatchNorm "
+            "uses its moving statistics."
+        )
 
 
 def left_out(run: RunFolder, federation: Federation, state: ServerState) -> Iterator[str]:
@@ -74,14 +92,10 @@ def oddities(record: RunRecord, population: Population, nodes: list[NodeRecord])
         yield (f"The run was continued with other versions: {environment.versions()}.")
     if not record.replay_of:
         yield from _schedule_oddities(config, population)
-    users = len(population.trainable)
-    if 0 < users < config.train.clients_per_round and not config.algorithm.is_asynchronous:
-        yield f"Only {users} users have training data, so each round takes them all."
     yield from _evaluation_oddities(record, population)
-    if config.privacy.noise == "secret":
-        yield ("The noise and the cohorts are secret, so this run cannot be replayed or repeated.")
-    elif config.privacy.noise_multiplier or config.privacy.epsilon:
-        yield ("The noise is seeded: it protects nobody from those who know the seed.")
+    privacy = config.privacy
+    if privacy.noise == "seeded" and (privacy.noise_multiplier or privacy.epsilon):
+        yield "The noise follows from the seed in run.json, so this run has no privacy guarantee."
     if config.stragglers.share and config.stragglers.unit == "epoch" and config.train.epochs == 1:
         yield ('With one epoch and stragglers.unit = "epoch", stragglers do no work at all.')
 

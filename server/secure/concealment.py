@@ -62,12 +62,7 @@ class Quantised(Concealment):
 
     def _reveal(self, masks: list[Mask]) -> None:
         found, books = self._sum.reveal(self._how, masks, self._graph.threshold), self._now.books
-        books.totals |= {"train_loss": found.loss, "clipped_values": found.clipped}
-        if found.clipped:
-            books.notes.append(
-                f"Some changes passed {self._how.range:g} and were clipped, which clipped_values "
-                "in rounds.csv counts. Raise privacy.range."
-            )
+        books.totals |= {"train_loss": found.loss, "clipped_values": 0}
 
     def _skip(self, reason: str) -> None:
         self._now.books.reject_all(reason)

@@ -72,11 +72,17 @@ class Oort(Selector):
     def _explore(self, users: list[str], count: int, penalties: dict[str, float]) -> list[str]:
         if not count:
             return []
-        scores = np.array([self.sizes[user] * penalties.get(user, 1) for user in users], float)
+        scores = np.array([self._used(user) * penalties.get(user, 1) for user in users], float)
         # Shuffled, or users of one size would be explored in the order of their names.
         order = self.rng.permutation(len(users))
         best = order[np.argsort(-scores[order], kind="stable")[: EXPLORED_A_PLACE * count]]
         return self._draw(users, scores, best, count)
+
+    def _used(self, user: str) -> int:
+        """The user's samples, up to as many as it would train on."""
+        train, size = self.config.train, self.sizes[user]
+        is_capped = train.steps and train.batch_size != "full"
+        return min(size, int(train.steps or 0) * int(train.batch_size)) if is_capped else size
 
     def _draw(self, users: list[str], scores: Floats, pool: NDArray[np.intp], n: int) -> list[str]:
         weights = np.maximum(scores[pool], 1e-100)

@@ -14,7 +14,7 @@ from typing import Any, Self
 from common.atomic_files import remove_drafts, sync, write_atomically
 from common.console import err
 from common.data import schema_file
-from common.errors import InputError, RunError
+from common.errors import FinalError, InputError, RunError
 from common.folder_lock import lock_folder
 from common.json_records import write_record
 from common.model.files import MODEL_FILE, WEIGHTS_FILE
@@ -196,7 +196,7 @@ class RunFolder:
             err.print(f"Interrupted. {hint}")
         elif isinstance(error, OSError):
             raise RunError(f"Cannot write to {self.path}: {error.strerror}. {hint}") from error
-        elif isinstance(error, RunError):
+        elif isinstance(error, RunError) and not isinstance(error, FinalError):
             raise RunError(f"{error} {hint}") from error
 
     def _resume_command(self) -> str:

@@ -1,20 +1,22 @@
 """run.json: what was run, where, and how it ended."""
 
 from pathlib import Path
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from common import environment
 from common.config import Config
 from common.data.schema import TaskName
 from common.json_records import read_record
 from common.model.identity import ModelId
+from common.own_code import OwnCode
 from common.protocol.models import ARITHMETIC, EngineId, Personal
 from common.tasks.metrics import METRICS, CompiledMetric, Metric
+from server.local_training import PLAIN_SGD
 from server.stopping import Reason
 
-FORMAT = 3
+FORMAT = 4
 FILE_NAME = "run.json"
 # 1 took any schema and any fleet for public, and drew stragglers by users' places in order of size.
 PRIVACY_RULES = 2
@@ -44,6 +46,9 @@ class Runtime(BaseModel):
     step_rate: float | None = None
     listen: str | None = None
     credentials: str | None = None
+    has_token: bool | None = None
+    """Whether FEDPACE_TOKEN protected a server without credentials. Formats 1 to 3 do not say."""
+    insecure: bool = False
     ray_address: str | None = None
 
 
@@ -69,10 +74,18 @@ class NodeRecord(BaseModel):
 
 class PrivacyRecord(BaseModel):
     epsilon: float | None
-    """None where there is no bound."""
+    """None where there is no guarantee."""
     delta: float
     sampling: str
     noise: Literal["seeded", "secret"]
+    epsilon_if_secret: float | None = None
+    """What seeded noise of that size would have given."""
+
+    @model_validator(mode="after")
+    def _seeded_noise_guarantees_nothing(self) -> Self:
+        if self.noise == "seeded" and self.epsilon is not None:
+            self.epsilon, self.epsilon_if_secret = None, self.epsilon
+        return self
 
 
 class RunRecord(BaseModel):
@@ -112,6 +125,12 @@ class RunRecord(BaseModel):
     selector_sha256: str | None = None
     objective_sha256: str | None = None
     trace_sha256: str | None = None
+    imports_sha256: str | None = None
+    """Of the user's modules that any of those files import."""
+    optimizer_keys: dict[str, Any] = PLAIN_SGD
+    """What the model's compiled optimiser stands for in [train], whether or not it was used."""
+    class_weights: list[float] | None = None
+    """What `train.class_weight` came to."""
     personal: Personal | None = None
     personal_layers: list[str] = []
     """The names of those weights' layers, unless all are."""
@@ -156,4 +175,10 @@ class RunRecord(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        return read_record(folder / FILE_NAME, cls, FORMAT, "run")
+        record = read_record(folder / FILE_NAME, cls, FORMAT, "run")
+        # A model that was given from Python lies in the folder, which may have moved.
+        if (code := OwnCode.named(record.config.model.name)) and not code.file.exists():
+            moved = OwnCode(folder.resolve() / code.file.name, code.member)
+            if moved.file.exists():
+                record.config = record.config.with_values(model={"name": str(moved)})
+        return record

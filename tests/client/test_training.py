@@ -5,8 +5,7 @@ import psutil
 import pytest
 
 from client import pace
-from client.batches import BatchOrder, hold_out
-from common.data.samples import Samples
+from client.batches import BatchOrder
 from common.data.schema import Schema
 from common.errors import InputError
 from common.model.identity import ModelId
@@ -112,11 +111,6 @@ def test_each_epoch_sees_each_sample_once():
     assert sizes.tolist() == [3, 3, 1] * 3
     assert np.sort(indices.reshape(3, 7)).tolist() == [list(range(7))] * 3
     assert len({tuple(epoch) for epoch in indices.reshape(3, 7)}) == 3
-
-
-def test_holding_out_loses_nothing():
-    kept, held = hold_out(Samples(np.arange(10), np.arange(10)), 0.3, seed=0, user="a")
-    assert (len(held.y), sorted([*kept.y, *held.y])) == (3, list(range(10)))
 
 
 def test_memory_and_traces_stay_flat_over_300_rounds(train, node, tmp_path, monkeypatch):

@@ -62,7 +62,8 @@ def test_a_file_from_windows_with_overrides(tmp_path):
         (b"a = " + b"{a = " * 100 + b"1" + b"}" * 100, "nested more than 20 deep"),
         (b"[" + b"a." * 1500 + b"a]", "nested more than 20 deep"),
         (b"[train", "not valid TOML"),
-        ("é".encode("utf-16"), "UTF-8"),
+        (b"a." * 20_000 + b"a = 1", "nested more than 20 deep"),
+        (b"a = '\x81\x00\x8d'", "UTF-8"),
     ],
     ids=lambda value: str(value)[:20],
 )

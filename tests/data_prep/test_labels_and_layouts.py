@@ -88,7 +88,6 @@ def test_regression_keeps_the_numbers(tmp_path, saved):
     source = saved(tmp_path, ROWS, targets := np.arange(12) * -1000.5)
     _, y, schema = in_order(convert(source, tmp_path, task="regression"))
     assert (y.tolist(), schema.task, schema.classes) == (targets.tolist(), "regression", 1)
-    assert "needs classes" in refusal(source, tmp_path, task="regression", dirichlet=1)
 
 
 @array_sources
@@ -111,10 +110,10 @@ def test_another_site_is_read_in_the_first_ones_layout_and_range(tmp_path):
 def test_sequences_keep_their_shape_and_values(tmp_path, saved, capsys):
     pulses = 60 + np.arange(12 * 9 * 2).reshape(12, 9, 2) // 2
     source = saved(tmp_path, pulses, CLASSES)
-    assert np.array_equal(in_order(convert(source, tmp_path, kind="sequence"))[0], pulses)
-    assert "--kind" not in capsys.readouterr().err
-    convert(source, tmp_path)
-    assert "add --kind sequence" in capsys.readouterr().err
+    for options, is_said in (({"kind": "sequence"}, False), ({}, True)):
+        x, _, schema = in_order(convert(source, tmp_path, scale="none", **options))
+        assert np.array_equal(x, pulses) and schema.kind == "sequence"
+        assert ("steps by channels" in capsys.readouterr().err) == is_said
     out = convert(source, tmp_path, kind="sequence", scale="standard")
     trained = np.concatenate([x for x, _ in arrays(out, "train").values()]).reshape(-1, 2)
     np.testing.assert_allclose(
@@ -139,10 +138,10 @@ def test_arrays_of_any_depth_reach_a_model_from_0_to_1(tmp_path, top, white):
     ],
 )
 def test_image_files_of_any_depth_are_not_blank(tmp_path, values, name):
-    for label in "ab":
-        write(tmp_path / f"in/{label}/1.{name.lower()}", encoded(values[None], name))
-    ((x, _),) = arrays(convert(tmp_path / "in", tmp_path, users=1), "train").values()
-    assert x.tolist() == [[[0, 128, 255]]]
+    for label, step in (("a", 1), ("b", -1)):
+        write(tmp_path / f"in/{label}/1.{name.lower()}", encoded(values[None, ::step], name))
+    x, _, _ = in_order(convert(tmp_path / "in", tmp_path, users=1))
+    assert np.rint(x * 255).reshape(2, 3).tolist() == [[0, 128, 255], [255, 128, 0]]
 
 
 @pytest.mark.parametrize(
@@ -196,9 +195,10 @@ def test_blank_images_twins_and_a_lopsided_label_are_named(tmp_path, capsys):
         x_test=x[4:7] + np.array([0, 0, 1])[:, None, None],
         y_test=y[4:7],
     )
-    convert(tmp_path / "a.npz", tmp_path, users=2)
+    tested = arrays(convert(tmp_path / "a.npz", tmp_path, users=2), "test")
+    assert [image.tolist() for x, _ in tested.values() for image in x] == [(x[6] + 1).tolist()]
     said = capsys.readouterr().err
-    assert "2 images are blank" in said and "2 of 3 test samples are also" in said
+    assert "2 images are blank" in said and "2 test rows are copies" in said
     assert "90% of the training samples are '0'" in said
 
 

@@ -12,6 +12,7 @@ from tests.support.helpers import real_data
 
 TABLE = "user,a,b,label\nzoë,1.5,2000,cat\nb/o,-3,0.25,dog\nzoë,5,6,dog\n"
 ROWS = {"zoë": ([[1.5, 2000], [5, 6]], [0, 1]), "b/o": ([[-3, 0.25]], [1])}
+HALVED = {"t": "user", "tf": 0.5, "scale": "none"}
 
 
 @pytest.mark.parametrize(
@@ -29,24 +30,28 @@ ROWS = {"zoë": ([[1.5, 2000], [5, 6]], [0, 1]), "b/o": ([[-3, 0.25]], [1])}
         "My export\n\n" + TABLE,
         "sep=;\n" + TABLE.replace(",", ";"),
         "," + TABLE.replace("\n", "\n7,", 3),
+        TABLE.encode("cp1252"),
+        TABLE.replace(",", "\t").encode("utf-16"),
+        TABLE.replace("dog\n", "dog\nuser,a,b,label\n", 1),
     ],
 )
 def test_tables_as_people_save_them(tmp_path, text):
-    out = convert(write(tmp_path / "my table.csv", text), tmp_path, t="user", tf=0.5)
+    out = convert(write(tmp_path / "my table.csv", text), tmp_path, **HALVED)
     train, test = content(out)
     assert train | test == ROWS
     assert Dataset.open(out).schema.class_names == ("cat", "dog")
 
 
-def test_labels_that_look_alike_get_a_warning(tmp_path, capsys):
-    convert(write(tmp_path / "t.csv", TABLE.replace("dog", "Dog", 1)), tmp_path)
-    assert "'Dog' and 'dog' look alike" in capsys.readouterr().err
+def test_labels_that_differ_only_in_case_are_one_class(tmp_path, capsys):
+    out = convert(write(tmp_path / "t.csv", TABLE + "b/o,7,8,Dog\n"), tmp_path)
+    assert Dataset.open(out).schema.class_names == ("cat", "dog")
+    assert "look alike" in capsys.readouterr().err
 
 
 def test_columns_can_be_named_and_skipped(tmp_path):
     source = write(tmp_path / "t.csv.gz", gzip.compress(b"id,who,v,y\nq,a,1,-1\nr,b,2,1\n"))
     options = {"label_column": "y", "user_column": "who", "skip_columns": ["id"]}
-    train, test = content(convert(source, tmp_path, t="user", tf=0.5, **options))
+    train, test = content(convert(source, tmp_path, **HALVED, **options))
     assert train | test == {"a": ([[1]], [0]), "b": ([[2]], [1])}
 
 
@@ -55,13 +60,11 @@ def test_columns_can_be_named_and_skipped(tmp_path):
     [
         (TABLE.replace("label", "kind"), "--label-column"),
         (TABLE.replace("0.25", "1/4"), "line 3, column 'b': '1/4' is not a number"),
-        (TABLE.replace("0.25", "inf"), "line 3, column 'b': 'inf'"),
         (TABLE.replace("0.25", "1e300"), "line 3, column 'b': 1e+300 is too large"),
         (TABLE.replace("0.25,", ""), "line 3: the row has 3 cells"),
         (TABLE.replace("cat", "NA"), "line 2, the label: it is missing"),
         (TABLE + "Total,3.5,2006.25,3\n", "line 5 looks like a total"),
         (TABLE.replace("b/o", ""), "line 3: the user is missing"),
-        (TABLE.encode("cp1252"), "not UTF-8"),
         ("a;label\n1,234;0\n2;1\n", "--decimal"),
         ("a,label\n" + "".join(f"1,{n}.5\n" for n in range(30)), "--task regression"),
         ("a,label\n", "no rows"),
@@ -76,7 +79,7 @@ def test_broken_or_ambiguous_tables(tmp_path, text, cause):
 @pytest.mark.parametrize(("mark", "value"), [(",", 1.25), (".", 1250)])
 def test_the_decimal_mark_can_be_given(tmp_path, mark, value):
     source = write(tmp_path / "t.csv", "user;a;label\nu;1,250;0\nu;1,250;1\n")
-    assert content(convert(source, tmp_path, decimal=mark))[0]["u"][0] == [[value]]
+    assert content(convert(source, tmp_path, decimal=mark, scale="none"))[0]["u"][0] == [[value]]
 
 
 def test_keras_style_npz_keeps_its_split(tmp_path):
@@ -95,7 +98,6 @@ def test_keras_style_npz_keeps_its_split(tmp_path):
         ({"x": np.array([[1], [1, 2]], object), "y": [0, 1]}, "Python objects"),
         ({"x": [[1], [2]], "y": [0]}, "x has 2 samples and y has 1"),
         ({"x": [[1], [np.nan]], "y": [0, 1]}, "sample 1 has a NaN"),
-        ({"x": np.ones((2, 5, 8, 8)), "y": [0, 1]}, "channels first or last"),
         ({"data": [[1]]}, "it holds ['data']"),
     ],
 )

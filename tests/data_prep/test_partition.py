@@ -35,8 +35,8 @@ def test_partitions_are_disjoint_and_lose_nothing(sizes, options, seed):
     with tempfile.TemporaryDirectory() as name:
         folder, y = Path(name), np.random.default_rng(seed).integers(4, size=len(rows))
         np.savez(folder / "in.npz", x=rows[:, None], y=y, user=np.repeat(range(len(sizes)), sizes))
-        natural = content(convert(folder / "in.npz", folder))
-        dealt = content(convert(folder / "in.npz", folder, seed=seed, **options))
+        natural = content(convert(folder / "in.npz", folder, scale="none"))
+        dealt = content(convert(folder / "in.npz", folder, seed=seed, scale="none", **options))
     assert sorted(everything(dealt[0]) + everything(dealt[1])) == list(enumerate(y))
     for before, after in zip(natural, dealt, strict=True):
         assert everything(after) == everything(before)
@@ -105,7 +105,7 @@ def test_dealt_users_can_be_held_out(one_class_each, tmp_path):
     [
         ({"classes_per_user": 11}, "has 10 classes"),
         ({"classes_per_user": 2, "users": 4}, "cannot hold all 10 classes"),
-        ({"users": 5001}, "too few for 5001 users"),
+        ({"users": 5001}, "too few samples (5000) for 5001 users"),
     ],
 )
 def test_impossible_partitions(one_class_each, tmp_path, options, cause):

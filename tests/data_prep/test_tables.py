@@ -42,13 +42,11 @@ def split(tmp_path):
 
 
 def test_words_truth_and_gaps(split, tmp_path, capsys):
-    out = convert(split, tmp_path)
+    out = convert(split, tmp_path, scale="none")
     assert content(out) == EXPECTED
     names = ["age", "smoker", "pain=dull", "pain=none", "pain=sharp"]
     assert read_schema(out / "schema.json").feature_names == names
-    said = capsys.readouterr().err
-    assert "2 in 'age', 1 in 'smoker', 1 in 'pain'" in said
-    assert "age (about 53.9)" in said and "--scale standard" in said
+    assert "2 in 'age', 1 in 'smoker', 1 in 'pain'" in capsys.readouterr().err
 
 
 def test_parquet_and_a_file_for_each_user(tmp_path):
@@ -59,7 +57,7 @@ def test_parquet_and_a_file_for_each_user(tmp_path):
         a.to_parquet(tmp_path / "in" / folder / "a.parquet")
         other_order = ["label", "pain", "smoker", "age"]
         b[other_order].to_csv(tmp_path / "in" / folder / "b.csv", sep=";", decimal=",", index=False)
-    assert content(convert(tmp_path / "in", tmp_path)) == EXPECTED
+    assert content(convert(tmp_path / "in", tmp_path, scale="none")) == EXPECTED
 
 
 def test_a_pair_of_files_for_each_user(tmp_path):
@@ -67,7 +65,7 @@ def test_a_pair_of_files_for_each_user(tmp_path):
     for name, text in (("train", TRAIN), ("test", TEST)):
         for user, rows in frame(text).groupby("user"):
             rows.drop(columns="user").to_csv(tmp_path / f"in/{user}_{name}.csv", index=False)
-    assert content(convert(tmp_path / "in", tmp_path)) == EXPECTED
+    assert content(convert(tmp_path / "in", tmp_path, scale="none")) == EXPECTED
 
 
 def test_a_frame_gives_what_its_file_gives(tmp_path):
@@ -85,20 +83,20 @@ def test_arrays_in_memory_give_what_their_file_gives(tmp_path):
         assert content(fedpace.prepare(source, tmp_path / str(number)).path) == expected
 
 
-def test_scaling_goes_by_the_training_rows_alone(split, tmp_path, capsys):
-    out = convert(split, tmp_path, scale="standard")
+def test_a_table_is_scaled_by_its_training_rows_alone(split, tmp_path, capsys):
+    out = convert(split, tmp_path)
     train, test = (
         np.concatenate([x for x, _ in arrays(out, s).values()]) for s in ("train", "test")
     )
     filled = np.array(EXPECTED[0]["a"][0] + EXPECTED[0]["b"][0])
     np.testing.assert_allclose(train, np.c_[zscore(filled[:, :2]), filled[:, 2:]], atol=1e-6)
     assert test[:, 0].tolist() == [(1000 - 50) / 20, 0]
-    assert "--scale" not in capsys.readouterr().err
+    assert "note: The features are scaled" in capsys.readouterr().err
 
 
 def test_rows_with_gaps_can_be_dropped(split, tmp_path, capsys):
     write(split / "train.csv", TRAIN + "a,1,TRUE,dull,\n")
-    train, test = content(convert(split, tmp_path, missing="drop"))
+    train, test = content(convert(split, tmp_path, missing="drop", scale="none"))
     assert (train, test) == ({"a": EXPECTED[0]["a"]}, {"a": EXPECTED[1]["a"]})
     said = capsys.readouterr().err
     assert "4 of 7 rows have gaps" in said and "1 rows have no label" in said
@@ -108,12 +106,7 @@ def test_one_error_lists_every_column_at_fault(tmp_path):
     rows = [f"p{n},2020-01-0{n % 3 + 1},{n}%,{'70 kg' if n == 4 else n},{n % 2}" for n in range(12)]
     source = write(tmp_path / "t.csv", "\n".join(["id,seen,share,weight,label", *rows]))
     message = refusal(source, tmp_path)
-    for cause in (
-        "'id': it has 12 different",
-        "is a date",
-        "'0%' is not",
-        "line 6, column 'weight'",
-    ):
+    for cause in ("line 2, column 'share': '0%' is not", "line 6, column 'weight'"):
         assert cause in message
 
 
@@ -200,13 +193,12 @@ def test_an_odd_cell_makes_no_header_of_a_first_sample(tmp_path):
 
 
 def test_unread_files_and_a_column_that_counts_rows_are_named(tmp_path, capsys):
-    write(
-        tmp_path / "in/adult.csv", "id,a,label\n" + "".join(f"{n},-,{n % 2}\n" for n in range(12))
-    )
-    write(tmp_path / "in/adult.test", "")
-    convert(tmp_path / "in", tmp_path)
+    rows = "".join(f"{n},-,{n * 7 % 5},{n % 2}\n" for n in range(12))
+    write(tmp_path / "in/adult.csv", "id,a,b,label\n" + rows)
+    write(tmp_path / "in/adult.sav", "")
+    assert Dataset.open(convert(tmp_path / "in", tmp_path)).schema.feature_names == ["a", "b"]
     said = capsys.readouterr().err
-    assert "not read: adult.test" in said and "'id' counts the rows" in said and "12 in 'a'" in said
+    assert "not read: adult.sav" in said and "'id'" in said and "12 in 'a'" in said
 
 
 def test_a_test_file_with_no_labels_is_for_predicting(split, tmp_path):

@@ -46,7 +46,8 @@ def test_every_algorithm_against_the_tensorflow_engine(train, toy_data, tmp_path
     command("study", file, *words, "train.engine=jax", "train.lanes=3", "-o", out, "--jobs", 1)
     runs = {record(run)["config"]["algorithm"]["name"]: run for run in out.glob("*-seed0-*")}
     for name in names:
-        ours, theirs = runs[name], train(settings | {"algorithm.name": name})
+        steps = {"train.batch_size": "full"} if name == "fedsgd" else {}
+        ours, theirs = runs[name], train(settings | steps | {"algorithm.name": name})
         assert record(ours)["engine"]["name"] == "jax"
         with np.load(ours / "checkpoint.npz") as a, np.load(theirs / "checkpoint.npz") as b:
             for key in (f"arr_{index}" for index in range(4)):

@@ -157,7 +157,8 @@ def test_it_says_when_no_score_chose_a_value_and_what_the_runs_warned_of(file, t
     mixed = samples[0], np.arange(10, dtype=np.int32) % 3
     data = toy.write(tmp_path / "data", dict.fromkeys("ab", (samples, mixed)), 4)
     words = f"data.path={data}", "eval.metric=auc", "eval.validation=0.3", "study.seeds=1"
+    words += ("eval.users=9",)
     file.write_text(file.read_text() + "train.lr = [0.01, 0.1]\n")
     said = command("study", file, "-o", tmp_path / "out", *words, "--jobs", 1)
     assert "FedProx took the first value" in said.stdout
-    assert "Only 2 users have training data" in said.stderr
+    assert "Only 2 users have test data" in said.stderr

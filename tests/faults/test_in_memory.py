@@ -28,6 +28,7 @@ FORESEEN = (
     "Every node is gone",
     "No reply was usable",
     "nodes joined within",
+    "times while it got ready",
 )
 
 

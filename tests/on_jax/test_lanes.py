@@ -51,7 +51,7 @@ def test_neighbours_and_the_place_of_the_sum_change_no_byte(train, toy_data, mon
 
 def test_data_that_does_not_fit_the_device_gives_the_same_bytes(train, toy_data, monkeypatch):
     kept = train(settings(toy_data))
-    assert all(isinstance(stock.x, jax.Array) for stock in workshop._stocks.values())
+    assert all(isinstance(stock.arrays[0], jax.Array) for stock in workshop._stocks.values())
     monkeypatch.setattr(workshop, "_stocks", {})
     monkeypatch.setattr(memory, "free_bytes", lambda _: 100)
     assert digest(train(settings(toy_data))) == digest(kept)

@@ -18,7 +18,7 @@ from tests.support.without_keras.numpy_engine import NumpyEngine, NumpyModel
 
 READERS_OF_TIME = ["client.node", "client.pace", "client.trips"]
 READERS_OF_TIME += [
-    f"server.nodes.{n}" for n in ("courier", "enrolment", "errands", "post", "roster")
+    f"server.nodes.{n}" for n in ("courier", "enrolment", "errands", "lobby", "post", "roster")
 ]
 READERS_OF_TIME += ["server.schedules.live", "server.secure.stages"]
 GONE = NoAnswer("gone", "the connection was lost")

@@ -46,6 +46,8 @@ def settings(data, **changes):
     if ENGINE == "jax":
         # Fewer lanes than users, so that a round has a full call and one with empty lanes.
         base |= {"train.engine": ENGINE, "train.device": DEVICE, "train.lanes": 3}
+    if str(changes.get("algorithm__name")).lower() == "fedsgd":
+        del base["train.batch_size"]
     return base | {key.replace("__", "."): value for key, value in changes.items()}
 
 

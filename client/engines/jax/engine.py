@@ -9,14 +9,13 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from client.batches import EVALUATION_BATCH, Bundle, Stock
+from client.batches import EVALUATION_BATCH, Bundle, Stock, TrainingSamples, last_batch
 from client.engines.interface import Descent, Lane
 from client.engines.jax import memory, programs
 from client.engines.jax.lanes import JaxDescent, JaxStack, Lanes, in_turn
 from client.engines.keras_engine import KerasEngine
 from client.engines.local_step import Given, Rates
 from common import environment
-from common.data.samples import Samples
 from common.model.learning.learner import Learner, Lesson, Values
 from common.model.resident import Stack
 from common.model.weights import Vector, Weights
@@ -48,25 +47,25 @@ class JaxEngine(KerasEngine):
         calls = -(-cohort // max(1, room // memory.lane_bytes(self.learner, rows)))
         return -(-cohort // calls)
 
-    def keep(self, users: Iterable[tuple[str, Samples]]) -> Stock | None:
+    def keep(self, users: Iterable[tuple[str, TrainingSamples]]) -> Stock | None:
         # Joining the pieces takes as much again.
         room, pieces = memory.free_bytes(self._device) // 4, []
         spans: dict[str, range] = {}
         rest, count = iter(users), 0
         while group := list(itertools.islice(rest, USERS_A_TRANSFER)):
             piece = Stock.of(group, count)
-            room, count = room - piece.x.nbytes, count + len(piece.x)
+            room, count = room - piece.arrays[0].nbytes, count + len(piece.arrays[0])
             if room < 0:
                 return None
-            pieces.append(jax.device_put((piece.x, piece.y)))
+            pieces.append(jax.device_put(piece.arrays))
             spans |= piece.spans
-        x, y = (jax.numpy.concatenate(parts) for parts in zip(*pieces, strict=True))
-        return Stock(x, y, spans)
+        return Stock(tuple(map(jax.numpy.concatenate, zip(*pieces, strict=True))), spans)
 
     def train_together(
         self, weights: Weights, stock: Stock, group: Sequence[Lane]
     ) -> tuple[Stack, list[float]]:
-        lanes = self._lanes(weights, [(lane.task, lane.correction) for lane in group])
+        recipe = self._recipe(group[0].task, stock.arrays, group[0].correction)
+        lanes = self._lanes(recipe, weights, [(lane.task, lane.correction) for lane in group])
         losses = lanes.run(stock, [lane.task.user for lane in group], [g.plan for g in group])
         arrays = self.learner.in_order(lanes.carry.weights, lanes.carry.state)
         return JaxStack(arrays), list(map(in_turn, losses))
@@ -77,43 +76,48 @@ class JaxEngine(KerasEngine):
     def begin(
         self,
         weights: Weights,
-        samples: Samples,
+        samples: TrainingSamples,
         task: TrainTask,
         correction: Vector | None,
         anchor: Weights | None = None,
     ) -> Descent:
         if not self._pads and task.deadline:
             # Each size of batch is a program of its own, which the user's clock must not pay for.
-            for size in {task.batch_size, len(samples.y) % task.batch_size} - {0}:
-                if (key := (task.recipe(correction is not None), size)) not in self._ready:
-                    trial = self._descent(weights, samples, task, correction, anchor)
+            recipe = self._recipe(task, samples, correction)
+            for size in {
+                task.batch_size,
+                last_batch(len(samples.y), task.batch_size, self.needs_large_batches),
+            }:
+                if (key := (recipe, size)) not in self._ready:
+                    trial = self._descent(recipe, weights, samples, task, correction, anchor)
                     trial.step(np.arange(size), np.array([size]))
                     self._ready.add(key)
         return super().begin(weights, samples, task, correction, anchor)
 
     def _descent(
         self,
+        recipe: Recipe,
         weights: Weights,
-        samples: Samples,
+        samples: TrainingSamples,
         task: TrainTask,
         correction: Vector | None,
         anchor: Weights | None,
     ) -> Descent:
-        stock = Stock(*samples, {task.user: range(len(samples.y))})
+        stock = Stock(tuple(samples), {task.user: range(len(samples.y))})
         lanes = self._lanes(
-            weights, [(task, correction)], anchor, self._lesson(anchor or weights, samples)
+            recipe, weights, [(task, correction)], anchor, self._lesson(anchor or weights, samples)
         )
         return JaxDescent(self.learner, lanes, stock)
 
     def _lanes(
         self,
+        recipe: Recipe,
         weights: Weights,
         users: list[tuple[TrainTask, Vector | None]],
         anchor: Weights | None = None,
         lesson: Lesson | None = None,
     ) -> Lanes:
-        task, correction = users[0]
-        recipe: Recipe = task.recipe(correction is not None)
+        task, _ = users[0]
         count = task.padding.lanes if self._pads else 1
         users = users + [users[0]] * (count - len(users))
         if (latest := self._latest)[0] is not weights:
@@ -128,7 +132,7 @@ class JaxEngine(KerasEngine):
         pulling = self._evaluating(anchor).trainable if anchor else latest[1]
         rates, terms = self._tensor(Rates.of(task)), jax.device_put(terms)
         given = Given(rates, pulling * recipe.proximal, terms, self._frozen, lesson)
-        carry = programs.spread(recipe, count, latest[1], state)
+        carry = programs.spread(recipe, count, latest[1], state, self._optimizer_at_rest(recipe))
         padding = task.padding if self._pads else None
         return Lanes(partial(self.programs.steps, recipe), carry, given, padding, self._most_steps)
 
@@ -154,11 +158,11 @@ class JaxEngine(KerasEngine):
         ((rows, real),) = _filled_up(0, len(x))
         return np.asarray(self.programs.logits(values, x[rows]))[:real]
 
-    def _gradient(self, values: Values, batch: Samples) -> list[Any]:
+    def _gradient(self, values: Values, batch: TrainingSamples) -> list[Any]:
         parts = [
             [np.asarray(part) * np.float32(real / len(batch.y)) for part in found]
             for rows, real in _in_powers_of_two(0, len(batch.y))
-            for found in [self.programs.gradient(values, batch.x[rows], batch.y[rows])]
+            for found in [self.programs.gradient(values, [part[rows] for part in batch])]
         ]
         return [sum(column) for column in zip(*parts, strict=True)]
 

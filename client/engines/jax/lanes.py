@@ -42,7 +42,7 @@ class Lanes:
         """Gives each user's loss in each step, summed over the batch."""
         lanes, most = len(self.carry.weights[0]), max(len(sizes) for _, sizes in plans)
         rows = self._padding.rows if self._padding else int(plans[0][1].max())
-        step_bytes = lanes * rows * stock.x.nbytes // len(stock.x)
+        step_bytes = lanes * rows * stock.arrays[0].nbytes // len(stock.arrays[0])
         chunk = max(1, min(self._most_steps, GATHERED_BYTES // step_bytes))
         plan = np.full((-(-most // chunk) * chunk, lanes, rows), -1, np.int32)
         for lane, (indices, sizes) in enumerate(plans):
@@ -64,9 +64,9 @@ class Lanes:
 
 
 def _gathered(stock: Stock, places: NDArray[np.int32], mask: Any) -> Any:
-    if isinstance(stock.x, np.ndarray):
-        return stock.x[places], stock.y[places], mask
-    return programs.gather(stock.x, stock.y, places, mask)
+    if isinstance(stock.arrays[0], np.ndarray):
+        return *(array[places] for array in stock.arrays), mask
+    return programs.gather(stock.arrays, places, mask)
 
 
 class JaxDescent:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import numpy as jnp
 
-from client.engines.local_step import Carry, Given, advance, backward
+from client.engines.local_step import Carry, Given, Minibatch, advance, backward
 from common.model.learning.learner import Learner, Values
 from common.protocol.models import Recipe
 
@@ -28,9 +28,9 @@ def _steps(learner: Learner, masked: bool, recipe: Recipe, *inputs: Any) -> Any:
     carry, given, batches, (count, done) = inputs
 
     def lane(carry: Carry, given: Given, batch: tuple[Any, ...], number: Any) -> Any:
-        used = batch if masked else batch[:2]
+        used = Minibatch(*batch[:-1])._replace(mask=batch[-1] if masked else None)
         after, loss = advance(learner, differentiate, recipe, carry, given, used, number)
-        return jax.tree.map(partial(jnp.where, batch[2][0] > 0), after, carry), loss
+        return jax.tree.map(partial(jnp.where, batch[-1][0] > 0), after, carry), loss
 
     shared = Given._make(0 if name == "correction" else None for name in Given._fields)
     lanes = jax.vmap(lane, (0, shared, 0, None))
@@ -40,25 +40,29 @@ def _steps(learner: Learner, masked: bool, recipe: Recipe, *inputs: Any) -> Any:
         after, loss = lanes(before[0], given, batch, done + index + 1)
         return after, before[1].at[index].set(loss)
 
-    start = carry, jnp.zeros(batches[2].shape[:2])
+    start = carry, jnp.zeros(batches[-1].shape[:2])
     # A loop makes the host wait for its condition, so a single step does without.
-    return step(0, start) if len(batches[2]) == 1 else jax.lax.fori_loop(0, count, step, start)
+    return step(0, start) if len(batches[-1]) == 1 else jax.lax.fori_loop(0, count, step, start)
 
 
-def _gradient(learner: Learner, values: Values, x: Any, y: Any) -> Any:
-    return backward(learner, differentiate, values, (x, y), False)[0]
+def _gradient(learner: Learner, values: Values, samples: list[Any]) -> Any:
+    return backward(learner, differentiate, values, Minibatch(*samples), None)[0]
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def spread(recipe: Recipe, lanes: int, weights: list[Any], state: list[Any]) -> Carry:
-    copies = [jnp.broadcast_to(array, (lanes, *array.shape)) for array in weights]
-    return Carry.at_rest(recipe, copies, state)
+def spread(
+    recipe: Recipe, lanes: int, weights: list[Any], state: list[Any], optimizer: list[Any]
+) -> Carry:
+    weights, optimizer = jax.tree.map(
+        lambda a: jnp.broadcast_to(a, (lanes, *a.shape)), (weights, optimizer)
+    )
+    return Carry.at_rest(recipe, weights, state, optimizer)
 
 
 @jax.jit
-def gather(x: Any, y: Any, rows: Any, mask: Any) -> tuple[Any, ...]:
+def gather(arrays: tuple[Any, ...], rows: Any, mask: Any) -> tuple[Any, ...]:
     """A program of its own, so that the size of the data can never change a step's arithmetic."""
-    return x[rows], y[rows], mask
+    return *(array[rows] for array in arrays), mask
 
 
 @jax.jit

@@ -9,12 +9,11 @@ import tensorflow as tf
 from keras import layers
 from numpy.typing import NDArray
 
-from client.batches import padded
+from client.batches import TrainingSamples, padded
 from client.engines.interface import Descent
-from client.engines.local_step import Carry, Given, Rates, advance
+from client.engines.local_step import Carry, Given, Minibatch, Rates, advance
 from client.engines.tensorflow.engine import TensorFlowEngine, tensor
 from client.engines.tensorflow.solver import differentiate
-from common.data.samples import Samples
 from common.model.learning.learner import Learner, Values
 from common.model.weights import Vector, Weights
 from common.protocol.models import Padding, Recipe
@@ -58,17 +57,20 @@ class CompiledEngine(TensorFlowEngine):
 
     def _descent(
         self,
+        recipe: Recipe,
         weights: Weights,
-        samples: Samples,
+        samples: TrainingSamples,
         task: TrainTask,
         correction: Vector | None,
         anchor: Weights | None,
     ) -> Descent:
-        recipe, values = task.recipe(correction is not None), self._training(weights, task)
+        values = self._training(weights, task)
         terms = [] if correction is None else list(map(tensor, self.trainable.split(correction)))
         pulling = (self._training(anchor, task) if anchor else values).trainable
         given = Given(tensor(Rates.of(task)), pulling * recipe.proximal, terms, values.frozen)
-        carry = Carry.at_rest(recipe, values.trainable, values.state)
+        carry = Carry.at_rest(
+            recipe, values.trainable, values.state, self._optimizer_at_rest(recipe)
+        )
         row_bytes = task.padding.rows * samples.x[0].nbytes
         shape = max(1, min(MOST_STEPS, GATHERED_BYTES // row_bytes)), task.padding.rows
         plan = tf.TensorSpec([None, *shape], tf.int32)
@@ -76,9 +78,9 @@ class CompiledEngine(TensorFlowEngine):
         graph = self.graphs.traced(
             (recipe, shape),
             partial(_steps, self.learner, recipe),
-            (carry, given, *self.graphs.samples, plan, *numbers),
+            (carry, given, self.graphs.samples(recipe.weighted), plan, *numbers),
         )
-        return _Descent(self.learner, graph, shape, carry, [given, *map(tensor, samples)])
+        return _Descent(self.learner, graph, shape, carry, [given, list(map(tensor, samples))])
 
 
 class _Descent:
@@ -103,12 +105,12 @@ class _Descent:
 
 def _steps(learner: Learner, recipe: Recipe, *inputs: Any) -> Any:
     """Samples are gathered outside the compiled loop, which so never sees a user's size."""
-    carry, given, x, y, plan, span, loss_sum = inputs
+    carry, given, samples, plan, span, loss_sum = inputs
     loop = tf.function(partial(_loop, learner, recipe), jit_compile=True, autograph=False)
 
     def chunk(index: Any, carry: Carry, loss_sum: Any) -> Any:
         rows, done = plan[index], span[0] + index * plan.shape[1]
-        batches = [tf.gather(part, tf.maximum(rows, 0)) for part in (x, y)]
+        batches = [tf.gather(part, tf.maximum(rows, 0)) for part in samples]
         batches.append(tf.cast(rows >= 0, tf.float32))
         count = tf.minimum(plan.shape[1], span[1] - done)
         # As floats, since XLA would compile again for each value of an integer that bounds a loop.
@@ -124,9 +126,10 @@ def _loop(learner: Learner, recipe: Recipe, *inputs: Any) -> Any:
     count, done = tf.unstack(tf.cast(numbers, tf.int32))
 
     def step(index: Any, carry: Carry, loss_sum: Any) -> Any:
-        batch = tuple(tf.gather(part, index) for part in batches)
+        *parts, mask = (tf.gather(part, index) for part in batches)
+        batch = Minibatch(*parts)._replace(mask=mask)
         carry, loss = advance(learner, differentiate, recipe, carry, given, batch, done + index + 1)
-        samples = tf.cast(tf.reduce_sum(batch[2]), tf.float64)
+        samples = tf.cast(tf.reduce_sum(mask), tf.float64)
         return index + 1, carry, loss_sum + tf.cast(loss, tf.float64) * samples
 
     return tf.while_loop(lambda index, *_: index < count, step, (0, carry, loss_sum))[1:]

@@ -7,13 +7,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from client.batches import Bundle
+from client.batches import Bundle, TrainingSamples
 from client.engines.interface import Descent
 from client.engines.keras_engine import KerasEngine
 from client.engines.local_step import Rates, Slots
 from client.engines.tensorflow.graphs import Graphs
 from common import environment
-from common.data.samples import Samples
 from common.model.learning.learner import Learner, Lesson, Values
 from common.model.tensorflow_setup import sees_gpu
 from common.model.weights import Vector, Weights
@@ -40,19 +39,21 @@ class TensorFlowEngine(KerasEngine):
 
     def _descent(
         self,
+        recipe: Recipe,
         weights: Weights,
-        samples: Samples,
+        samples: TrainingSamples,
         task: TrainTask,
         correction: Vector | None,
         anchor: Weights | None,
     ) -> Descent:
-        recipe = task.recipe(correction is not None)
         values = self._training(weights, task)
         terms = [] if correction is None else self.trainable.split(correction)
         pulling = self._training(anchor, task).trainable if anchor else None
         slots = self._slots(recipe, values.trainable, pulling, list(map(tensor, terms)))
         lesson = self._lesson(anchor or weights, samples)
-        return _Descent(self, recipe, slots, values, samples, Rates.of(task), lesson)
+        state = values.state, self._optimizer_at_rest(recipe)
+        fixed = values.frozen, list(map(tensor, samples))
+        return _Descent(self, recipe, slots, state, fixed, Rates.of(task), lesson)
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         return tensor(array)
@@ -63,8 +64,8 @@ class TensorFlowEngine(KerasEngine):
     def _outputs(self, values: Values, x: NDArray[Any]) -> NDArray[np.float32]:
         return np.asarray(self.graphs.outputs(values, tensor(x)))
 
-    def _gradient(self, values: Values, batch: Samples) -> list[Any]:
-        return list(self.graphs.gradient(values, *map(tensor, batch)))
+    def _gradient(self, values: Values, batch: TrainingSamples) -> list[Any]:
+        return list(self.graphs.gradient(values, list(map(tensor, batch))))
 
     def _slots(
         self, recipe: Recipe, start: list[Any], anchor: list[Any] | None, correction: list[Any]
@@ -97,14 +98,14 @@ class _Descent:
         engine: TensorFlowEngine,
         recipe: Recipe,
         slots: list[Slots],
-        values: Values,
-        samples: Samples,
+        state: tuple[list[Any], list[Any]],
+        fixed: tuple[list[Any], list[Any]],
         rates: Vector,
         lesson: Lesson | None,
     ) -> None:
-        self._engine, self._recipe, self._slots, self._state = engine, recipe, slots, values.state
-        self._fixed = [values.frozen, *map(tensor, samples)]
-        self._lesson = lesson
+        """`state` is the model's and its optimiser's, `fixed` the frozen weights and samples."""
+        self._engine, self._recipe, self._slots, self._state = engine, recipe, slots, state
+        self._fixed, self._lesson = fixed, lesson
         self._rates, self._done, self._loss_sum = tensor(rates), 0, tensor(np.float64(0))
 
     def step(self, indices: NDArray[np.int64], sizes: NDArray[np.int64]) -> float:
@@ -119,4 +120,4 @@ class _Descent:
 
     def weights(self) -> Weights:
         trained = [slot.weight.value() for slot in self._slots]
-        return self._engine.learner.weights(trained, self._state)
+        return self._engine.learner.weights(trained, self._state[0])

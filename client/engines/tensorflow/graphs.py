@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from client.engines.local_step import Rates, Slots, backward
+from client.engines.local_step import Minibatch, Rates, Slots, backward
 from client.engines.tensorflow.solver import descend, differentiate
 from common.model.learning.learner import Learner, Lesson, Values
 from common.protocol.models import Recipe
@@ -34,16 +34,23 @@ class Graphs:
         # An open batch dimension needs no padding, so BatchNorm sees only real samples.
         self._x = tf.TensorSpec((None, *schema.input_shape), schema.input_dtype)
         self._y = tf.TensorSpec([None], schema.target_dtype)
-        self.samples = self._x, self._y
         self._integers = tf.TensorSpec([None], tf.int32)
 
-    def steps(self, recipe: Recipe, slots: list[Slots], lesson: Lesson | None, *inputs: Any) -> Any:
-        """Takes state, frozen weights, x, y, indices, bounds, rates, and the steps and loss so
+    def samples(self, weighted: bool) -> list[Any]:
+        return [self._x, self._y, *[tf.TensorSpec([None], tf.float32)] * weighted]
+
+    def steps(
+        self, recipe: Recipe, slots: list[Slots], lesson: Lesson | None, state: Any, *inputs: Any
+    ) -> Any:
+        """Also takes frozen weights, samples, indices, bounds, rates, and the steps and loss so
         far. Gives state and loss."""
         numbers = [tf.TensorSpec([len(Rates._fields)], tf.float32), tf.TensorSpec([], tf.int32)]
         numbers.append(tf.TensorSpec([], tf.float64))
-        signature = slots, lesson, *self._values[1:], *self.samples, *[self._integers] * 2, *numbers
-        return self.traced(recipe, partial(self._steps, recipe), signature)(slots, lesson, *inputs)
+        fixed = self._values.frozen, self.samples(recipe.weighted), self._integers, self._integers
+        graph = self.traced(
+            recipe, partial(self._steps, recipe), (slots, lesson, state, *fixed, *numbers)
+        )
+        return graph(slots, lesson, state, *inputs)
 
     def score(self, *inputs: Any) -> Any:
         """Takes values, x, y and bounds. Gives each batch's hits, summed loss and counters."""
@@ -53,10 +60,10 @@ class Graphs:
     def outputs(self, values: Values, x: Any) -> Any:
         return self.traced("outputs", self._learner.logits, (self._values, self._x))(values, x)
 
-    def gradient(self, values: Values, x: Any, y: Any) -> Any:
+    def gradient(self, values: Values, samples: list[Any]) -> Any:
         """The model behaves as it does in evaluation."""
-        signature = self._values, self._x, self._y
-        return self.traced("gradient", self._gradient, signature)(values, x, y)
+        signature = self._values, self.samples(weighted=len(samples) > 2)
+        return self.traced(("gradient", len(samples)), self._gradient, signature)(values, samples)
 
     def traced(self, key: object, function: Graph, signature: tuple[Any, ...]) -> Graph:
         with self._tracing, tf.experimental.function_executor_type(self._executor):
@@ -71,23 +78,24 @@ class Graphs:
 
         return run
 
-    def _gradient(self, values: Values, x: Any, y: Any) -> Any:
-        return backward(self._learner, differentiate, values, (x, y), False)[0]
+    def _gradient(self, values: Values, samples: list[Any]) -> Any:
+        return backward(self._learner, differentiate, values, Minibatch(*samples), None)[0]
 
     def _steps(
         self, recipe: Recipe, slots: list[Slots], lesson: Lesson | None, *inputs: Any
     ) -> Any:
-        state, frozen, x, y, indices, bounds, numbers, done, loss_sum = inputs
+        state, frozen, samples, indices, bounds, numbers, done, loss_sum = inputs
         rates, steps = Rates(*tf.unstack(numbers)), tf.size(bounds) - 1
 
         def step(index: Any, state: Any, loss_sum: Any) -> Any:
             batch = indices[bounds[index] : bounds[index + 1]]
-            values = Values([slot.weight.read_value() for slot in slots], state, frozen)
-            samples = tf.gather(x, batch), tf.gather(y, batch)
-            gradients, state, loss = backward(
-                self._learner, differentiate, values, samples, True, lesson
+            values = Values([slot.weight.read_value() for slot in slots], state[0], frozen)
+            tensors = Minibatch(*(tf.gather(part, batch) for part in samples))
+            gradients, own, loss = backward(
+                self._learner, differentiate, values, tensors, recipe, lesson
             )
-            descend(self._learner, recipe, rates, slots, gradients, done + index + 1)
+            number = done + index + 1
+            state = own, descend(self._learner, recipe, rates, slots, gradients, number, state[1])
             loss_sum += tf.cast(loss, tf.float64) * tf.cast(tf.size(batch), tf.float64)
             return index + 1, state, loss_sum
 

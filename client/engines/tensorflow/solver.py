@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from client.engines.local_step import Rates, Slots, clipped, direction
+from client.engines.local_step import Rates, Slots, clipped, compiled_update, direction
 from common.model.learning.learner import Learner
 from common.protocol.models import Recipe
 
@@ -29,14 +29,24 @@ def descend(
     slots: list[Slots],
     gradients: list[Any],
     number: Any,
-) -> None:
+    optimizer: list[Any],
+) -> list[Any]:
+    """Takes and gives the variables of the model's own optimiser."""
     if recipe.clip:
         gradients = clipped(gradients, rates.clip, _norm)
+    if recipe.compiled:
+        read = [slot._replace(weight=slot.weight.read_value()) for slot in slots]
+        weights, optimizer = compiled_update(learner, recipe, rates, read, gradients, optimizer)
+        for slot, weight in zip(slots, weights, strict=True):
+            slot.weight.assign(weight)
+        return optimizer
+    is_plain = not (recipe.proximal or recipe.momentum or recipe.weight_decay)
+    is_plain &= not (recipe.clip or recipe.correction or recipe.adam)
     # Once nothing reads the old weights, they are updated in place and not copied.
     with tf.control_dependencies(gradients):
         for position, (slot, gradient) in enumerate(zip(slots, gradients, strict=True)):
             typed = rates.like(gradient)
-            if recipe != Recipe() and gradient.shape.num_elements() >= FUSE_FROM:
+            if not is_plain and gradient.shape.num_elements() >= FUSE_FROM:
                 _fused_update(recipe, typed, slot, gradient, number)
             else:
                 delta = _direction(recipe, typed, slot, gradient, number)
@@ -46,6 +56,7 @@ def descend(
             kept = learner.constrained(position, slot.weight)
             if kept is not slot.weight:
                 slot.weight.assign(kept)
+    return optimizer
 
 
 def _norm(gradients: list[Any]) -> Any:

@@ -22,6 +22,6 @@ def in_call_order(model: Any, schema: Schema) -> list[Any]:
     with ExitStack() as stack, trial_scope(model):
         for layer in layers:
             stack.enter_context(patch.dict(vars(layer), call=partial(noting, layer, layer.call)))
-        model(trial_samples(schema)[0])
+        model(trial_samples(model, schema)[0])
     turns = {layer: turn for turn, layer in enumerate(ended)}
     return sorted(layers, key=lambda layer: turns.get(id(layer), -1))

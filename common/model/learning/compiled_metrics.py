@@ -65,7 +65,7 @@ class _Trials:
     """The metrics' counters after two batches: each on its own, and one after the other."""
 
     def __init__(self, model: Any, traits: Traits, schema: Schema) -> None:
-        x, y = trial_samples(schema)
+        x, y = trial_samples(model, schema)
 
         def update(rows: slice) -> None:
             targets, outputs = traits.targets(y[rows], schema.classes), model(x[rows])

@@ -10,6 +10,7 @@ from keras import ops
 
 from common.data.schema import Schema
 from common.errors import InputError
+from common.model.learning.trial_inputs import trial_inputs
 from common.seeding import stream
 
 
@@ -62,11 +63,11 @@ class Head(Enum):
 
 def head_of(name: str, model: Any, schema: Schema) -> Head:
     """By what the model gives, since a softmax may hide in any layer or function."""
-    x = trial_inputs(schema, 16)
+    x = trial_inputs(model, schema, 16)
     width = _checked_width(name, model(x), len(x), schema)
     if schema.task == "regression" or schema.classes == 1:
         return Head.plain(schema)
-    sums_to_one = True
+    sums_to_one, seen = True, 0
     for changes in _shaken(model):
         with keras.StatelessScope(changes):
             outputs = ops.convert_to_numpy(_matrix(model(x)))
@@ -74,14 +75,13 @@ def head_of(name: str, model: Any, schema: Schema) -> Head:
         if ((outputs < 0) | (outputs > 1.001)).any():
             return Head.LOGIT if width == 1 else Head.LOGITS
         sums_to_one &= np.allclose(outputs.sum(axis=1), 1, atol=0.01)
+        seen += len(outputs)
+    if not seen:
+        raise InputError(
+            f"The model {name} gives only NaN or infinite outputs on made-up samples, so nothing "
+            "shows whether they are logits or probabilities. Guard its divisions and logarithms."
+        )
     return Head.SIGMOID if width == 1 else Head.SOFTMAX if sums_to_one else Head.SIGMOIDS
-
-
-def trial_inputs(schema: Schema, count: int) -> Any:
-    rng, shape = stream(0, "examination"), (count, *schema.input_shape)
-    if schema.vocabulary:
-        return rng.integers(len(schema.vocabulary), size=shape).astype(schema.input_dtype)
-    return rng.random(shape).astype(schema.input_dtype)
 
 
 def _shaken(model: Any) -> Iterator[list[tuple[Any, Any]]]:

@@ -11,6 +11,7 @@ from common.data.schema import Schema
 from common.model.frozen import Frozen
 from common.model.learning.call_order import in_call_order
 from common.model.learning.compiled_metrics import CompiledMetrics
+from common.model.learning.compiled_optimizer import CompiledOptimizer
 from common.model.learning.traits import Traits
 from common.model.sharing import Layer
 from common.model.weights import Trainable, Weights
@@ -46,6 +47,7 @@ class Learner:
     def __init__(self, model: Any, schema: Schema, traits: Traits, metrics: CompiledMetrics):
         self.model, self.schema, self.traits, self.metrics = model, schema, traits, metrics
         self.objective: OwnObjective | None = None
+        self.optimizer = CompiledOptimizer.of(model)
         frozen = [model.weights[position] for position in traits.frozen]
         at_rest = {id(variable) for variable in frozen}
         live = [variable for variable in model.weights if id(variable) not in at_rest]
@@ -96,24 +98,29 @@ class Learner:
         training: bool,
         mask: Any = None,
         lesson: Lesson | None = None,
+        weights: Any = None,
     ) -> Any:
         """A batch's, with the penalties, and the state after it. Where `can_pad` says so, a mask
-        leaves out the rows that it gives 0. With a lesson, the loss is the objective's."""
+        leaves out the rows that it gives 0. With a lesson, the loss is the objective's. The
+        weights multiply the samples' losses, whose sum is still divided by their number."""
         if lesson:
             assert self.objective and mask is None
-            batch, penalties, state = self.batch(values, x, y, training, lesson)
+            batch, penalties, state = self.batch(values, x, y, training, lesson, weights)
             return sum(penalties, self.objective.loss(batch)), state
-        _, loss, penalties, state = self._forward(values, x, y, training, mask)
+        _, loss, penalties, state = self._forward(values, x, y, training, mask, weights)
         return sum(penalties, loss), state
 
-    def batch(self, values: Values, x: Any, y: Any, training: bool, lesson: Lesson) -> Any:
+    def batch(
+        self, values: Values, x: Any, y: Any, training: bool, lesson: Lesson, weights: Any = None
+    ) -> Any:
         """As an objective sees it, with the model's penalties and the state after it."""
-        outputs, loss, penalties, state = self._forward(values, x, y, training, None)
+        outputs, loss, penalties, state = self._forward(values, x, y, training, None, weights)
         given = partial(self.logits, Values(lesson.trainable, lesson.state, values.frozen), x)
-        weights, logits = (values.trainable, lesson.trainable), self.traits.head.logits(outputs)
+        models, logits = (values.trainable, lesson.trainable), self.traits.head.logits(outputs)
         # Or subtracting them from the outputs would broadcast, and nothing would say so.
         y = y[:, None] if self.schema.task == "regression" else y
-        return Batch(x, y, logits, loss, *weights, lesson.prepared, given), penalties, state
+        batch = Batch(x, y, logits, loss, *models, lesson.prepared, weights, given)
+        return batch, penalties, state
 
     def layers(self) -> list[Layer]:
         """In the order in which they finish."""
@@ -152,26 +159,31 @@ class Learner:
         constraint = self.variables.trainable[position].constraint
         return constraint(value) if constraint and self.traits.constraints else value
 
-    def _forward(self, values: Values, x: Any, y: Any, training: bool, mask: Any) -> Any:
+    def _forward(
+        self, values: Values, x: Any, y: Any, training: bool, mask: Any, weights: Any
+    ) -> Any:
         with self._scope(values) as scope:
             outputs = self.model(x, training=training)
             if self.traits.loss != "default":
-                loss = self._own_loss(x, y, outputs, training, mask)
-            elif mask is None:
-                loss = ops.mean(self.traits.head.losses(y, outputs))
+                loss = self._own_loss(x, y, outputs, training, mask, weights)
             else:
                 losses = self.traits.head.losses(y, outputs)
-                loss = ops.sum(losses * (mask / ops.maximum(ops.sum(mask), 1)))
+                losses = losses if weights is None else losses * weights
+                shares = None if mask is None else mask / ops.maximum(ops.sum(mask), 1)
+                loss = ops.mean(losses) if shares is None else ops.sum(losses * shares)
             added = [] if self.traits.loss == "compute_loss" else self.model.losses
             penalties = [ops.cast(ops.sum(penalty), "float32") for penalty in added]
         return outputs, loss, penalties, [scope.get_current_value(v) for v in self.variables.state]
 
-    def _own_loss(self, x: Any, y: Any, outputs: Any, training: bool, mask: Any = None) -> Any:
+    def _own_loss(
+        self, x: Any, y: Any, outputs: Any, training: bool, mask: Any = None, weights: Any = None
+    ) -> Any:
         if mask is not None:
             # Keras divides a weighted loss by all rows, and not by the sum of their weights.
             mask = mask * (ops.cast(ops.size(mask), "float32") / ops.maximum(ops.sum(mask), 1))
+            weights = mask if weights is None else mask * weights
         targets = self.traits.targets(y, self.schema.classes)
-        loss = self.traits.own_loss(self.model, x, targets, outputs, training, mask)
+        loss = self.traits.own_loss(self.model, x, targets, outputs, training, weights)
         # Of a loss that is not reduced, `fit` descends the sum.
         return ops.sum(ops.cast(loss, "float32"))
 

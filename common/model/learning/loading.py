@@ -2,7 +2,6 @@
 
 import tempfile
 import zipfile
-from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from common.data import schema_file
 from common.data.schema import Schema
 from common.data.schema_differences import differences
 from common.errors import InputError, gist
-from common.model.files import WEIGHTS_FILE, weights_file
+from common.model.files import WEIGHTS_FILE, saved_model, weights_file
 from common.model.learning.unhonoured import lora_factors
 
 _NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "_compile_metrics", "_loss_tracker"}
@@ -23,6 +22,7 @@ _NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "_compile_metrics", "_loss_t
 def start_from(given: str, model: Any, schema: Schema) -> list[str]:
     """Gives warnings."""
     file = weights_file(given)
+    _check_same_meaning(file, schema)
     # Keras merges LoRA's factors into the kernel when it saves, and zeroes both when it loads.
     # Neither then has a gradient. With A as it was drawn and B at zero, the model is the same.
     drawn = [(a, ops.convert_to_numpy(a)) for a, _ in lora_factors(model)]
@@ -36,10 +36,7 @@ def start_from(given: str, model: Any, schema: Schema) -> list[str]:
         model.optimizer = optimizer
     for variable, value in drawn:
         variable.assign(value)
-    warnings = list(_other_data(Path(given), schema))
-    if unused:
-        warnings.append(f"The model has no place for {', '.join(unused[:5])} in {file}.")
-    return warnings
+    return [f"The model has no place for {', '.join(unused[:5])} in {file}."] * bool(unused)
 
 
 def _unused(file: Path, model: Any) -> list[str]:
@@ -63,10 +60,13 @@ def _layers_in(file: Path) -> set[str]:
     return {name.partition("/vars/")[0] for name in arrays}
 
 
-def _other_data(run: Path, schema: Schema) -> Iterator[str]:
-    file = run / schema_file.FILE_NAME
-    if file.is_file() and (clashes := list(differences(schema_file.read_schema(run), schema))):
-        yield (
-            f"{run} was trained on data that means something else: {'; '.join(clashes)}. "
-            f"Prepare this data with --like {file}."
+def _check_same_meaning(weights: Path, schema: Schema) -> None:
+    """A run's folder says what its model's inputs and outputs stand for."""
+    run, file = weights.parent, weights.with_name(schema_file.FILE_NAME)
+    is_a_runs = file.is_file() and weights == saved_model(run)
+    if is_a_runs and (clashes := list(differences(schema_file.read_schema(run), schema))):
+        raise InputError(
+            f"model.weights: {run} was trained on data that means something else: "
+            f"{'; '.join(clashes)}. Prepare this data with --like {file}. To start from those "
+            f"weights all the same, give a copy of {weights.name} outside that folder."
         )

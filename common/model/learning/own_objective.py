@@ -45,11 +45,13 @@ class OwnObjective:
         return found
 
     def loss(self, batch: Batch) -> Any:
-        return ops.mean(ops.cast(self._made.loss(batch), "float32"))
+        losses = ops.cast(self._made.loss(batch), "float32")
+        is_weighted = batch.sample_weight is not None and len(losses.shape) == 1
+        return ops.mean(losses * batch.sample_weight if is_weighted else losses)
 
     def try_out(self, learner: Learner) -> None:
         """Uncompiled, where an error still names its line."""
-        x, y = trial_samples(learner.schema)
+        x, y = trial_samples(learner.model, learner.schema)
         samples = Samples(ops.convert_to_numpy(x), ops.convert_to_numpy(y))
         before = self._attributes()
         try:

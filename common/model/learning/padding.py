@@ -28,7 +28,7 @@ def _padding_changes_nothing(learner: Learner) -> bool:
     trainable = [(w + rng.normal(0, 0.05, w.shape)).astype(w.dtype) for w in trainable]
     groups = trainable, state, frozen.arrays
     values = Values(*([ops.convert_to_tensor(array) for array in group] for group in groups))
-    x, y = trial_samples(learner.schema)
+    x, y = trial_samples(learner.model, learner.schema)
 
     def loss(rows: list[int], training: bool) -> Any:
         mask = ops.array([1.0, 1.0, 0.0, 0.0]) if len(rows) > 2 else None

@@ -9,7 +9,8 @@ from keras import ops
 
 from common.data.schema import Schema
 from common.errors import InputError
-from common.model.learning.heads import Head, head_of, trial_inputs
+from common.model.learning.heads import Head, head_of
+from common.model.learning.trial_inputs import trial_inputs
 from common.seeding import stream
 
 Labels = Literal["numbers", "column", "one-hot"]
@@ -27,6 +28,8 @@ class Traits:
     """Positions in `model.weights`."""
     constraints: bool = False
     scales_loss: bool = False
+    needs_large_batches: bool = False
+    """Whether a BatchNorm layer takes its statistics over nothing but the batch."""
 
     def targets(self, y: Any, classes: int) -> Any:
         if self.labels == "one-hot":
@@ -70,12 +73,12 @@ def overrides(model: Any, method: str) -> bool:
     return getattr(found, "__func__", found) is not getattr(keras.Model, method)
 
 
-def trial_samples(schema: Schema) -> tuple[Any, Any]:
+def trial_samples(model: Any, schema: Schema) -> tuple[Any, Any]:
     # Never as many as there are classes, or labels of the wrong form could still fit.
     count = 4 + (schema.classes == 4)
     y: Any = np.arange(count) % schema.classes
     y = stream(0, "examination").random(count) if schema.task == "regression" else y
-    x = trial_inputs(schema, count)
+    x = trial_inputs(model, schema, count)
     return ops.convert_to_tensor(x), ops.convert_to_tensor(y.astype(schema.target_dtype))
 
 
@@ -88,7 +91,7 @@ def trial_scope(model: Any) -> Any:
 def _frozen(model: Any, schema: Schema, traits: Traits) -> tuple[int, ...]:
     """Those that are not trainable, and that a training step does not assign to either."""
     trainable = {id(variable) for variable in model.trainable_variables}
-    x, y = trial_samples(schema)
+    x, y = trial_samples(model, schema)
     with trial_scope(model) as scope:
         outputs = model(x, training=True)
         if traits.loss == "compute_loss":
@@ -114,7 +117,7 @@ def _default_loss(head: Head) -> Any:
 def _with_fitting_labels(model: Any, schema: Schema, choices: list[Traits]) -> Traits:
     """The first form that the loss accepts. One for which a batch's loss is the mean of its
     samples' goes before that, since the other form may fit only by broadcasting."""
-    x, y = trial_samples(schema)
+    x, y = trial_samples(model, schema)
 
     def loss(traits: Traits, rows: slice) -> float:
         with trial_scope(model):

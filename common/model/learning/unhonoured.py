@@ -1,14 +1,17 @@
-"""Warnings about the parts of a user's model that a run does not follow, or follows to its harm."""
+"""The parts of a user's model that a run could not follow, or would follow to its harm."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
-import keras
 import numpy as np
+from keras import ops
 
-from common.config.train import Train
-from common.model.learning.traits import Traits, overrides
+from common.data.schema import Schema
+from common.model.learning.traits import Traits, overrides, trial_scope
+from common.model.learning.trial_inputs import embeddings
 
 _STEPS = {
     "train_step": "Put the loss into `compute_loss` or `add_loss`, and the rest into [train]",
@@ -16,30 +19,40 @@ _STEPS = {
     "test_step": "Compile the model with `metrics=`",
     "predict_step": "Put what it does into `call`",
 }
-# An optimiser's settings, by the keys that do the same.
-_KEYS = {
-    "learning_rate": "lr",
-    "momentum": "momentum",
-    "weight_decay": "weight_decay",
-    "global_clipnorm": "clip",
-}
+_MARK = 1000
 
 
-def unhonoured(model: Any, traits: Traits, train: Train) -> Iterator[str]:
+def obstacles(model: Any, traits: Traits, schema: Schema) -> Iterator[str]:
+    """Each with its remedy."""
     for method, remedy in _STEPS.items():
-        if overrides(model, method):
-            yield f"The model's own `{method}` is never called. {remedy}."
-    if (optimizer := getattr(model, "optimizer", None)) is not None:
-        yield from _optimizer(getattr(optimizer, "inner_optimizer", optimizer), train)
-    if traits.loss == "compiled":
-        yield from _loss(model.loss, traits)
+        # keras-hub's `fit` only adds a preprocessor, and a model that has one never gets here.
+        if overrides(model, method) and not getattr(model, method).__module__.startswith(
+            "keras_hub"
+        ):
+            yield f"Its own `{method}` would never be called. {remedy}."
+    if (
+        traits.loss == "compiled"
+        and _takes_logits(model.loss) is False
+        and not traits.head.is_squashed
+    ):
+        yield (
+            f"Its compiled loss takes probabilities, and it gives {traits.head.value}. Set "
+            "from_logits=True in the loss."
+        )
     if stuck := [a.path for a, b in lora_factors(model) if not (np.any(a) or np.any(b))]:
         yield (
             f"Both LoRA factors are zero in {', '.join(stuck[:3])}, as Keras leaves them after "
             "loading, so they cannot learn. Call enable_lora after loading, or use model.weights."
         )
     if any(variable.overwrite_with_gradient for variable in model.trainable_variables):
-        yield "The scales of float8 layers are trained as plain weights. Use another dtype policy."
+        yield "The scales of its float8 layers would be trained. Use another dtype policy."
+    if (feature := _scaled_and_looked_up(model, schema)) is not None:
+        name = schema.feature_names[feature] if schema.columns else f"feature {feature + 1}"
+        flag = f"--embedding-columns {name}, or " * bool(schema.columns)
+        yield (
+            f"Its Embedding looks up {name}, which was scaled into fractions. Prepare the data "
+            f"with {flag}--scale none."
+        )
 
 
 def lora_factors(model: Any) -> list[tuple[Any, Any]]:
@@ -48,41 +61,31 @@ def lora_factors(model: Any) -> list[tuple[Any, Any]]:
     return list(zip(found[::2], found[1::2], strict=False))
 
 
-def _optimizer(optimizer: Any, train: Train) -> Iterator[str]:
-    kind, given = type(optimizer).__name__, optimizer.get_config()
-    ours = {"SGD": "sgd", "Adam": "adam", "AdamW": "adam"}.get(kind)
-    numbers = {key: given.get(name) or 0 for name, key in _KEYS.items()}
-    wanted = {key: value for key, value in numbers.items() if isinstance(value, int | float)}
-    usual = getattr(keras.optimizers, kind)().get_config() if ours else given
-    lacking = [
-        name for name in usual if name not in (*_KEYS, "name") and given[name] != usual[name]
-    ]
-    lacking += ["schedule"] * ("lr" not in wanted)
-    differing = [
-        f"train.{key}={value:.6g}" if value else f"train.{key}="
-        for key, value in wanted.items()
-        if not math.isclose(value, getattr(train, key) or 0, rel_tol=1e-6)
-    ]
-    differing = [f"train.optimizer={ours}"] * (ours != train.optimizer) + differing
-    if not (differing or lacking):
-        return
-    if not ours:
-        remedy = "Compile with optimizer=None, and choose sgd or adam by train.optimizer."
-    else:
-        remedy = f"To train with it, set {' '.join(differing)}. " if differing else ""
-        remedy += f"No key stands for its {', '.join(lacking)}." if lacking else ""
-    yield (
-        f"The model's compiled optimiser, {kind}, is not used: users train with "
-        f"train.optimizer={train.optimizer} at train.lr={train.lr:g}. {remedy}"
-    ).strip()
-
-
-def _loss(loss: Any, traits: Traits) -> Iterator[str]:
+def _takes_logits(loss: Any) -> bool | None:
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", "")
     is_named = "crossentropy" in name and "keras" in getattr(loss, "__module__", "keras")
-    takes_logits = getattr(loss, "from_logits", False if is_named else None)
-    if takes_logits == traits.head.is_squashed:
-        yield (
-            f"The compiled loss takes {'logits' if takes_logits else 'probabilities'}, and the "
-            f"model gives {traits.head.value}. Set from_logits={not takes_logits} in the loss."
-        )
+    return getattr(loss, "from_logits", False if is_named else None)
+
+
+def _scaled_and_looked_up(model: Any, schema: Schema) -> int | None:
+    """The first such feature. Each is moved by an amount of its own, which then shows in what an
+    Embedding is given."""
+    if not (schema.scaling and embeddings(model)):
+        return None
+    is_scaled = (np.array(schema.scaling.mean) != 0) | (np.array(schema.scaling.std) != 1)
+    x = np.ones((2, *schema.input_shape), schema.input_dtype)
+    x[1] += is_scaled * (_MARK + np.arange(len(is_scaled)))
+    given = list[Any]()
+
+    def noting(call: Callable[..., Any], inputs: Any, *rest: Any, **options: Any) -> Any:
+        given.append(ops.convert_to_numpy(inputs))
+        return call(ops.zeros_like(inputs), *rest, **options)
+
+    # Another kind of lookup may fail on such values, after the Embeddings have shown theirs.
+    with ExitStack() as stack, suppress(Exception), trial_scope(model):
+        for layer in embeddings(model):
+            stack.enter_context(patch.dict(vars(layer), call=partial(noting, layer.call)))
+        model(x)
+    moves = [np.ravel(ids[1] - ids[0]) - _MARK for ids in given if ids.shape[:1] == (2,)]
+    found = np.intersect1d(np.concatenate([[], *moves]), np.flatnonzero(is_scaled))
+    return int(found[0]) if len(found) else None

@@ -1,79 +1,101 @@
 """From a column's cells to features: numbers as they are, truth as 1 and 0, and words one-hot."""
 
 import re
+from typing import NamedTuple
 
 import numpy as np
 
 from common.console import warn
 from common.data.schema import Column
-from data_prep.labels import in_order, respelling
+from data_prep.labels import commonest_spellings, in_order, plain_spelling
 from data_prep.source import Array
-from data_prep.sources.tables.columns import Cells
+from data_prep.sources.tables.columns import CellError, Cells
 
 FEW_WORDS = 50
 MOST_CATEGORIES = 1000
-# In more rows than this, words that never repeat are ids.
-FEW_ROWS = 10
-_TRUTH = {"true": 1.0, "false": 0.0}
-_WITH_UNIT = re.compile(r"[-+]?[$€£¥]\s*[\d.,]+|[-+]?\d[\d., ]*\s*[%$€£¥]|#.*[!?]|[-+]?inf(inity)?")
+TRUTH = {"true": 1.0, "false": 0.0}
+_WITH_UNIT = re.compile(r"[-+]?[$€£¥]\s*[\d.,]+|[-+]?\d[\d., ]*\s*[%$€£¥]|#.*[!?]")
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d)?.*")
 
 
-class CellError(Exception):
-    def __init__(self, row: int, cause: str) -> None:
-        self.row, self.cause = row, cause
+class Feature(NamedTuple):
+    """A column that a model gets."""
+
+    column: Column
+    values: Array
+    """Each row's number, or the place of its category. NaN marks a gap."""
+    gap_spellings: tuple[str, ...]
 
 
-def infer_column(name: str, cells: Cells, is_category: bool) -> Column:
+def infer_feature(name: str, cells: Cells, is_category: bool) -> Feature:
     """Raises CellError where it is neither numbers nor a few words."""
     if is_category:
         if len(names := cells.named()[0]) > MOST_CATEGORIES:
             raise CellError(0, f"it has over {MOST_CATEGORIES:,} different values")
-        return Column(name=name, categories=tuple(in_order(names)))
-    if all(word.lower() in _TRUTH for word in cells.words):
-        return Column(name=name)
+        return encode(Column(name=name, categories=tuple(in_order(names))), cells)
+    if all(word.lower() in TRUTH for word in cells.words):
+        return encode(Column(name=name), cells)
     numbers, words = np.sum(~np.isnan(cells.numbers)), np.sum(cells.word_of >= 0)
     for index, word in enumerate(cells.words):
         if numbers >= words or _WITH_UNIT.fullmatch(word.lower()):
             raise _not_a_number(cells, index)
         if _DATE.fullmatch(word):
             raise CellError(_first_row(cells, index), f"{word[:40]!r} is a date or a time")
-    names = cells.named()[0]
-    if len(names) > FEW_WORDS or len(names) == numbers + words > FEW_ROWS:
+    if len(cells.words) <= 3 * FEW_WORDS:
+        counts = np.bincount(cells.word_of + 1, minlength=len(cells.words) + 1)[1:]
+        cells = cells.renamed(commonest_spellings(cells.words, counts))
+    if len(names := cells.named()[0]) > FEW_WORDS:
         cause = f"it has {len(names):,} different values, such as {cells.words[0][:40]!r}"
         raise CellError(_first_row(cells, 0), cause)
-    return Column(name=name, categories=tuple(in_order(names)))
+    return encode(Column(name=name, categories=tuple(in_order(names))), cells)
 
 
-def encode(column: Column, cells: Cells) -> Array:
-    """Rows by features, with NaN for a gap."""
-    if column.categories:
-        return _one_hot(column, cells)
+def encode(column: Column, cells: Cells) -> Feature:
+    values = _places(column, cells) if column.categories else as_numbers(cells)
+    return Feature(column, values.astype(np.float32), cells.gap_spellings)
+
+
+def as_numbers(cells: Cells) -> Array:
+    """With NaN for a gap."""
     for index, word in enumerate(cells.words):
-        if word.lower() not in _TRUTH:
+        if word.lower() not in TRUTH:
             raise _not_a_number(cells, index)
     if (huge := np.abs(cells.numbers) > np.finfo(np.float32).max).any():
         raise CellError(int(huge.argmax()), f"{cells.numbers[huge][0]:g} is too large")
-    truths = np.array([*(_TRUTH[word.lower()] for word in cells.words), np.nan])
-    values = np.where(cells.word_of >= 0, truths[cells.word_of], cells.numbers)
-    return values.astype(np.float32)[:, None]
+    if not cells.words:
+        return cells.numbers
+    truths = np.array([*(TRUTH[word.lower()] for word in cells.words), np.nan])
+    return np.where(cells.word_of >= 0, truths[cells.word_of], cells.numbers)
 
 
-def counts_rows(values: Array) -> bool:
-    return len(values) > FEW_ROWS and bool((np.diff(values[:, 0]) == 1).all())
+def one_hot(columns: list[Column], values: Array) -> Array:
+    """Takes rows by columns, and gives rows by features."""
+    if not any(column.categories for column in columns):
+        return values
+    x, start = np.zeros((len(values), sum(len(c.features) for c in columns)), np.float32), 0
+    for column, own in zip(columns, values.T, strict=True):
+        part, gaps = x[:, start : start + len(column.features)], np.isnan(own)
+        if column.categories:
+            part[np.flatnonzero(~gaps), own[~gaps].astype(np.intp)] = 1
+            part[gaps] = np.nan
+        else:
+            part[:, 0] = own
+        start += len(column.features)
+    return x
 
 
-def _one_hot(column: Column, cells: Cells) -> Array:
+def _places(column: Column, cells: Cells) -> Array:
     (names, rows), known = cells.named(), {name: i for i, name in enumerate(column.categories)}
-    same = {name: name if name in known else respelling(name, known) for name in names}
-    if unknown := [name for name in names if same[name] is None]:
+    respelt: dict[str, float] = {}
+    for name, place in known.items():
+        respelt[plain_spelling(name)] = np.nan if plain_spelling(name) in respelt else place
+    places = np.array([known.get(n, respelt.get(plain_spelling(n), np.nan)) for n in names], float)
+    if unknown := [names[index] for index in np.flatnonzero(np.isnan(places))[:8]]:
         warn(
             f"The column {column.name!r} has values that the schema lacks, which count as gaps: "
-            f"{', '.join(repr(name[:40]) for name in unknown[:8])}."
+            f"{', '.join(repr(name[:40]) for name in unknown)}."
         )
-    places = np.array([*(known.get(same[name] or "", -1) for name in names), -1])
-    options = np.vstack([np.eye(len(known)), np.full(len(known), np.nan)]).astype(np.float32)
-    return np.asarray(options[places[rows]])
+    return np.asarray(np.r_[places, np.nan][rows])
 
 
 def _not_a_number(cells: Cells, index: int) -> CellError:

@@ -1,20 +1,34 @@
-"""Finding a CSV file's delimiter and its header, if it has one."""
+"""Finding a table's delimiter and its header, if it has one."""
 
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from common.console import warn
-from common.data.cells import DELIMITERS, ROWS_ABOVE_HEADER, read_number, read_rows
+from common.console import note
+from common.data.cells import ROWS_ABOVE_HEADER, read_number
 from common.errors import InputError
-from data_prep.files import open_text
 from data_prep.options import PrepareOptions
 from data_prep.sources.tables.columns import GAPS
 
 Row = tuple[int, list[str]]
+
+
+class Grid(Protocol):
+    """Rows of text, which may have a title or no header: a CSV file, or a workbook's sheet."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def delimiters(self) -> str: ...
+
+    @property
+    def line_count(self) -> int:
+        """Or 0, if only reading can tell."""
+
+    def rows(self, delimiter: str, keep_empty: bool = False) -> Iterator[Row]: ...
 
 
 class Header(NamedTuple):
@@ -26,15 +40,11 @@ class Header(NamedTuple):
     """If the names are the columns' numbers."""
 
 
-def rows_of(path: Path, delimiter: str, keep_empty: bool = False) -> Iterator[Row]:
-    with open_text(path) as file:
-        yield from read_rows(file, delimiter, keep_empty)
-
-
-def find_header(path: Path, options: PrepareOptions) -> Header:
+def find_header(grid: Grid, options: PrepareOptions) -> Header:
     """It is the row that names the label, or the most of a schema's columns."""
-    tops = {mark: list(islice(rows_of(path, mark), ROWS_ABOVE_HEADER)) for mark in DELIMITERS}
-    if not tops[","]:
+    path = grid.name
+    tops = {mark: list(islice(grid.rows(mark), ROWS_ABOVE_HEADER)) for mark in grid.delimiters}
+    if not (tops := {mark: top for mark, top in tops.items() if top}):
         raise InputError(f"{path} is empty.")
     like, label = options.like_schema, options.label_name
     delimiter = max(tops, key=lambda mark: np.median([len(cells) for _, cells in tops[mark]]))
@@ -43,13 +53,13 @@ def find_header(path: Path, options: PrepareOptions) -> Header:
     base = _counts_from(first[:width])
     # Where the training table had no header, 1,2,3 is more likely a sample.
     if base == 0 or (base == 1 and not like):
-        warn(f"{path}: line {start} is read as a header that numbers the columns from {base}.")
+        note(f"{path}: line {start} is read as a header that numbers the columns from {base}.")
         return Header(delimiter, start + 1, first[:width], base)
     headless = _is_data(first[:width], [cells for _, cells in rest])
     by_place = label.isdecimal() and (int(label[:9]) <= width or label not in first)
     if like.has_numbered_columns if like else headless and by_place:
         if options.labelled:
-            warn(f"{path} is read as having no header, so line {start} is its first sample.")
+            note(f"{path} is read as having no header, so line {start} is its first sample.")
         places = range(1, 1 + (len(first) if like else width))
         return Header(delimiter, start, list(map(str, places)), counts_from=1)
     names = [label, *(column.name for column in (like.columns if like else ()))]
@@ -67,7 +77,7 @@ def find_header(path: Path, options: PrepareOptions) -> Header:
         advice = f"Name the label by its place, such as --label-column {width} for the last"
         raise InputError(f"{path} has no header. {'Give it one' if like else advice}.")
     if by_place:
-        warn(f"{path}: line {start} is read as the header.")
+        note(f"{path}: line {start} is read as the header.")
     return Header(delimiter, start + 1, _trimmed(first))
 
 

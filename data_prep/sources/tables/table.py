@@ -1,169 +1,216 @@
 """One table, or several with the same columns, as a source."""
 
-import unicodedata
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
-from common.console import warn
-from common.data.schema import Column
+from common.console import note
 from common.errors import InputError
 from data_prep import limits
-from data_prep.files import blame, suffix
-from data_prep.options import PrepareOptions
+from data_prep.options import NO_COLUMN, TABLE_OPTIONS, PrepareOptions
+from data_prep.rows.groups import connected
 from data_prep.source import Array, Rows, Source
+from data_prep.sources.image_folder import open_images
 from data_prep.sources.rows import source_from_numbers
-from data_prep.sources.tables import features
-from data_prep.sources.tables.columns import Cells, RawTable, distinct_texts
-from data_prep.sources.tables.features import CellError
-from data_prep.sources.tables.frames import read_parquet
-from data_prep.sources.tables.sheet import Part, Sheet, shown
-from data_prep.sources.tables.text_file import read_text_table
+from data_prep.sources.tables import features, special_columns
+from data_prep.sources.tables.columns import CellError
+from data_prep.sources.tables.guessing import Role
+from data_prep.sources.tables.images import ColumnOfImages, holds_images
+from data_prep.sources.tables.joined import Table, TableColumn
+from data_prep.sources.tables.roles import ColumnRoles
+from data_prep.sources.tables.sheet import SHOWN, Part, shown
+from data_prep.splits import Side
+from data_prep.tokens import are_tokens
 
-_TAKES = frozenset({"label_column", "user_column", "skip_columns", "category_columns", "decimal"})
-
-
-def read_table(path: Path, options: PrepareOptions) -> RawTable:
-    with blame(path):
-        is_parquet = suffix(path) in (".parquet", ".pq")
-        return read_parquet(path) if is_parquet else read_text_table(path, options)
+_UNDERSTOOD = {
+    Role.ID: "{} only identifies rows, so it is no feature. --feature-columns makes it one.",
+    Role.GROUP: "Rows with the same {} stay on one side of the split, and it is no feature. "
+    f"--group-column {NO_COLUMN} lets them part.",
+    Role.TIME: "{} gives the time, so the latest rows are held out. "
+    f"--time-column {NO_COLUMN} draws them at random.",
+    Role.SPLIT: "{} gives the split. --resplit makes a new one.",
+    Role.WEIGHT: "{} weights each row's loss in training. --feature-columns makes it a feature.",
+    Role.EMBEDDING: "{} holds ids for a model to look up, so it is not scaled.",
+}
 
 
 def open_tables(name: str, parts: list[Part], options: PrepareOptions) -> Source:
-    sheets = [Sheet(part, options) for part in parts]
-    for sheet in sheets[1:]:
-        if odd := sorted(sheet.features.keys() ^ sheets[0].features.keys()):
-            raise InputError(
-                f"Only one of {sheets[0].name} and {sheet.name} has the columns {shown(odd)}. "
-                "Add them to the other, or name them in --skip-columns."
-            )
-    for flagged in (*options.skip_columns, *options.category_columns):
-        if not any(None not in map(sheet.find, sheet.listed([flagged])) for sheet in sheets):
-            raise sheets[0].no_column(flagged)
-    columns, x = _features(name, sheets, options)
-    y, labelled = _labels(name, sheets, options)
-    in_test = np.concatenate([np.full(part.table.rows, part.in_test) for part in parts])
-    rows = Rows(x, y, _users(name, sheets, options.labelled), in_test)
-    kind = "CSV" if parts[0].table.delimiter else "table"
-    source = source_from_numbers(
-        kind, rows if labelled.all() else rows.only(labelled), options, True
-    )
-    source.takes |= _TAKES
-    source.columns, source.label_column = columns, sheets[0].label_name
+    table = Table(name, parts, options)
+    images = [key for key, column in table.columns.items() if holds_images(column)]
+    skipped = table.keys("--skip-columns", options.skip_columns)
+    if len(images := [key for key in images if key not in skipped]) > 1:
+        raise InputError(
+            f"{name} has the images {shown(images)}, and a sample is one image with one label. "
+            "Name the others in --skip-columns."
+        )
+    column = table.columns.pop(images[0]) if images else None
+    y, ranks = _labels(table, options)
+    roles = ColumnRoles(table, ranks, options, has_images=bool(column))
+    rows = _with_labels_only(table, _rows(table, roles, y, options), ranks, options)
+    subject = shown(roles.titles(Role.GROUP))[1:-1]
+    if column and roles.features:
+        raise InputError(
+            f"{name}: a sample is its image, so {shown(list(roles.features))} cannot be features. "
+            "Name them in --id-columns or --skip-columns."
+        )
+    if column:
+        _say_what_was_understood(roles, options)
+        source = open_images(ColumnOfImages(table, column), rows, options, subject=subject)
+    else:
+        source = _of_features(table, roles, rows, options, subject)
+    source.takes |= TABLE_OPTIONS
+    source.roles, label = roles.for_schema(), table.sheets[0].label
+    source.label_column = None if label is None else table.sheets[0].title(label)
     return source
 
 
-def _features(
-    name: str, sheets: list[Sheet], options: PrepareOptions
-) -> tuple[tuple[Column, ...], Array]:
-    like, first = options.like_schema, sheets[0]
-    columns, blocks, faults, gaps = [], [], [], []
-    for index, (key, place) in enumerate(first.features.items()):
-        try:
-            words = like.columns[index].categories if like and like.columns else ()
-            cells = Cells.joined([sheet.cells(sheet.features[key], words) for sheet in sheets])
-            if like and like.columns:
-                column = like.columns[index]
-            else:
-                column = features.infer_column(first.title(place), cells, place in first.categories)
-            columns.append(column)
-            size = 4 * len(cells.numbers) * len(column.categories)
-            limits.check_size(name, size, limits.TABLE_BYTES, f"Skip the column {column.name!r}.")
-            blocks.append(features.encode(column, cells))
-        except CellError as fault:
-            faults.append(
-                f"{_place(sheets, fault.row)}, column {first.title(place)!r}: {fault.cause}"
-            )
-            continue
-        if missing := np.isnan(blocks[-1][:, 0]).sum():
-            gaps.append(f"{missing:,} in {column.name!r}")
-        if not like and features.counts_rows(blocks[-1]):
-            warn(f"{name}: {column.name!r} counts the rows, as an id does. See --skip-columns.")
-        _warn_of_lookalikes(name, [] if like else list(column.categories))
-    if faults:
-        remedy = (
-            "" if like else ", or name the column in --skip-columns, or codes in --category-columns"
-        )
-        raise InputError(f"{name}: {'; '.join(faults)}. Correct it{remedy}.")
-    _warn_of_changes(name, [] if like else columns, gaps, options)
-    return tuple(columns), np.concatenate(blocks, axis=1)
+def _of_features(
+    table: Table, roles: ColumnRoles, rows: Rows, options: PrepareOptions, subject: str
+) -> Source:
+    if not (found := list(roles.features.values())):
+        ids = roles.guessed(Role.ID) + roles.guessed(Role.GROUP) + roles.guessed(Role.TIME)
+        advice = f" If any of {shown(ids)} is one, name it in --feature-columns." * bool(ids)
+        raise InputError(f"{table.name} has no columns left to be features.{advice}")
+    columns = [feature.column for feature in found]
+    size = 4 * len(rows.y) * sum(len(column.features) for column in columns)
+    advice = "Skip columns that have many values, or give their numbers as --embedding-columns."
+    limits.check_size(
+        f"{table.name}, with a feature for each value,", size, limits.TABLE_BYTES, advice
+    )
+    _say_what_was_understood(roles, options)
+    codes = np.stack([feature.values[rows.x] for feature in found], axis=1)
+    kind = "CSV" if table.sheets[0].table.delimiter else "table"
+    rows = replace(rows, x=features.one_hot(columns, codes))
+    source = source_from_numbers(kind, rows, options, True, subject, codes)
+    source.columns = tuple(columns)
+    if source.coding.kind == "vector" and not options.like_schema:
+        source.id_ranges = _id_ranges(roles, rows.x, options)
+    return source
 
 
-def _warn_of_changes(
-    name: str, columns: list[Column], gaps: list[str], options: PrepareOptions
-) -> None:
-    if words := [f"{c.name!r} ({len(c.categories)})" for c in columns if c.categories]:
-        warn(f"{name}: these columns become a feature for each value: {', '.join(words)}.")
-    if gaps and options.missing == "mean":
-        other = " --missing drop drops those rows instead." * options.labelled
-        warn(f"{name}: gaps are filled with the training mean: {', '.join(gaps)}.{other}")
+def _id_ranges(roles: ColumnRoles, x: Array, options: PrepareOptions) -> tuple[int, ...]:
+    looked_up = roles.keys(Role.EMBEDDING)
+    if not (looked_up or options.scale) and are_tokens(x, is_table=True):
+        note("The values are read as token ids. If they are measurements, add --scale standard.")
+        return (int(np.nanmax(x)) + 1,) * len(x[0])
+    ranges = [
+        int(np.nanmax(values, initial=0)) + 1 if key in looked_up else 0
+        for key, (column, values, _) in roles.features.items()
+        for _ in column.features
+    ]
+    return tuple(ranges) if looked_up else ()
 
 
-def _labels(name: str, sheets: list[Sheet], options: PrepareOptions) -> tuple[Array, Array]:
-    """Each row's, and whether it has one."""
-    count = sum(sheet.table.rows for sheet in sheets)
+def _labels(table: Table, options: PrepareOptions) -> tuple[Array, Array]:
+    """Each row's as the table has it, and its rank. A gap is an empty text or NaN, and ranks 0."""
     if not options.labelled:
-        return np.zeros(count), np.ones(count, bool)
+        return np.zeros(table.rows), np.ones(table.rows, np.intp)
     like = options.like_schema
     task, stated = (like.task, like.class_names) if like else (options.task, options.labels)
-    try:
-        cells = Cells.joined([sheet.cells(sheet.label or 0, stated) for sheet in sheets])
+    with _blaming(table, "the label"):
+        cells = table.label().cells(stated, is_label=True)
         if task == "regression":
-            y: Any = features.encode(Column(name=""), cells)[:, 0]
-        else:
-            names, places = cells.named()
-            _warn_of_lookalikes(name, names)
-            y = np.array([*names, ""])[places]
-        if cells.gaps.all() or (cells.gaps.any() and options.missing != "drop"):
-            raise CellError(
-                int(cells.gaps.argmax()), "it is missing. --missing drop drops such rows"
+            y = features.as_numbers(cells).astype(np.float32)
+            return y, np.where(np.isnan(y), 0, 1 + np.unique(y, return_inverse=True)[1])
+        names, places = cells.named()
+        if max(map(len, names), default=0) > limits.LABEL_LENGTH:
+            longest = names.index(max(names, key=len))
+            cause = f"it is over the limit of {limits.LABEL_LENGTH} characters"
+            raise CellError(int(np.argmax(places == longest)), cause)
+        return np.array([*names, ""])[places], places + 1
+
+
+def _with_labels_only(table: Table, rows: Rows, ranks: Array, options: PrepareOptions) -> Rows:
+    """A side that has no label at all stays, as one whose labels are withheld."""
+    gaps = ranks == 0
+    for side in (Side.TEST, Side.VALIDATION):
+        if gaps[rows.sides == side].all():
+            gaps &= rows.sides != side
+    if gaps.all() or (gaps.any() and options.missing != "drop"):
+        with _blaming(table, "the label"):
+            raise CellError(int(gaps.argmax()), "it is missing. --missing drop drops such rows")
+    if gaps.any():
+        note(f"{gaps.sum():,} rows have no label, and are dropped.")
+    return rows.only(~gaps)
+
+
+def _rows(table: Table, roles: ColumnRoles, y: Array, options: PrepareOptions) -> Rows:
+    """Their x are their places in the table."""
+
+    def read(role: Role, reader: Callable[[TableColumn], Array]) -> list[Array]:
+        found = []
+        for column in (table.columns[key] for key in roles.keys(role)):
+            advice = f". {role.value} {NO_COLUMN} does without it" * (role is Role.TIME)
+            with _blaming(table, f"column {column.title!r}", advice):
+                found.append(reader(column))
+        return found
+
+    parts, ids = [sheet.part for sheet in table.sheets], {}
+    sides = table.of_sheets([part.side for part in parts], np.int8)
+    for own in read(Role.SPLIT, special_columns.read_sides):
+        if ((sides != Side.TRAIN) & (own != sides)).any():
+            raise InputError(
+                f"{table.name}: the files' names and the column {roles.titles(Role.SPLIT)[0]!r} "
+                "give different splits. Rename the files, or correct the column."
             )
-    except CellError as fault:
-        raise InputError(
-            f"{name}: {_place(sheets, fault.row)}, the label: {fault.cause}."
-        ) from None
-    if cells.gaps.any():
-        warn(f"{name}: {cells.gaps.sum():,} rows have no label, and are dropped.")
-    return y, ~cells.gaps
+        sides = own
+    for column in (table.columns[key] for key in roles.identifying()):
+        # A column of lists or the like has no text to show.
+        with suppress(CellError):
+            ids[column.title] = column.texts.of_rows()
+    if parts[0].file and options.labelled:
+        ids["source_file" if "file" in ids else "file"] = table.of_sheets(
+            [p.file for p in parts], object
+        )
+    trained = (sides == Side.TRAIN) | options.resplit
+    weights = read(Role.WEIGHT, lambda column: special_columns.read_weights(column, trained))
+    return Rows(
+        np.arange(table.rows),
+        y,
+        table.users,
+        sides,
+        np.concatenate([np.arange(1, size + 1) for size in table.sizes]),
+        ids,
+        subjects=_subjects(table, roles, read(Role.GROUP, special_columns.read_subjects)),
+        times=next(iter(read(Role.TIME, special_columns.read_times)), None),
+        weights=next(iter(weights), None),
+    )
 
 
-def _users(name: str, sheets: list[Sheet], labelled: bool) -> Array | None:
-    ids = []
-    for sheet in sheets:
-        if sheet.user is not None:
-            if pa.types.is_nested((column := sheet.table.columns[sheet.user][1]).type):
-                raise InputError(f"{sheet.name}: the users' column holds {column.type}.")
-            texts, rows = distinct_texts(column)
-            ids.append(np.array(texts, object)[rows])
-            if "" in texts and labelled:
-                place = sheet.table.place(int(np.argmax(ids[-1] == "")))
-                raise InputError(f"{sheet.name}, {place}: the user is missing.")
-        elif sheet.owner:
-            ids.append(np.full(sheet.table.rows, sheet.owner, object))
-    if 0 < len(ids) < len(sheets):
-        raise InputError(f"{name}: only some of its tables have a column of users.")
-    if not ids:
+def _subjects(table: Table, roles: ColumnRoles, columns: list[Array]) -> Array | None:
+    if not columns:
         return None
-    users = np.concatenate(ids)
-    _warn_of_lookalikes(name, list(dict.fromkeys(users.tolist())))
-    return users
+    subjects = connected(*columns)
+    if roles.guessed(Role.GROUP) and columns[1:] and 2 * np.bincount(subjects).max() > table.rows:
+        raise InputError(
+            f"{table.name}: any of {shown(roles.titles(Role.GROUP))} could be the subject whose "
+            f"rows stay on one side of the split. Name one, or {NO_COLUMN}, with --group-column."
+        )
+    return subjects
 
 
-def _place(sheets: list[Sheet], row: int) -> str:
-    for sheet in sheets:
-        if row < sheet.table.rows:
-            break
-        row -= sheet.table.rows
-    return f"{Path(sheet.name).name}, " * (len(sheets) > 1) + sheet.table.place(row)
+def _say_what_was_understood(roles: ColumnRoles, options: PrepareOptions) -> None:
+    for role, text in _UNDERSTOOD.items() if options.labelled else []:
+        for title in roles.guessed(role)[:SHOWN]:
+            note(text.format(repr(title)))
+    found = list(roles.features.values())
+    words = [f"{c.name!r} ({len(c.categories)})" for c, *_ in found if c.categories]
+    if words and not options.like_schema:
+        note(f"These columns become a feature for each value: {', '.join(words)}.")
+    gaps = [f"{n:,} in {c.name!r}" for c, values, _ in found if (n := np.isnan(values).sum())]
+    if spellings := list(dict.fromkeys(word for each in found for word in each.gap_spellings)):
+        note(f"Cells that read {shown(spellings)[1:-1]} count as gaps.")
+    if gaps and options.missing == "mean":
+        other = " --missing drop drops those rows instead." * options.labelled
+        note(f"Gaps are filled with the training mean: {', '.join(gaps)}.{other}")
 
 
-def _warn_of_lookalikes(name: str, ids: list[str]) -> None:
-    """Only a warning, since `a` and `A` can well be two classes."""
-    spellings: dict[str, str] = {}
-    for spelling in ids:
-        plain = unicodedata.normalize("NFKC", spelling).casefold().rstrip(".\0")
-        if (other := spellings.setdefault(plain, spelling)) != spelling:
-            warn(f"{name}: {other!r} and {spelling!r} look alike, and are kept apart.")
-            return
+@contextmanager
+def _blaming(table: Table, what: str, advice: str = "") -> Iterator[None]:
+    try:
+        yield
+    except CellError as fault:
+        place = table.place(fault.row)
+        raise InputError(f"{table.name}: {place}, {what}: {fault.cause}{advice}.") from None

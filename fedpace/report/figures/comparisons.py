@@ -72,7 +72,8 @@ def _intervals(metric: Metric, gaps: dict[str, Estimate], axes: Axes) -> None:
     axes.axvline(0, color=INK, linewidth=0.8)
     for row, gap in enumerate(gaps.values()):
         colour = GREY if not gap.is_clear else BLUE if metric.merit(gap.mean) > 0 else ORANGE
-        margin = None if gap.margin is None else unit * gap.margin
+        ends = [end for end in (gap.low, gap.high) if end is not None]
+        margin = [[unit * abs(end - gap.mean)] for end in ends] or None
         axes.errorbar(unit * gap.mean, row, xerr=margin, fmt="o", color=colour, capsize=2.5)
     # An arm with fewer seeds has a far wider interval, which may run off the edge.
     reach = (

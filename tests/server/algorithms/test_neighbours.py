@@ -96,10 +96,10 @@ TABLE = "user,size,colour,label\n" + "".join(
 @pytest.mark.parametrize(
     ("gap", "options", "cause"),
     [
-        (1, {"scale": "standard"}, "scaling was worked out"),
-        ("", {}, "filling of gaps was worked out"),
-        (1, {}, "list of classes and categories.*public_schema=true"),
-        (1, {"labels": "0,1"}, "the data's categories.*public_schema=true"),
+        (1, {}, "scaling was worked out"),
+        ("", {"scale": "none"}, "filling of gaps was worked out"),
+        (1, {"scale": "none"}, "list of classes and categories.*public_schema=true"),
+        (1, {"labels": "0,1", "scale": "none"}, "the data's categories.*public_schema=true"),
     ],
 )
 def test_what_a_table_gives_its_schema_is_public_or_refused(quick, tmp_path, gap, options, cause):

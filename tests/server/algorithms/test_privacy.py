@@ -1,3 +1,5 @@
+import re
+
 import dp_accounting as dp
 import numpy as np
 import pytest
@@ -14,7 +16,8 @@ from tests.support.reference import assert_reached, changes, cohorts, weights_of
 
 
 def test_clipping_noise_and_a_fixed_denominator(uneven, start):
-    run = uneven(privacy__clip=0.3, privacy__noise_multiplier=0.5, algorithm__partial_work="drop")
+    noise = {"privacy__noise_multiplier": 0.5, "privacy__noise": "seeded"}
+    run = uneven(privacy__clip=0.3, algorithm__partial_work="drop", **noise)
     w, norms = start, []
     for number, cohort in cohorts(run):
         assert len(cohort) < 4
@@ -48,31 +51,49 @@ def test_drawing_fewer_users_never_costs_more():
 
 
 def test_an_epsilon_is_turned_into_its_noise(uneven, tmp_path):
-    run = uneven(privacy__clip=1, privacy__epsilon=2, train__clients_per_round=5)
-    noise = record(run)["noise_multiplier"]
-    assert 1.97 < record(run)["privacy"]["epsilon"] <= 2
+    keys = {"privacy__clip": 1, "train__clients_per_round": 5}
+    secret = record(uneven(privacy__epsilon=2, **keys))
+    noise = secret["noise_multiplier"]
+    assert 1.97 < secret["privacy"]["epsilon"] <= 2
     assert 2 / 1.15 < dp.get_epsilon_gaussian(noise / 2 / 5**0.5, 1e-5) < 2
-    same = uneven(privacy__clip=1, privacy__noise_multiplier=noise, train__clients_per_round=5)
+    assert not any("next to nothing" in note for note in secret["notes"])
+    run = uneven(privacy__epsilon=2, privacy__noise="seeded", **keys)
+    same = uneven(privacy__noise_multiplier=noise, privacy__noise="seeded", **keys)
     assert record(same)["model_sha256"] == record(run)["model_sha256"]
-    assert not any("next to nothing" in note for note in record(run)["notes"])
     shorter = prepare_replay(run, {"rounds": 2}, tmp_path / "again")
     memory.finish(shorter.run)
     assert shorter.first_difference() is None
     assert "just enough" in command("resume", run, "rounds=9", code=2).stderr
 
 
-def test_a_useless_epsilon_is_told_first_and_seeded_noise_beside_it(uneven, capsys):
-    run = uneven(privacy__clip=1, privacy__noise_multiplier=0.5)
+def test_a_useless_epsilon_is_told_first(uneven, capsys):
+    uneven(privacy__clip=1, privacy__noise_multiplier=0.5)
     said = capsys.readouterr().err
     assert said.index("protects next to nothing") < said.index("round 1/5")
+
+
+def test_seeded_noise_shows_no_epsilon(uneven):
+    run = uneven(privacy__clip=1, privacy__epsilon=1.75, privacy__noise="seeded")
     found = fedpace.load(run)
-    assert "seeded noise)" in found.verdict and found.summary["noise"] == ["seeded"]
-    assert "(seeded noise)" in found.report().read_text()
-    assert "(seeded noise)" in command("resume", run).stdout
+    assert record(run)["privacy"]["epsilon"] is None
+    for shown in (found.verdict, found.report().read_text(), command("resume", run).stdout):
+        assert "seeded noise" in shown and "no guarantee" in shown.replace("privacy ", "")
+        assert not re.search(r"psilon (is |of )?1\.7", shown)
 
 
-def test_secret_noise_has_its_size_and_cannot_be_replayed(uneven, start, tmp_path):
-    settings = {"privacy__clip": 1e-6, "privacy__noise_multiplier": 4e4, "privacy__noise": "secret"}
+@pytest.mark.parametrize(("users", "delta"), [(5, 1e-5), (10**4, 1e-5), (10**6, 1e-7)])
+def test_delta_suits_the_population(users, delta):
+    config = to_config({"privacy.clip": 1, "privacy.noise_multiplier": 1})
+    assert accounting.spent(config, users, 1).delta == pytest.approx(delta)
+
+
+def test_a_delta_that_allows_a_user_to_be_published_is_refused(uneven):
+    with pytest.raises(InputError, match=r"privacy\.delta"):
+        uneven(privacy__clip=1, privacy__noise_multiplier=1, privacy__delta=0.2)
+
+
+def test_noise_is_secret_by_default_has_its_size_and_cannot_be_replayed(uneven, start, tmp_path):
+    settings = {"privacy__clip": 1e-6, "privacy__noise_multiplier": 4e4}
     runs = [uneven(rounds=4, **settings) for _ in range(20)]
     noise = np.array([weights_of(run) - start for run in runs])
     # Four rounds of 0.04 / 4. The bounds are six standard errors.

@@ -47,7 +47,8 @@ def started(strategy, data, rounds=3):
 @pytest.mark.parametrize("name", ["FedAvg", "FedProx", "FedSGD", "Scaffold", "FedYogi"])
 def test_flowers_loop_reaches_the_same_model(train, toy_data, name):
     tables = {"stragglers": {"share": 0.4}, "measure": {"dissimilarity": True}}
-    strategy = getattr(fedpace, name)(train=TRAIN, **tables)
+    steps = {"batch_size": "full"} if name == "FedSGD" else {}
+    strategy = getattr(fedpace, name)(train=TRAIN | steps, **tables)
     assert isinstance(strategy, Strategy)
     result = started(strategy, toy_data)
     run = train(toy.settings(toy_data, algorithm__name=name) | flatten(tables))

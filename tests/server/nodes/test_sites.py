@@ -15,6 +15,7 @@ def site(tmp_path):
     def prepared(name, start=0, columns=("pulse", "sleep"), classes="ab", pain="xy", **options):
         table = {column: [(start + n) / 20 for n in range(12)] for column in columns}
         table |= {"pain": list(pain) * 6, "label": (list(classes) * 6)[:12]}
+        options = options if "like" in options else {"scale": "none"} | options
         return memory.node(fedpace.prepare(table, tmp_path / name, users=2, **options).path, name)
 
     return prepared
@@ -34,6 +35,12 @@ def site(tmp_path):
 def test_what_differs_is_named(quick, site, options, cause):
     nodes = [site("one"), site("two", start=5, **{"user_prefix": "two-"} | options)]
     with pytest.raises(InputError, match=f"nodes one and two hold .*{cause}"):
+        quick({"rounds": 1}, nodes)
+
+
+def test_sites_that_were_scaled_apart_are_told_of_like(quick, site):
+    nodes = [site("one", scale=None), site("two", start=5, user_prefix="two-", scale=None)]
+    with pytest.raises(InputError, match=r"other means and spreads.*--like"):
         quick({"rounds": 1}, nodes)
 
 

@@ -1,5 +1,6 @@
 """Secure aggregation: its sum, its faults, and all that the server gets to see."""
 
+import re
 from collections import defaultdict
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import settings as tuning
 from hypothesis import strategies as st
 
 from common.config.settings import to_config
-from common.errors import InputError
+from common.errors import FinalError, InputError
 from common.protocol.envelopes import Answer, NoAnswer
 from common.protocol.secure import FixedPoint, KeyReply, KeyTask, ShareTask, UnmaskTask
 from common.protocol.training import TrainTask
@@ -63,26 +64,37 @@ def test_no_sum_overflows_and_the_error_has_its_bound(weights, limit):
         weighting="", total_weight=sum(weights), users=len(weights), range=limit, clip=None
     )
     rows = stream(0, "values").uniform(-limit, limit, (len(weights), 6))
-    rows[:, :2] = 1e9, -1e9
-    total = sum(fixed_point.encode(how, row, w, 1e9) for row, w in zip(rows, weights, strict=True))
-    change, loss, clipped = fixed_point.decode(how, total, sum(weights))
-    exact = np.average(rows.clip(-limit, limit), axis=0, weights=weights)
+    rows[:, :2] = limit, -limit
+
+    def decoded(loss):
+        pairs = zip(rows, weights, strict=True)
+        total = sum(fixed_point.encode(how, row, weight, loss) for row, weight in pairs)
+        return fixed_point.decode(how, total, sum(weights))
+
+    change, loss, excess = decoded(1024)
+    exact = np.average(rows, axis=0, weights=weights)
     assert np.abs(change - exact).max() <= len(weights) * limit / 2**32 * 1.001
-    assert (clipped, round(loss)) == (2 * len(weights), 1024)
+    assert (excess, round(loss)) == (0, 1024)
+    assert decoded(1e9)[1:] == (None, 0)
+    rows[-1, 3] = 2.5 * limit
+    assert decoded(1)[2] == 3
 
 
-def test_clipped_values_are_counted(quick, toy_data, start):
-    run = quick(toy.settings(toy_data, rounds=1, privacy__range=0.05, **SECURE))
+@pytest.mark.parametrize("wrong", [0.05, 1e7])
+def test_a_range_that_would_spoil_the_sum_stops_the_run_and_the_advice_works(
+    quick, toy_data, start, wrong
+):
+    settings = toy.settings(toy_data, rounds=1, **SECURE)
+    with pytest.raises(FinalError, match=r"Start a new run with privacy\.range=") as stopped:
+        quick(settings | {"privacy.range": wrong})
+    advised = float(re.search(r"with privacy\.range=([\d.]+\d)", str(stopped.value))[1])
+    run = quick(settings | {"privacy.range": advised})
     ((number, cohort),) = cohorts(run)
-    found = changes(start, number, cohort)
-    count = sum(int((np.abs(change) > 0.05).sum()) for change in found.values())
-    assert int(table(run, "rounds")[0]["clipped_values"]) == count > 0
-    assert_reached(run, start + mean({user: c.clip(-0.05, 0.05) for user, c in found.items()}))
-    assert "Raise privacy.range" in record(run)["notes"][0]
+    assert_reached(run, start + mean(changes(start, number, cohort)))
 
 
 def test_with_differential_privacy_the_clients_clip(uneven):
-    keys = {"privacy__clip": 0.3, "privacy__noise_multiplier": 0.5}
+    keys = {"privacy__clip": 0.3, "privacy__noise_multiplier": 0.5, "privacy__noise": "seeded"}
     assert_reached(uneven(**keys, **SECURE), weights_of(uneven(**keys)))
 
 

@@ -106,9 +106,9 @@ def test_nothing_is_known_of_a_user_who_was_not_waited_for(quick, toy_data, tmp_
     assert (clock, seen["b"], seen["c"].seconds) == (2, Seen(1, 1, "late", 2), 2)
 
 
-def oort(seen, sizes=None, number=10, seed=0, **keys):
+def oort(seen, sizes=None, number=10, seed=0, steps=1, **keys):
     keys = {f"selection.{key}": value for key, value in keys.items()}
-    selector = Oort(to_config({"selection.name": "oort", "train.steps": 1} | keys))
+    selector = Oort(to_config({"selection.name": "oort", "train.steps": steps} | keys))
     selector.seen, selector.sizes = seen, sizes or dict.fromkeys(seen, 10)
     selector.state, selector.round, selector.turn = {}, number, 0
     selector.rng = np.random.default_rng(seed)
@@ -131,11 +131,17 @@ def test_oort_exploits_the_useful_and_quick_and_explores_the_large():
     sizes = dict.fromkeys(seen, 10) | {f"new{n:02}": 1 + n for n in range(30)}
     picks = Counter()
     for seed in range(100):
-        selector = oort(seen, sizes, seed=seed, explore=0.5, explore_decay=1)
+        selector = oort(seen, sizes, seed=seed, explore=0.5, explore_decay=1, steps=2)
         picks.update(selector.select(sorted(sizes), 2))
     assert picks.pop("useful") == 100
     assert sorted(picks) == [f"new{n}" for n in range(25, 30)]
     assert "slow" in oort(seen, explore=0, explore_floor=0, pace=1).select(sorted(seen), 2)
+
+
+def test_oort_explores_by_the_samples_that_a_user_would_train_on():
+    sizes = {f"small{n}": 5 for n in range(20)} | {f"full{n}": 20 + 500 * n for n in range(20)}
+    picks = {oort({}, sizes, seed=seed).select(sorted(sizes), 1)[0] for seed in range(200)}
+    assert picks == {f"full{n}" for n in range(20)}
 
 
 @pytest.mark.parametrize(("later", "pace"), [(10.5, 0.15), (20, 0.1), (70, 0.05)])

@@ -17,7 +17,8 @@ from tests.support.processes import timeless
 
 MIXES = {
     "private": {"algorithm.name": "fedadam", "privacy.clip": 1, "privacy.noise_multiplier": 1}
-    | {"fleet.file": None, "fleet.devices": [{"step_rate": 4, "jitter": 0.5, "dropout": 0.2}]},
+    | {"privacy.noise": "seeded", "fleet.file": None}
+    | {"fleet.devices": [{"step_rate": 4, "jitter": 0.5, "dropout": 0.2}]},
     "robust": {"algorithm.name": "fedavgm", "algorithm.aggregate": "median", "stop.patience": 2},
     "own": {"fleet.over_selection": 0.3, "compression.method": "topk"},
     "buffered": {"algorithm.schedule": "fedbuff", "train.clients_per_round": 2}

@@ -130,7 +130,7 @@ def test_spellings(tmp_path, text, stretch, period):
         ("user,start,end", "no times"),
         ("start,end\n5,2", "line 2: from 5 to 2 is no stretch"),
         ("start,end\n1,2\n22:00,23:00", "line 3: '22:00' is no time"),
-        ("start,end\n01/02/2026 10:00,01/02/2026 11:00", "is no time"),
+        ("start,end\n01/02/2026 10:00,02/03/2026 11:00", "day.*month|month.*day"),
         ("start,end\n1767225600,1767229200", "Unix times"),
         ("user,start,end\nnobody,1,2\n,1,2", "names the user 'nobody'"),
         ("start,end\n0800,1730", "'0800' is no time"),

@@ -17,6 +17,7 @@ from common.seeding import stream
 class NumpyModel:
     frozen, has_own_loss, metrics, warnings = Frozen(), False, [], []
     outputs, file_name = "logits", "model.keras"
+    optimizer, needs_large_batches = None, False
     layers = Layer("kernel", [0]), Layer("bias", [1])
 
     def __init__(self, blueprint):
@@ -35,7 +36,7 @@ class NumpyModel:
 
 class NumpyEngine:
     id, platform, on_gpu = EngineId(name="numpy"), "NumPy", False
-    frozen_sha256 = None
+    frozen_sha256, needs_large_batches = None, False
 
     def __init__(self, name, schema, wanted, objective=None):
         model = NumpyModel(Blueprint(name, schema, Config(), wanted))
@@ -71,9 +72,9 @@ class _Descent:
 
     @np.errstate(all="ignore")
     def step(self, indices, sizes):
-        task, (x, y) = self._task, self._samples
+        task = self._task
         for rows in np.split(indices, sizes.cumsum()[:-1]):
-            losses, _, gradient = _forward(self.weights(), x[rows], y[rows])
+            losses, _, gradient = _forward(self.weights(), *(part[rows] for part in self._samples))
             if task.clip:
                 gradient *= task.clip / max(task.clip, np.linalg.norm(gradient))
             pulls = task.weight_decay * self._now + task.mu * (self._now - self._start)
@@ -87,17 +88,18 @@ class _Descent:
 
 
 @np.errstate(all="ignore")
-def _forward(weights, x, y):
+def _forward(weights, x, y, factors=1):
     """Each sample's loss and likeliest class, and the gradient of the mean loss."""
     kernel, bias = weights
     x = x.reshape(len(y), len(kernel))
     logits = x @ kernel + bias
     if y.dtype.kind == "f":
         gaps = logits - y[:, None]
-        errors = 2 * gaps / max(1, len(y))
+        errors = 2 * gaps / max(1, len(y)) * np.float32(factors).reshape(-1, 1)
         return gaps[:, 0] ** 2, np.nan, np.concatenate([(x.T @ errors).ravel(), errors.sum(axis=0)])
     logits -= logits.max(axis=1, keepdims=True)
     logs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
     errors = (np.exp(logs) - np.eye(len(bias), dtype=np.float32)[y]) / max(1, len(y))
+    errors *= np.float32(factors).reshape(-1, 1)
     gradient = np.concatenate([(x.T @ errors).ravel(), errors.sum(axis=0)])
     return -logs[np.arange(len(y)), y], logs.argmax(axis=1), gradient

@@ -1,0 +1,87 @@
+"""An Excel workbook's sheets, as rows of text."""
+
+import unicodedata
+import warnings
+import zipfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from datetime import datetime, time
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import openpyxl
+
+from common.console import note
+from common.data.cells import ROWS_ABOVE_HEADER
+from common.errors import InputError, gist, suggest
+from data_prep import limits
+from data_prep.options import PrepareOptions
+from data_prep.sources.tables.columns import RawTable
+from data_prep.sources.tables.grid import read_grid
+from data_prep.sources.tables.header import Row
+from data_prep.splits import Side, split_of
+
+
+@dataclass(frozen=True)
+class Worksheet:
+    name: str
+    sheet: Any
+    delimiters = ";"
+    line_count = 0
+
+    def rows(self, delimiter: str = "", keep_empty: bool = False) -> Iterator[Row]:
+        # Some programs write a wrong size, past which cells would be lost.
+        self.sheet.reset_dimensions()
+        width = 0
+        for line, values in enumerate(self.sheet.iter_rows(values_only=True), start=1):
+            width = max(width, len(values))
+            limits.check_cells(self.name, line, width)
+            if any(cells := list(map(_text, values))) or keep_empty:
+                yield line, cells + [""] * (width - len(cells))
+
+
+def read_workbook(path: Path, options: PrepareOptions) -> list[tuple[RawTable, Side | None]]:
+    """The sheet that holds the table, or several if their names make a split."""
+    with zipfile.ZipFile(path) as archive:
+        size = sum(entry.file_size for entry in archive.infolist())
+    limits.check_size(f"{path}, unpacked,", size, limits.WORKBOOK_BYTES, "Save it as CSV.")
+    # The warnings are about styles and the like.
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+                sheets = {
+                    s.title: Worksheet(f"{path}, sheet {s.title}", s) for s in book.worksheets
+                }
+                chosen = _chosen(path, sheets, options)
+                tables = [(read_grid(sheets[name], options), side) for name, side in chosen.items()]
+        except (KeyError, IndexError, TypeError, SyntaxError) as error:
+            raise ValueError(f"it is damaged, or not a workbook ({gist(error)})") from None
+    # Its numbers have no decimal mark that could be in doubt.
+    return [(replace(table, delimiter=None), side) for table, side in tables]
+
+
+def _chosen(path: Path, sheets: dict[str, Worksheet], options: PrepareOptions) -> dict[str, Any]:
+    if wanted := options.sheet:
+        if not (same := [name for name in sheets if name.casefold() == wanted.casefold()]):
+            raise InputError(f"{path} has no sheet {wanted!r}. {suggest(wanted, sheets)}")
+        return {same[0]: None}
+    tops = {name: list(islice(sheet.rows(), ROWS_ABOVE_HEADER)) for name, sheet in sheets.items()}
+    filled = [name for name in sheets if tops[name]] or list(sheets)[:1]
+    like = options.like_schema
+    key = like.columns[0].name if like and like.columns else options.label_name
+    fitting = [n for n in filled if any(key.lower() in map(str.lower, row) for _, row in tops[n])]
+    if len(fitting := fitting or filled) == 1:
+        if filled[1:]:
+            note(f"{path}: the sheet {fitting[0]!r} is read. --sheet names another.")
+        return {fitting[0]: None}
+    if split := split_of(path, fitting):
+        return {name: named.side for name, named in sorted(split.items(), key=lambda n: n[1])}
+    raise InputError(f"{path} has the sheets {', '.join(fitting[:12])}. Name one with --sheet.")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, datetime) and value.time() == time():
+        value = value.date()
+    return "" if value is None else unicodedata.normalize("NFC", str(value)).strip()
