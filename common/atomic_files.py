@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ def write_atomically(
     """`content` may be a function that writes to the path that it is given. Without `replace`, a
     file that is there by the end raises FileExistsError."""
     # The name ends as the file's does, since Keras goes by that.
-    draft = path.with_name(f"{_DRAFT}{os.getpid()}-{path.name}")
+    draft = path.with_name(f"{_DRAFT}{secrets.token_hex(4)}-{path.name}")
     try:
         if isinstance(content, bytes):
             draft.write_bytes(content)

@@ -36,9 +36,9 @@ def settled(config: Config, model: GlobalModel) -> Config:
     own, batch_size = model.optimizer, config.train.batch_size
     if config.train.optimizer == "compiled" and own and own.obstacles:
         raise InputError(
-            f"The model's compiled {own.name} has {own.obstacles[0]}, which cannot carry over from "
-            "one user's training to the next. Compile it without, or set train.optimizer and "
-            "train.lr. train.lr_schedule changes the rate from round to round."
+            f"The model's compiled {own.name} has {own.obstacles[0]}, which a run cannot follow: "
+            "each user's training starts afresh, at one rate. Compile it without, or set "
+            "train.optimizer and train.lr. train.lr_schedule changes the rate between rounds."
         )
     if not (config.train.lr or not own or own.lr):
         raise InputError(f"The model's compiled {own.name} has a rate of 0. Set train.lr.")

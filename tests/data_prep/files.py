@@ -9,9 +9,11 @@ from urllib.parse import unquote
 
 import h5py
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 
+from common.data.dataset import Dataset
 from common.data.samples import SPLITS, digest_of
 from common.errors import InputError
 from data_prep.options import PrepareOptions
@@ -41,6 +43,34 @@ def arrays(folder, split):
             unquote(user): (group[({*group} - {"label"}).pop()][()], group["label"][()])
             for user, group in file["examples"].items()
         }
+
+
+def from_table(columns, tmp_path, **options):
+    """A dataset from a CSV file of those columns."""
+    path = Path(tempfile.mkdtemp(dir=tmp_path)) / "table.csv"
+    pd.DataFrame(columns).to_csv(path, index=False)
+    return convert(path, tmp_path, **options)
+
+
+def source_rows(folder, split):
+    """{user: the places of its samples in the source, from 0}, for a dataset with annotations."""
+    with h5py.File(folder / f"{split}.h5", locking=False) as file:
+        rows, sizes = file["annotations/row"][()] - 1, file["annotations/sizes"][()]
+    parts = np.split(rows, sizes.cumsum()[:-1])
+    return dict(zip(Dataset.open(folder).users, parts, strict=True))
+
+
+def sides(folder):
+    """The places in the source of the training samples, and of the test samples."""
+    return [np.sort(np.concatenate([*source_rows(folder, split).values()])) for split in SPLITS]
+
+
+def sizes(folder):
+    return [sum(len(y) for _, y in arrays(folder, split).values()) for split in SPLITS]
+
+
+def feature_names(folder):
+    return Dataset.open(folder).schema.feature_names
 
 
 def digest(dataset, user):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import fedpace
 from server.storage import checkpoint
 from tests.support import toy, zoo
 from tests.support.helpers import ENGINE, load_keras, record, table
@@ -45,6 +46,7 @@ ZOO = {
     "gru": ("sequence", CHANCES),
     "attention": ("sequence", LOGITS),
     "masked_tokens": ("text", LOGITS),
+    "masked_mean": ("text", LOGITS),
     "mixed_float16": ("three", CHANCES),
     "mixed_bfloat16": ("three", LOGITS),
 }
@@ -53,12 +55,13 @@ ONE_HOT = ("focal", "smoothed_and_weighted")
 TOLERANCES = {"mixed_float16": 1e-3, "mixed_bfloat16": 5e-3}
 
 
-def fitted(function, data, samples, optimizer, loss):
+def fitted(function, data, samples, optimizer, loss, **options):
     model, (x, y) = zoo.fresh(function, data), samples
     start, y = model.get_weights(), np.eye(3)[y] if function in ONE_HOT else y
     weight = model._compile_loss and model._compile_loss._user_loss_weights
-    model.compile(optimizer, loss or getattr(model, "loss", None), weight, run_eagerly=True)
-    model.fit(x, y, batch_size=len(x), epochs=4, verbose=0)
+    optimizer, loss = optimizer or model.optimizer, loss or getattr(model, "loss", None)
+    model.compile(optimizer, loss, weight, run_eagerly=True)
+    model.fit(x, y, batch_size=len(x), epochs=4, verbose=0, **options)
     assert max(np.abs(a - b).max() for a, b in zip(start, model.get_weights(), strict=True)) > 0.02
     return model
 
@@ -121,3 +124,44 @@ def test_adam(on_keras, tmp_path, function, changes, options):
     assert_ends_in(
         run, fitted(function, tmp_path, samples, optimizers.Adam(0.02, **options), LOGITS)
     )
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw", "nadam", "nesterov", "momentum"])
+def test_the_compiled_optimiser(on_keras, tmp_path, name):
+    samples, function = zoo.write(tmp_path, "three"), f"with_{name}"
+    run = on_keras(settings(tmp_path, function, rounds=1, train__epochs=4, train__lr=None))
+    assert_ends_in(run, fitted(function, tmp_path, samples, OWN, OWN), 1e-5)
+    assert not record(run)["notes"]
+
+
+def test_a_rate_among_the_keys_sets_the_compiled_optimiser_aside(on_keras, tmp_path, capsys):
+    samples = zoo.write(tmp_path, "three")
+    run = on_keras(settings(tmp_path, "with_adam", rounds=1, train__epochs=4, train__lr=0.2))
+    assert_ends_in(run, fitted("with_adam", tmp_path, samples, optimizers.SGD(0.2), OWN))
+    assert "in place of the model's compiled Adam" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("function", "is_weighted", "classes"),
+    [
+        ("regularisers", True, None),
+        ("focal", True, None),
+        ("plain", False, "2:5"),
+        ("loss_function", False, "balanced"),
+        ("plain", True, "1,0,3"),
+    ],
+)
+def test_sample_and_class_weights(on_keras, tmp_path, function, is_weighted, classes):
+    (x, y), weights = zoo.write(tmp_path, "three"), np.linspace(0, 3, 12) if is_weighted else None
+    arrays = {"x_train": x, "y_train": y, "x_test": -x, "y_test": y}
+    arrays |= {"sample_weight_train": weights, "sample_weight_test": weights} if is_weighted else {}
+    data = fedpace.prepare(arrays, tmp_path / "data", users=1).path
+    keys = {"train__class_weight": classes, "train__epochs": 4, "train__lr": 0.2}
+    run = on_keras(settings(data, function, rounds=1, **keys))
+    # "balanced" is scikit-learn's formula. Keras takes one kind of weight at a time.
+    by_class = {"2:5": [1, 1, 5], "1,0,3": [1, 0, 3], "balanced": 12 / (3 * np.bincount(y))}
+    by_class = np.array(by_class.get(classes, [1, 1, 1]), float)
+    options = {"class_weight": dict(enumerate(by_class))}
+    options = {"sample_weight": weights * by_class[y]} if is_weighted else options
+    loss = ZOO.get(function, (None, LOGITS))[1]
+    assert_ends_in(run, fitted(function, data, (x, y), optimizers.SGD(0.2), loss, **options))

@@ -1,39 +1,37 @@
-"""What a run cannot follow in a model is refused or warned of by name."""
+"""What a run cannot follow in a model is refused by name before round 1."""
 
 import pytest
 
-from common.config.settings import to_config
+from common.config.settings import from_words, to_config
 from common.errors import InputError
-from common.model.tensorflow_setup import load_tensorflow
 from tests.support import toy, zoo
-from tests.support.helpers import record
 
 
 @pytest.mark.parametrize(
-    ("function", "words"),
+    ("function", "keys", "words"),
     [
-        ("train_step", "`train_step` is never called. Put the loss into `compute_loss`"),
-        ("with_adam", "set train.optimizer=adam train.lr=0.003. No key stands for its beta_1"),
-        ("wrong_from_logits", "Set from_logits=True"),
+        ("two_inputs", {}, "2 inputs.*slice it"),
+        ("two_outputs", {}, "2 outputs.*add_loss"),
+        ("train_step", {}, "`train_step` would never be called. Put the loss into `compute_loss`"),
+        ("wrong_from_logits", {}, "Set from_logits=True"),
+        ("preprocessing", {}, "preprocessor"),
+        ("with_schedule", {"train__lr": None}, "a schedule for its rate"),
+        ("with_copies", {"train__lr": None}, "start from the weights"),
+        ("with_average", {"train__lr": None}, "a moving average"),
+        ("with_adam", {"train__lr": None, "algorithm__name": "scaffold"}, "compiled with"),
+        ("plain", {"train__optimizer": "compiled"}, "the model has none"),
+        ("batchnorm", {"train__batch_size": 2}, "BatchNorm.*Set 4 or more"),
     ],
 )
-def test_warnings(on_keras, toy_data, function, words):
-    run = on_keras(toy.settings(toy_data, model__name=zoo.name(function), rounds=0))
-    assert [words in note for note in record(run)["notes"]] == [True]
-    if function == "with_adam":
-        load_tensorflow()
-        import keras
-
-        assert not keras.saving.load_model(run / "model.keras").compiled
-
-
-@pytest.mark.parametrize(
-    ("function", "words"),
-    [("two_inputs", "2 inputs.*slice it"), ("two_outputs", "2 outputs.*add_loss")],
-)
-def test_refusals(on_keras, toy_data, function, words):
+def test_refusals(on_keras, toy_data, function, keys, words):
     with pytest.raises(InputError, match=words):
-        on_keras(toy.settings(toy_data, model__name=zoo.name(function)))
+        on_keras(toy.settings(toy_data, model__name=zoo.name(function), **keys))
+
+
+@pytest.mark.parametrize("key", ["train.epochs=3", "train.batch_size=8", "train.steps=2"])
+def test_fedsgd_overrides_no_key(key):
+    with pytest.raises(InputError, match=f"fedsgd .* {key.split('=')[0]}"):
+        to_config(from_words(["algorithm.name=fedsgd", key]))
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """The optimiser that a model was compiled with, as a pure function for any backend."""
 
 import threading
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Self
 
 import keras
+import numpy as np
 from keras import ops
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
@@ -14,6 +16,9 @@ from common.model.weights import Weights
 # On TensorFlow, Keras replaces these with ones that need real variables.
 _STATELESS = ["assign", "assign_add", "assign_sub", "stateless_apply", "_var_key"]
 _STATELESS += ["_apply_weight_decay", "_backend_update_step", "_clip_by_norm"]
+_Stateless = type(
+    "Stateless", (keras.Optimizer,), {n: getattr(BaseOptimizer, n) for n in _STATELESS}
+)
 _PER_RUN = {
     "use_ema": "a moving average of the weights",
     "gradient_accumulation_steps": "accumulated gradients",
@@ -39,8 +44,11 @@ class CompiledOptimizer:
     def describe(self) -> ModelOptimizer:
         given, name = self._given, type(self._given).__name__
         obstacles = [what for key, what in _PER_RUN.items() if getattr(given, key, None)]
-        if not isinstance(getattr(given, "_learning_rate", None), keras.Variable):
+        if isinstance(given, keras.optimizers.MultiOptimizer):
+            return ModelOptimizer(name, None, None, ["several optimisers in it"])
+        if not isinstance(given._learning_rate, keras.Variable):
             return ModelOptimizer(name, None, None, ["a schedule for its rate", *obstacles])
+        obstacles += ["variables that start from the weights"] * self._copies_weights()
         # By way of text, or float32's 0.001 would become 0.0010000000474974513.
         lr = float(str(ops.convert_to_numpy(given.learning_rate)))
         extras = ("nesterov", "weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
@@ -64,16 +72,29 @@ class CompiledOptimizer:
         weights, variables = optimizer.stateless_apply(given, gradients, weights)
         return list(weights), list(variables)
 
+    def _copies_weights(self) -> bool:
+        """As a schedule-free one does. They would be those of round 1 in every round."""
+        # One that cannot be copied fails later, and only if the run uses it.
+        with suppress(Exception):
+            probe = self._copy()
+            probe.build([keras.Variable(np.arange(4.0).reshape(2, 2), dtype="float32")])
+            return any(np.ptp(ops.convert_to_numpy(variable)) for variable in probe.variables)
+        return False
+
+    def _copy(self) -> Any:
+        kind = type(self._given)
+        stateless: Any = type(kind.__name__, (kind, _Stateless), {})
+        fresh = stateless.from_config(self._given.get_config())
+        # A subclass may leave its own settings out of its config.
+        for name, value in vars(self._given).items():
+            if isinstance(value, int | float) and not name.startswith(("_", "built")):
+                setattr(fresh, name, value)
+        return fresh
+
     @cached_property
     def _built(self) -> tuple[Any, Weights]:
-        kind = type(self._given)
-        replaced = (n for n in _STATELESS if getattr(kind, n) is getattr(keras.Optimizer, n))
-        stateless: Any = type(
-            kind.__name__, (kind,), {n: getattr(BaseOptimizer, n) for n in replaced}
-        )
-        fresh = stateless.from_config(self._given.get_config())
-        # A config leaves out the variables that are spared weight decay.
-        spared = [v for v in self._trainable if not self._given._use_weight_decay(v)]
+        fresh = self._copy()
+        spared = list(filter(self._given._is_excluded_from_weight_decay, self._trainable))
         fresh.exclude_from_weight_decay(var_list=spared)
         fresh.build(self._trainable)
         return fresh, [ops.convert_to_numpy(variable) for variable in fresh.variables]

@@ -124,3 +124,9 @@ def test_the_seeds_that_would_settle_a_gap_do_so_four_times_in_five(study, gap, 
     edge = stats.t.ppf(1 - 0.025 / rivals, seeds - 1)
     assert stats.nct.sf(edge, seeds - 1, gap / 0.02 * seeds**0.5) == pytest.approx(0.8, abs=0.02)
     assert f"{seeds} for B0" in fedpace.load(study.folder).verdict
+
+
+def test_an_interval_of_accuracies_stays_within_what_is_possible(study):
+    study.add_arm("A", [0.9, 0.1])
+    study.add_arm("B", [0.1, 0.8])
+    assert "-100.0 to +100.0" in fedpace.load(study.folder).verdict.replace("\N{MINUS SIGN}", "-")

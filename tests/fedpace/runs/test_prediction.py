@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 import fedpace
+from fedpace.runs.prediction import write_predictions
 from tests.data_prep.files import encoded, write
 from tests.support import toy
-from tests.support.helpers import ROOT, command, real_data, table
+from tests.support.helpers import ROOT, command, real_data, record, table
 
 
 def trained(train, data, **keys):
@@ -122,3 +123,45 @@ def test_every_row_gets_its_prediction_however_it_is_given(train, tmp_path):
     assert run.predict([{"dose": 1.5}, {}, {"dose": 2.5}])["probability_1"] == expected
     for one in ({"dose": 1.5}, pd.Series({"dose": 1.5})):
         assert run.predict(one)["probability_1"] == pytest.approx(expected[:1])
+
+
+def test_predictions_carry_the_ids(train, tmp_path):
+    ids = [f"00{n}" for n in range(40)]
+    known = pd.DataFrame({"customer_id": ids, "dose": np.arange(40) % 7 / 2, "label": [0, 1] * 20})
+    known.to_csv(tmp_path / "known.csv", index=False)
+    run = trained(train, data := fedpace.prepare(tmp_path / "known.csv", tmp_path / "data"))
+    new = write(tmp_path / "new.csv", "dose,customer_id,prediction\n1,007,=a\n2,,b\n")
+    command("predict", run.path, new, "-o", tmp_path / "out.csv")
+    copied = [list(row.items())[:2] for row in table(tmp_path, "out")]
+    assert copied == [
+        [("customer_id", "007"), ("source_prediction", "'=a")],
+        [("customer_id", ""), ("source_prediction", "b")],
+    ]
+    tested, everyone = run.predict(data), run.predict(known)
+    assert tested["customer_id"] == [ids[row - 1] for row in tested["row"]]
+    expected = [everyone["probability_1"][row - 1] for row in tested["row"]]
+    assert tested["probability_1"] == pytest.approx(expected, abs=1e-6)
+
+
+def test_of_two_commands_with_one_output_the_later_is_refused(tmp_path):
+    def slow():
+        write_predictions(iter([{"prediction": "first"}]), tmp_path / "out.csv")
+        yield {"prediction": "second"}
+
+    with pytest.raises(fedpace.InputError, match="already exists"):
+        write_predictions(slow(), tmp_path / "out.csv")
+    assert table(tmp_path, "out") == [{"prediction": "first"}]
+
+
+def test_four_hospitals_files_with_no_flag_but_the_labels(tmp_path):
+    source, data, run = tmp_path / "in", tmp_path / "data", tmp_path / "run"
+    for file in real_data("heart-disease").glob("processed.*.data"):
+        write(source / file.name, file.read_bytes())
+    said = command("prepare", source, "--label-column", 14, "-o", data).stderr
+    said += command("run", f"data.path={data}", "-o", run).stderr
+    command("predict", run, source / "processed.va.data", "-o", tmp_path / "out.csv")
+    facts = record(run)["dataset"]
+    # The sizes are those of the data's own description.
+    assert (facts["users"], facts["train_samples"] + facts["test_samples"]) == (4, 920)
+    assert len(table(tmp_path, "out")) == 200 and "warning" not in said
+    assert fedpace.load(run).accuracy > 411 / 920 + 0.05

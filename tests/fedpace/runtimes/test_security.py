@@ -129,13 +129,36 @@ def test_a_server_cannot_name_code_for_a_node(toy_data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "where"), [([], "127.0.0.1"), (["--listen", "0.0.0.0:8080"], "0.0.0.0")]
+    ("flags", "where"), [([], "127.0.0.1"), (["--listen", "0.0.0.0:8080", "--insecure"], "0.0.0.0")]
 )
-def test_listening_beyond_loopback_is_a_choice_and_warned_of(
-    processes, isolated, tmp_path, flags, where
-):
+def test_listening_beyond_loopback_is_a_choice(processes, isolated, tmp_path, flags, where):
     server = processes.start(
         *isolated, FEDPACE, "server", "--nodes", 1, *flags, "-o", tmp_path / "run"
     )
     wait_for(lambda: f"Listening on {where}:8080 for" in server.output())
-    assert ("without TLS" in server.output()) == bool(flags)
+
+
+@pytest.mark.parametrize("address", ["0.0.0.0:8080", "[::]:8080", "192.0.2.1:8080"])
+def test_nothing_goes_beyond_loopback_without_tls(processes, isolated, tmp_path, address):
+    server = "server", "--nodes", 1, "--listen", address, "-o", tmp_path / "run"
+    for words in (server, ("client", "--server", address)):
+        started = processes.start(*isolated, FEDPACE, *words, env={"FEDPACE_TOKEN": "t" * 32})
+        assert "--insecure" in started.finish(code=2)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_resumed_run_keeps_its_protection(processes, tmp_path):
+    run, token = tmp_path / "run", {"FEDPACE_TOKEN": "t" * 32}
+
+    def listening(*words, **options):
+        server = processes.fedpace(*words, **options)
+        wait_for(lambda: "Listening on" in server.output() or server.poll())
+        assert server.poll() is None, server.output()
+        server.kill()
+        server.wait(30)
+
+    listening("server", "--nodes", 1, "--listen", f"127.0.0.1:{free_port()}", "-o", run, env=token)
+    assert "t" * 32 not in (run / "run.json").read_text()
+    assert "Set FEDPACE_TOKEN again" in processes.fedpace("resume", run).finish(code=2)
+    listening("resume", run, env=token)
+    listening("resume", run, "--insecure")

@@ -191,3 +191,21 @@ def test_equal_arms_share_a_run_and_keep_their_own_settings(plan):
     assert [run.folder == calm[0].folder for run in calm] == [True, True, True, False]
     assert [run.folder == straggling[0].folder for run in straggling] == [True, False, True, False]
     assert calm[1].own_settings == {"algorithm.name": "fedprox", "algorithm.partial_work": "keep"}
+
+
+def test_runs_are_new_after_an_imported_module_or_the_arithmetic_changes(
+    plan, tmp_path, monkeypatch
+):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "model.py").write_text("import numpy\ndef build(shape, n):\n    import blocks\n")
+    (tmp_path / "blocks.py").write_text("from parts import sizes")
+
+    def folders(width):
+        (tmp_path / "parts/sizes.py").write_text(f"WIDTH = {width}")
+        return set(plan('model.name = "model.py:build"').configs)
+
+    first = folders(8)
+    (tmp_path / "unused.py").write_text("WIDTH = 1")
+    assert first == folders(8) and not first & folders(9)
+    monkeypatch.setattr("fedpace.studies.plan.ARITHMETIC", 99)
+    assert not first & folders(8)

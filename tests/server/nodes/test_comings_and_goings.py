@@ -69,6 +69,28 @@ def test_rounds_go_on_while_a_returning_node_warms_up(quick, toy_data, slow_at):
     assert statuses(run, "node-1") == ["complete"] * 40
 
 
+def failing_once(stage, name, then=None):
+    failed = []
+
+    def meddle(transport, node, question, answer):
+        if type(question.content) is stage and node.name == name and not failed:
+            failed.append(name)
+            return memory.GONE
+        return then and then(transport, node, question, answer)
+
+    return meddle
+
+
+@pytest.mark.parametrize("stage", [Greeting, Assignment])
+def test_a_node_whose_handshake_fails_once_is_asked_again(quick, toy_data, stage):
+    settings = toy.settings(toy_data, rounds=60)
+    run = quick(settings, memory.devices(toy_data, None, None), failing_once(stage, "node-2"))
+    assert statuses(run, "node-2") == ["complete"] * 60
+    meddle = failing_once(stage, "successor", replacing(memory.node(toy_data, "successor")))
+    run = quick(settings, [*memory.devices(toy_data, 50), memory.node(toy_data, "node-2")], meddle)
+    assert statuses(run, "node-2")[1] == "lost" and statuses(run, "node-2")[-1] == "complete"
+
+
 def test_a_successor_with_other_data_gets_no_slot(quick, toy_data, tmp_path):
     other = memory.node(toy.write(tmp_path, toy.make_users(seed=1)), "other")
     nodes = memory.devices(toy_data, None, None)

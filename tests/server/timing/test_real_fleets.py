@@ -115,6 +115,10 @@ def test_a_changed_trace_ends_resume(traced, tmp_path):
         ("start,end\n2026-03-01 7:00,2026-03-01 8:00", (7 * HOUR, 8 * HOUR), 24 * HOUR),
         ("start,end\n0:00,24:00", (0, 24 * HOUR), 24 * HOUR),
         ("start,end\n2026-03-01 22:30,2026-03-02T06:00:00", (22.5 * HOUR, 30 * HOUR), 48 * HOUR),
+        ("start,end\n46111.9375,46112.25", (22.5 * HOUR, 30 * HOUR), 48 * HOUR),
+        ("start,end\n3/30/2026 22:30,3/31/2026 6:00", (22.5 * HOUR, 30 * HOUR), 48 * HOUR),
+        ("start,end\n30/03/2026 22:30,31/03/2026 06:00", (22.5 * HOUR, 30 * HOUR), 48 * HOUR),
+        ("start;end\n01.03.2026 22:30;02.03.2026 06:00", (22.5 * HOUR, 30 * HOUR), 48 * HOUR),
     ],
 )
 def test_spellings(tmp_path, text, stretch, period):

@@ -1,0 +1,93 @@
+"""Small files that stand for too much, each refused by the real command under a cap on memory."""
+
+import gzip
+import io
+import resource
+import struct
+import zlib
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from tests.data_prep.files import write, write_zip
+from tests.support.helpers import fedpace
+
+CAP = 1200 * 10**6
+
+
+def repeated_texts(folder):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(100_000, np.int32), ["word " * 20_000])
+    table = pa.table({"a": texts, "label": np.arange(100_000) % 2})
+    # Without its Arrow schema, the column reads as plain strings.
+    parquet.write_table(table, folder / "a.parquet", store_schema=False)
+    return folder / "a.parquet"
+
+
+def long_gzip(folder):
+    rows = gzip.compress(b"0.25,0.75,1\n" * 2_000_000, 1)
+    return write(folder / "a.csv.gz", gzip.compress(b"a,b,label\n") + rows * 100)
+
+
+def many_codes(folder):
+    codes = np.random.default_rng(0).integers(1000, size=(100_000, 20))
+    table = pd.DataFrame(codes).add_prefix("c").astype("category")
+    table.assign(label=np.arange(100_000) % 2).to_parquet(folder / "a.parquet")
+    return folder / "a.parquet"
+
+
+def claimed_shape(folder):
+    header = io.BytesIO()
+    fields = {"descr": "<f4", "fortran_order": False, "shape": (10**9, 10**4)}
+    np.lib.format.write_array_header_1_0(header, fields)
+    return write_zip(folder / "a.npz", dict.fromkeys(["x.npy", "y.npy"], header.getvalue()))
+
+
+def one_line(folder):
+    return write(folder / "a.csv", b"1," * 100_000_000)
+
+
+def thin_image(folder):
+    def chunk(kind, data):
+        return (
+            struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+        )
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 60_000_000, 1, 8, 0, 0, 0, 0))
+    pixels = chunk(b"IDAT", zlib.compress(bytes(60_000_001), 1))
+    for label in "ab":
+        write(
+            folder / f"in/{label}/1.png",
+            b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b""),
+        )
+    return folder / "in"
+
+
+def capped():
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (repeated_texts, "limit of 2 GB"),
+        (long_gzip, "limit of 2 GB"),
+        (many_codes, "limit of 2 GB"),
+        (claimed_shape, "limit of 2 GB"),
+        (one_line, "line"),
+        (thin_image, "65,535"),
+    ],
+)
+def test_a_source_past_a_limit(tmp_path, make, cause):
+    said = fedpace("prepare", make(tmp_path), "-o", tmp_path / "out", code=2, preexec_fn=capped)
+    assert cause in said.stderr and not (tmp_path / "out").exists()
+    for path in tmp_path.glob("a.*"):
+        path.unlink()
+
+
+def test_a_key_of_many_parts(tmp_path):
+    file = write(tmp_path / "run.toml", "a." * 20_000 + "a = 1")
+    said = fedpace("run", file, "-o", tmp_path / "out", code=2, preexec_fn=capped)
+    assert "nested more than 20 deep" in said.stderr
