@@ -57,7 +57,7 @@ def project(images, tmp_path):
     started = Project(tmp_path / "project")
     yield started
     print(started.compose("logs", "--tail=30"))
-    started.compose("down", "--timeout=1")
+    started.compose("down", "--volumes", "--timeout=1")
 
 
 @pytest.fixture
@@ -86,6 +86,7 @@ def test_a_bare_up_trains_and_replays(checkout):
     assert checkout.endings() == [("exited", 0)] * 5
     assert not any(c["HostConfig"]["PortBindings"] for c in checkout.containers())
     run = checkout.folder / "runs/run-001"
+    assert record(run)["runtime"]["credentials"] and "warning" not in checkout.compose("logs")
     assert {path.stat().st_uid for path in [run, *run.iterdir()]} == {OWNER}
     assert [node["step_rate"] for node in record(run)["nodes"]] == [None, None, 500, 500]
     assert any(0 < int(r["steps_done"]) < int(r["steps_planned"]) for r in table(run, "ledger"))
@@ -189,5 +190,5 @@ def test_a_written_project_isolates_each_writer(project, tmp_path):
     assert all(
         0 < int(r["steps_done"]) <= 10 for r in table(run, "ledger") if r["node"] == "slow-1"
     )
-    assert "without TLS" not in project.compose("logs", "server")
+    assert record(run)["runtime"]["credentials"]
     assert record(run)["model_sha256"] in command("replay", run, objective[0]).stdout
