@@ -49,6 +49,7 @@ nav:
       - reference/runs.md
       - reference/report.md
       - reference/data-sources.md
+      - reference/columns.md
       - reference/data-partitions.md
       - reference/data-format.md
       - reference/security.md

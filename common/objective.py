@@ -29,8 +29,8 @@ class Batch:
     prepared: dict[str, Any]
     """What `prepare` gave for this user, as float32."""
     sample_weight: Any
-    """Each sample's weight, or None where there are no sample or class weights. They multiply
-    `usual_loss`, and what `loss` gives if that is a number for each sample."""
+    """Each sample's weight, or None where there are no sample or class weights. They count
+    once in `usual_loss`, and multiply the rest of `loss` if that is a number for each sample."""
     _global_logits: Callable[[], Any] = field(repr=False)
 
     @cached_property

@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 
-from common.console import warn
+from common.console import note, warn
 from common.data.samples import Block, row_hashes
 from common.data.schema import Kind, Schema
 from data_prep.source import Array
@@ -71,7 +71,7 @@ class Audit:
             warn("No test sample is of a class that is trained on. Spell the labels alike in both.")
         ((number, count),) = self._trained.most_common(1)
         if (share := count / self._trained.total()) >= LOPSIDED:
-            warn(
+            note(
                 f"{share:.0%} of the training samples are {names[number]!r}, so accuracy will "
                 "reward always guessing that. Train with eval.metric=auc or balanced_accuracy."
             )

@@ -81,7 +81,7 @@ def _table(prefix: str, section: type[BaseModel], defaults: dict[str, Any]) -> s
     rows = (
         (
             code(prefix + key + ".NAME" * (key == "options")),
-            " or ".join(_takes(schemas[key])),
+            " or ".join(dict.fromkeys(_takes(schemas[key]))),
             code(defaults.get(key)),
             text,
         )

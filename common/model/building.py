@@ -78,6 +78,11 @@ def _learner(
     with place, blaming(f"The model {name} fails on {schema}", name, sparing=(InputError,)):
         model = build(schema)
         if name not in ARCHITECTURES:
+            if engine.arithmetic > 3 and getattr(model, "preprocessor", None) is not None:
+                raise InputError(
+                    f"The model {name} has a preprocessor, which only its own `fit` would apply. "
+                    "Build it with preprocessor=None, and put the preprocessing in front as layers."
+                )
             _check_inputs(name, model, schema)
             if engine.arithmetic > 1:
                 traits = examine(name, model, schema)
@@ -112,11 +117,6 @@ def _check_inputs(name: str, model: Any, schema: Schema) -> None:
 
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} must return a Keras model, not {type(model).__name__}.")
-    if getattr(model, "preprocessor", None) is not None:
-        raise InputError(
-            f"The model {name} has a preprocessor, which only its own `fit` would apply. Build it "
-            "with preprocessor=None, and put the preprocessing in front of it as layers."
-        )
     if (count := len(getattr(model, "inputs", None) or [])) > 1:
         raise InputError(
             f"The model {name} has {count} inputs, and fedpace needs one. Take one input of shape "

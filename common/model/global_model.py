@@ -10,6 +10,7 @@ from common.data.schema import Schema
 from common.model.frozen import Frozen
 from common.model.sharing import Layer
 from common.model.weights import Trainable, Vector, Weights
+from common.objective import Objective
 from common.protocol.models import EngineId
 from common.tasks.metrics import CompiledMetric
 
@@ -35,6 +36,7 @@ class GlobalModel(Protocol):
     metrics: list[CompiledMetric]
     warnings: list[str]
     file_name: str
+    objective: Objective | None
     optimizer: ModelOptimizer | None
     needs_large_batches: bool
     """Whether BatchNorm takes its statistics over nothing but the batch."""

@@ -27,6 +27,7 @@ class KerasModel:
         self.needs_large_batches = learner.traits.needs_large_batches
         self.has_own_loss = learner.traits.loss != "default"
         self.warnings, self.file_name = list(learner.metrics.warnings), MODEL_FILE
+        self.objective = learner.objective.made if learner.objective else None
         if learner.objective:
             self.warnings += learner.objective.warnings(self.has_own_loss)
         if config.model.weights:

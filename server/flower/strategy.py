@@ -29,6 +29,7 @@ from server.nodes.courier import Reply
 from server.nodes.enrolment import enrol
 from server.nodes.roster import Request, Roster
 from server.notes import Notes
+from server.own_parts import check_own_parts
 from server.population import Population
 from server.rounds import evaluation
 from server.rounds.evaluation import Evaluation
@@ -104,6 +105,7 @@ class FederatedStrategy(Strategy):
         )
         self._notes.add(*guarantee.forecast(config, len(population.trainable)))
         self._federation = Federation.assemble(config, population, parts, folder)
+        self._notes.add(*check_own_parts(self._federation, parts))
         self._state = ServerState(0, [], saved)
 
     def start(

@@ -10,13 +10,13 @@ from common.errors import InputError, RunError
 from common.model.global_model import ModelMaker
 from common.model.weights import layout, sha256
 from server import accounting, guarantee
-from server.algorithms.chain import OWN_PART, parts_for
-from server.algorithms.part import OWN_ALGORITHM
+from server.algorithms.chain import parts_for
 from server.federation import Federation
 from server.local_training import settled
 from server.nodes.enrolment import enrol
 from server.nodes.roster import Roster
 from server.nodes.transport import Transport
+from server.own_parts import check_own_parts
 from server.run.divergence import diagnose
 from server.run.pinning import pin_initial_weights, pin_own_code
 from server.run.progress import progress
@@ -24,7 +24,6 @@ from server.run.registration import register
 from server.run.remarks import announce, left_out
 from server.schedules.choice import rounds_from
 from server.schedules.interface import is_over
-from server.selection.interface import OWN_SELECTOR
 from server.state import ServerState
 from server.storage.events import check_available
 from server.storage.history import History
@@ -63,8 +62,6 @@ def _set_up(
     check_available(config)
     rules = record.wanted_rules
     parts = parts_for(config, rules.algorithm)
-    if (algorithm := config.algorithm).is_own:
-        run.notes.add(*OWN_ALGORITHM.unused(parts[OWN_PART], algorithm.name, algorithm.options))
     replayed = History.read(Path(record.replay_of), config.rounds) if record.replay_of else None
     only = replayed.users if replayed else None
     engine, nodes = record.wanted_engine, record.runtime.nodes
@@ -83,8 +80,7 @@ def _set_up(
     pin_initial_weights(run, population, make_model)
     federation = Federation.assemble(config, population, parts, run.user_states, replayed, rules)
     run.record.draws_by_trial = bool(federation.rules.draws_by_trial)
-    if (selection := config.selection).is_own and not replayed:
-        run.notes.add(*OWN_SELECTOR.unused(federation.selector, selection.name, selection.options))
+    run.notes.add(*check_own_parts(federation, parts, bool(record.rounds_done or replayed)))
     return federation, roster
 
 

@@ -62,7 +62,7 @@ class Quantised(Concealment):
 
     def _reveal(self, masks: list[Mask]) -> None:
         found, books = self._sum.reveal(self._how, masks, self._graph.threshold), self._now.books
-        books.totals |= {"train_loss": found.loss, "clipped_values": 0}
+        books.totals |= {"train_loss": found.loss}
 
     def _skip(self, reason: str) -> None:
         self._now.books.reject_all(reason)

@@ -78,6 +78,7 @@ class RoundRow(Row):
     secure_seconds: float | None = None
     key_bytes: int | None = None
     clipped_values: int | None = None
+    """Only runs in formats 1 to 3 have any."""
     panel_loss: float | None = None
     personal_untrained: int | None = None
     """How many of the scored users have no model of their own yet."""

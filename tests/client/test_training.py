@@ -117,7 +117,7 @@ def test_memory_and_traces_stay_flat_over_300_rounds(train, node, tmp_path, monk
     rng = np.random.default_rng(0)
     users = {
         f"u{n}": [(rng.random((n, 4), np.float32), rng.integers(3, size=n))] * 2
-        for n in range(1, 40)
+        for n in range(4, 43)
     }
     memory, traces, commit = {}, {}, RunFolder.commit
 

@@ -74,12 +74,12 @@ def test_a_model_that_fails_in_mid_run_is_named_in_the_ledger(toy_data, tmp_path
 
 
 @pytest.fixture
-def run_mine(toy_data, tmp_path):
+def run_mine(toy_data, tmp_path, tmp_path_factory):
     def run(body, **keys):
         head = "import sys, fedpace\n\nclass Mine(fedpace.AlgorithmPart):\n"
         (tmp_path / "mine.py").write_text(head + "".join(f"    {line}\n" for line in body))
         settings = toy.settings(toy_data, algorithm__name=f"{tmp_path}/mine.py:Mine", **keys)
-        return memory.start(tmp_path / "run", settings)
+        return memory.start(tmp_path_factory.mktemp("run"), settings)
 
     return run
 
@@ -119,17 +119,20 @@ def test_an_algorithm_file_that_exits_fails_the_command(toy_data, tmp_path):
 @pytest.mark.parametrize(
     ("name", "meant"), [("contributions", "contribution"), ("Correction", "correction")]
 )
-def test_a_misspelt_hook_is_named_with_the_nearest(run_mine, name, meant):
-    run = run_mine([STEP, f"def {name}(self, *given): return super().{name}(*given)"])
-    warning = f"mine.py:Mine.{name} is no hook, and nothing calls it. Did you mean {meant}?"
-    assert record(run)["notes"] == [warning]
+def test_a_misspelt_hook_is_refused_with_the_nearest(run_mine, name, meant):
+    with pytest.raises(InputError, match=f"Mine.{name} is no hook.* Did you mean {meant}"):
+        run_mine([STEP, f"def {name}(self, *given): return super().{name}(*given)"])
 
 
 def test_helpers_are_no_misspellings_and_an_unread_option_is(run_mine):
     body = [
         "def steps(self): return self.config.algorithm.options.get('alpha', 1)",
         "def step(self, change): return change * self.steps()",
+        "def _spare(self): pass",
     ]
-    run = run_mine(body, algorithm__options__alpha=1, algorithm__options__alpah=2)
-    (warning,) = record(run)["notes"]
+    assert record(run_mine(body, algorithm__options__alpha=1))["notes"] == []
+    with pytest.raises(InputError, match=r"algorithm\.options\.alpah is set"):
+        run_mine(body, algorithm__options__alpah=2)
+    body[0] = "def steps(self): return sum(self.config.algorithm.options.values())"
+    (warning,) = record(run_mine(body, algorithm__options__alpah=1))["notes"]
     assert warning.startswith("algorithm.options.alpah is set")

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import os
 import resource
 import struct
 import zlib
@@ -15,7 +16,7 @@ from pyarrow import parquet
 from tests.data_prep.files import write, write_zip
 from tests.support.helpers import fedpace
 
-CAP = 1200 * 10**6
+CAP = 10**9
 
 
 def repeated_texts(folder):
@@ -33,7 +34,7 @@ def long_gzip(folder):
 
 def many_codes(folder):
     codes = np.random.default_rng(0).integers(1000, size=(100_000, 20))
-    table = pd.DataFrame(codes).add_prefix("c").astype("category")
+    table = pd.DataFrame(codes).add_prefix("c").astype(str).radd("k").astype("category")
     table.assign(label=np.arange(100_000) % 2).to_parquet(folder / "a.parquet")
     return folder / "a.parquet"
 
@@ -65,8 +66,13 @@ def thin_image(folder):
     return folder / "in"
 
 
-def capped():
-    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
+def refused(*words):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
+
+    # Arrow's own allocator and each thread reserve memory that they never touch.
+    frugal = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "2"}
+    return fedpace(*words, code=2, preexec_fn=cap, env=frugal).stderr
 
 
 @pytest.mark.parametrize(
@@ -81,13 +87,12 @@ def capped():
     ],
 )
 def test_a_source_past_a_limit(tmp_path, make, cause):
-    said = fedpace("prepare", make(tmp_path), "-o", tmp_path / "out", code=2, preexec_fn=capped)
-    assert cause in said.stderr and not (tmp_path / "out").exists()
+    assert cause in refused("prepare", make(tmp_path), "-o", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
     for path in tmp_path.glob("a.*"):
         path.unlink()
 
 
 def test_a_key_of_many_parts(tmp_path):
     file = write(tmp_path / "run.toml", "a." * 20_000 + "a = 1")
-    said = fedpace("run", file, "-o", tmp_path / "out", code=2, preexec_fn=capped)
-    assert "nested more than 20 deep" in said.stderr
+    assert "nested more than 20 deep" in refused("run", file, "-o", tmp_path / "out")

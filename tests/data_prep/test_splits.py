@@ -108,6 +108,7 @@ DAYS = pd.date_range("2024-01-01", periods=ROWS)
         ("date", DAYS[SHUFFLED].strftime("%Y-%m-%d"), {}),
         ("seen", DAYS[SHUFFLED].strftime("%d/%m/%Y"), {}),
         ("seen", DAYS[SHUFFLED].strftime("%m/%d/%Y %I:%M %p"), {"skip_columns": "seen"}),
+        ("visit date", np.where(SHUFFLED, 45_000 + SHUFFLED, np.nan), {}),
         ("timestamp", 1_700_000_000 + 60 * SHUFFLED, {}),
         ("age of plant", SHUFFLED / 3, {"time_column": "age of plant"}),
     ],

@@ -19,8 +19,10 @@ def test_the_tutorial(processes, tmp_path, monkeypatch, capsys):
         if words[-1] == "&":
             clients.append(processes.fedpace(*words[:-1]))
         else:
-            said += command(*words).stdout
+            done = command(*words)
+            said += done.stdout + done.stderr
     assert ["ended the run" in client.finish() for client in clients] == [True, True]
+    assert "warning" not in said + "".join(client.output() for client in clients)
 
     assert "in AUC" in said and "Always guessing the commonest class scores 0.500 AUC" in said
     assert all(
@@ -44,6 +46,7 @@ def test_the_first_steps(processes, tmp_path):
     (tmp_path / "compare.toml").write_text(examples(page, "toml")[0])
     for line in "".join(examples(page, "sh")).replace("\\\n", "").splitlines():
         said = processes.fedpace(*shlex.split(line)[1:], cwd=tmp_path).finish()
+        assert "warning" not in said
     drawn, real = (table(tmp_path / "runs" / name, "ledger") for name in ("drawn", "real"))
     assert [row["status"] for row in drawn].count("dropped") == 20 * 9
     slow = [row for row in real if "slow" in row["node"]]

@@ -23,7 +23,8 @@ def fedlc(logits, teacher, y, user):
 
 
 def distil(logits, teacher, y, user):
-    return softmax(logits) - np.eye(3)[y] + 3 * 2 * (softmax(logits / 2) - softmax(teacher / 2))
+    error = softmax(logits) - np.eye(3)[y] + 3 * 2 * (softmax(logits / 2) - softmax(teacher / 2))
+    return error * np.array([1, 0.5, 2])[y, None]
 
 
 def descend(by_logits, given, number, user, steps):
@@ -50,6 +51,7 @@ def test_the_manuals(train, toy_data, tmp_path, index, name, options, by_logits)
     assert len(file.read_text().splitlines()) < 30
     keys = {f"train__options__{key}": value for key, value in options.items()}
     keys |= {"train__objective": f"{file}:{name}", "train__epochs": 2, "stragglers__share": 0.4}
+    keys |= {"train__class_weight": "1,0.5,2"} if name == "Distil" else {}
     run = train(toy.settings(toy_data, algorithm__name="fedprox", algorithm__mu=0.5, **keys))
     w = weights_of(train(toy.settings(toy_data, rounds=0)))
     for number, cohort in cohorts(run):
@@ -73,19 +75,17 @@ def own(folder, *lines):
 USUAL = "def loss(self, batch): return batch.usual_loss"
 
 
-def test_the_usual_loss_trains_as_without_it_and_what_is_unused_is_named(train, toy_data, tmp_path):
+def test_the_usual_loss_trains_as_without_it(train, toy_data, tmp_path):
     settings = toy.exacting(toy_data) | {"algorithm.personal": "ditto", "rounds": 2}
-    mine = {"train.objective": own(tmp_path, USUAL, "def prepair(self): 0"), "train.options.a": "b"}
-    run = train(settings | mine)
+    run = train(settings | {"train.objective": own(tmp_path, USUAL)})
     assert record(run)["model_sha256"] == record(train(settings))["model_sha256"]
-    method, option = record(run)["notes"][-2:]
-    assert "Did you mean prepare?" in method and option.startswith("train.options.a is set")
 
 
 @pytest.mark.parametrize(
     ("lines", "cause"),
     [
         (["def los(self, batch): 0"], "Did you mean loss"),
+        ([USUAL, "def prepair(self): 0"], "Did you mean prepare"),
         (["def loss(self, batch): return batch.labels"], "at line 4: AttributeError"),
         (["def loss(self, batch): return batch.logits"], "one for each sample"),
         (["def loss(self, batch): pass"], "gave NoneType"),

@@ -1,6 +1,7 @@
 """A user's `Objective`, tried out on a few random samples and then called from the step."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -20,18 +21,19 @@ from common.seeding import stream
 class OwnObjective:
     def __init__(self, file: ObjectiveFile, classes: int) -> None:
         self._file, self._subject = file, f"The objective {file.name}"
-        self._made = OWN_OBJECTIVE.load(file.name)
-        if type(self._made).loss is Objective.loss:
-            unused = OWN_OBJECTIVE.unused(self._made, file.name, ())
+        self.made = OWN_OBJECTIVE.load(file.name)
+        if type(self.made).loss is Objective.loss:
+            unused = OWN_OBJECTIVE.uncalled(self.made, file.name)
             raise InputError(" ".join([f"{file.name} defines no `loss`.", *unused]))
         with blaming(f"{self._subject} cannot be given its attributes", file.name):
-            self._made.options, self._made.classes = MappingProxyType(dict(file.options)), classes
+            self.made.options, self.made.classes = MappingProxyType(dict(file.options)), classes
         self._shapes: dict[str, tuple[int, ...]] | None = None
+        self._is_per_sample = False
 
     def prepare(self, samples: Samples) -> dict[str, Vector]:
         with blaming(f"{self._subject} fails in `prepare`", self._file.name, RunError):
             # Copies, which it may change as it likes.
-            given = self._made.prepare(samples.x.copy(), samples.y.copy())
+            given = self.made.prepare(samples.x.copy(), samples.y.copy())
             if not isinstance(given, Mapping):
                 raise TypeError(f"it must return a dictionary, not {type(given).__name__}")
             found: dict[str, Vector] = {str(k): np.array(v, np.float32) for k, v in given.items()}
@@ -45,9 +47,12 @@ class OwnObjective:
         return found
 
     def loss(self, batch: Batch) -> Any:
-        losses = ops.cast(self._made.loss(batch), "float32")
-        is_weighted = batch.sample_weight is not None and len(losses.shape) == 1
-        return ops.mean(losses * batch.sample_weight if is_weighted else losses)
+        if batch.sample_weight is None or not self._is_per_sample:
+            return ops.mean(ops.cast(self.made.loss(batch), "float32"))
+        # It is weighted already, and would be once more as a part of each sample's loss.
+        usual = ops.divide_no_nan(batch.usual_loss, ops.mean(batch.sample_weight))
+        losses = ops.cast(self.made.loss(replace(batch, usual_loss=usual)), "float32")
+        return ops.mean(losses * batch.sample_weight)
 
     def try_out(self, learner: Learner) -> None:
         """Uncompiled, where an error still names its line."""
@@ -71,22 +76,22 @@ class OwnObjective:
         shaken = [(w + rng.normal(0, 0.05, w.shape)).astype(w.dtype) for w in trainable]
         with blaming(f"{self._subject} fails", self._file.name):
             tried = given, given._replace(trainable=_tensors(shaken))
-            found = [self._made.loss(learner.batch(v, x, y, True, lesson)[0]) for v in tried]
+            found = [self.made.loss(learner.batch(v, x, y, True, lesson)[0]) for v in tried]
         if not ops.is_tensor(found[0]) or tuple(found[0].shape) not in ((), (len(samples.y),)):
             raise InputError(
                 f"{self._subject} must return a tensor with one number, or one for each sample, "
                 f"and gave {type(found[0]).__name__} of shape {getattr(found[0], 'shape', None)} "
                 f"for {len(samples.y)} samples."
             )
+        self._is_per_sample = len(found[0].shape) == 1
         if np.array_equal(*map(ops.convert_to_numpy, found)):
             raise InputError(f"{self._subject} is the same for any weights, so nothing is learnt.")
 
     def _attributes(self) -> str:
-        return repr(vars(self._made))
+        return repr(vars(self.made))
 
     def warnings(self, has_own_loss: bool) -> Iterator[str]:
-        yield from OWN_OBJECTIVE.unused(self._made, self._file.name, self._file.options)
-        if has_own_loss and "usual_loss" not in OWN_OBJECTIVE.names_in(self._made):
+        if has_own_loss and "usual_loss" not in OWN_OBJECTIVE.names_in(self.made):
             yield (
                 "The model's own loss only scores it, since the objective does not use "
                 "batch.usual_loss."

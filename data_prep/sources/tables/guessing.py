@@ -136,7 +136,8 @@ class Guesser:
         if self.hint in (*_ID_HINTS, Hint.ITEM_ID, Hint.SUBJECT):
             return self._of_named()
         is_unique = levels == rows > FEW_ROWS
-        if not (is_unique or levels > FEW_WORDS) or evidence.are_quantities(self._sample):
+        most = MOST_CATEGORIES if self.column.is_categorical else FEW_WORDS
+        if not (is_unique or levels > most) or evidence.are_quantities(self._sample):
             return Role.FEATURE
         if self.hint is not Hint.PERSON and evidence.are_sentences(self._sample):
             if 2 * levels > rows:
@@ -191,12 +192,14 @@ class Guesser:
         return 0 < classes.max() < len(classes) / FEW_ROWS and np.array_equal(weights, classes)
 
     def _is_time(self, values: Array) -> bool:
-        if np.isnan(values).any() or (levels := len(np.unique(values))) <= FEW_ROWS:
+        known, (low, high) = values[~np.isnan(values)], SPREADSHEET_DAYS
+        if (levels := len(np.unique(known))) < 2:
             return False
-        low, high = SPREADSHEET_DAYS
-        is_day = (low <= values.min() and values.max() < high) or values.min() >= 19_000_101
-        if values.min() >= FEWEST_UNIX_SECONDS or (self.hint is Hint.DATE and is_day):
+        is_day = (low <= known.min() and known.max() < high) or known.min() >= 19_000_101
+        if known.min() >= FEWEST_UNIX_SECONDS or (self.hint is Hint.DATE and is_day):
             return True
+        if len(known) < len(values) or levels <= FEW_ROWS:
+            return False
         # A model year that many rows share is a feature, though the table is sorted by it.
         return any(
             evidence.in_order(values, run)

@@ -22,6 +22,7 @@ from fedpace.runtimes.grpc_node import GrpcNode
 from fedpace.runtimes.grpc_server import listen
 from fedpace.runtimes.limits import HEADER_LIMIT, MESSAGE_LIMIT, METADATA_LIMIT
 from fedpace.runtimes.nodes import make_node
+from fedpace.runtimes.protection import require_tls
 from tests.support import toy
 from tests.support.helpers import FEDPACE, command, real_data, record, table
 from tests.support.processes import free_port, wait_for
@@ -138,8 +139,14 @@ def test_listening_beyond_loopback_is_a_choice(processes, isolated, tmp_path, fl
     wait_for(lambda: f"Listening on {where}:8080 for" in server.output())
 
 
-@pytest.mark.parametrize("address", ["0.0.0.0:8080", "[::]:8080", "192.0.2.1:8080"])
-def test_nothing_goes_beyond_loopback_without_tls(processes, isolated, tmp_path, address):
+@pytest.mark.parametrize("address", ["[::]:8080", "192.0.2.1:8080", "localhost.example.org:8080"])
+def test_what_is_beyond_loopback(address):
+    with pytest.raises(InputError, match="--insecure"):
+        require_tls(address, has_credentials=False, insecure=False)
+
+
+def test_nothing_goes_beyond_loopback_without_tls(processes, isolated, tmp_path):
+    address = "0.0.0.0:8080"
     server = "server", "--nodes", 1, "--listen", address, "-o", tmp_path / "run"
     for words in (server, ("client", "--server", address)):
         started = processes.start(*isolated, FEDPACE, *words, env={"FEDPACE_TOKEN": "t" * 32})

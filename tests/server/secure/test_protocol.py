@@ -37,7 +37,7 @@ def test_it_is_the_plain_mean(uneven, start):
     assert_reached(run, w)
     for ours, plain in zip(table(run, "rounds"), table(uneven(), "rounds"), strict=True):
         assert float(ours["train_loss"]) == pytest.approx(float(plain["train_loss"]), abs=1e-4)
-        assert (ours["bytes_up"], ours["clipped_values"]) == (str(4 * (15 * 4 + 8)), "0")
+        assert int(ours["bytes_up"]) == 4 * (15 * 4 + 8)
 
 
 def test_other_keys_and_a_replay_without_any_give_the_same_bytes(uneven):

@@ -17,7 +17,7 @@ from common.seeding import stream
 class NumpyModel:
     frozen, has_own_loss, metrics, warnings = Frozen(), False, [], []
     outputs, file_name = "logits", "model.keras"
-    optimizer, needs_large_batches = None, False
+    objective, optimizer, needs_large_batches = None, None, False
     layers = Layer("kernel", [0]), Layer("bias", [1])
 
     def __init__(self, blueprint):
