@@ -35,7 +35,9 @@ class Pipeline:
         self._check_options()
         self._groups = groups_of(source.rows) if source.rows else np.empty(0, np.intp)
         self._has_groups = self._groups.max(initial=-1) + 1 < len(self._groups)
-        self.annotator = source.rows and Annotator(source.rows, self._groups, source.coding)
+        self.annotator = (
+            Annotator(source.rows, self._groups, source.coding) if source.rows else None
+        )
 
     def defaults_used(self) -> dict[str, object]:
         """The settings that shaped the result, whether or not they were given."""
