@@ -83,8 +83,9 @@ def split_of(where: object, names: Collection[str]) -> dict[str, Named] | None:
         return None
     bare = {named.side for named in found.values() if not named.rest}
     if None in sides and bare >= {Side.TRAIN, Side.TEST}:
+        others = [name for name, named in found.items() if named.side is None]
         raise InputError(
-            f"{where} mixes a split with other things: {list(found)[:12]}. Move those away."
+            f"{where} mixes a split with other things: {others[:12]}. Move those away."
         )
     return {name: Named(side or Side.TRAIN, rest) for name, (side, rest) in found.items()}
 

@@ -1,7 +1,6 @@
 """What the model and the data settle about users' training: the optimiser and the class weights."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -57,17 +56,13 @@ def settled(config: Config, model: GlobalModel) -> Config:
     return config
 
 
-def optimizer_notes(config: Config, model: GlobalModel) -> Iterator[str]:
-    if not (own := model.optimizer):
-        return
-    train, keys = config.train, optimizer_keys(model)
-    if train.optimizer == "compiled" or train.model_dump(include=set(keys)) == keys:
-        yield f"Users train with the model's compiled {own.name} at a rate of {train.lr:g}."
-    else:
-        yield (
-            f"The run's keys choose {train.optimizer} at a rate of {train.lr:g}, in place of the "
-            f"model's compiled {own.name}."
-        )
+def follows_model(config: Config, keys: dict[str, Any]) -> bool:
+    """Whether [train] has the values that stand for the model's optimiser."""
+    return config.train.model_dump(include=set(keys)) == keys
+
+
+def uses_own_optimizer(config: Config, model: GlobalModel) -> bool:
+    return config.train.optimizer == "compiled" or follows_model(config, optimizer_keys(model))
 
 
 def class_weights(config: Config, schema: Schema, targets: list[Targets]) -> list[float] | None:

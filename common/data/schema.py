@@ -25,6 +25,8 @@ class Column(_Fixed):
     name: str
     categories: tuple[str, ...] = ()
     """If it has any, the column is one feature for each."""
+    gap_code: float | None = None
+    """A number such as -999 that stands for a gap."""
 
     @property
     def features(self) -> list[str]:

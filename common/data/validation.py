@@ -47,13 +47,14 @@ def _by_groups(
 
 
 def _lowest_of_each(owners: Places, groups: NDArray[Any], draws: NDArray[Any], share: float) -> Any:
-    """That share of each owner's groups, rounded down, and with them any that tie."""
+    """That share of each owner's groups, rounded down, and with them any that tie. Where that is
+    none, each group goes by its own draw."""
     _, firsts = np.unique(groups, return_index=True)
     order = firsts[np.lexsort((draws[firsts], owners[firsts]))]
     counts = np.bincount(owners[order])
     starts, wanted = counts.cumsum() - counts, (share * counts).astype(int)
     ranked, some = draws[order], wanted > 0
-    limits, highest = np.full(len(counts), -np.inf), np.zeros(len(counts))
+    limits, highest = np.full(len(counts), share), np.full(len(counts), np.inf)
     limits[some], highest[some] = (ranked[(starts + n - 1)[some]] for n in (wanted, counts))
     # A tie must leave something to train on.
     return (draws <= limits[owners]) & (draws < highest[owners])

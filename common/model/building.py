@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -103,9 +104,9 @@ def _builder(name: str) -> Callable[[Schema], Any]:
     if not (code := OwnCode.named(name)):
         return ARCHITECTURES[name].build
     if not code.member:
-        import keras
+        from common.model.learning.loading import load_whole
 
-        return lambda _: keras.saving.load_model(code.file)
+        return partial(load_whole, code.file)
     if (function := code.load("model")) is None:
         raise InputError(f"{code.file} has no function {code.member}(input_shape, num_classes).")
     return lambda schema: function(schema.input_shape, schema.classes)

@@ -35,8 +35,9 @@ def with_train_and_test(rows: Rows, options: PrepareOptions) -> Rows:
                 "rows are left out. `fedpace predict` takes them."
             )
             rows = rows.only(~withheld)
-    kept = kept_sides(list(map(Side, np.unique(rows.sides))))
-    rows = rows.only(np.isin(rows.sides, [side for side in Side if side in kept]))
+    if not options.resplit:
+        kept = kept_sides(list(map(Side, np.unique(rows.sides))))
+        rows = rows.only(np.isin(rows.sides, [side for side in Side if side in kept]))
     return replace(rows, sides=(rows.sides != Side.TRAIN).astype(np.int8))
 
 

@@ -7,6 +7,7 @@ from data_prep.source import Array, numbered
 # Independent rows have a correlation of 0 with their neighbours, and a random walk's nearly 1.
 CORRELATION = 0.7
 FEWEST_ROWS, FEWEST_VALUES = 50, 20
+FEWEST_TESTED, LACKING_SHARE = 5, 0.2
 EXAMINED_ROWS, EXAMINED_COLUMNS = 20_000, 64
 
 
@@ -25,6 +26,24 @@ def times_from_order(x: Array, users: Array | None, classes: Array | None) -> Ar
     # In a table that is sorted by class, the last rows would all be of one.
     is_sorted = classes is not None and _changes(runs, owners) < 2 * len(np.unique(runs))
     return _places(numbered(runs) if is_sorted else owners)
+
+
+def times_within_classes(
+    times: Array, users: Array | None, classes: Array, trained: float
+) -> Array | None:
+    """Each row's place from 0 to 1 among its user's of its class, if the latest rows would lack
+    much of the data's classes. That is so where activities were recorded one after another."""
+    owners = np.zeros(len(times), np.intp) if users is None else numbered(users)
+    order = np.argsort(times, kind="stable")
+    places, counts = np.empty(len(times)), np.bincount(classes)
+    latest = classes[order][_places(owners[order]) > trained]
+    lacking = (np.bincount(latest, minlength=len(counts)) == 0) & (
+        counts * (1 - trained) >= FEWEST_TESTED
+    )
+    if counts[lacking].sum() < LACKING_SHARE * len(times):
+        return None
+    places[order] = _places(numbered((owners * len(counts) + classes)[order]))
+    return places
 
 
 def _is_smooth(x: Array, runs: Array) -> bool:

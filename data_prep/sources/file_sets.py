@@ -108,6 +108,9 @@ def _within(folder: Named, files: list[DataFile]) -> list[DataFile]:
 def _loose(folder: Path) -> list[DataFile]:
     inside = [path for path in entries(folder) if path.is_file()]
     paths = list(filter(is_data, inside))
+    if Side.TEST in (side_of(_stem(path)) for path in paths):
+        # A competition's example of an answer, which is then named among the unread files.
+        paths = [path for path in paths if not path.stem.lower().endswith("submission")]
     # Beside other tables, a .txt file is more often about them.
     texts = (p for p in inside if suffix(p) == ".txt" and not _PROSE.search(p.name))
     paths = sorted(paths + [path for path in texts if not paths or side_of(_stem(path))])

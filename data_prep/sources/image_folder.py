@@ -14,7 +14,8 @@ from common.errors import InputError
 from data_prep.files import warn_of_unread
 from data_prep.labels import Labels
 from data_prep.numeric import white_for
-from data_prep.options import PrepareOptions
+from data_prep.options import NO_COLUMN, PrepareOptions
+from data_prep.rows.named_subjects import with_named_subjects
 from data_prep.source import Array, Rows, Source, numbered
 from data_prep.sources.image_files import EncodedImages, ImageFiles, ImageStore, is_deep, squash
 from data_prep.sources.masks import refuse_masks
@@ -56,8 +57,15 @@ def open_images(
         partial(squash, pixel_range=pixel_range),
     )
     if options.labelled:
+        names = {
+            title: np.array([text.rpartition("/")[2] for text in texts], object)
+            for title, texts in rows.ids.items()
+        }
+        rows = with_named_subjects(rows, names, options)
         rows = with_copies(rows, _copies(store, rows.x), options, subject)
-    return source_from_rows("image files", coding, labels, rows)
+    source = source_from_rows("image files", coding, labels, rows)
+    source.takes |= {"group_column"} if options.group_column == NO_COLUMN else set()
+    return source
 
 
 def _copies(store: EncodedImages, places: Array) -> Array | None:

@@ -13,7 +13,8 @@ from data_prep.numeric import Pixels, numeric_coding
 from data_prep.options import NO_COLUMN, PrepareOptions
 from data_prep.rows.given_split import FEWEST_ROWS, with_train_and_test, without_leaks
 from data_prep.rows.groups import find_copies
-from data_prep.rows.row_order import times_from_order
+from data_prep.rows.named_subjects import with_named_subjects
+from data_prep.rows.row_order import times_from_order, times_within_classes
 from data_prep.source import Array, Coding, Rows, Source, User, numbered, take
 
 
@@ -63,6 +64,8 @@ def with_copies(rows: Rows, copies: Array | None, options: PrepareOptions, subje
     rows = replace(rows, copies=copies)
     if rows.sides.any() and not options.resplit:
         return without_leaks(rows, subject)
+    if rows.times is not None and rows.y.dtype.kind != "f" and options.t == "sample":
+        rows = _with_every_class_tested(rows, rows.times, options)
     if copies is not None:
         count = len(copies) - copies.max() - 1
         note(f"{count:,} of {len(copies):,} rows are copies, and stay on their original's side.")
@@ -94,6 +97,7 @@ def source_from_numbers(
     rows, kept = replace(rows, x=coding.encode(rows.x), copies=None), rows.copies
     if options.labelled:
         compared = rows.x if codes is None else codes[kept] if len(rows.y) < count else codes
+        rows = with_named_subjects(rows, rows.ids, options)
         if not is_image and _may_be_a_series(rows, options):
             classes = rows.y if labels.task == "classification" else None
             rows = _in_row_order(rows, times_from_order(compared, rows.users, classes))
@@ -120,3 +124,10 @@ def _in_row_order(rows: Rows, times: Array | None) -> Rows:
             f"time, and the last are held out. --time-column {NO_COLUMN} draws them at random."
         )
     return replace(rows, times=times)
+
+
+def _with_every_class_tested(rows: Rows, times: Array, options: PrepareOptions) -> Rows:
+    if (within := times_within_classes(times, rows.users, rows.y, options.tf)) is None:
+        return rows
+    note("The latest rows lack some classes, so the latest of each class are held out.")
+    return replace(rows, times=within)

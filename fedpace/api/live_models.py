@@ -4,13 +4,17 @@ import base64
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from common.atomic_files import write_atomically
+from common.data import schema_file
 from common.errors import InputError, gist
 from common.own_code import OwnCode
 from fedpace.api.live_digests import digest_of, is_model, is_own
@@ -30,13 +34,17 @@ def build(input_shape, num_classes):
         return given(input_shape, num_classes)
     import pathlib
     import tempfile
+    import warnings
 
     import keras
 
-    saved, custom_objects = given
-    with tempfile.TemporaryDirectory() as folder:
+    saved, custom_objects, weights = given
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         pathlib.Path(folder, "model.keras").write_bytes(saved)
-        return keras.saving.load_model(f"{{folder}}/model.keras", custom_objects, safe_mode=False)
+        model = keras.saving.load_model(f"{{folder}}/model.keras", custom_objects, safe_mode=False)
+    if weights:
+        model.set_weights(weights)
+    return model
 '''
 
 
@@ -73,11 +81,10 @@ class LiveModels:
     def copy_of(self, file: Path) -> str:
         """A saved model, which a notebook may well save over."""
         digest = OwnCode(file, "").digest("model")
-        return (
-            str(file)
-            if file.parent == self._folder
-            else self._keep(file.stem, file.read_bytes(), digest)
-        )
+        # A run's own model stays beside its schema, by which it is checked.
+        if file.parent == self._folder or file.with_name(schema_file.FILE_NAME).exists():
+            return str(file)
+        return self._keep(file.stem, file.read_bytes(), digest)
 
     def _keep(self, title: str, content: bytes, identity: str) -> str:
         is_saved = not content.startswith(_LOADER[:9].encode())
@@ -95,7 +102,17 @@ class LiveModels:
 def _of_builder(function: Any) -> tuple[str, bytes, str]:
     """A title, the file's content and a digest."""
     title = re.sub(r"\W", "", getattr(function, "__name__", ""))[:40] or "builder"
-    return title, _loader(function), digest_of(function)
+    keras = sys.modules.get("keras")
+    if not keras or (policy := keras.config.dtype_policy().name) == "float32":
+        return title, _loader(function), digest_of(function)
+
+    def under_policy(*arguments: Any) -> Any:
+        import keras
+
+        keras.config.set_dtype_policy(policy)
+        return function(*arguments)
+
+    return title, _loader(under_policy), digest_of((function, policy))
 
 
 def _of_model(model: Any) -> tuple[str, bytes, str]:
@@ -103,15 +120,32 @@ def _of_model(model: Any) -> tuple[str, bytes, str]:
 
     custom = {keras.saving.get_registered_name(each): each for each in _custom_parts(model)}
     custom |= {each.__name__: each for each in custom.values()}
-    with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="fedpace-") as scratch,
+        warnings.catch_warnings(action="ignore"),
+    ):
         model.save(path := Path(scratch, "model.keras"))
-        saved = path.read_bytes()
-        keras.saving.load_model(path, custom, safe_mode=False)
-    is_plain = not (
-        custom or any(isinstance(x, keras.layers.Lambda) for x in model._flatten_layers())
-    )
-    content = saved if is_plain else _loader((saved, custom))
+        saved, copy = path.read_bytes(), keras.saving.load_model(path, custom, safe_mode=False)
+    # Keras's file has LoRA's factors merged into the kernels.
+    weights = model.get_weights() if any(v.name.startswith("lora_") for v in model.weights) else []
+    _check_alike(model, copy)
+    has_lambda = any(isinstance(x, keras.layers.Lambda) for x in model._flatten_layers())
+    content = _loader((saved, custom, weights)) if custom or weights or has_lambda else saved
     return "model", content, digest_of((model, sorted(custom.items())))
+
+
+def _check_alike(model: Any, copy: Any) -> None:
+    """A layer's config may leave out what it computes with."""
+    for given in getattr(model, "inputs", None) or []:
+        shape = [2 if length is None else length for length in given.shape]
+        x = np.random.default_rng(0).uniform(0, 2, shape).astype(given.dtype)
+        try:
+            first, again, copied = (np.asarray(each(x), float) for each in (model, model, copy))
+        except Exception:
+            # The run then says why, with samples like the data's.
+            return
+        if np.array_equal(first, again) and not np.allclose(first, copied, 1e-2, 1e-4):
+            raise ValueError("Keras's saved copy of it gives other outputs")
 
 
 def _custom_parts(model: Any) -> Iterator[Any]:

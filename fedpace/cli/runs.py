@@ -16,6 +16,7 @@ from common.errors import InputError, RunError
 from fedpace.cli.options import Arguments, Out, Run, SlowNodes, StepRate
 from fedpace.runs import summary
 from fedpace.runs.resuming import adopt, with_changes
+from fedpace.runtimes.credentials import FOLDER_VARIABLE
 from fedpace.runtimes.limits import NODE_LIMIT
 from fedpace.runtimes.protection import check_no_weaker, server_runtime
 from server.storage.events import log_finished
@@ -123,9 +124,8 @@ def resume(
         return
     before = record.runtime
     if before.on == "server" and before.listen:
-        secrets = (
-            str(credentials.resolve()) if credentials else None if insecure else before.credentials
-        )
+        given = credentials or os.environ.get(FOLDER_VARIABLE)
+        secrets = str(Path(given).resolve()) if given else None if insecure else before.credentials
         is_open = insecure or (before.insecure and not secrets)
         record.runtime = server_runtime(before.nodes, before.listen, secrets, is_open)
         check_no_weaker(before, record.runtime, insecure)

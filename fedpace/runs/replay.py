@@ -11,6 +11,7 @@ from common.errors import InputError
 from common.model.identity import ModelId
 from common.own_code import short_name
 from common.protocol.models import ObjectiveId
+from server.local_training import follows_model
 from server.storage import history
 from server.storage.run_folder import RunFolder
 from server.storage.run_record import ALGORITHM_RULES, PRIVACY_RULES, RunRecord
@@ -68,6 +69,10 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     if overrides.get("privacy.clip"):
         # The ledger's cohorts follow from the seed, so secret noise could not give a guarantee.
         before["privacy.noise"] = "seeded"
+    if _is_another_model(earlier, overrides) and follows_model(
+        earlier.config, earlier.optimizer_keys
+    ):
+        before |= {f"train.{key}": None for key in earlier.optimizer_keys}
     config = _overridden(before, overrides)
     changed = settings.differences(earlier.config, config)
     if config.privacy.noise != "secret" and "privacy.noise" in changed:
@@ -135,6 +140,12 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     return Replay(original, RunFolder(out, record), changes)
 
 
+def _is_another_model(earlier: RunRecord, overrides: Settings) -> bool:
+    if "model.name" not in overrides or earlier.dataset is None:
+        return False
+    return ModelId.of(overrides["model.name"] or earlier.dataset.default_model) != earlier.model
+
+
 def _is_timed(run: Path, record: RunRecord) -> bool:
     return any(row.fleet_seconds for row in history.read_rounds(run, record.rounds_done))
 
@@ -155,7 +166,7 @@ def _overridden(before: Settings, overrides: Settings) -> Config:
         kept |= {"privacy.noise": None, "privacy.delta": None}
     if "train.momentum" in stale:
         # Another optimiser's rate is of another size. Its schedule holds.
-        del kept["train.lr"]
+        kept.pop("train.lr", None)
     if before["algorithm.aggregate"] == "mean" and "algorithm.weighting" not in stale:
         # No preset chooses a weighting, so the run's own holds.
         kept.setdefault("algorithm.weighting", before["algorithm.weighting"])

@@ -8,10 +8,10 @@ from server.timing.measured import is_measured
 
 def check_settings(record: RunRecord, population: Population) -> None:
     config, tested = record.config, population.census.sizes[:, 1] > 0
-    if config.stop.early and not population.held_out.any():
+    is_new = not (record.rounds_done or record.replay_of)
+    if config.eval.validation and is_new and not population.held_out.any():
         raise InputError(
-            f"eval.validation = {config.eval.validation} holds out no sample of any user, so the "
-            "run could not stop early. Raise it."
+            f"eval.validation = {config.eval.validation} holds out no sample of any user. Raise it."
         )
     if config.has_own_models and tested.any() and not population.trains[tested].any():
         raise InputError(

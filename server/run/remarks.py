@@ -12,7 +12,7 @@ from common.console import err, note
 from common.data.user_lists import MANY_USERS
 from common.protocol.counting import FEWEST_FOR_BATCHNORM
 from server.federation import Federation
-from server.local_training import optimizer_notes
+from server.local_training import uses_own_optimizer
 from server.population import Population
 from server.state import ServerState
 from server.storage.history import read_ledger
@@ -33,11 +33,13 @@ def announce(record: RunRecord, federation: Federation) -> None:
         err.print(f"Epsilon {privacy.epsilon:g} takes secret noise of {noise:g} clips.")
     if record.personal_layers:
         err.print(f"Each user has its own {', '.join(record.personal_layers)}.")
-    for text in (*optimizer_notes(config, population.model), *_facts(config, population)):
+    for text in _facts(config, population):
         note(text)
 
 
 def _facts(config: Config, population: Population) -> Iterator[str]:
+    if (own := population.model.optimizer) and uses_own_optimizer(config, population.model):
+        yield f"Users train with the model's compiled {own.name} at a rate of {config.train.lr:g}."
     users = len(population.trainable)
     if 0 < users < config.train.clients_per_round and not config.algorithm.is_asynchronous:
         yield f"Only {users} users have training data, so each round takes them all."
@@ -84,6 +86,11 @@ def oddities(record: RunRecord, population: Population, nodes: list[NodeRecord])
                     f"The arithmetic of the node {node.name} ({node.platform}) differs from that "
                     f"of {reference.name} ({reference.platform}), so replay will not be exact."
                 )
+    if (own := population.model.optimizer) and not uses_own_optimizer(config, population.model):
+        yield (
+            f"The run's keys choose {config.train.optimizer}, in place of the model's compiled "
+            f"{own.name}. Add train.optimizer=compiled to keep that at another rate."
+        )
     if (config.train.lanes or 1) > population.lanes:
         yield "Padding a batch would change what this model learns, so users train one at a time."
     if record.has_superseded_algorithm:

@@ -8,7 +8,16 @@ import pytest
 
 from common.data.dataset import Dataset
 from common.errors import InputError
-from tests.data_prep.files import arrays, convert, feature_names, from_table, sides, sizes, write
+from tests.data_prep.files import (
+    arrays,
+    content,
+    convert,
+    feature_names,
+    from_table,
+    sides,
+    sizes,
+    write,
+)
 from tests.support.helpers import command
 
 ROWS = 300
@@ -153,3 +162,37 @@ def test_a_second_site_inherits_the_roles(tmp_path):
     train, test = sides(second)
     assert not set(train // 5) & set(test // 5) and sum(sizes(second)) == ROWS
     assert Dataset.open(second).schema == Dataset.open(first).schema
+
+
+@pytest.mark.parametrize("code", [9999, -999, -99])
+def test_a_code_for_a_gap_is_a_gap_at_every_site(tmp_path, code):
+    glucose = (100 + 15 * NOISE["b"]).round(1)
+    coded, empty = ({"glucose": np.where(COUNT % 50, glucose, c)} | SORTED for c in (code, np.nan))
+    first, clean = from_table(coded, tmp_path), from_table(empty, tmp_path)
+    for found in (first, *(from_table(coded, tmp_path, like=str(d)) for d in (first, clean))):
+        assert content(found) == content(clean)
+    kept = arrays(from_table(coded, tmp_path, scale="none", users=1), "train")["0"][0]
+    assert code in kept[:, 0]
+
+
+def test_nines_among_the_other_values_are_values(tmp_path):
+    table = {"price": np.array([0, 9, 99])[COUNT % 3], "gain": np.minimum(999, 7 * SHUFFLED % 1100)}
+    columns = Dataset.open(from_table(table | {"label": COUNT % 2}, tmp_path)).schema.columns
+    assert [column.gap_code for column in columns] == [None, None]
+
+
+def test_leading_zeros_mark_codes(tmp_path):
+    zips = np.array(["02134", "10001", "94110"])[SHUFFLED % 3]
+    expected = ["zip=2134", "zip=10001", "zip=94110", "a", "b"]
+    assert feature_names(from_table({"zip": zips} | SORTED, tmp_path)) == expected
+    with pytest.raises(InputError, match=r"leading zeros.*--category-columns zip"):
+        from_table({"zip": [f"{n % 80:05}" for n in SHUFFLED]} | SORTED, tmp_path)
+
+
+def test_an_unnamed_subject_is_doubted_in_regression_too(tmp_path):
+    numbers, levels = RNG.choice(10**6, 50)[COUNT // 6], RNG.normal(size=50)[COUNT // 6]
+    table = {"nip": numbers} | NOISE
+    with pytest.raises(InputError, match="--group-column nip"):
+        from_table(table | {"label": levels + NOISE["a"] / 10}, tmp_path, task="regression")
+    smooth = table | {"label": np.sin(numbers / 2e5) + NOISE["a"] / 50}
+    assert feature_names(from_table(smooth, tmp_path, task="regression")) == ["nip", "a", "b"]

@@ -28,6 +28,7 @@ def workbook(path, **sheets):
 
 WRITERS = {
     "t.xlsx": lambda path: workbook(path, data=FRAME, empty=pd.DataFrame()),
+    "merged.xlsx": lambda path: FRAME.set_index(["user", "größe"]).to_excel(path),
     "t.jsonl": lambda path: FRAME.to_json(path, orient="records", lines=True),
     "t.jsonl.gz": lambda path: FRAME.to_json(path, orient="records", lines=True),
     "t.zip": lambda path: write_zip(path, {"export/t.csv": CSV, "__MACOSX/export/._t.csv": "?"}),

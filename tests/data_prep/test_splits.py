@@ -54,6 +54,7 @@ def assert_apart(groups, parts):
         ("patient_id", SHUFFLED // 5, {"skip_columns": "patient_id"}),
         ("Subject", [f"S{n // 5}" for n in SHUFFLED], {"users": 4, "dirichlet": 0.5}),
         ("zz", [f"K-{n // 5:04}" for n in SHUFFLED], {"users": 3}),
+        ("patient_id", SHUFFLED // 10, {"users": 18}),
         ("litter", SHUFFLED // 5, {"group_column": "litter", "stratify": True}),
     ],
 )
@@ -61,6 +62,23 @@ def test_a_subject_stays_on_one_side(tmp_path, name, values, options):
     out = from_table({name: values} | TABLE, tmp_path, **options)
     assert feature_names(out) == ["a", "b", "c"]
     assert_apart(values, three_sides(out))
+
+
+@pytest.mark.parametrize("form", ["P{:03}_visit{}", "data/p{}/rec{}.wav", "{}-{}"])
+def test_a_subject_at_the_start_of_a_rows_name(tmp_path, form):
+    table = {"id": [form.format(*divmod(n, 5)) for n in SHUFFLED]} | TABLE
+    assert_apart(SHUFFLED // 5, three_sides(from_table(table, tmp_path, users=2)))
+
+
+@pytest.mark.parametrize(
+    ("each", "options", "stay"), [(4, {}, 1), (4, {"group_column": "none"}, 0), (40, {}, 0)]
+)
+def test_a_subject_at_the_start_of_an_images_name(tmp_path, each, options, stay):
+    for n in range(80):
+        pixels = RNG.integers(256, size=(3, 3), dtype=np.uint8)
+        write(tmp_path / f"in/{n // 40}/case{n // each:02}_slice{n:02}.png", encoded(pixels))
+    train, test = sides(convert(tmp_path / "in", tmp_path, users=1, **options))
+    assert (len(test), set(train // each).isdisjoint(test // each)) == (8, stay)
 
 
 PARTITIONS = [{}, {"t": "user", "tf": 0.6}, {"mix": 0.5}, {"users": 3}, {"stratify": True}]
@@ -122,6 +140,11 @@ def test_each_users_latest_rows_are_tested_and_validated_on(tmp_path, name, time
         assert (len(early), len(middle), len(late)) == (135, 45, 20)
 
 
+def test_classes_that_were_recorded_in_turn_are_each_tested_on_their_latest_rows(tmp_path):
+    out = from_table(TABLE | {"date": DAYS, "label": COUNT // 100}, tmp_path, users=1)
+    assert sides(out)[1].tolist() == COUNT[COUNT % 100 >= 90].tolist()
+
+
 def test_a_series_with_no_dates_is_split_in_its_order(tmp_path):
     walks = {name: RNG.normal(size=ROWS).cumsum().round(3) for name in ("a", "b", "label")}
     options = {"task": "regression", "users": 1}
@@ -169,6 +192,12 @@ def save(folder, names, test=None):
 )
 def test_files_and_folders_can_name_the_split(tmp_path, names):
     assert sizes(convert(save(tmp_path / "in", names), tmp_path)) == [300, 100]
+
+
+def test_resplitting_pools_the_validation_set_too(tmp_path):
+    table = TABLE | {"split": np.array(["train", "train", "val", "test"])[COUNT % 4]}
+    assert sizes(from_table(table, tmp_path)) == [200, 100]
+    assert sizes(from_table(table, tmp_path, resplit=True)) == [360, 40]
 
 
 def test_a_name_that_only_holds_the_word_makes_no_split(tmp_path):

@@ -11,7 +11,7 @@ from scipy.stats import zscore
 import fedpace
 from common.data.dataset import Dataset
 from common.data.schema_file import read_schema
-from tests.data_prep.files import arrays, content, convert, refusal, write
+from tests.data_prep.files import arrays, content, convert, from_table, refusal, write
 
 TRAIN = """user,age,smoker,pain,label
 a,60,TRUE,sharp,ill
@@ -201,6 +201,26 @@ def test_unread_files_and_a_column_that_counts_rows_are_named(tmp_path, capsys):
     assert "not read: adult.sav" in said and "'id'" in said and "12 in 'a'" in said
 
 
-def test_a_test_file_with_no_labels_is_for_predicting(split, tmp_path):
+def test_a_competitions_test_file_is_for_predicting(split, tmp_path, capsys):
     write(split / "test.csv", "user,age,smoker,pain\na,1,TRUE,dull\n")
-    assert "prepare the training file alone" in refusal(split, tmp_path)
+    write(split / "sample_submission.csv", "id,label\n1,ill\n")
+    assert content(convert(split, tmp_path)) == content(convert(split / "train.csv", tmp_path))
+    said = capsys.readouterr().err
+    assert "`fedpace predict` takes them" in said and "not read: sample_submission.csv" in said
+
+
+def test_a_second_header_is_named_as_that(tmp_path):
+    source = write(tmp_path / "t.csv", "age,bmi,label\nYour age?,Your BMI?,Ill?\n3,4,0\n5,6,1\n")
+    assert "line 2 has words above the numbers of ['age', 'bmi']" in refusal(source, tmp_path)
+
+
+def test_codes_that_are_equal_only_as_numbers(tmp_path):
+    codes = ["250.1", "250.10", "8", "008"] * 3
+    table = {"dx": codes, "label": codes}
+    with pytest.raises(fedpace.InputError, match=r"may be one class or two.*--labels"):
+        from_table(table, tmp_path, category_columns="dx")
+    out = from_table(table, tmp_path, category_columns="dx", labels=codes[:4], users=1)
+    again = from_table(table, tmp_path, like=str(out), users=1)
+    names, (x, y) = Dataset.open(out).schema.feature_names, arrays(again, "train")["0"]
+    assert [names[row.argmax()] for row in x] == [f"dx={codes[label]}" for label in y]
+    assert len(names) == len(set(y)) == 4

@@ -78,8 +78,9 @@ def test_weights_of_a_run_with_other_classes_are_refused(train, tmp_path):
         for names in (["cat", "dog"], ["ill", "well"])
     )
     run = train({"data.path": str(first), "rounds": 1})
-    with pytest.raises(InputError, match=r"means something else.*--like"):
-        train({"data.path": str(second), "model.weights": str(run)})
+    for given in ({"model.weights": str(run)}, {"model.name": str(run / "model.keras")}):
+        with pytest.raises(InputError, match=r"means something else.*--like"):
+            train({"data.path": str(second)} | given)
     again = train({"data.path": str(first), "model.weights": str(run), "rounds": 0})
     assert all(map(np.array_equal, saved_weights(again), saved_weights(run)))
 

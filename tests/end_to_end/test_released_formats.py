@@ -87,3 +87,17 @@ def test_a_study_with_tuning_seeds_gives_the_same_tables(tmp_path):
     command("report", study)
     assert_holds(table(study, "summary"), table(released, "summary"))
     assert_holds(table(study / "tables", "tuning"), table(released, "tuning"))
+
+
+def test_a_format_4_run_goes_on_with_its_weights_groups_and_optimiser(tmp_path):
+    folder = ROOT / "tests/fixtures/format-4"
+    run, moved = shutil.copytree(folder / "run", tmp_path / "run"), f"{folder / 'model.py'}:build"
+    command("resume", run, "rounds=4", f"model.name={moved}", "--data", folder / "data")
+    ours, expected = table(run, "rounds")[-1], table(folder, "rounds-of-4")[-1]
+    for column in ("train_loss", "validation_loss", "test_loss"):
+        assert float(ours[column]) == pytest.approx(float(expected[column]), rel=1e-4)
+    for name, source in (("tested", "data"), ("all", "table.csv")):
+        command("predict", run, folder / source, "-o", tmp_path / f"{name}.csv")
+    for row in table(tmp_path, "tested"):
+        same = table(tmp_path, "all")[int(row["row"]) - 1]
+        assert (row["patient_id"], row["prediction"]) == (same["patient_id"], same["prediction"])

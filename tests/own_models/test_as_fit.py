@@ -1,12 +1,14 @@
 """With one user and full batches, a run ends in the weights that Keras's `fit` gives."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import fedpace
 from server.storage import checkpoint
 from tests.support import toy, zoo
-from tests.support.helpers import ENGINE, load_keras, record, table
+from tests.support.helpers import ENGINE, command, load_keras, record, table
 
 load_keras()
 import keras  # noqa: E402
@@ -134,11 +136,21 @@ def test_the_compiled_optimiser(on_keras, tmp_path, name):
     assert not record(run)["notes"]
 
 
-def test_a_rate_among_the_keys_sets_the_compiled_optimiser_aside(on_keras, tmp_path, capsys):
+def test_a_rate_among_the_keys_sets_the_compiled_optimiser_aside(on_keras, tmp_path):
     samples = zoo.write(tmp_path, "three")
     run = on_keras(settings(tmp_path, "with_adam", rounds=1, train__epochs=4, train__lr=0.2))
     assert_ends_in(run, fitted("with_adam", tmp_path, samples, optimizers.SGD(0.2), OWN))
-    assert "in place of the model's compiled Adam" in capsys.readouterr().err
+    assert "in place of the model's compiled Adam" in record(run)["notes"][0]
+
+
+def test_a_replay_with_another_model_takes_that_ones_optimiser(train, tmp_path):
+    zoo.write(tmp_path, "three")
+    runs = {
+        n: train(settings(tmp_path, n, rounds=1, train__lr=None)) for n in ("plain", "with_adam")
+    }
+    for first, second in itertools.permutations(runs):
+        command("replay", runs[first], f"model.name={zoo.name(second)}", "-o", tmp_path / first)
+        assert record(tmp_path / first)["model_sha256"] == record(runs[second])["model_sha256"]
 
 
 @pytest.mark.parametrize(

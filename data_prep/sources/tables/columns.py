@@ -18,8 +18,11 @@ _NOT_CODES = {"TRUE", "FALSE", "YES", "NO"}
 
 
 class CellError(Exception):
-    def __init__(self, row: int, cause: str) -> None:
+    def __init__(
+        self, row: int, cause: str, may_be_codes: bool = False, is_of_one_cell: bool = False
+    ) -> None:
         self.row, self.cause = row, cause
+        self.may_be_codes, self.is_of_one_cell = may_be_codes, is_of_one_cell
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,9 @@ class Texts:
         """Python's strings, of which equal rows share one."""
         return np.asarray(self.distinct.to_numpy(zero_copy_only=False)[self.index_of])
 
+    def rows_with(self, text: str) -> Array:
+        return np.asarray(_among(self.distinct, [text])[self.index_of])
+
     def first_row(self, index: int) -> int:
         return int(np.argmax(self.index_of == index))
 
@@ -124,6 +130,13 @@ class Cells:
         return replace(
             self.renamed([w if w in real else None for w in self.words]), gap_spellings=spellings
         )
+
+    def with_word(self, word: str, rows: Array) -> Self:
+        """In place of those rows' numbers."""
+        if not rows.any():
+            return self
+        word_of = np.where(rows, len(self.words), self.word_of).astype(np.int32)
+        return type(self)(np.where(rows, np.nan, self.numbers), [*self.words, word], word_of)
 
     def renamed(self, names: Sequence[str | None]) -> Self:
         """Takes each word's new spelling, or None to make it a gap."""

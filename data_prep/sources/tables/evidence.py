@@ -64,6 +64,8 @@ def fixes_label(values: Array, labels: Array) -> bool:
     levels, rows, sizes = np.unique(values, return_inverse=True, return_counts=True)
     if not FEWEST_SUBJECTS <= len(levels) <= len(values) / 2:
         return False
+    if len(np.unique(labels)) > len(levels):
+        return _fixes_amount(rows, sizes, labels)
     own = np.zeros(len(levels), labels.dtype)
     own[rows] = labels
     mixed = np.count_nonzero(np.bincount(rows, labels != own[rows]))
@@ -74,6 +76,14 @@ def fixes_label(values: Array, labels: Array) -> bool:
     turns = np.sign(np.diff(own))
     is_erratic = np.count_nonzero(np.diff(turns[turns != 0])) >= by_chance / 4
     return bool(is_erratic or np.count_nonzero(np.diff(rows)) < len(levels))
+
+
+def _fixes_amount(rows: Array, sizes: Array, ranks: Array) -> bool:
+    """Rows with one value have nearly one label, which is nothing like that at the next value."""
+    means = np.bincount(rows, ranks) / sizes
+    within = np.square(ranks - means[rows]).sum() / (len(ranks) - len(sizes))
+    between_neighbours = np.square(np.diff(means)).mean() / 2
+    return bool(within < 0.15 * ranks.var() and between_neighbours > 0.6 * ranks.var())
 
 
 def are_serials(texts: list[str]) -> bool:

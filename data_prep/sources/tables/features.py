@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.console import warn
+from common.console import note, warn
 from common.data.schema import Column
 from data_prep.labels import commonest_spellings, in_order, plain_spelling
 from data_prep.source import Array
@@ -13,6 +13,8 @@ from data_prep.sources.tables.columns import CellError, Cells
 
 FEW_WORDS = 50
 MOST_CATEGORIES = 1000
+FEWEST_BESIDE_CODE, FAR = 4, 3
+_NINES = re.compile(r"-?9{2,}")
 TRUTH = {"true": 1.0, "false": 0.0}
 _WITH_UNIT = re.compile(r"[-+]?[$€£¥]\s*[\d.,]+|[-+]?\d[\d., ]*\s*[%$€£¥]|#.*[!?]")
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d)?.*")
@@ -46,13 +48,37 @@ def infer_feature(name: str, cells: Cells, is_category: bool) -> Feature:
         cells = cells.renamed(commonest_spellings(cells.words, counts))
     if len(names := cells.named()[0]) > FEW_WORDS:
         cause = f"it has {len(names):,} different values, such as {cells.words[0][:40]!r}"
-        raise CellError(_first_row(cells, 0), cause)
+        raise CellError(_first_row(cells, 0), cause, may_be_codes=True)
     return encode(Column(name=name, categories=tuple(in_order(names))), cells)
 
 
 def encode(column: Column, cells: Cells) -> Feature:
     values = _places(column, cells) if column.categories else as_numbers(cells)
+    if column.gap_code is not None:
+        values = np.where(values == column.gap_code, np.nan, values)
     return Feature(column, values.astype(np.float32), cells.gap_spellings)
+
+
+def without_gap_code(feature: Feature) -> Feature:
+    """A number such as -999 that lies far from all the others stands for a gap. As a value it would
+    be all of the column's spread."""
+    column, values, spellings = feature
+    for code in (
+        [] if column.categories else map(float, (np.fmin.reduce(values), np.fmax.reduce(values)))
+    ):
+        if not _NINES.fullmatch(f"{code:.0f}" if code.is_integer() else ""):
+            continue
+        others = np.unique(values[(values != code) & ~np.isnan(values)])
+        if len(others) < FEWEST_BESIDE_CODE or np.mean(values == code) >= 0.5:
+            continue
+        if code < 0 <= others[0] or np.abs(others - code).min() > FAR * np.ptp(others):
+            note(
+                f"In {column.name!r}, {code:.0f} lies far from the other values, and counts as a "
+                "gap. --scale none keeps it."
+            )
+            marked = column.model_copy(update={"gap_code": code})
+            return Feature(marked, np.where(values == code, np.nan, values), spellings)
+    return feature
 
 
 def as_numbers(cells: Cells) -> Array:
@@ -99,7 +125,11 @@ def _places(column: Column, cells: Cells) -> Array:
 
 
 def _not_a_number(cells: Cells, index: int) -> CellError:
-    return CellError(_first_row(cells, index), f"{cells.words[index][:40]!r} is not a number")
+    cause, is_alone = (
+        f"{cells.words[index][:40]!r} is not a number",
+        np.sum(cells.word_of >= 0) == 1,
+    )
+    return CellError(_first_row(cells, index), cause, may_be_codes=True, is_of_one_cell=is_alone)
 
 
 def _first_row(cells: Cells, index: int) -> int:

@@ -1,5 +1,6 @@
 """Telling what a column is for from its name and its values, where no flag says."""
 
+import re
 from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from data_prep.tokens import are_ids
 
 SAMPLED = 200
 FEWEST_UNIX_SECONDS = 10**8
+_LEADING_ZERO = re.compile(r"0\d+")
 _ID_HINTS = (Hint.ID, Hint.SUBJECT_ID, Hint.OTHER_ID)
 
 
@@ -127,7 +129,26 @@ class Guesser:
         if hint is Hint.ITEM_ID and not cells.words and are_ids(cells.numbers):
             return self._of_items(Role.EMBEDDING)
         is_named = hint in (*_ID_HINTS, Hint.ITEM_ID, Hint.SUBJECT)
-        return self._of_named() if is_named and evidence.is_whole(cells.numbers) else Role.FEATURE
+        if is_named and evidence.is_whole(cells.numbers):
+            return self._of_named()
+        return self._of_padded() if self._has_leading_zeros() else Role.FEATURE
+
+    def _has_leading_zeros(self) -> bool:
+        some = [
+            str(c) for a in self.column.arrays[:3] for c in a[:: len(a) // SAMPLED + 1].to_pylist()
+        ]
+        return any(map(_LEADING_ZERO.fullmatch, some)) and evidence.is_whole(self.cells.numbers)
+
+    def _of_padded(self) -> Role | Doubt:
+        """Only codes are written so."""
+        levels, rows = self._counts
+        if levels == rows > FEW_ROWS:
+            return Role.ID
+        if levels <= FEW_WORDS:
+            return Role.CATEGORY
+        choices = {Role.CATEGORY: "a category"} if levels <= MOST_CATEGORIES else {}
+        choices |= {Role.GROUP: A_SUBJECT, Role.FEATURE: "an amount", Role.ID: "none of these"}
+        return Doubt("its numbers have leading zeros, as codes do", choices)
 
     def _of_texts(self) -> Role | Doubt:
         levels, rows = self._counts

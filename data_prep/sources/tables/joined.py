@@ -1,5 +1,6 @@
 """Several tables as one, with their columns matched by name."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +10,16 @@ import numpy as np
 import pyarrow as pa
 
 from common.console import warn
+from common.data.cells import read_number
 from common.errors import InputError
+from data_prep import limits
 from data_prep.labels import plain_spelling
 from data_prep.options import PrepareOptions
 from data_prep.source import Array, numbered
 from data_prep.sources.tables.columns import CellError, Cells, Texts
 from data_prep.sources.tables.sheet import Part, Sheet
+
+_PADDED = re.compile(r"0\d+(\.\d+)?|\d+\.\d*[1-9]0+")
 
 
 class TableColumn:
@@ -40,7 +45,23 @@ class TableColumn:
             raise CellError(0, f"it holds {self.type}, and neither numbers nor words")
         pairs = zip(self.arrays, self._sheets, strict=True)
         parts = [Cells.read(array, sheet.decimal_mark) for array, sheet in pairs]
-        return Cells.joined(parts).settled(known_words, is_label)
+        cells = Cells.joined(parts)
+        for word in filter(_PADDED.fullmatch, known_words):
+            cells = cells.with_word(word, self.texts.rows_with(word))
+        return cells.settled(known_words, is_label)
+
+    def twins(self) -> list[tuple[str, str]]:
+        """Codes such as 250.1 and 250.10, or 8 and 008, which are the same only as numbers."""
+        if not (pa.types.is_string(self.type) or pa.types.is_large_string(self.type)):
+            return []
+        found = []
+        for array, sheet in zip(self.arrays, self._sheets, strict=True):
+            spellings: dict[float, str] = {}
+            for text in sorted(Texts.read([array]).distinct[: limits.CLASSES].to_pylist(), key=len):
+                if (number := read_number(text, sheet.decimal_mark)) is not None:
+                    short = spellings.setdefault(number, text)
+                    found += [(short, text)] * bool(short != text and _PADDED.fullmatch(text))
+        return found
 
 
 class Table:
@@ -50,7 +71,7 @@ class Table:
         self.name, self._options = name, options
         self.sheets = _related([Sheet(part, options) for part in parts])
         for sheet in self.sheets:
-            sheet.check()
+            sheet.check(may_lack_label=any(other.label is not None for other in self.sheets))
         self.sizes = [sheet.table.rows for sheet in self.sheets]
         self.rows = sum(self.sizes)
         keys = dict.fromkeys(key for sheet in self.sheets for key in sheet.columns)

@@ -30,7 +30,7 @@ class ColumnRoles:
     ) -> None:
         """Takes each row's label as its rank."""
         self._table, self._labels, self._options = table, labels, options
-        self._faults: dict[str, str] = {}
+        self._faults: dict[str, CellError] = {}
         self._doubts: dict[str, Doubt] = {}
         self._flagged = _from_flags(table, options)
         self.features: dict[str, Feature] = {}
@@ -54,6 +54,9 @@ class ColumnRoles:
     def guessed(self, role: Role) -> list[str]:
         """The titles of the columns that have the role without a flag."""
         return self._titles([k for k in self.keys(role) if k not in self._flagged.get(role, ())])
+
+    def holds_dates(self, title: str) -> bool:
+        return any(c.title == title and holds_dates(c) for c in self._table.columns.values())
 
     def identifying(self) -> list[str]:
         """The keys of the columns that are kept beside the samples, for predictions to show."""
@@ -82,9 +85,14 @@ class ColumnRoles:
         for key, column in wanted.items():
             self._roles[key].add(Role.FEATURE)
             try:
-                self.features[key] = features.encode(column, columns[key].cells(column.categories))
+                found = features.encode(column, columns[key].cells(column.categories))
+                # Each site may have a code of its own, which the schema need not know.
+                is_open = like.scaling and not like.id_ranges
+                self.features[key] = (
+                    self._without_gap_codes(found) if is_open else found
+                )._replace(column=column)
             except CellError as fault:
-                self._add_fault(key, fault)
+                self._faults[key] = fault
         others = [key for key in columns if key not in wanted]
         if self._options.labelled:
             self._inherit(like.roles, others)
@@ -117,7 +125,7 @@ class ColumnRoles:
                 if any(role.is_feature for role in self._roles[key]):
                     self.features[key] = self._feature(guesser, self._roles[key], key in listed)
             except CellError as fault:
-                self._add_fault(key, fault)
+                self._faults[key] = fault
         plain = {k: f for k, f in self.features.items() if guesses.get(k) is Role.FEATURE}
         keys = hidden_ids.suspects(plain) if is_open else []
         guesses |= self._adopt(hidden_ids.record_numbers(self._table, self.features, keys))
@@ -143,17 +151,24 @@ class ColumnRoles:
     def _feature(self, guesser: Guesser, roles: set[Role], is_listed: bool) -> Feature:
         column = guesser.column
         if holds_dates(column) and Role.CATEGORY not in roles:
-            raise CellError(0, "it is a date, which cannot be a feature")
+            raise CellError(0, "it is a date, so make it an age or a duration")
         cells = guesser.cells
+        if Role.CATEGORY in roles and (twins := column.twins()):
+            cells = column.cells([long for _, long in twins])
         if Role.EMBEDDING in roles and (cells.words or not are_ids(cells.numbers)):
             raise CellError(0, f"an embedding needs whole numbers from 0 to {HIGHEST_ID:,}")
         is_category = Role.CATEGORY in roles or column.is_categorical
         is_category |= (
             is_listed and len(cells.words) > features.FEW_WORDS and not guesser.is_numeric
         )
-        return features.infer_feature(
-            column.title, cells, is_category and Role.EMBEDDING not in roles
-        )
+        if Role.EMBEDDING in roles:
+            return features.infer_feature(column.title, cells, is_category=False)
+        return self._without_gap_codes(features.infer_feature(column.title, cells, is_category))
+
+    def _without_gap_codes(self, feature: Feature) -> Feature:
+        if self._options.scale == "none" or not self._options.labelled:
+            return feature
+        return features.without_gap_code(feature)
 
     def _guess_for_split(self, key: str) -> None:
         """A column that is no feature can still show which rows belong together."""
@@ -197,17 +212,26 @@ class ColumnRoles:
             for key in set(keys) - set(chosen[role]):
                 self._roles[key] = self._roles[key] - {role} or {Role.ID}
 
-    def _add_fault(self, key: str, fault: CellError) -> None:
-        title = self._table.columns[key].title
-        self._faults[key] = f"{self._table.place(fault.row)}, column {title!r}: {fault.cause}"
+    def _describe_faults(self) -> str:
+        table, faults = self._table, self._faults
+        row = next(iter(faults.values())).row
+        if len(faults) > 1 and all(f.row == row == 0 and f.is_of_one_cell for f in faults.values()):
+            return (
+                f"{table.place(row)} has words above the numbers of "
+                f"{shown(self._titles([*faults]))}. If it is a second header, delete it."
+            )
+        causes = [
+            f"{table.place(fault.row)}, column {table.columns[key].title!r}: {fault.cause}"
+            for key, fault in list(faults.items())[:SHOWN]
+        ]
+        if self._options.like_schema:
+            return f"{'; '.join(causes)}. Correct it."
+        codes = ", or codes in --category-columns" * any(f.may_be_codes for f in faults.values())
+        return f"{'; '.join(causes)}. Correct it, or name the column in --skip-columns{codes}."
 
     def _refuse_what_is_amiss(self) -> None:
         """In one message."""
-        table, parts = self._table, []
-        if self._faults:
-            remedy = ", or name the column in --skip-columns, or codes in --category-columns"
-            remedy *= not self._options.like_schema
-            parts.append(f"{'; '.join(list(self._faults.values())[:SHOWN])}. Correct it{remedy}.")
+        table, parts = self._table, [self._describe_faults()] if self._faults else []
         for key, (finding, choices) in list(self._doubts.items())[:SHOWN]:
             title = table.columns[key].title
             ways = (

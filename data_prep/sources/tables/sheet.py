@@ -42,13 +42,13 @@ class Sheet:
         self.columns = dict(zip(keys_of(self._names[p] for p in others), others, strict=True))
         """The places of the other columns, by keys that match them with other tables'."""
 
-    def check(self) -> None:
-        options = self._options
-        if self.label is None and options.labelled:
-            advice = " Name the column to predict with --label-column."
-            if self.part.side != Side.TRAIN:
-                advice = " If it is there to be predicted, prepare the training file alone."
-            raise self.no_column(options.label_name, advice)
+    def check(self, may_lack_label: bool) -> None:
+        """If another table has labels, a test set may have none: they are withheld."""
+        options, is_withheld = self._options, may_lack_label and self.part.side != Side.TRAIN
+        if self.label is None and options.labelled and not is_withheld:
+            raise self.no_column(
+                options.label_name, " Name the column to predict with --label-column."
+            )
         if self.user is None and "user_column" in options.given:
             raise self.no_column(options.user_column)
         if self.user is not None and self.user == self.label:

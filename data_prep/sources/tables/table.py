@@ -34,6 +34,9 @@ _UNDERSTOOD = {
     Role.WEIGHT: "{} weights each row's loss in training. --feature-columns makes it a feature.",
     Role.EMBEDDING: "{} holds ids for a model to look up, so it is not scaled.",
 }
+_OTHER_DATES = (
+    "{} holds dates, which are no feature. To use them, add a column of ages or durations."
+)
 
 
 def open_tables(name: str, parts: list[Part], options: PrepareOptions) -> Source:
@@ -110,10 +113,13 @@ def _labels(table: Table, options: PrepareOptions) -> tuple[Array, Array]:
     like = options.like_schema
     task, stated = (like.task, like.class_names) if like else (options.task, options.labels)
     with _blaming(table, "the label"):
-        cells = table.label().cells(stated, is_label=True)
+        cells = (column := table.label()).cells(stated, is_label=True)
         if task == "regression":
             y = features.as_numbers(cells).astype(np.float32)
             return y, np.where(np.isnan(y), 0, 1 + np.unique(y, return_inverse=True)[1])
+        for short, long in column.twins() if not (stated or like) else []:
+            cause = f"{long} and {short} may be one class or two. List the classes in --labels"
+            raise CellError(int(column.texts.rows_with(long).argmax()), cause)
         names, places = cells.named()
         if max(map(len, names), default=0) > limits.LABEL_LENGTH:
             longest = names.index(max(names, key=len))
@@ -193,8 +199,14 @@ def _subjects(table: Table, roles: ColumnRoles, columns: list[Array]) -> Array |
 
 def _say_what_was_understood(roles: ColumnRoles, options: PrepareOptions) -> None:
     for role, text in _UNDERSTOOD.items() if options.labelled else []:
-        for title in roles.guessed(role)[:SHOWN]:
-            note(text.format(repr(title)))
+        for title in (
+            roles.guessed(role)[:SHOWN] if role is not Role.SPLIT or not options.resplit else []
+        ):
+            note(
+                (_OTHER_DATES if role is Role.ID and roles.holds_dates(title) else text).format(
+                    repr(title)
+                )
+            )
     found = list(roles.features.values())
     words = [f"{c.name!r} ({len(c.categories)})" for c, *_ in found if c.categories]
     if words and not options.like_schema:

@@ -1,17 +1,21 @@
 """An Excel workbook's sheets, as rows of text."""
 
+import re
 import unicodedata
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime, time
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import openpyxl
+from openpyxl.utils import range_boundaries
 
 from common.console import note
 from common.data.cells import ROWS_ABOVE_HEADER
@@ -22,6 +26,8 @@ from data_prep.sources.tables.columns import RawTable
 from data_prep.sources.tables.grid import read_grid
 from data_prep.sources.tables.header import Row
 from data_prep.splits import Side, split_of
+
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
 
 
 @dataclass(frozen=True)
@@ -34,12 +40,30 @@ class Worksheet:
     def rows(self, delimiter: str = "", keep_empty: bool = False) -> Iterator[Row]:
         # Some programs write a wrong size, past which cells would be lost.
         self.sheet.reset_dimensions()
-        width = 0
+        width, carried = 0, dict[int, tuple[str, int]]()
         for line, values in enumerate(self.sheet.iter_rows(values_only=True), start=1):
             width = max(width, len(values))
             limits.check_cells(self.name, line, width)
-            if any(cells := list(map(_text, values))) or keep_empty:
-                yield line, cells + [""] * (width - len(cells))
+            cells = [*map(_text, values), *[""] * (width - len(values))]
+            carried = {place: merged for place, merged in carried.items() if merged[1] >= line}
+            for place, (text, _) in carried.items():
+                cells[place] = text
+            carried |= {p: (cells[p], last) for p, last in self._merged.get(line, []) if p < width}
+            if any(cells) or keep_empty:
+                yield line, cells
+
+    @cached_property
+    def _merged(self) -> dict[int, list[tuple[int, int]]]:
+        """The column and the last line of each merged cell that runs down from a line. openpyxl
+        tells of them only if it holds the whole sheet in memory."""
+        found, tail = defaultdict[int, list[tuple[int, int]]](list), b""
+        with self.sheet._get_source() as xml:
+            while chunk := xml.read(2**20):
+                for reference in _MERGED.findall(tail + chunk):
+                    column, first, _, last = range_boundaries(reference.decode())
+                    found[first] += [(column - 1, last)] * (last > first)
+                tail = chunk[-100:]
+        return found
 
 
 def read_workbook(path: Path, options: PrepareOptions) -> list[tuple[RawTable, Side | None]]:

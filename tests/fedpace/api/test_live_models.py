@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import fedpace
+from common.data.schema import Schema
 from fedpace.api.live_models import LiveModels
 from tests.support import toy
-from tests.support.helpers import PATIENCE, command, load_keras, record, table
+from tests.support.helpers import PATIENCE, built, command, load_keras, record, table
 
 load_keras()
 import keras  # noqa: E402
@@ -73,3 +74,41 @@ def test_what_cannot_be_passed_on_is_refused_with_the_way(tmp_path):
     with pytest.raises(fedpace.InputError, match=r"file\.py:build"):
         fedpace.run({"model.name": lambda *_: lock}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def rebuilt(given, folder):
+    try:
+        name = LiveModels(folder).name_of(given)
+    finally:
+        keras.config.set_dtype_policy("float32")
+    return built(name, Schema(kind="vector", shape=(4,), classes=3, default_model="softmax"))
+
+
+def test_lora_and_the_dtype_policy_carry_over(tmp_path):
+    def build(shape, classes):
+        return keras.Sequential([keras.Input(shape), keras.layers.Dense(classes)])
+
+    (model := build((4,), 3)).layers[0].enable_lora(2)
+    assert all(map(np.array_equal, rebuilt(model, tmp_path).get_weights(), model.get_weights()))
+    keras.config.set_dtype_policy("mixed_float16")
+    assert rebuilt(build, tmp_path).layers[0].compute_dtype == "float16"
+
+
+class Forgetful(keras.layers.Layer):
+    factor = 1
+
+    def call(self, x):
+        return self.factor * x
+
+
+def test_a_model_that_a_keras_file_cannot_hold_is_refused(tmp_path):
+    model = keras.Sequential([keras.Input((4,)), Forgetful(), keras.layers.Dense(3)])
+    model.layers[0].factor = 25
+    with pytest.raises(fedpace.InputError, match="gives other outputs"):
+        rebuilt(model, tmp_path)
+    model.save(tmp_path / "own.keras")
+    with pytest.raises(fedpace.InputError, match=r"needs 'Forgetful'.*file\.py:build"):
+        built(
+            str(tmp_path / "own.keras"),
+            Schema(kind="vector", shape=(4,), classes=3, default_model="mlp"),
+        )
