@@ -70,7 +70,7 @@ class Federation:
             task_of(population.schema),
             metric_for(config.eval, population.schema, population.model.metrics),
             fleet,
-            Uniform(config) if replayed else selector_for(config),
+            Uniform(config) if replayed else selector_for(config, rules.algorithm),
             _timing(config, population, fleet, replayed, rules.privacy),
             ServerAlgorithm(config, parts, population.sharing, population.sizes, user_states),
             replayed,

@@ -14,7 +14,7 @@ from common.protocol.models import ObjectiveId
 from server.local_training import follows_model
 from server.storage import history
 from server.storage.run_folder import RunFolder
-from server.storage.run_record import ALGORITHM_RULES, PRIVACY_RULES, RunRecord
+from server.storage.run_record import PRIVACY_RULES, RunRecord
 from server.storage.tables import RoundRow
 
 # Another choice brings its own values for these, not those resolved for the first one.
@@ -112,7 +112,9 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         draws_by_trial=earlier.draws_by_trial,
     )
     record.privacy_rules = earlier.privacy_rules if earlier.config.privacy.clip else PRIVACY_RULES
-    record.algorithm_rules = 1 if earlier.has_superseded_algorithm else ALGORITHM_RULES
+    record.algorithm_rules = (
+        1 if earlier.has_superseded_algorithm else max(2, earlier.algorithm_rules)
+    )
     if config.privacy.epsilon and "privacy.epsilon" not in changed:
         record.noise_multiplier = earlier.noise_multiplier
     if "train.engine" in changes:

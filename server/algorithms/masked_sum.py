@@ -49,9 +49,7 @@ class MaskedSum(Merger):
         apply_masks(self._total, masks)
         found = fixed_point.decode(how, self._total, sum(work.weight for work in self.summed))
         change, count = found.change, len(self.summed)
-        if not how.clip:
-            self._check_range(how, found)
-        else:
+        if how.clip:
             # Below the threshold there is no sum. If it came in whole at the threshold, one user
             # could move it by more than the two clips that the noise covers.
             change *= min(count, 2 * (count - threshold + 1)) / count
@@ -68,7 +66,7 @@ class MaskedSum(Merger):
         )
         return found
 
-    def _check_range(self, how: FixedPoint, found: fixed_point.Decoded) -> None:
+    def check_range(self, how: FixedPoint, found: fixed_point.Decoded) -> None:
         if found.excess:
             raise FinalError(
                 f"A user's change passed privacy.range = {how.range:g}, so the secure sum would be "

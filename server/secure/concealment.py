@@ -62,6 +62,10 @@ class Quantised(Concealment):
 
     def _reveal(self, masks: list[Mask]) -> None:
         found, books = self._sum.reveal(self._how, masks, self._graph.threshold), self._now.books
+        federation = self._now.federation
+        # A replay repeats what an earlier release did.
+        if not (self._how.clip or (federation.replayed and federation.rules.algorithm < 3)):
+            self._sum.check_range(self._how, found)
         books.totals |= {"train_loss": found.loss}
 
     def _skip(self, reason: str) -> None:

@@ -26,6 +26,7 @@ Floats = NDArray[np.float64]
 @dataclass
 class Oort(Selector):
     config: Config
+    caps_sizes: bool = True
     wants_loss_rms = True
 
     def select(self, candidates: list[str], count: int) -> list[str]:
@@ -81,7 +82,7 @@ class Oort(Selector):
     def _used(self, user: str) -> int:
         """The user's samples, up to as many as it would train on."""
         train, size = self.config.train, self.sizes[user]
-        is_capped = train.steps and train.batch_size != "full"
+        is_capped = self.caps_sizes and train.steps and train.batch_size != "full"
         return min(size, int(train.steps or 0) * int(train.batch_size)) if is_capped else size
 
     def _draw(self, users: list[str], scores: Floats, pool: NDArray[np.intp], n: int) -> list[str]:

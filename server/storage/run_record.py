@@ -21,7 +21,8 @@ FILE_NAME = "run.json"
 # 1 took any schema and any fleet for public, and drew stragglers by users' places in order of size.
 PRIVACY_RULES = 2
 # Under 1, an adaptive mu followed each cohort's own loss, and mu shortened FedNova's step.
-ALGORITHM_RULES = 2
+# Up to 2, Oort explored by a user's whole size, and a secure sum clipped what passed its range.
+ALGORITHM_RULES = 3
 
 
 class Rules(NamedTuple):

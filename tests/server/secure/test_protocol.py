@@ -93,6 +93,14 @@ def test_a_range_that_would_spoil_the_sum_stops_the_run_and_the_advice_works(
     assert_reached(run, start + mean(changes(start, number, cohort)))
 
 
+def test_a_run_of_an_earlier_release_that_clipped_still_replays(quick, toy_data, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("server.storage.run_record.ALGORITHM_RULES", 2)
+        earlier.setattr("server.algorithms.masked_sum.MaskedSum.check_range", lambda *_: None)
+        run = quick(toy.settings(toy_data, privacy__range=0.05, **SECURE))
+    assert memory.replays_exactly(run)
+
+
 def test_with_differential_privacy_the_clients_clip(uneven):
     keys = {"privacy__clip": 0.3, "privacy__noise_multiplier": 0.5, "privacy__noise": "seeded"}
     assert_reached(uneven(**keys, **SECURE), weights_of(uneven(**keys)))
