@@ -35,7 +35,7 @@ def test_names():
 def test_a_model_file_that_parses_arguments(toy_data, tmp_path):
     (file := tmp_path / "mine.py").write_text(ARGPARSE)
     words = toy.words(toy_data, model__name=f"{file}:build")
-    said = fedpace("run", *words, "-o", tmp_path / "run", code=2).stderr
+    said = command("run", *words, "-o", tmp_path / "run", code=2).stderr
     assert f"{file}:build fails when it is imported, at line 2: it calls sys.exit(2)" in said
     assert not (tmp_path / "run").exists()
 

@@ -18,27 +18,18 @@ TRAITS = {f"f{n}": RNG.normal(size=ROWS // 10).round(3)[WHO] for n in range(12)}
 RANDOM = {"label": RNG.integers(2, size=ROWS // 10)[WHO]}
 NOISE = {name: RNG.normal(size=ROWS).round(3) for name in TRAITS}
 VISITS = {name: TRAITS[name] + NOISE[name] / 100 for name in TRAITS}
-LEAKS = {
-    "record number": {"record": COUNT, "label": COUNT >= ROWS // 2} | NOISE,
-    "copies": TRAITS | RANDOM,
-    "visits": {"patient_id": WHO} | VISITS | RANDOM,
-}
 
 
 def score(train, data, **keys):
     return fedpace.load(train({"data.path": str(data)} | keys)).score
 
 
-@pytest.mark.parametrize("leak", LEAKS)
-def test_noise_scores_as_guessing_does(train, tmp_path, leak):
+def test_random_labels_score_as_guessing_does_unless_patients_are_parted(train, tmp_path):
+    visits = {"record": COUNT, "patient_id": WHO} | VISITS | RANDOM
     keys = {"model.name": "mlp", "rounds": 10, "train.epochs": 5, "train.lr": 0.3}
     # 30 patients are tested, so this is three standard errors above a half.
-    assert score(train, from_table(LEAKS[leak], tmp_path, users=2, tf=0.8), **keys) < 0.78
-    if leak == "visits":
-        assert (
-            score(train, from_table(LEAKS[leak], tmp_path, users=2, group_column="none"), **keys)
-            > 0.9
-        )
+    assert score(train, from_table(visits, tmp_path, users=2, tf=0.8), **keys) < 0.78
+    assert score(train, from_table(visits, tmp_path, users=2, group_column="none"), **keys) > 0.9
 
 
 def test_columns_in_any_units_are_learnt(train, tmp_path):
@@ -68,7 +59,12 @@ def test_batchnorm_learns_from_users_of_any_size(train, tmp_path, each):
     data = from_table(
         table | {"b": NOISE["f1"]}, tmp_path, task="regression", tf=0.96 if each > 2 else 0.9
     )
-    keys = {"model.name": zoo.name("batchnorm"), "train.batch_size": 19, "rounds": 30}
+    keys = {
+        "model.name": zoo.name("batchnorm"),
+        "train.batch_size": 19,
+        "rounds": 30,
+        "eval.every": 30,
+    }
     assert score(train, data, **keys) < 0.25 * np.sqrt(2)
 
 

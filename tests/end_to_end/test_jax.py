@@ -24,7 +24,7 @@ SUITE = [
     "own_models/test_objectives.py::test_the_manuals",
     "own_models/test_as_fit.py::test_adam[constraints-changes0-options0]",
     "own_models/test_as_fit.py::test_the_compiled_optimiser[adamw]",
-    "own_models/test_as_fit.py::test_sample_and_class_weights[plain-True-1,0,3]",
+    "own_models/test_as_fit.py::test_sample_and_class_weights[regularisers-True-1,0,3]",
 ]
 
 

@@ -19,7 +19,7 @@ def test_the_tutorial(processes, tmp_path, monkeypatch, capsys):
         if words[-1] == "&":
             clients.append(processes.fedpace(*words[:-1]))
         else:
-            done = command(*words)
+            done = command(*words, *["--jobs", 1] * (words[0] == "study"))
             said += done.stdout + done.stderr
     assert ["ended the run" in client.finish() for client in clients] == [True, True]
     assert "warning" not in said + "".join(client.output() for client in clients)

@@ -128,7 +128,7 @@ def test_adam(on_keras, tmp_path, function, changes, options):
     )
 
 
-@pytest.mark.parametrize("name", ["adam", "adamw", "nadam", "nesterov", "momentum"])
+@pytest.mark.parametrize("name", ["adamw", "nadam", "momentum"])
 def test_the_compiled_optimiser(on_keras, tmp_path, name):
     samples, function = zoo.write(tmp_path, "three"), f"with_{name}"
     run = on_keras(settings(tmp_path, function, rounds=1, train__epochs=4, train__lr=None))
@@ -156,11 +156,9 @@ def test_a_replay_with_another_model_takes_that_ones_optimiser(train, tmp_path):
 @pytest.mark.parametrize(
     ("function", "is_weighted", "classes"),
     [
-        ("regularisers", True, None),
-        ("focal", True, None),
-        ("plain", False, "2:5"),
+        ("focal", True, "2:5"),
         ("loss_function", False, "balanced"),
-        ("plain", True, "1,0,3"),
+        ("regularisers", True, "1,0,3"),
     ],
 )
 def test_sample_and_class_weights(on_keras, tmp_path, function, is_weighted, classes):

@@ -54,7 +54,7 @@ def test_the_26_mb_model_passes_over_tls(processes, secrets, tmp_path):
     server = processes.fedpace("server", *words.split(), *flags)
     flags = "--server", address, "--credentials", secrets / "node", "--data", data
     processes.fedpace("client", *flags).finish()
-    assert "without TLS" not in server.finish()
+    assert "warning" not in server.finish()
     assert [row["status"] for row in table(run, "ledger")] == ["complete"] * 4
     assert int(table(run, "rounds")[0]["bytes_up"]) == 2 * 4 * 6_603_710
     assert (secrets / "node/token").read_text() not in str(record(run))
