@@ -1,6 +1,7 @@
-"""Keras runs against the tables and weights that the first release gave."""
+"""Runs against their recorded tables and weights. FEDPACE_TEST_RECORD=1 records missing ones."""
 
 import json
+import os
 import tomllib
 
 import numpy as np
@@ -10,8 +11,6 @@ from client.engines.choice import keras_engine
 from common import environment
 from common.config.settings import anchor_paths, flatten
 from common.model.keras_model import KerasModel
-from common.protocol.models import ARITHMETIC
-from fedpace.runs.launch import finish
 from fedpace.runs.replay import prepare_replay
 from tests.support import memory
 from tests.support.helpers import ROOT, saved_weights, table
@@ -19,48 +18,59 @@ from tests.support.helpers import ROOT, saved_weights, table
 GOLDEN = ROOT / "tests/fixtures/golden"
 CONFIGS = tomllib.loads((GOLDEN / "configs.toml").read_text())
 MACHINE = json.loads((GOLDEN / "machine.json").read_text())
-SAME_ARITHMETIC = (
+SAME_NUMERICS = (
     MACHINE["cpu"] == environment.cpu()
     and MACHINE["versions"].items() <= environment.versions().items()
 )
 # The others are counts, names and modelled times, which are the same on any machine.
 LOW_BITS = ("loss", "dissimilarity", "inexactness")
+WALL_CLOCK = {"rounds": ("seconds", "eval_seconds")}
 
 
-@pytest.fixture
-def play(train, toy_data, tmp_path, monkeypatch, arithmetic):
-    monkeypatch.setattr("server.storage.run_record.ARITHMETIC", arithmetic)
-    monkeypatch.setattr("server.storage.run_record.PRIVACY_RULES", 1)
-    monkeypatch.setattr("server.storage.run_record.ALGORITHM_RULES", 1)
-
-    def run(name):
-        settings = anchor_paths(flatten(CONFIGS[name]), GOLDEN)
-        if "data.path" in settings:
-            settings["data.path"] = str(toy_data)
-        if original := settings.pop("replay_of", None):
-            finish(prepare_replay(run(original), settings, tmp_path / name).run)
-            return tmp_path / name
-        if rate := settings.pop("slow_node_rate", None):
-            # On the virtual clock, so that a busy machine costs no step.
-            nodes = memory.devices(toy_data, None, rate, engine=keras_engine)
-            return memory.start(tmp_path / name, settings, nodes, model=KerasModel)
-        return train(settings)
-
-    return run
+def run_config(name, folder, request):
+    settings = anchor_paths(flatten(CONFIGS[name]), GOLDEN)
+    if data := CONFIGS[name].get("data", {}).get("path"):
+        fixture = {"toy": "toy_data", "many": "many_users"}[data]
+        data = settings["data.path"] = str(request.getfixturevalue(fixture))
+    on_numpy, rates = settings.pop("numpy", False), settings.pop("step_rates", None)
+    if original := settings.pop("replay_of", None):
+        replay = prepare_replay(run_config(original, folder, request), settings, folder / name)
+        return memory.finish(replay.run)
+    if on_numpy:
+        return memory.start(folder / name, settings, rates and memory.devices(data, *rates))
+    code = {
+        "own_model": settings.get("model.name"),
+        "own_objective": settings.get("train.objective"),
+    }
+    nodes = [memory.node(data, engine=keras_engine, **code)]
+    return memory.start(folder / name, settings, nodes, model=KerasModel)
 
 
-@pytest.mark.parametrize(
-    ("name", "arithmetic"), [*((name, 1) for name in CONFIGS), (next(iter(CONFIGS)), ARITHMETIC)]
-)
-def test_the_same_tables_and_weights(play, name, arithmetic):
-    """Arithmetic 3 compiles dense models, which moves their low bits."""
-    run, exact = play(name), SAME_ARITHMETIC and arithmetic < 3
-    for title in ("ledger", "rounds"):
-        for ours, golden in zip(table(run, title), table(GOLDEN / name, title), strict=True):
-            for column, cell in golden.items():
-                if exact or not (cell and column.endswith((*LOW_BITS, "sha256"))):
-                    assert ours[column] == cell, (title, column, golden)
-                elif column.endswith(LOW_BITS):
-                    assert float(ours[column]) == pytest.approx(float(cell), rel=1e-3)
+def results_of(run):
+    """Each table by column, without the users who were not scored."""
+    results = {}
+    for title in ("ledger", "rounds", "users"):
+        rows = [row for row in table(run, title) if title != "users" or row["test_accuracy"]]
+        for column in (name for name in rows[0] if name not in WALL_CLOCK.get(title, ())):
+            if any(cells := [row[column] for row in rows]):
+                results[f"{title}.{column}"] = cells
     weights = np.concatenate([array.ravel() for array in saved_weights(run)])
-    np.testing.assert_allclose(weights, np.loadtxt(GOLDEN / name / "weights.txt"), 1e-3, 1e-4)
+    return results | {"weights": [f"{value:.6g}" for value in weights]}
+
+
+def numbers(cells):
+    return [float(cell or "nan") for cell in cells]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_the_same_tables_and_weights(name, tmp_path, request):
+    ours, path = results_of(run_config(name, tmp_path, request)), GOLDEN / f"{name}.json"
+    if os.environ.get("FEDPACE_TEST_RECORD") and not path.exists():
+        lines = (f"{json.dumps(key)}: {json.dumps(cells)}" for key, cells in ours.items())
+        path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    for key, cells in json.loads(path.read_text()).items():
+        if SAME_NUMERICS or not key.endswith((*LOW_BITS, "sha256", "weights")):
+            assert ours[key] == cells, key
+        elif not key.endswith("sha256"):
+            atol = 1e-4 if key == "weights" else 0
+            np.testing.assert_allclose(numbers(ours[key]), numbers(cells), 1e-3, atol, err_msg=key)
