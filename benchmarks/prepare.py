@@ -18,9 +18,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 
-from common.data.dataset import Dataset
-from data_prep.options import PrepareOptions
-from data_prep.prepare import prepare
+from fedpace.common.data.dataset import Dataset
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.prepare import prepare
 
 FEDPACE = Path(sys.executable).with_name("fedpace")
 

@@ -7,11 +7,16 @@ from functools import partial
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 
-from client.node import Node
-from common.protocol.content import Content
-from common.protocol.envelopes import Answer, NoAnswer, Question
-from common.protocol.flower_records import ROUTES, question_in, reply_with, to_record, to_weights
-from common.protocol.joining import Survey
+from fedpace.client.node import Node
+from fedpace.common.protocol.flower_records import (
+    ROUTES,
+    reply_with,
+    request_in,
+    to_record,
+    to_weights,
+)
+from fedpace.common.protocol.handshake import SetupResponse
+from fedpace.common.protocol.messages import Content, Request, Response, RpcFailure
 
 FROZEN, SECRET = "fedpace-frozen", "fedpace-secret"
 
@@ -20,10 +25,10 @@ def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
     def handle(kind: type[Content], message: Message, context: Context) -> Message:
         try:
             return reply_with(
-                _answer(node_for(context), question_in(message, kind), context), message
+                _answer(node_for(context), request_in(message, kind), context), message
             )
         except Exception as error:  # One user's failure must not end the node.
-            return reply_with(NoAnswer.because_of(error), message)
+            return reply_with(RpcFailure.because_of(error), message)
 
     app = ClientApp()
     for kind, route in ROUTES.items():
@@ -32,7 +37,7 @@ def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
     return app
 
 
-def _answer(node: Node, question: Question, context: Context) -> Answer:
+def _answer(node: Node, question: Request, context: Context) -> Response:
     """Flower may give a node's next message to another process. Only its context follows it."""
     own = context.state.setdefault(SECRET, ConfigRecord({"bytes": node.secret}))["bytes"]
     assert isinstance(own, bytes)
@@ -40,6 +45,6 @@ def _answer(node: Node, question: Question, context: Context) -> Answer:
     if not question.frozen and isinstance(kept := context.state.get(FROZEN), ArrayRecord):
         return node.answer(replace(question, frozen=to_weights(kept)))
     answer = node.answer(question)
-    if isinstance(answer.content, Survey) and not answer.content.had_frozen:
+    if isinstance(answer.content, SetupResponse) and not answer.content.had_frozen:
         context.state[FROZEN] = to_record(question.frozen)
     return answer

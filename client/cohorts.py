@@ -3,15 +3,15 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from client.batches import Stock
-from client.engines.interface import CohortEngine, Lane
-from client.training import batch_order
-from common.model.resident import Resident
-from common.protocol.envelopes import Question
-from common.protocol.training import TrainResult, TrainTask
+from fedpace.client.data import StackedSamples
+from fedpace.client.engines.base import CohortEngine, Lane
+from fedpace.client.training import batch_order
+from fedpace.common.model.weights import DeviceUpdate
+from fedpace.common.protocol.messages import Request
+from fedpace.common.protocol.training import TrainRequest, TrainResult
 
 
-def grouped(questions: Sequence[Question]) -> Iterator[range]:
+def grouped(questions: Sequence[Request]) -> Iterator[range]:
     """The places of neighbours that can share a call. Any other question stands alone."""
     first = 0
     for place, question in enumerate(questions[1:], start=1):
@@ -22,26 +22,29 @@ def grouped(questions: Sequence[Question]) -> Iterator[range]:
         yield range(first, len(questions))
 
 
-def wants_lanes(question: Question) -> bool:
+def wants_lanes(question: Request) -> bool:
     """A user who has a clock to keep, or weights of its own, trains alone."""
     task = question.content
-    if not isinstance(task, TrainTask):
+    if not isinstance(task, TrainRequest):
         return False
     return task.padding.lanes > 1 and not (task.is_timed or task.model.personal or task.pool)
 
 
-def _fit(first: Question, other: Question, taken: int) -> bool:
+def _fit(first: Request, other: Request, taken: int) -> bool:
     if not (wants_lanes(first) and wants_lanes(other) and first.weights is other.weights):
         return False
     ours, theirs = first.content, other.content
-    assert isinstance(ours, TrainTask) and isinstance(theirs, TrainTask)
+    assert isinstance(ours, TrainRequest) and isinstance(theirs, TrainRequest)
     alike = (first.correction is None) == (other.correction is None)
     return alike and ours.padding == theirs.padding and taken < ours.padding.lanes
 
 
 def train_together(
-    engine: CohortEngine, stock: Stock, tasks: list[TrainTask], questions: Sequence[Question]
-) -> list[tuple[Resident, TrainResult]]:
+    engine: CohortEngine,
+    stock: StackedSamples,
+    tasks: list[TrainRequest],
+    questions: Sequence[Request],
+) -> list[tuple[DeviceUpdate, TrainResult]]:
     """Each user's seconds are those of the whole call."""
     start = time.monotonic()
     group = [
@@ -58,4 +61,4 @@ def train_together(
         TrainResult(steps=lane.task.steps, loss=loss / max(1, len(lane.plan[0])), seconds=seconds)
         for lane, loss in zip(group, losses, strict=True)
     )
-    return [(Resident(stack, lane), result) for lane, result in enumerate(results)]
+    return [(DeviceUpdate(stack, lane), result) for lane, result in enumerate(results)]

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from common.protocol.counting import steps_within
+from fedpace.common.protocol.training import steps_within
 
 # Long enough to make a call's overhead small, short enough that a deadline is not overshot.
 CHUNK_SECONDS = 0.05

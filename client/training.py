@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from client.batches import BatchOrder, TrainingSamples
-from client.engines.interface import Descent, Engine
-from client.pace import run_paced
-from common.model.weights import Vector, Weights
-from common.protocol.training import TrainResult, TrainTask
+from fedpace.client.data import BatchOrder, TrainingSamples
+from fedpace.client.engines.base import Engine, LocalTrainer
+from fedpace.client.pace import run_paced
+from fedpace.common.model.weights import Vector, Weights
+from fedpace.common.protocol.training import TrainRequest, TrainResult
 
 
-def batch_order(engine: Engine, samples: int, task: TrainTask) -> BatchOrder:
+def batch_order(engine: Engine, samples: int, task: TrainRequest) -> BatchOrder:
     return BatchOrder(samples, task.batch_size, task.stream("batches"), engine.needs_large_batches)
 
 
@@ -17,10 +17,10 @@ def train(
     engine: Engine,
     weights: Weights,
     samples: TrainingSamples,
-    task: TrainTask,
+    task: TrainRequest,
     correction: Vector | None = None,
     step_rate: float | None = None,
-    beside: Sequence[Descent] = (),
+    beside: Sequence[LocalTrainer] = (),
 ) -> tuple[Weights, TrainResult]:
     """Those `beside` it take each batch too, within the same deadline."""
     order = batch_order(engine, len(samples.y), task)

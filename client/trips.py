@@ -3,28 +3,28 @@
 import time
 from dataclasses import replace
 
-from client import training, uploads
-from client.batches import TrainingSamples
-from client.engines.interface import Engine
-from common.model.sharing import OWN_WEIGHTS, Sharing
-from common.protocol.envelopes import Answer, Question
-from common.protocol.training import TrainTask
-from common.tasks.interface import Task
+from fedpace.client import training, uploads
+from fedpace.client.data import TrainingSamples
+from fedpace.client.engines.base import Engine
+from fedpace.common.model.partition import PERSONAL_WEIGHTS, WeightPartition
+from fedpace.common.protocol.messages import Request, Response
+from fedpace.common.protocol.training import TrainRequest
+from fedpace.common.tasks.base import Task
 
 
 def make_trip(
     engine: Engine,
     learnt: Task,
-    task: TrainTask,
-    question: Question,
+    task: TrainRequest,
+    question: Request,
     samples: TrainingSamples,
     step_rate: float | None,
     node_secret: bytes,
-) -> Answer:
+) -> Response:
     """Sends no arrays for work that the server would drop."""
     personal, throttle, beside = task.model.personal, task.throttle, []
-    sharing = Sharing(engine.trainable, personal)
-    own = sharing.with_own(question.weights, question.belongings.get(OWN_WEIGHTS))
+    sharing = WeightPartition(engine.trainable, personal)
+    own = sharing.with_own(question.weights, question.client_state.get(PERSONAL_WEIGHTS))
     if personal and personal.pull is not None:
         # Ditto: Li et al. 2021, arXiv:2012.04221.
         pulled = task.model_copy(update={"mu": personal.pull})
@@ -43,7 +43,7 @@ def make_trip(
     if throttle:
         time.sleep(throttle.link_seconds(sends))
     if not sends:
-        return Answer(result.model_copy(update={"loss": 0}) if task.fixed_point else result)
+        return Response(result.model_copy(update={"loss": 0}) if task.fixed_point else result)
     if task.fixed_point:
         return uploads.masked_upload(question, trained, result, len(samples.y), node_secret)
     result = uploads.measured(engine, learnt, question, lambda: samples, lambda: trained, result)
@@ -51,4 +51,4 @@ def make_trip(
     if not personal:
         return answer
     kept = sharing.own(beside[0].weights() if beside else trained)
-    return replace(answer, belongings={**answer.belongings, OWN_WEIGHTS: kept})
+    return replace(answer, client_state={**answer.client_state, PERSONAL_WEIGHTS: kept})

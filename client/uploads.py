@@ -6,26 +6,25 @@ from collections.abc import Callable
 
 import numpy as np
 
-from client.batches import TrainingSamples
-from client.engines.interface import Engine
-from client.party import Party
-from client.training import batch_order
-from common.model.sharing import Sharing
-from common.model.weights import Weights, join
-from common.protocol import compression
-from common.protocol.compression import RESIDUAL
-from common.protocol.counting import weight_of
-from common.protocol.envelopes import Answer, Question
-from common.protocol.training import TrainResult, TrainTask
-from common.secure import fixed_point
-from common.secure.primitives import apply_masks
-from common.tasks.interface import Task
+from fedpace.client.data import TrainingSamples
+from fedpace.client.engines.base import Engine
+from fedpace.client.secure import SecAggClient
+from fedpace.client.training import batch_order
+from fedpace.common.model.partition import WeightPartition
+from fedpace.common.model.weights import Weights, join
+from fedpace.common.protocol import compression
+from fedpace.common.protocol.compression import RESIDUAL
+from fedpace.common.protocol.messages import Request, Response
+from fedpace.common.protocol.training import TrainRequest, TrainResult, weight_of
+from fedpace.common.secure import fixed_point
+from fedpace.common.secure.primitives import apply_masks
+from fedpace.common.tasks.base import Task
 
 
 def measured(
     engine: Engine,
     learnt: Task,
-    question: Question,
+    question: Request,
     samples: Callable[[], TrainingSamples],
     trained: Callable[[], Weights],
     result: TrainResult,
@@ -45,26 +44,28 @@ def measured(
     return result.model_copy(update=found | {"measuring_seconds": time.monotonic() - start})
 
 
-def upload(sharing: Sharing, question: Question, whole: Weights, result: TrainResult) -> Answer:
+def upload(
+    sharing: WeightPartition, question: Request, whole: Weights, result: TrainResult
+) -> Response:
     method, trainable, trained = (
         _task_in(question).compression,
         sharing.trainable,
         sharing.shared(whole),
     )
     if method.method == "none":
-        return Answer(result, trained)
+        return Response(result, trained)
     change = trainable.vector(trained) - trainable.vector(sharing.shared(question.weights))
-    if RESIDUAL in question.belongings:
-        change += question.belongings[RESIDUAL]
+    if RESIDUAL in question.client_state:
+        change += question.client_state[RESIDUAL]
     encoded, kept = compression.encode(change, method), {}
     if method.error_feedback:
         kept[RESIDUAL] = change - compression.decode(encoded, trainable.size, method)
-    return Answer(result, encoded + trainable.others(trained), belongings=kept)
+    return Response(result, encoded + trainable.others(trained), client_state=kept)
 
 
 def masked_upload(
-    question: Question, trained: Weights, result: TrainResult, samples: int, node_secret: bytes
-) -> Answer:
+    question: Request, trained: Weights, result: TrainResult, samples: int, node_secret: bytes
+) -> Response:
     """Nothing of the user's work is left outside the mask. A replay has none."""
     task = _task_in(question)
     how = task.fixed_point
@@ -73,19 +74,19 @@ def masked_upload(
         change, loss = join(trained) - join(question.weights), result.loss
     if not (np.isfinite(change).all() and math.isfinite(loss)):
         if not how.clip:
-            return Answer(result.model_copy(update={"loss": math.nan}))
+            return Response(result.model_copy(update={"loss": math.nan}))
         # Its data must not decide whether there are users enough for the sum.
         change, loss = np.zeros_like(change), 0
     weight = weight_of(how.weighting, result.steps, samples, task.batch_size)
     values = fixed_point.encode(how, change, weight, loss)
     if task.masks:
-        party = Party.again(node_secret, task.user, task.masks.keys)
+        party = SecAggClient.again(node_secret, task.user, task.masks.keys)
         apply_masks(values, party.masks(task.masks.neighbours))
-    return Answer(result.model_copy(update={"loss": 0}), [values])
+    return Response(result.model_copy(update={"loss": 0}), [values])
 
 
-def _task_in(question: Question) -> TrainTask:
-    assert isinstance(question.content, TrainTask)
+def _task_in(question: Request) -> TrainRequest:
+    assert isinstance(question.content, TrainRequest)
     return question.content
 
 

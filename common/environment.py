@@ -17,7 +17,7 @@ OFFLINE = {
 }
 
 # Each of these changes a result's low bits, so none is left to the machine's default.
-ARITHMETIC = {
+DETERMINISM = {
     "KERAS_BACKEND": "tensorflow",
     "TF_ENABLE_ONEDNN_OPTS": "1",
     "TF_NUM_INTRAOP_THREADS": "1",

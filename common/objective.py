@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import ArrayLike, NDArray
 
-from common.own_classes import OwnClass
+from fedpace.common.plugins import PluginType
 
 
 @dataclass
@@ -64,4 +64,4 @@ class ObjectiveFile(NamedTuple):
     options: Mapping[str, Any]
 
 
-OWN_OBJECTIVE = OwnClass("objective", Objective, ("loss", "prepare"), "train.options")
+CUSTOM_OBJECTIVE = PluginType("objective", Objective, ("loss", "prepare"), "train.options")

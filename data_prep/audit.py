@@ -5,10 +5,10 @@ from collections import Counter
 
 import numpy as np
 
-from common.console import note, warn
-from common.data.samples import Block, row_hashes
-from common.data.schema import Kind, Schema
-from data_prep.source import Array
+from fedpace.common.console import note, warn
+from fedpace.common.data.samples import Block, row_hashes
+from fedpace.common.data.schema import Kind, Schema
+from fedpace.data_prep.source import Array
 
 # From this share on, a model that always guesses one class looks good.
 LOPSIDED = 0.8

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
-from common.data.samples import Block
-from common.data.user_lists import MANY_USERS
-from data_prep.options import Layout, StartAgain
-from data_prep.source import User
+from fedpace.common.data.samples import Block
+from fedpace.common.data.user_lists import MANY_USERS
+from fedpace.data_prep.options import Layout, StartAgain
+from fedpace.data_prep.source import User
 
 BLOCK_USERS, BLOCK_BYTES = 4096, 2**22
 LOOK_AHEAD_BYTES = 2**24

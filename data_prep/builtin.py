@@ -4,11 +4,11 @@ from io import BytesIO
 from itertools import chain
 from typing import IO
 
-from common.data.dataset import Dataset
-from data_prep.blocks import in_blocks
-from data_prep.options import PrepareOptions
-from data_prep.sources import synthetic
-from data_prep.writer import write_files
+from fedpace.common.data.dataset import Dataset
+from fedpace.data_prep.blocks import in_blocks
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.sources import synthetic
+from fedpace.data_prep.writer import write_files
 
 
 def builtin_dataset() -> Dataset:

@@ -13,8 +13,8 @@ from typing import IO, cast
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, TimeElapsedColumn
 
-from common.console import err, warn
-from common.errors import InputError
+from fedpace.common.console import err, warn
+from fedpace.common.errors import InputError
 
 _UNREADABLE = (ValueError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError, csv.Error)
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.console import note, warn
-from common.data.cells import read_number
-from data_prep import limits
-from data_prep.options import PrepareOptions, StartAgain
+from fedpace.common.console import note, warn
+from fedpace.common.data.cells import read_number
+from fedpace.data_prep import limits
+from fedpace.data_prep.options import PrepareOptions, StartAgain
 
 Array = NDArray[Any]
 # More different numbers than this, unless they count from 0, look like measurements.

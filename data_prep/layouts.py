@@ -7,12 +7,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from common.data import packed, user_lists
-from common.data.samples import DIGEST_BYTES, Block, Samples, digest_of
-from common.data.schema import Schema
-from common.data.user_groups import group_name
-from common.errors import InputError
-from data_prep.source import Array
+from fedpace.common.data import packed, user_lists
+from fedpace.common.data.samples import DIGEST_BYTES, Block, Samples, digest_of
+from fedpace.common.data.schema import Schema
+from fedpace.common.data.tff_layout import group_name
+from fedpace.common.errors import InputError
+from fedpace.data_prep.source import Array
 
 _METADATA_CACHE_BYTES = 256 * 1024
 _CHUNK_BYTES, _BUFFER_BYTES = 2**16, 2**22

@@ -5,7 +5,7 @@ from random import Random
 
 import numpy as np
 
-from data_prep.source import Shard, User, join, take
+from fedpace.data_prep.source import Shard, User, join, take
 
 
 def sample_niid(shards: Iterable[Shard], fraction: float, rng: Random) -> Iterator[Shard]:

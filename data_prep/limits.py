@@ -1,7 +1,7 @@
 """The sizes past which input is refused, before it can exhaust the memory."""
 
-from common.data.schema import MOST_CLASSES
-from common.errors import InputError
+from fedpace.common.data.schema import MOST_CLASSES
+from fedpace.common.errors import InputError
 
 GB = 10**9
 SHARD_BYTES = 8 * GB

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.console import note
-from common.data.schema import Kind, Schema, has_light_background
-from data_prep import limits
-from data_prep.options import PrepareOptions, StartAgain
-from data_prep.source import Array, Coding
+from fedpace.common.console import note
+from fedpace.common.data.schema import Kind, Schema, has_light_background
+from fedpace.data_prep import limits
+from fedpace.data_prep.options import PrepareOptions, StartAgain
+from fedpace.data_prep.source import Array, Coding
 
 FEMNIST_CLASSES = tuple(string.digits + string.ascii_uppercase + string.ascii_lowercase)
 # Fractions up to here are more likely standardised pixels than dark ones out of 255.

@@ -16,9 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from common.data.schema import Schema, TaskName
-from common.errors import InputError, suggest
-from data_prep import limits
+from fedpace.common.data.schema import Schema, TaskName
+from fedpace.common.errors import InputError, suggest
+from fedpace.data_prep import limits
 
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Layout = Literal["users", "packed"]

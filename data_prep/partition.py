@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import RandomState  # NumPy promises never to change its streams.
 
-from common.errors import InputError
-from data_prep import limits
-from data_prep.options import PrepareOptions
-from data_prep.source import Array
+from fedpace.common.errors import InputError
+from fedpace.data_prep import limits
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array
 
 QUANTILE_BINS = 10
 

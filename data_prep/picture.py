@@ -8,12 +8,12 @@ import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
-from common.atomic_files import write_atomically
-from common.data.dataset import Dataset
-from common.data.samples import SPLITS
-from common.errors import InputError
-from data_prep.files import blame
-from data_prep.summary import Summary, printable
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import SPLITS
+from fedpace.common.errors import InputError
+from fedpace.common.files import write_atomically
+from fedpace.data_prep.files import blame
+from fedpace.data_prep.summary import Summary, printable
 
 _FORMATS = (".png", ".svg", ".pdf")
 _USERS_IN_MIX, _USERS_IN_SAMPLES, _SAMPLES_EACH = 60, 6, 16

@@ -7,18 +7,24 @@ from random import Random
 
 import numpy as np
 
-from common.console import note, warn
-from common.data.samples import Block
-from common.errors import InputError
-from data_prep import leaf_steps, partition
-from data_prep.blocks import in_blocks
-from data_prep.files import blame
-from data_prep.options import DEALING_OPTIONS, SOURCE_OPTIONS, SPLIT_OPTIONS, PrepareOptions, flag
-from data_prep.rows.annotating import Annotator
-from data_prep.rows.groups import connected, groups_of
-from data_prep.rows.splitting import RowSplitter
-from data_prep.source import Array, Shard, Source, User, join, nothing, take
-from data_prep.spool import Spool
+from fedpace.common.console import note, warn
+from fedpace.common.data.samples import Block
+from fedpace.common.errors import InputError
+from fedpace.data_prep import leaf_steps, partition
+from fedpace.data_prep.blocks import in_blocks
+from fedpace.data_prep.files import blame
+from fedpace.data_prep.options import (
+    DEALING_OPTIONS,
+    SOURCE_OPTIONS,
+    SPLIT_OPTIONS,
+    PrepareOptions,
+    flag,
+)
+from fedpace.data_prep.rows.annotating import Annotator
+from fedpace.data_prep.rows.groups import connected, groups_of
+from fedpace.data_prep.rows.splitting import RowSplitter
+from fedpace.data_prep.source import Array, Shard, Source, User, join, nothing, take
+from fedpace.data_prep.spool import Spool
 
 DEFAULT_USERS = 100
 SAMPLES_PER_DEFAULT_USER = 20

@@ -6,21 +6,20 @@ from typing import IO, Any
 
 from rich.progress import Progress, TaskID
 
-from common.console import note, warn
-from common.data.samples import Block
-from common.data.schema import Schema
-from common.data.schema_differences import differences
-from common.data.schema_file import read_schema
-from common.errors import InputError
-from data_prep.audit import Audit
-from data_prep.blocks import with_layout
-from data_prep.files import progress_bar
-from data_prep.options import PrepareOptions, StartAgain, flag
-from data_prep.pipeline import Pipeline
-from data_prep.scaling import Standardiser
-from data_prep.source import Source
-from data_prep.sources import name_of, open_source
-from data_prep.writer import Totals, new_dataset, write_files
+from fedpace.common.console import note, warn
+from fedpace.common.data.samples import Block
+from fedpace.common.data.schema import Schema, differences
+from fedpace.common.data.schema_file import read_schema
+from fedpace.common.errors import InputError
+from fedpace.data_prep.audit import Audit
+from fedpace.data_prep.blocks import with_layout
+from fedpace.data_prep.files import progress_bar
+from fedpace.data_prep.options import PrepareOptions, StartAgain, flag
+from fedpace.data_prep.pipeline import Pipeline
+from fedpace.data_prep.scaling import Standardiser
+from fedpace.data_prep.source import Source
+from fedpace.data_prep.sources import name_of, open_source
+from fedpace.data_prep.writer import Totals, new_dataset, write_files
 
 
 def prepare(source: object, out: Path, options: PrepareOptions | None = None) -> Totals:

@@ -6,18 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.data.annotations import ID_PREFIX, ROW
-from common.data.dataset import Dataset
-from common.data.samples import Samples
-from common.data.schema import Schema
-from common.data.schema_differences import differences
-from common.errors import InputError
-from data_prep.options import PrepareOptions
-from data_prep.pipeline import check_source_options
-from data_prep.prepare import check_like
-from data_prep.scaling import filled_and_scaled
-from data_prep.source import Array, Source, User, join
-from data_prep.sources import name_of, open_source, prepared_dataset
+from fedpace.common.data.annotations import ID_PREFIX, ROW
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import Samples
+from fedpace.common.data.schema import Schema, differences
+from fedpace.common.errors import InputError
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.pipeline import check_source_options
+from fedpace.data_prep.prepare import check_like
+from fedpace.data_prep.scaling import filled_and_scaled
+from fedpace.data_prep.source import Array, Source, User, join
+from fedpace.data_prep.sources import name_of, open_source, prepared_dataset
 
 ROWS_AT_ONCE = 1024
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from common.console import note, warn
-from common.data.samples import Block, Samples
-from common.data.schema import Scaling, Schema
-from common.errors import InputError
-from data_prep.options import PrepareOptions
-from data_prep.source import Array, Source
-from data_prep.spool import Spool
+from fedpace.common.console import note, warn
+from fedpace.common.data.samples import Block, Samples
+from fedpace.common.data.schema import Scaling, Schema
+from fedpace.common.errors import InputError
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array, Source
+from fedpace.data_prep.spool import Spool
 
 # Plain SGD at ordinary rates overshoots on values much larger than 1, and crawls on tiny ones.
 LARGE, TINY = 10, 0.01

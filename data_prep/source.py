@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data.samples import Samples
-from common.data.schema import Column, Kind, Roles, Schema
-from data_prep.labels import Labels
+from fedpace.common.data.samples import Samples
+from fedpace.common.data.schema import Column, Kind, Roles, Schema
+from fedpace.data_prep.labels import Labels
 
 Array = NDArray[Any]
 USERS_PER_SHARD = 100

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple
 
-from common.console import note
-from common.errors import InputError
+from fedpace.common.console import note
+from fedpace.common.errors import InputError
 
 
 class Side(IntEnum):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from common.data.samples import Samples
-from data_prep.source import Array
+from fedpace.common.data.samples import Samples
+from fedpace.data_prep.source import Array
 
 ROWS_A_MAPPING = 256
 

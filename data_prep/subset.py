@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from common.data.annotations import ROW, Annotations
-from common.data.dataset import Dataset
-from common.data.samples import SPLITS
-from common.errors import InputError
-from data_prep.blocks import in_blocks, layout_for
-from data_prep.source import Array, User
-from data_prep.writer import new_dataset, write_files
+from fedpace.common.data.annotations import ROW, Annotations
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import SPLITS
+from fedpace.common.errors import InputError
+from fedpace.data_prep.blocks import in_blocks, layout_for
+from fedpace.data_prep.source import Array, User
+from fedpace.data_prep.writer import new_dataset, write_files
 
 
 def write_subset(dataset: Dataset, users: Sequence[str], out: Path) -> None:
@@ -27,7 +27,7 @@ def write_subset(dataset: Dataset, users: Sequence[str], out: Path) -> None:
     def annotations() -> list[tuple[Array, Annotations]]:
         if not dataset.has_annotation(ROW):
             return []
-        sizes = dataset.stocktake(places).sizes.T
+        sizes = dataset.statistics(places).sizes.T
         return [(n, dataset.annotations(s, places)) for n, s in zip(sizes, SPLITS, strict=True)]
 
     with new_dataset(out) as (outputs, _):

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from common.data.dataset import Dataset
-from common.data.samples import SPLITS, row_hashes
-from common.data.schema_file import describe_inputs
-from data_prep.audit import count_among
-from data_prep.options import flag
-from data_prep.scaling import Moments
-from data_prep.source import Array
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import SPLITS, row_hashes
+from fedpace.common.data.schema_file import describe_inputs
+from fedpace.data_prep.audit import count_among
+from fedpace.data_prep.options import flag
+from fedpace.data_prep.scaling import Moments
+from fedpace.data_prep.source import Array
 
 
 def printable(text: str) -> str:

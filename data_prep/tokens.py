@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from data_prep.source import Array
+from fedpace.data_prep.source import Array
 
 # Beyond this, float32 cannot tell one whole number from the next.
 HIGHEST_ID = 2**24

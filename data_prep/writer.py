@@ -14,18 +14,17 @@ from typing import IO, Any, NamedTuple
 import h5py
 import numpy as np
 
-from common.atomic_files import sync
-from common.data.annotations import Annotations, write_annotations
-from common.data.dataset import FORMAT, FORMAT_ATTRIBUTE, ORIGIN_ATTRIBUTE, SCHEMA_ATTRIBUTE
-from common.data.samples import SPLITS, Block
-from common.data.schema import FEATURES, Schema
-from common.data.schema_file import read_schema, write_schema
-from common.errors import InputError
-from common.folder_lock import lock_folder
-from data_prep.files import entries
-from data_prep.layouts import GroupWriter, PackedWriter
-from data_prep.options import Layout
-from data_prep.source import Array
+from fedpace.common.data.annotations import Annotations, write_annotations
+from fedpace.common.data.dataset import FORMAT, FORMAT_ATTRIBUTE, ORIGIN_ATTRIBUTE, SCHEMA_ATTRIBUTE
+from fedpace.common.data.samples import SPLITS, Block
+from fedpace.common.data.schema import FEATURES, Schema
+from fedpace.common.data.schema_file import read_schema, write_schema
+from fedpace.common.errors import InputError
+from fedpace.common.files import lock_folder, sync
+from fedpace.data_prep.files import entries
+from fedpace.data_prep.layouts import GroupWriter, PackedWriter
+from fedpace.data_prep.options import Layout
+from fedpace.data_prep.source import Array
 
 _PARTIAL = ".fedpace-partial"
 _FORMAT_1_FIELDS = {"kind", "shape", "classes", "default_model", "class_names", "vocabulary"}

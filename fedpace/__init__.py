@@ -4,24 +4,20 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fedpace.shadowing import guard_package_names
-
-guard_package_names()
-
-from common.environment import OFFLINE, QUIET  # noqa: E402
+from fedpace.common.environment import OFFLINE, QUIET
 
 os.environ.update(QUIET | dict(os.environ) | OFFLINE)
 
 if TYPE_CHECKING:
-    from common.errors import FedpaceError, InputError, RunError
-    from common.objective import Batch, Objective
     from fedpace.api.data import Data, prepare
     from fedpace.api.results import Run, Study, load
     from fedpace.api.training import run, study
+    from fedpace.common.errors import FedpaceError, InputError, RunError
+    from fedpace.common.objective import Batch, Objective
     from fedpace.report.table import Table
     from fedpace.runtimes.flower_apps import client_app, server_app
-    from server.algorithms.part import AlgorithmPart, Work
-    from server.flower.presets import (
+    from fedpace.server.algorithms.base import AlgorithmPart, Work
+    from fedpace.server.flower.strategy import (
         FedAdagrad,
         FedAdam,
         FedAvg,
@@ -32,8 +28,8 @@ if TYPE_CHECKING:
         FedYogi,
         Scaffold,
     )
-    from server.selection.interface import Selector
-    from server.state import Seen
+    from fedpace.server.selection.base import Selector
+    from fedpace.server.state import Seen
 
 __all__ = [
     "AlgorithmPart",
@@ -67,17 +63,17 @@ __all__ = [
 ]
 
 _HOMES = {
-    "common.errors": ("FedpaceError", "InputError", "RunError"),
-    "common.objective": ("Batch", "Objective"),
+    "fedpace.common.errors": ("FedpaceError", "InputError", "RunError"),
+    "fedpace.common.objective": ("Batch", "Objective"),
     "fedpace.api.data": ("Data", "prepare"),
     "fedpace.api.results": ("Run", "Study", "load"),
     "fedpace.api.training": ("run", "study"),
     "fedpace.report.table": ("Table",),
     "fedpace.runtimes.flower_apps": ("client_app", "server_app"),
-    "server.algorithms.part": ("AlgorithmPart", "Work"),
-    "server.selection.interface": ("Selector",),
-    "server.state": ("Seen",),
-    "server.flower.presets": (
+    "fedpace.server.algorithms.base": ("AlgorithmPart", "Work"),
+    "fedpace.server.selection.base": ("Selector",),
+    "fedpace.server.state": ("Seen",),
+    "fedpace.server.flower.strategy": (
         "FedAdagrad",
         "FedAdam",
         "FedAvg",

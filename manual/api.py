@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import fedpace
+from fedpace.server.flower.strategy import Preset
 from manual.docstrings import of_attributes
 from manual.markdown import code, page_of, table
-from server.flower.presets import Preset
 
 OPENING = "These are all the public names. [From Python](../how-to/python.md) has examples."
 APPS = """`fedpace.server_app` and `fedpace.client_app` are the apps for

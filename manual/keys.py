@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from common.config import Config
-from common.config.fleet import Device
+from fedpace.common.config import Config
+from fedpace.common.config.fleet import Device
 from manual.docstrings import of_attributes
 from manual.markdown import code, page_of, table
 

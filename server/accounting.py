@@ -3,9 +3,9 @@
 import math
 from functools import cache
 
-from common.config import Config
-from common.errors import InputError
-from server.storage.run_record import PrivacyRecord
+from fedpace.common.config import Config
+from fedpace.common.errors import InputError
+from fedpace.server.storage.run_record import PrivacyRecord
 
 LEAST_NOISE, MOST_NOISE = 1e-2, 1e6
 

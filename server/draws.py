@@ -2,8 +2,8 @@
 
 import random
 
-from common.config import Config
-from common.seeding import stream
+from fedpace.common.config import Config
+from fedpace.common.seeding import stream
 
 
 def draw(

@@ -6,33 +6,33 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from common.config import Config
-from common.config.trace_file import read_trace
-from common.data.user_lists import MANY_USERS
-from common.errors import InputError
-from common.tasks.choice import metric_for, task_of
-from common.tasks.interface import Task
-from common.tasks.metrics import Metric, column
-from server.algorithms.chain import ServerAlgorithm
-from server.algorithms.part import AlgorithmPart
-from server.panel import loss_panel, panel
-from server.population import Population, Slot
-from server.selection.choice import selector_for
-from server.selection.crowd import Crowd
-from server.selection.interface import Selector
-from server.selection.uniform import Uniform
-from server.state import ServerState
-from server.storage.history import History
-from server.storage.run_record import NEWEST_RULES, Rules
-from server.timing.availability import Availability
-from server.timing.device_owners import assign
-from server.timing.drawn import Drawn, DrawnById, DrawnSingly
-from server.timing.fleet import Fleet
-from server.timing.interface import Timing
-from server.timing.measured import Enforced, Measured, is_measured
-from server.timing.modelled import Modelled
-from server.timing.recorded import Recorded, RecordedSingly
-from server.timing.untimed import Untimed
+from fedpace.common.config import Config
+from fedpace.common.config.fleet_csv import read_trace
+from fedpace.common.data.user_lists import MANY_USERS
+from fedpace.common.errors import InputError
+from fedpace.common.tasks.base import Task
+from fedpace.common.tasks.metrics import Metric, column
+from fedpace.common.tasks.registry import metric_for, task_of
+from fedpace.server.algorithms.base import AlgorithmPart
+from fedpace.server.algorithms.pipeline import ServerAlgorithm
+from fedpace.server.panel import loss_panel, panel
+from fedpace.server.population import Population, Shard
+from fedpace.server.selection.base import Selector
+from fedpace.server.selection.candidates import CandidatePool
+from fedpace.server.selection.choice import selector_for
+from fedpace.server.selection.sampling import Uniform
+from fedpace.server.state import ServerState
+from fedpace.server.storage.history import History
+from fedpace.server.storage.run_record import NEWEST_RULES, Rules
+from fedpace.server.timing.availability import Availability
+from fedpace.server.timing.base import Timing
+from fedpace.server.timing.device_owners import assign
+from fedpace.server.timing.drawn import Drawn, DrawnById, DrawnSingly
+from fedpace.server.timing.fleet import FleetModel
+from fedpace.server.timing.measured import Enforced, Measured, is_measured
+from fedpace.server.timing.modelled import Modelled
+from fedpace.server.timing.recorded import Recorded, RecordedSingly
+from fedpace.server.timing.untimed import Untimed
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Federation:
     population: Population
     task: Task
     metric: Metric
-    fleet: Fleet | None
+    fleet: FleetModel | None
     selector: Selector
     timing: Timing
     algorithm: ServerAlgorithm
@@ -89,10 +89,10 @@ class Federation:
     @property
     def watched(self) -> str:
         """The column that early stopping goes by."""
-        return column(self.metric.validation, self.config.has_own_models)
+        return column(self.metric.validation, self.config.has_personal_models)
 
     @cached_property
-    def panel(self) -> dict[Slot, list[str]]:
+    def panel(self) -> dict[Shard, list[str]]:
         return panel(self.config, self.population)
 
     @cached_property
@@ -103,10 +103,12 @@ class Federation:
 
     def crowd(
         self, number: int, clock: float, is_free: Callable[[str], bool] | None = None
-    ) -> Crowd:
+    ) -> CandidatePool:
         """Those who can be asked to train then. Of the fleet, only a trace can leave nobody."""
         presence = self.fleet.presence(number, clock) if self.fleet else None
-        return Crowd(self.population.trainable, presence, is_free, bool(self.rules.draws_by_trial))
+        return CandidatePool(
+            self.population.trainable, presence, is_free, bool(self.rules.draws_by_trial)
+        )
 
     def evaluates(self, state: ServerState) -> bool:
         if state.watch.stopped or state.round == self.config.rounds:
@@ -122,12 +124,12 @@ def check_selection(config: Config) -> None:
         read_trace(file, config.fleet.trace_period)
 
 
-def _fleet(config: Config, population: Population, with_trace: bool) -> Fleet | None:
+def _fleet(config: Config, population: Population, with_trace: bool) -> FleetModel | None:
     if not (config.fleet.members and population.users):
         return None
     devices, trains = assign(config.fleet.members, population, config.seed), population.trains
     is_traced = with_trace and config.fleet.trace and trains.any()
-    return Fleet(
+    return FleetModel(
         config, devices, trains, Availability.of(config, devices, trains) if is_traced else None
     )
 
@@ -135,7 +137,7 @@ def _fleet(config: Config, population: Population, with_trace: bool) -> Fleet | 
 def _timing(
     config: Config,
     population: Population,
-    fleet: Fleet | None,
+    fleet: FleetModel | None,
     replayed: History | None,
     privacy_rules: int,
 ) -> Timing:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from common.config import Config
-from common.errors import InputError
-from server import accounting
-from server.population import Population
+from fedpace.common.config import Config
+from fedpace.common.errors import InputError
+from fedpace.server import accounting
+from fedpace.server.population import Population
 
 # Beyond this, a user's data may make an outcome 22,000 times as likely.
 USELESS_EPSILON = 10

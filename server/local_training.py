@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from common.config import Config, conflicts
-from common.config.train import SGD_LR
-from common.data.schema import Schema
-from common.errors import InputError, suggest
-from common.model.global_model import GlobalModel
-from common.protocol.counting import FEWEST_FOR_BATCHNORM
-from common.protocol.joining import Targets
+from fedpace.common.config import Config, conflicts
+from fedpace.common.config.train import SGD_LR
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError, suggest
+from fedpace.common.model.global_model import GlobalModel
+from fedpace.common.protocol.handshake import LabelStats
+from fedpace.common.protocol.training import FEWEST_FOR_BATCHNORM
 
 PLAIN_SGD = {"optimizer": "sgd", "lr": SGD_LR, "momentum": 0.0}
 
@@ -65,7 +65,7 @@ def uses_own_optimizer(config: Config, model: GlobalModel) -> bool:
     return config.train.optimizer == "compiled" or follows_model(config, optimizer_keys(model))
 
 
-def class_weights(config: Config, schema: Schema, targets: list[Targets]) -> list[float] | None:
+def class_weights(config: Config, schema: Schema, targets: list[LabelStats]) -> list[float] | None:
     """One for each class."""
     if (given := config.train.class_weight) is None:
         return None
@@ -86,7 +86,7 @@ def class_weights(config: Config, schema: Schema, targets: list[Targets]) -> lis
     return weights
 
 
-def _balancing(classes: int, targets: list[Targets]) -> list[float]:
+def _balancing(classes: int, targets: list[LabelStats]) -> list[float]:
     """Every class that has training samples then weighs the same in all, with any sample weights
     counted, and the total stays as it was."""
     totals = [math.fsum((t.weights or t.counts).get(c, 0) for t in targets) for c in range(classes)]

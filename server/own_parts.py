@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from common.objective import OWN_OBJECTIVE
-from server.algorithms.chain import OWN_PART
-from server.algorithms.part import OWN_ALGORITHM, AlgorithmPart
-from server.federation import Federation
-from server.selection.interface import OWN_SELECTOR
+from fedpace.common.objective import CUSTOM_OBJECTIVE
+from fedpace.server.algorithms.base import CUSTOM_ALGORITHM, AlgorithmPart
+from fedpace.server.algorithms.pipeline import OWN_PART
+from fedpace.server.federation import Federation
+from fedpace.server.selection.base import CUSTOM_SELECTOR
 
 
 def check_own_parts(
@@ -15,11 +15,11 @@ def check_own_parts(
     """Gives warnings."""
     config = federation.config
     algorithm, selection, train = config.algorithm, config.selection, config.train
-    if algorithm.is_own:
+    if algorithm.is_custom:
         part = parts[OWN_PART]
-        yield from OWN_ALGORITHM.check_use(part, algorithm.name, algorithm.options, has_begun)
-    if selection.is_own and not federation.replayed:
+        yield from CUSTOM_ALGORITHM.check_use(part, algorithm.name, algorithm.options, has_begun)
+    if selection.is_custom and not federation.replayed:
         selector = federation.selector
-        yield from OWN_SELECTOR.check_use(selector, selection.name, selection.options, has_begun)
+        yield from CUSTOM_SELECTOR.check_use(selector, selection.name, selection.options, has_begun)
     if train.objective and (objective := federation.population.model.objective):
-        yield from OWN_OBJECTIVE.check_use(objective, train.objective, train.options, has_begun)
+        yield from CUSTOM_OBJECTIVE.check_use(objective, train.objective, train.options, has_begun)

@@ -10,14 +10,14 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data.samples import DIGEST_BYTES
-from common.data.schema import Schema
-from common.data.user_lists import Mask, Places, among, as_bits, place_of
-from common.model.global_model import GlobalModel
-from common.model.sharing import Sharing
-from common.model.weights import layout, size_in_bytes
-from common.protocol.joining import Census, Hello, Survey
-from common.protocol.models import ModelUse
+from fedpace.common.data.samples import DIGEST_BYTES
+from fedpace.common.data.schema import Schema
+from fedpace.common.data.user_lists import Indices, Mask, among, as_bits, index_of
+from fedpace.common.model.global_model import GlobalModel
+from fedpace.common.model.partition import WeightPartition
+from fedpace.common.model.weights import layout, size_in_bytes
+from fedpace.common.protocol.handshake import NodeInfo, SetupResponse, UserStats
+from fedpace.common.protocol.messages import ModelSpec
 
 V = TypeVar("V")
 W = TypeVar("W")
@@ -27,12 +27,12 @@ USERS_AT_ONCE = 2**14
 class ByUser(Mapping[str, V], Generic[V]):
     """One of a few values for each user, in far less time and memory than a dictionary takes."""
 
-    def __init__(self, users: list[str], choices: Sequence[V], numbers: Places) -> None:
+    def __init__(self, users: list[str], choices: Sequence[V], numbers: Indices) -> None:
         """The users are sorted, and each has a number among the choices."""
         self.users, self.choices, self.numbers = users, choices, numbers
 
     def __getitem__(self, user: str) -> V:
-        if (place := place_of(self.users, user)) is None:
+        if (place := index_of(self.users, user)) is None:
             raise KeyError(user)
         return self.choices[int(self.numbers[place])]
 
@@ -48,12 +48,12 @@ class ByUser(Mapping[str, V], Generic[V]):
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class Shard:
     """A share of the users, with what its first node said. Another node may fill it later."""
 
     name: str
-    hello: Hello
-    survey: Survey
+    hello: NodeInfo
+    survey: SetupResponse
     held: list[str]
     """All of that node's users."""
     dealt: Mask
@@ -62,13 +62,13 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Population:
-    slot_of: ByUser[Slot]
-    census: Census
+    slot_of: ByUser[Shard]
+    census: UserStats
     """In the order of `users`."""
     schema: Schema
     model_name: str
     model: GlobalModel
-    use: ModelUse
+    use: ModelSpec
     class_weights: list[float] | None
 
     @property
@@ -76,10 +76,10 @@ class Population:
         return self.slot_of.users
 
     @property
-    def slots(self) -> Sequence[Slot]:
+    def slots(self) -> Sequence[Shard]:
         return self.slot_of.choices
 
-    def served_by(self, slot: Slot) -> Mask:
+    def served_by(self, slot: Shard) -> Mask:
         return np.asarray(self.slot_of.numbers == self.slots.index(slot))
 
     @property
@@ -102,8 +102,8 @@ class Population:
         return dict(zip(self.trainable, sizes.tolist(), strict=True))
 
     @cached_property
-    def sharing(self) -> Sharing:
-        return Sharing(self.model.trainable, self.use.personal)
+    def sharing(self) -> WeightPartition:
+        return WeightPartition(self.model.trainable, self.use.personal)
 
     @cached_property
     def model_bytes(self) -> int:
@@ -111,7 +111,7 @@ class Population:
         return size_in_bytes(layout(self.sharing.shared(self.model.initial_weights())))
 
     @cached_property
-    def holder_of_all(self) -> tuple[Slot, bytes] | None:
+    def holder_of_all(self) -> tuple[Shard, bytes] | None:
         """With a bit for each user that it holds, which says whether that one trains."""
         for slot in self.slots:
             if len(slot.held) >= len(self.users) and set(slot.held).issuperset(self.users):

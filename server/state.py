@@ -1,14 +1,35 @@
-"""All that changes from round to round. Random streams follow from the round's number."""
+"""Ending a run early, by its validation score or its budget of time."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from common.model.weights import Weights
-from server.stopping import Watch
+from fedpace.common.config.sections import Stop
+from fedpace.common.model.weights import Weights
+from fedpace.common.tasks.metrics import Metric
+
+Reason = Literal["target", "converged", "time"]
+
+
+class EarlyStoppingState(NamedTuple):
+    best: float | None = None
+    stale: int = 0
+    """Evaluations since one beat the best by more than the tolerance."""
+    stopped: Reason | None = None
+
+    def after(self, score: float | None, stop: Stop, metric: Metric) -> "EarlyStoppingState":
+        if score is None or not stop.early or self.stopped == "time":
+            return self
+        improved = (
+            self.best is None or metric.merit(score) > metric.merit(self.best) + stop.tolerance
+        )
+        best, stale = (score, 0) if improved else (self.best, self.stale + 1)
+        if stop.target and metric.reaches(score, stop.target):
+            return EarlyStoppingState(best, stale, "target")
+        return EarlyStoppingState(best, stale, "converged" if stale == stop.patience else None)
 
 
 class PartState(NamedTuple):
@@ -49,7 +70,7 @@ class Seen(NamedTuple):
     """The root mean square of its samples' losses, if the selector `wants_loss_rms`."""
 
 
-class Flight(NamedTuple):
+class PendingTrip(NamedTuple):
     """A trip that is under way while the server steps."""
 
     due: float
@@ -79,13 +100,13 @@ class ServerState:
     """Without the frozen ones."""
     parts: dict[str, PartState] = field(default_factory=dict)
     """The algorithm's, the selector's, and the shelves of arrays on disk."""
-    watch: Watch = field(default_factory=Watch)
+    watch: EarlyStoppingState = field(default_factory=EarlyStoppingState)
     faulty_rounds: int = 0
     """In a row, those in which replies were faulty and none was usable."""
     ledger_rows: int = 0
     """In all rounds so far, by which a ledger that has lost some is noticed."""
     clock: float = 0
     """The fleet's time so far."""
-    flights: tuple[Flight, ...] = ()
+    flights: tuple[PendingTrip, ...] = ()
     seen: dict[str, Seen] = field(default_factory=dict)
     """Only for a selector that goes by it."""

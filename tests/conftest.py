@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import fedpace  # First, since it turns off Flower's calls home.
-from common.config.settings import to_config
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord, Runtime
+from fedpace.common.config.settings import to_config
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord, Runtime
 from tests.support import memory, toy
 from tests.support.helpers import ENGINE, ROOT, examples, load_keras, unavailable
 from tests.support.processes import Processes

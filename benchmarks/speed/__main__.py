@@ -20,8 +20,8 @@ from benchmarks.speed.results import Results
 from benchmarks.speed.rows import CPU_ROWS, ROWS
 from benchmarks.speed.schedule import Schedule
 from benchmarks.speed.workloads import WORKLOADS
-from common.data.dataset import Dataset
-from common.errors import InputError
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
 
 DATASETS = {
     "femnist": "a tenth of FEMNIST's writers",

@@ -11,9 +11,9 @@ from benchmarks.speed.processes import ProcessTree
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.trial import Trial
 from benchmarks.speed.workloads import DENSE_MODEL
-from common.data.dataset import Dataset
-from common.protocol.counting import examples_seen
-from common.seeding import stream
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.protocol.training import examples_seen
+from fedpace.common.seeding import stream
 
 
 def hand_over(trial: Trial) -> dict[str, str]:

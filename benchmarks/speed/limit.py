@@ -7,9 +7,9 @@ from typing import Any
 from benchmarks.speed.processes import ProcessTree
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.trial import Trial
-from common.data.schema import Schema
-from common.environment import cores
-from common.protocol.counting import examples_seen
+from fedpace.common.data.schema import Schema
+from fedpace.common.environment import cores
+from fedpace.common.protocol.training import examples_seen
 
 SGEMM = """
 import timeit, numpy as np

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import psutil
 
 from benchmarks.speed.environments import ROOT
-from common.environment import OFFLINE, QUIET
+from fedpace.common.environment import OFFLINE, QUIET
 from fedpace.runtimes.ray_environment import offline_ray
 
 # The watcher shares the cores with what it times, so it looks seldom.

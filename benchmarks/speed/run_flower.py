@@ -9,7 +9,7 @@ from benchmarks.speed.handover import await_outcome, hand_over
 from benchmarks.speed.processes import ProcessTree, free_port, listening
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.trial import Trial
-from common.environment import ARITHMETIC
+from fedpace.common.environment import DETERMINISM
 
 PEERS = "benchmarks.speed.peers"
 
@@ -57,4 +57,4 @@ def deploy(trial: Trial) -> Measurement:
 def _variables(trial: Trial) -> dict[str, str]:
     """One kernel thread for each client, and oneDNN where it helps: in convolutions."""
     one_dnn = {"TF_ENABLE_ONEDNN_OPTS": str(int("cnn" in trial.workload.model))}
-    return hand_over(trial) | ARITHMETIC | one_dnn
+    return hand_over(trial) | DETERMINISM | one_dnn

@@ -9,7 +9,7 @@ from benchmarks.speed.processes import ProcessTree, free_port
 from benchmarks.speed.results import Measurement
 from benchmarks.speed.trial import Trial
 from benchmarks.speed.workloads import DENSE_MODEL, Workload
-from common.environment import cores
+from fedpace.common.environment import cores
 
 
 class Layout(NamedTuple):

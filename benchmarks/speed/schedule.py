@@ -18,7 +18,7 @@ from benchmarks.speed.processes import TrialError
 from benchmarks.speed.results import Measurement, Results
 from benchmarks.speed.trial import Trial
 from benchmarks.speed.workloads import WORKLOADS
-from common.environment import cores, cpu
+from fedpace.common.environment import cores, cpu
 
 LONG_WORKLOADS = {"10-nodes", "cohort-10", "cohort-100", "cohort-1000", "evaluation"}
 

@@ -8,12 +8,11 @@ from pathlib import Path
 import h5py
 
 from benchmarks.speed.workloads import Workload
-from common.data.dataset import Dataset
-from common.data.schema import Schema
-from common.data.tff_layout import find_pair
-from common.data.user_groups import group_name
-from server.selection.uniform import Uniform
-from server.timing.jobs import Job, plan_jobs
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.schema import Schema
+from fedpace.common.data.tff_layout import find_pair, group_name
+from fedpace.server.selection.sampling import Uniform
+from fedpace.server.timing.base import Job, plan_jobs
 
 
 @dataclass(frozen=True)

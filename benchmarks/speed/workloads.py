@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from common.config import Config
-from common.config.settings import Settings, to_config
+from fedpace.common.config import Config
+from fedpace.common.config.settings import Settings, to_config
 
 MEGABYTE_MODEL = f"{Path(__file__).with_name('megabyte_model.py')}:build"
 BACKBONES = Path(__file__).with_name("backbone_models.py")

@@ -9,22 +9,21 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from client.batches import (
+from fedpace.client.data import (
     EVALUATION_BATCH,
-    Bundle,
+    EvalBatches,
     TrainingSamples,
     WeightedSamples,
     bundles,
     rows_of,
 )
-from client.engines.interface import Descent, Sums
-from common.data.samples import Samples
-from common.model.learning.learner import Learner, Lesson, Values
-from common.model.weights import Vector, Weights, join
-from common.protocol.counting import FEWEST_FOR_BATCHNORM
-from common.protocol.models import EngineId, Padding, Recipe
-from common.protocol.training import TrainTask
-from common.seeding import stream
+from fedpace.client.engines.base import LocalTrainer, Sums
+from fedpace.common.data.samples import Samples
+from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
+from fedpace.common.model.weights import Vector, Weights, join
+from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
+from fedpace.common.protocol.training import FEWEST_FOR_BATCHNORM, TrainRequest
+from fedpace.common.seeding import stream
 
 
 class KerasEngine(ABC):
@@ -36,7 +35,7 @@ class KerasEngine(ABC):
         self._ready: set[object] = set()
         self.needs_large_batches = learner.traits.needs_large_batches
 
-    def prepare(self, recipe: Recipe, padding: Padding) -> None:
+    def prepare(self, recipe: StepSpec, padding: Padding) -> None:
         """By taking one step."""
         if (key := (recipe, self._shapes(padding))) in self._ready:
             return
@@ -45,7 +44,7 @@ class KerasEngine(ABC):
         y, ones = np.zeros(rows, schema.target_dtype), np.ones(rows, np.float32)
         samples = WeightedSamples(x, y, ones) if recipe.weighted else Samples(x, y)
         correction = np.zeros(self.trainable.size, np.float32) if recipe.correction else None
-        task = TrainTask.trial(recipe, padding)
+        task = TrainRequest.trial(recipe, padding)
         descent = self._descent(recipe, self._trial, samples, task, correction, None)
         descent.step(np.arange(rows), np.array([rows]))
         self._ready.add(key)
@@ -54,10 +53,10 @@ class KerasEngine(ABC):
         self,
         weights: Weights,
         samples: TrainingSamples,
-        task: TrainTask,
+        task: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None = None,
-    ) -> Descent:
+    ) -> LocalTrainer:
         recipe = self._recipe(task, samples, correction)
         self.prepare(recipe, task.padding)
         return self._descent(recipe, weights, samples, task, correction, anchor)
@@ -96,24 +95,24 @@ class KerasEngine(ABC):
             total += join(parts) * (len(batch.y) / len(samples.y))
         return total
 
-    def _recipe(self, task: TrainTask, samples: Sized, correction: Vector | None) -> Recipe:
+    def _recipe(self, task: TrainRequest, samples: Sized, correction: Vector | None) -> StepSpec:
         """Takes x, y and any weights."""
         is_small = self.needs_large_batches and task.batch_size < FEWEST_FOR_BATCHNORM
         found = {"weighted": len(samples) > 2, "small_batch": is_small}
         return task.recipe(correction is not None).model_copy(update=found)
 
-    def _optimizer_at_rest(self, recipe: Recipe) -> list[Any]:
+    def _optimizer_at_rest(self, recipe: StepSpec) -> list[Any]:
         own = self.learner.optimizer
         return list(map(self._tensor, own.initial_values())) if own and recipe.compiled else []
 
-    def _training(self, weights: Weights, task: TrainTask) -> Values:
+    def _training(self, weights: Weights, task: TrainRequest) -> Values:
         return self._values(weights, task.stream("dropout"))
 
-    def _lesson(self, given: Weights, samples: TrainingSamples) -> Lesson | None:
+    def _lesson(self, given: Weights, samples: TrainingSamples) -> ObjectiveInputs | None:
         if not self.learner.objective:
             return None
         prepared = self.learner.objective.prepare(Samples(samples.x, samples.y))
-        return Lesson(
+        return ObjectiveInputs(
             *self._evaluating(given)[:2], {k: self._tensor(v) for k, v in prepared.items()}
         )
 
@@ -131,19 +130,19 @@ class KerasEngine(ABC):
     @abstractmethod
     def _descent(
         self,
-        recipe: Recipe,
+        recipe: StepSpec,
         weights: Weights,
         samples: TrainingSamples,
-        task: TrainTask,
+        task: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None,
-    ) -> Descent: ...
+    ) -> LocalTrainer: ...
 
     @abstractmethod
     def _tensor(self, array: NDArray[Any]) -> Any: ...
 
     @abstractmethod
-    def _score(self, values: Values, bundle: Bundle) -> NDArray[np.float64]:
+    def _score(self, values: Values, bundle: EvalBatches) -> NDArray[np.float64]:
         """A row for each batch: its hits, its summed loss and the compiled metrics' counters."""
 
     @abstractmethod

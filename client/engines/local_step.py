@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from common.model.learning.learner import Learner, Lesson, Values
-from common.model.learning.normalization import moving_statistics
-from common.model.weights import Vector
-from common.protocol.models import Recipe
-from common.protocol.training import TrainTask
+from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
+from fedpace.common.model.learning.normalization import moving_statistics
+from fedpace.common.model.weights import Vector
+from fedpace.common.protocol.messages import StepSpec
+from fedpace.common.protocol.training import TrainRequest
 
 # Keras's defaults.
 BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
@@ -21,7 +21,7 @@ Differentiate = Callable[[Callable[[list[Any]], Any], list[Any]], Any]
 """Takes a function that gives (number, rest) and its argument. Gives (gradients, rest)."""
 
 
-class Rates(NamedTuple):
+class Hyperparameters(NamedTuple):
     lr: Any
     mu: Any
     momentum: Any
@@ -29,11 +29,11 @@ class Rates(NamedTuple):
     clip: Any
 
     @classmethod
-    def of(cls, task: TrainTask) -> Vector:
+    def of(cls, task: TrainRequest) -> Vector:
         return np.array([getattr(task, name) or 0 for name in cls._fields], np.float32)
 
-    def like(self, tensor: Any) -> "Rates":
-        return Rates(*(ops.cast(rate, tensor.dtype) for rate in self))
+    def like(self, tensor: Any) -> "Hyperparameters":
+        return Hyperparameters(*(ops.cast(rate, tensor.dtype) for rate in self))
 
 
 class Slots(NamedTuple):
@@ -62,8 +62,8 @@ def backward(
     differentiate: Differentiate,
     values: Values,
     batch: Minibatch,
-    recipe: Recipe | None,
-    lesson: Lesson | None = None,
+    recipe: StepSpec | None,
+    lesson: ObjectiveInputs | None = None,
 ) -> Any:
     """The gradients, the state after the batch, and its loss. Without a recipe, the model behaves
     as it does in evaluation."""
@@ -103,7 +103,7 @@ def clipped(gradients: list[Any], limit: Any, norm: Callable[[list[Any]], Any] =
 
 
 def direction(
-    recipe: Recipe, rates: Rates, slot: Slots, gradient: Any, number: Any
+    recipe: StepSpec, rates: Hyperparameters, slot: Slots, gradient: Any, number: Any
 ) -> tuple[Any, Slots]:
     """What the rate multiplies in step `number`, counting from 1, and the slot's new moments."""
     if recipe.weight_decay and not recipe.adam:
@@ -129,8 +129,8 @@ def direction(
 
 def compiled_update(
     learner: Learner,
-    recipe: Recipe,
-    rates: Rates,
+    recipe: StepSpec,
+    rates: Hyperparameters,
     slots: list[Slots],
     gradients: list[Any],
     variables: list[Any],
@@ -142,7 +142,7 @@ def compiled_update(
     return learner.optimizer.apply([slot.weight for slot in slots], whole, variables, rates.lr)
 
 
-class Carry(NamedTuple):
+class TrainState(NamedTuple):
     """What a step changes, for an engine that has values and no variables."""
 
     weights: list[Any]
@@ -154,36 +154,36 @@ class Carry(NamedTuple):
 
     @classmethod
     def at_rest(
-        cls, recipe: Recipe, weights: list[Any], state: list[Any], optimizer: list[Any]
-    ) -> "Carry":
+        cls, recipe: StepSpec, weights: list[Any], state: list[Any], optimizer: list[Any]
+    ) -> "TrainState":
         wanted = recipe.momentum or recipe.adam, recipe.adam
         first, second = (list(map(ops.zeros_like, weights)) if each else [] for each in wanted)
         return cls(weights, first, second, state, optimizer)
 
 
-class Given(NamedTuple):
+class StepInputs(NamedTuple):
     """What it only reads. Lists that the recipe does not use are empty."""
 
     rates: Any
     anchor: list[Any]
     correction: list[Any]
     frozen: list[Any]
-    lesson: Lesson | None = None
+    lesson: ObjectiveInputs | None = None
 
 
 def advance(
     learner: Learner,
     differentiate: Differentiate,
-    recipe: Recipe,
-    carry: Carry,
-    given: Given,
+    recipe: StepSpec,
+    carry: TrainState,
+    given: StepInputs,
     batch: Minibatch,
     number: Any,
-) -> tuple[Carry, Any]:
+) -> tuple[TrainState, Any]:
     """A whole step, and the batch's loss before it."""
     values, rates = (
         Values(carry.weights, carry.state, given.frozen),
-        Rates(*ops.unstack(given.rates)),
+        Hyperparameters(*ops.unstack(given.rates)),
     )
     gradients, state, loss = backward(learner, differentiate, values, batch, recipe, given.lesson)
     gradients = clipped(gradients, rates.clip) if recipe.clip else gradients
@@ -193,8 +193,8 @@ def advance(
         weights, optimizer = compiled_update(
             learner, recipe, rates, slots, gradients, carry.optimizer
         )
-        return Carry(weights, [], [], state, optimizer), loss
-    after = Carry([], [], [], state, [])
+        return TrainState(weights, [], [], state, optimizer), loss
+    after = TrainState([], [], [], state, [])
     for position, (gradient, *row) in enumerate(zip_longest(gradients, *columns)):
         typed = rates.like(gradient)
         found, slot = direction(recipe, typed, Slots(*row), gradient, number)

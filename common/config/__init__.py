@@ -1,10 +1,9 @@
 """An experiment's settings."""
 
-from common.config.algorithm import PRESETS, Algorithm
-from common.config.experiment import Config
-from common.config.fleet import Device
-from common.config.section import Count, Section
-from common.config.small_tables import Compression, Data, Model
+from fedpace.common.config.algorithm import PRESETS, Algorithm
+from fedpace.common.config.experiment import Config
+from fedpace.common.config.fleet import Device
+from fedpace.common.config.sections import Compression, Count, Data, Model, Section
 
 __all__ = [
     "PRESETS",

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from common.config.section import (
+from fedpace.common.config.sections import (
     BelowOne,
     NonNegative,
     Option,
@@ -15,8 +15,8 @@ from common.config.section import (
     Share,
     with_defaults_of,
 )
-from common.errors import suggest
-from common.own_code import OwnCode
+from fedpace.common.errors import suggest
+from fedpace.common.plugins import Plugin
 
 PRESETS: dict[str, dict[str, Any]] = {
     "fedavg": {},
@@ -133,7 +133,7 @@ class Algorithm(Section):
     @classmethod
     def _start_from_preset(cls, given: dict[str, Any]) -> dict[str, Any]:
         name = str(given.get("name", "fedavg"))
-        name = name if OwnCode.named(name) else name.lower()
+        name = name if Plugin.named(name) else name.lower()
         given = PRESETS.get(name, {}) | given | {"name": name}
         given = with_defaults_of(given, "algorithm", "schedule", SCHEDULES)
         if "staleness" in given:
@@ -146,7 +146,7 @@ class Algorithm(Section):
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name in PRESETS or OwnCode.named(name):
+        if name in PRESETS or Plugin.named(name):
             return name
         own = "An algorithm of your own is written file.py:Class."
         raise ValueError(f"is no built-in algorithm. {suggest(name, PRESETS)} {own}")
@@ -170,7 +170,7 @@ class Algorithm(Section):
             )
         if self.mu_rule == "adaptive" and self.mu > MU_CEILING:
             raise ValueError(f"An adaptive algorithm.mu stays from 0 to {MU_CEILING:g}.")
-        if self.options and not self.is_own:
+        if self.options and not self.is_custom:
             raise ValueError(
                 "algorithm.options are for an algorithm from a file of your own. An objective's "
                 "are train.options."
@@ -215,7 +215,7 @@ class Algorithm(Section):
         return math.pow(1 + staleness, -(self.staleness_power or 0))
 
     @property
-    def is_own(self) -> bool:
+    def is_custom(self) -> bool:
         return self.name not in PRESETS
 
     @property

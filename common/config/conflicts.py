@@ -4,15 +4,15 @@ import math
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
-from common.config.algorithm import Algorithm
-from common.config.key_rules import KEY_RULES
-from common.config.section import ROUND_LIMIT
-from common.errors import suggest
-from common.own_code import OwnCode
-from common.tasks.metrics import METRICS, out_of_range
+from fedpace.common.config.algorithm import Algorithm
+from fedpace.common.config.key_rules import KEY_RULES
+from fedpace.common.config.sections import ROUND_LIMIT
+from fedpace.common.errors import suggest
+from fedpace.common.plugins import Plugin
+from fedpace.common.tasks.metrics import METRICS, out_of_range
 
 if TYPE_CHECKING:
-    from common.config.experiment import Config
+    from fedpace.common.config.experiment import Config
 
 
 def check(config: "Config") -> None:
@@ -39,7 +39,7 @@ def _tables_agree(config: "Config") -> None:
             "algorithm.ditto_lambda times train.lr is over 2, so users' own models would "
             "diverge. Lower one of them."
         )
-    if config.eval.metric not in (None, *METRICS) and not OwnCode.named(config.model.name):
+    if config.eval.metric not in (None, *METRICS) and not Plugin.named(config.model.name):
         raise ValueError(
             f"eval.metric = {config.eval.metric!r} should be one of {', '.join(METRICS)}, or a "
             f"metric of your own model. {suggest(str(config.eval.metric), METRICS)}"
@@ -89,7 +89,7 @@ def _a_baseline_federates_nothing(config: "Config") -> None:
     settings = config.algorithm.model_dump(exclude=set(own))
     idle = [f"algorithm.{key}" for key, value in settings.items() if value != defaults[key]]
     others = {
-        "An algorithm of your own": config.algorithm.is_own,
+        "An algorithm of your own": config.algorithm.is_custom,
         "privacy.clip": config.privacy.clip,
         "compression.method": config.compression.method != "none",
         "selection.name": baseline == "central" and config.selection.name != "uniform",

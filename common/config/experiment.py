@@ -5,12 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from common.config import conflicts
-from common.config.algorithm import PRESETS, Algorithm
-from common.config.fleet import Fleet
-from common.config.section import ROUND_LIMIT, Section
-from common.config.selection import Selection
-from common.config.small_tables import (
+from fedpace.common.config import conflicts
+from fedpace.common.config.algorithm import PRESETS, Algorithm
+from fedpace.common.config.fleet import Fleet
+from fedpace.common.config.sections import (
+    ROUND_LIMIT,
     Compression,
     Data,
     Evaluation,
@@ -19,11 +18,13 @@ from common.config.small_tables import (
     Model,
     Nodes,
     Privacy,
+    Section,
+    Selection,
     Stop,
     Stragglers,
 )
-from common.config.train import Train
-from common.own_code import OwnCode
+from fedpace.common.config.train import Train
+from fedpace.common.plugins import Plugin
 
 ROUNDS, CONCURRENCY = 200, 20
 FEDSGD = {"epochs": None, "steps": 1, "batch_size": "full"}
@@ -71,8 +72,8 @@ class Config(Section):
                     f"{train[key]}. Leave it out, or use fedavg."
                 )
             train = train | FEDSGD
-        is_own = OwnCode.named(str(given.get("model", {}).get("name")))
-        if is_own and not train.keys() & {"optimizer", "lr", "momentum"}:
+        is_custom = Plugin.named(str(given.get("model", {}).get("name")))
+        if is_custom and not train.keys() & {"optimizer", "lr", "momentum"}:
             train = train | {"optimizer": "compiled"}
         if train.get("lr_schedule", "constant") != "constant":
             rounds = given.get("rounds", ROUNDS)
@@ -95,7 +96,7 @@ class Config(Section):
         return bool(self.privacy.clip and is_sized)
 
     @property
-    def has_own_models(self) -> bool:
+    def has_personal_models(self) -> bool:
         """Whether users are also scored with models of their own."""
         return self.algorithm.personal != "none" or self.eval.finetune_epochs > 0
 

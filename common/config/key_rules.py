@@ -4,10 +4,10 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from common.own_code import OwnCode
+from fedpace.common.plugins import Plugin
 
 
-class Replay(Enum):
+class OnReplay(Enum):
     FIXED = auto()
     """The ledger holds only for these very cohorts, planned steps and stragglers."""
     RETRAINS = auto()
@@ -15,7 +15,7 @@ class Replay(Enum):
     """It leaves every round's model as it is."""
 
 
-class Resume(Enum):
+class OnResume(Enum):
     FIXED = auto()
     MOVES = auto()
     """A path may change, as the run checks what it leads to."""
@@ -28,8 +28,8 @@ Leak = Callable[[Any], str | None]
 
 
 class Rule(NamedTuple):
-    replay: Replay
-    resume: Resume
+    replay: OnReplay
+    resume: OnResume
     leak: Leak
 
 
@@ -43,7 +43,7 @@ def _unless(allowed: Any, reason: str) -> Leak:
 
 def _own_algorithm(name: str) -> str | None:
     reason = "an algorithm of your own sees users' updates without noise"
-    return reason if OwnCode.named(name) else None
+    return reason if Plugin.named(name) else None
 
 
 def _personal(kind: str) -> str | None:
@@ -75,104 +75,104 @@ _BUDGET = _unless(None, "stop.fleet_seconds makes the number of rounds follow us
 _FEEDBACK = _unless(False, "compression.error_feedback carries a user's update into later rounds")
 
 KEY_RULES = {
-    "seed": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "rounds": Rule(Replay.HARMLESS, Resume.GROWS, _safe),
-    "data.path": Rule(Replay.HARMLESS, Resume.MOVES, _safe),
-    "model.name": Rule(Replay.RETRAINS, Resume.MOVES, _safe),
-    "model.weights": Rule(Replay.RETRAINS, Resume.MOVES, _safe),
-    "algorithm.name": Rule(Replay.RETRAINS, Resume.MOVES, _own_algorithm),
-    "algorithm.mu": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.mu_rule": Rule(Replay.RETRAINS, Resume.FIXED, _ADAPTIVE_MU),
-    "algorithm.partial_work": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.aggregate": Rule(Replay.RETRAINS, Resume.FIXED, _AGGREGATE),
-    "algorithm.weighting": Rule(Replay.RETRAINS, Resume.FIXED, _WEIGHTING),
-    "algorithm.correction": Rule(Replay.RETRAINS, Resume.FIXED, _SCAFFOLD),
-    "algorithm.normalize": Rule(Replay.RETRAINS, Resume.FIXED, _FEDNOVA),
-    "algorithm.trim": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.server": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.server_lr": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.beta1": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.beta2": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.tau": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.schedule": Rule(Replay.FIXED, Resume.FIXED, _SCHEDULE),
-    "algorithm.max_staleness": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "algorithm.staleness": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.staleness_power": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.staleness_knee": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.staleness_slope": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.alpha": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.personal": Rule(Replay.RETRAINS, Resume.FIXED, _personal),
-    "algorithm.personal_layers": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.ditto_lambda": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "algorithm.options": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.clients_per_round": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "train.concurrency": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "train.epochs": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "train.steps": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "train.batch_size": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "train.optimizer": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.lr": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.lr_schedule": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.lr_decay": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.lr_decay_rounds": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.momentum": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.weight_decay": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.clip": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.class_weight": Rule(Replay.RETRAINS, Resume.FIXED, _class_weight),
-    "train.objective": Rule(Replay.RETRAINS, Resume.MOVES, _safe),
-    "train.options": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.device": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.engine": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "train.lanes": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "selection.name": Rule(Replay.FIXED, Resume.MOVES, _SELECTION),
-    "selection.explore": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "selection.explore_decay": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "selection.explore_floor": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "selection.pace": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "selection.penalty": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "selection.candidates": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "selection.loss": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "selection.options": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "stragglers.share": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "stragglers.unit": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "stragglers.deadline": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "stragglers.grace": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "fleet.name": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "fleet.file": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "fleet.devices": Rule(Replay.FIXED, Resume.FIXED, _availability),
-    "fleet.clock": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "fleet.over_selection": Rule(Replay.FIXED, Resume.FIXED, _OVER_SELECTION),
-    "fleet.trace": Rule(Replay.FIXED, Resume.MOVES, _TRACE),
-    "fleet.trace_period": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "privacy.clip": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "privacy.noise_multiplier": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "privacy.epsilon": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "privacy.public_schema": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "privacy.secure_aggregation": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "privacy.neighbours": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "privacy.threshold": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "privacy.range": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "privacy.delta": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "privacy.noise": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "compression.method": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "compression.share": Rule(Replay.RETRAINS, Resume.FIXED, _safe),
-    "compression.error_feedback": Rule(Replay.RETRAINS, Resume.FIXED, _FEEDBACK),
-    "eval.every": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "eval.users": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "eval.validation": Rule(Replay.FIXED, Resume.FIXED, _safe),
-    "eval.metric": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "eval.better": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "eval.finetune_epochs": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "eval.finetune_lr": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "measure.dissimilarity": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "measure.inexactness": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "stop.target": Rule(Replay.HARMLESS, Resume.FIXED, _STOPPING),
-    "stop.patience": Rule(Replay.HARMLESS, Resume.FIXED, _STOPPING),
-    "stop.tolerance": Rule(Replay.HARMLESS, Resume.FIXED, _safe),
-    "stop.fleet_seconds": Rule(Replay.FIXED, Resume.FIXED, _BUDGET),
-    "nodes.wait": Rule(Replay.HARMLESS, Resume.FREE, _safe),
-    "nodes.timeout": Rule(Replay.HARMLESS, Resume.FREE, _safe),
-    "log.tensorboard": Rule(Replay.HARMLESS, Resume.FREE, _safe),
+    "seed": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "rounds": Rule(OnReplay.HARMLESS, OnResume.GROWS, _safe),
+    "data.path": Rule(OnReplay.HARMLESS, OnResume.MOVES, _safe),
+    "model.name": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
+    "model.weights": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
+    "algorithm.name": Rule(OnReplay.RETRAINS, OnResume.MOVES, _own_algorithm),
+    "algorithm.mu": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.mu_rule": Rule(OnReplay.RETRAINS, OnResume.FIXED, _ADAPTIVE_MU),
+    "algorithm.partial_work": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.aggregate": Rule(OnReplay.RETRAINS, OnResume.FIXED, _AGGREGATE),
+    "algorithm.weighting": Rule(OnReplay.RETRAINS, OnResume.FIXED, _WEIGHTING),
+    "algorithm.correction": Rule(OnReplay.RETRAINS, OnResume.FIXED, _SCAFFOLD),
+    "algorithm.normalize": Rule(OnReplay.RETRAINS, OnResume.FIXED, _FEDNOVA),
+    "algorithm.trim": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.server": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.server_lr": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.beta1": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.beta2": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.tau": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.schedule": Rule(OnReplay.FIXED, OnResume.FIXED, _SCHEDULE),
+    "algorithm.max_staleness": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "algorithm.staleness": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.staleness_power": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.staleness_knee": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.staleness_slope": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.alpha": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.personal": Rule(OnReplay.RETRAINS, OnResume.FIXED, _personal),
+    "algorithm.personal_layers": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.ditto_lambda": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.options": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.clients_per_round": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "train.concurrency": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "train.epochs": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "train.steps": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "train.batch_size": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "train.optimizer": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.lr": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.lr_schedule": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.lr_decay": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.lr_decay_rounds": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.momentum": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.weight_decay": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.clip": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.class_weight": Rule(OnReplay.RETRAINS, OnResume.FIXED, _class_weight),
+    "train.objective": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
+    "train.options": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.device": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.engine": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.lanes": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "selection.name": Rule(OnReplay.FIXED, OnResume.MOVES, _SELECTION),
+    "selection.explore": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "selection.explore_decay": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "selection.explore_floor": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "selection.pace": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "selection.penalty": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "selection.candidates": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "selection.loss": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "selection.options": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "stragglers.share": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "stragglers.unit": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "stragglers.deadline": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "stragglers.grace": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "fleet.name": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "fleet.file": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "fleet.devices": Rule(OnReplay.FIXED, OnResume.FIXED, _availability),
+    "fleet.clock": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "fleet.over_selection": Rule(OnReplay.FIXED, OnResume.FIXED, _OVER_SELECTION),
+    "fleet.trace": Rule(OnReplay.FIXED, OnResume.MOVES, _TRACE),
+    "fleet.trace_period": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.clip": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "privacy.noise_multiplier": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "privacy.epsilon": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "privacy.public_schema": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "privacy.secure_aggregation": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.neighbours": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.threshold": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.range": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "privacy.delta": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "privacy.noise": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "compression.method": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "compression.share": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "compression.error_feedback": Rule(OnReplay.RETRAINS, OnResume.FIXED, _FEEDBACK),
+    "eval.every": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "eval.users": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "eval.validation": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "eval.metric": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "eval.better": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "eval.finetune_epochs": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "eval.finetune_lr": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "measure.dissimilarity": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "measure.inexactness": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "stop.target": Rule(OnReplay.HARMLESS, OnResume.FIXED, _STOPPING),
+    "stop.patience": Rule(OnReplay.HARMLESS, OnResume.FIXED, _STOPPING),
+    "stop.tolerance": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "stop.fleet_seconds": Rule(OnReplay.FIXED, OnResume.FIXED, _BUDGET),
+    "nodes.wait": Rule(OnReplay.HARMLESS, OnResume.FREE, _safe),
+    "nodes.timeout": Rule(OnReplay.HARMLESS, OnResume.FREE, _safe),
+    "log.tensorboard": Rule(OnReplay.HARMLESS, OnResume.FREE, _safe),
 }
 
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from common.config import Config, Device
-from common.config.fleet import GENERATED_TRACE
-from common.config.fleet_file import read_fleet
-from common.config.typed_files import read_text
-from common.errors import InputError, cause_of, suggest
-from common.own_code import OwnCode
+from fedpace.common.config import Config, Device
+from fedpace.common.config.fleet import GENERATED_TRACE
+from fedpace.common.config.fleet_csv import read_fleet, read_text
+from fedpace.common.errors import InputError, cause_of, suggest
+from fedpace.common.plugins import Plugin
 
 Settings = dict[str, Any]
 
@@ -100,7 +99,7 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         value = settings.get(key)
         if (key, value) == ("fleet.trace", GENERATED_TRACE):
             continue
-        if isinstance(value, str) and value and (key in PATH_KEYS or OwnCode.named(value)):
+        if isinstance(value, str) and value and (key in PATH_KEYS or Plugin.named(value)):
             anchored[key] = str((folder / Path(value).expanduser()).resolve())
     return anchored
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from common.config.section import (
+from fedpace.common.config.sections import (
     BelowOne,
     Count,
     NonNegative,
@@ -15,7 +15,7 @@ from common.config.section import (
     Share,
     with_defaults_of,
 )
-from common.own_code import OwnCode
+from fedpace.common.plugins import Plugin
 
 SGD_LR, ADAM_LR = 0.1, 0.001
 _RATES = {"adam": ADAM_LR, "compiled": None}
@@ -113,7 +113,7 @@ class Train(Section):
             raise ValueError(
                 f"train.momentum does nothing while train.optimizer is {self.optimizer}."
             )
-        if self.objective and not OwnCode.named(self.objective):
+        if self.objective and not Plugin.named(self.objective):
             raise ValueError("train.objective is a class of your own, written file.py:Class.")
         if self.options and not self.objective:
             raise ValueError("train.options do nothing without train.objective.")

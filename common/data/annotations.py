@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from common.data.user_lists import Places
+from fedpace.common.data.user_lists import Indices
 
 HDF5_GROUP = "annotations"
 ROW, GROUP, TIME, WEIGHT = "row", "group", "time", "weight"
@@ -46,13 +46,13 @@ class StoredAnnotations:
         self._starts = self.sizes.cumsum() - self.sizes
         self._arrays: Annotations = {}
 
-    def rows(self, places: Places) -> Places:
+    def rows(self, places: Indices) -> Indices:
         """Where those users' samples lie, end to end."""
         sizes = self.sizes[places]
         firsts = np.repeat(self._starts[places] - (sizes.cumsum() - sizes), sizes)
         return np.asarray(firsts + np.arange(len(firsts)))
 
-    def get(self, name: str, places: Places) -> NDArray[Any] | None:
+    def get(self, name: str, places: Indices) -> NDArray[Any] | None:
         """One of the arrays of numbers, for those users."""
         if name not in self.names:
             return None
@@ -60,7 +60,7 @@ class StoredAnnotations:
             self._arrays[name] = self._group[name][()]
         return self._arrays[name][self.rows(places)]
 
-    def everything(self, places: Places) -> Annotations:
+    def everything(self, places: Indices) -> Annotations:
         """All the arrays for those users, with the ids first and in their order."""
         found, rows = {}, self.rows(places)
         for number in range(sum(name.startswith(ID_PREFIX) for name in self.names)):
@@ -69,7 +69,7 @@ class StoredAnnotations:
         numbers = sorted(self.names & {ROW, GROUP, TIME, WEIGHT})
         return found | {name: self._group[name][()][rows] for name in numbers}
 
-    def checksums(self, places: Places) -> NDArray[np.uint64]:
+    def checksums(self, places: Indices) -> NDArray[np.uint64]:
         """For each of those users, of all that bears on training. It is 0 if nothing does."""
         sizes, sums = self.sizes[places], np.zeros(len(places), np.uint64)
         positions = self.rows(places) - np.repeat(self._starts[places], sizes)

@@ -12,15 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
-from common.data import annotations, packed, tff_layout
-from common.data.annotations import Annotations, StoredAnnotations
-from common.data.packed import Packed
-from common.data.samples import DIGEST_BYTES, SPLITS, Block, Samples, Split, digest_of
-from common.data.schema import Schema
-from common.data.user_groups import UserGroups
-from common.data.user_lists import Places, place_of
-from common.errors import InputError
-from common.json_records import check_format
+from fedpace.common.data import annotations, packed, tff_layout
+from fedpace.common.data.annotations import Annotations, StoredAnnotations
+from fedpace.common.data.packed import Packed
+from fedpace.common.data.samples import DIGEST_BYTES, SPLITS, Block, Samples, Split, digest_of
+from fedpace.common.data.schema import Schema
+from fedpace.common.data.tff_layout import UserGroups
+from fedpace.common.data.user_lists import Indices, index_of
+from fedpace.common.errors import InputError
+from fedpace.common.files import check_format
 
 FORMAT = 4
 FORMAT_ATTRIBUTE = "fedpace_format"
@@ -28,7 +28,7 @@ SCHEMA_ATTRIBUTE = "fedpace_schema"
 ORIGIN_ATTRIBUTE = "fedpace_origin"
 
 
-class Stocktake(NamedTuple):
+class DatasetStats(NamedTuple):
     """Of some users, in order."""
 
     sizes: NDArray[np.int64]
@@ -111,24 +111,24 @@ class Dataset:
             raise InputError(f"{self.name}: user {user!r} in {self._file_names[split]} has {flaw}.")
         return samples
 
-    def places(self, users: Iterable[str]) -> Places:
+    def places(self, users: Iterable[str]) -> Indices:
         """Of those users, among all."""
-        return np.array([place_of(self.users, user) for user in users], np.intp)
+        return np.array([index_of(self.users, user) for user in users], np.intp)
 
     def has_annotation(self, name: str) -> bool:
         return bool(self._annotations) and name in self._annotations["train"].names
 
-    def annotation(self, name: str, places: Places) -> NDArray[Any] | None:
+    def annotation(self, name: str, places: Indices) -> NDArray[Any] | None:
         """For those users' training samples, end to end."""
         with self._reading("train"):
             return self._annotations["train"].get(name, places) if self._annotations else None
 
-    def annotations(self, split: Split, places: Places) -> Annotations:
+    def annotations(self, split: Split, places: Indices) -> Annotations:
         """All that there are for those users' samples, end to end."""
         with self._reading(split):
             return self._annotations[split].everything(places) if self._annotations else {}
 
-    def blocks(self) -> Iterator[tuple[Places, Block]]:
+    def blocks(self) -> Iterator[tuple[Indices, Block]]:
         """Everyone, checked, with their places among the users."""
         if not isinstance(self._layout, Packed):
             for place, user in enumerate(self.users):
@@ -142,7 +142,7 @@ class Dataset:
                         self.checked(user, split)
                 yield places, block
 
-    def stocktake(self, places: Places) -> Stocktake:
+    def statistics(self, places: Indices) -> DatasetStats:
         """It reads and checks those users' samples, unless an index stands for them."""
         found = self._of_samples(places)
         if self._annotations and len(places):
@@ -157,11 +157,11 @@ class Dataset:
                 return {}
             return {s: StoredAnnotations(f[annotations.HDF5_GROUP]) for s, f in self._files.items()}
 
-    def _of_samples(self, places: Places) -> Stocktake:
+    def _of_samples(self, places: Indices) -> DatasetStats:
         if isinstance(layout := self._layout, Packed):
             with self._reading(*SPLITS):
                 labels = layout.training_labels(places)
-                return Stocktake(layout.sizes[places], layout.digests[places], labels)
+                return DatasetStats(layout.sizes[places], layout.digests[places], labels)
         sizes, digests = np.zeros((len(places), len(SPLITS)), np.int64), bytearray()
         each = [np.empty(0, self.schema.target_dtype)]
         for row, place in enumerate(places):
@@ -170,7 +170,7 @@ class Dataset:
             digests += digest_of(splits)
             each.append(splits[0].y)
         table = np.frombuffer(digests, np.uint8).reshape(-1, DIGEST_BYTES)
-        return Stocktake(sizes, table, np.concatenate(each))
+        return DatasetStats(sizes, table, np.concatenate(each))
 
     def _open_layout(self, schema: Schema | None) -> tuple[Schema, Packed | UserGroups]:
         if schema and packed.GROUP in self._files["train"]:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data import user_lists
-from common.data.samples import SPLITS, Block, Samples, Split
-from common.data.user_lists import Places
+from fedpace.common.data import user_lists
+from fedpace.common.data.samples import SPLITS, Block, Samples, Split
+from fedpace.common.data.user_lists import Indices
 
 GROUP, SEAL_ATTRIBUTE, CHECKSUM_ATTRIBUTE = "packed", "fedpace_seal", "crc32"
 ENTRY = np.dtype([("start", "<i8"), ("size", "<i8"), ("crc32", "<u4")])
@@ -57,10 +57,10 @@ class Packed:
         return np.stack([self._directory.entries[split]["size"] for split in SPLITS], axis=1)
 
     def holds(self, user: str) -> bool:
-        return user_lists.place_of(self.users(), user) is not None
+        return user_lists.index_of(self.users(), user) is not None
 
     def stored(self, user: str, split: Split) -> Samples | None:
-        if (place := user_lists.place_of(self.users(), user)) is None:
+        if (place := user_lists.index_of(self.users(), user)) is None:
             return None
         start, size, checksum = self._directory.entries[split][place].item()
         x, y = self._rows(split, start, size)
@@ -68,14 +68,14 @@ class Packed:
             raise ValueError(f"the samples of {user!r} have changed since they were packed")
         return Samples(x, y)
 
-    def training_labels(self, places: Places) -> NDArray[Any]:
+    def training_labels(self, places: Indices) -> NDArray[Any]:
         """Those users', end to end."""
         entries = self._directory.entries["train"][places]
         sizes = entries["size"]
         rows = np.repeat(entries["start"] - (sizes.cumsum() - sizes), sizes)
         return np.asarray(self._arrays["train"][1][()][rows + np.arange(len(rows))])
 
-    def blocks(self) -> Iterator[tuple[Places, Block]]:
+    def blocks(self) -> Iterator[tuple[Indices, Block]]:
         """In the order in which they lie in the files. Any change is found by the end."""
         users, train, test = self.users(), *self._directory.entries.values()
         order, sizes = np.argsort(train["start"] + test["start"]), self.sizes

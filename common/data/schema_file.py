@@ -3,9 +3,9 @@
 from contextlib import closing
 from pathlib import Path
 
-from common.data.dataset import Dataset
-from common.data.schema import Schema
-from common.json_records import read_record, write_record
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.schema import Schema
+from fedpace.common.files import read_record, write_record
 
 FORMAT = 2
 FILE_NAME = "schema.json"

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 Mask = NDArray[np.bool_]
-Places = NDArray[np.intp]
+Indices = NDArray[np.intp]
 MANY_USERS = 10_000
 """Beyond this, fedpace avoids whatever takes a step for each user."""
 _NAMES = TypeAdapter(list[str], config={"cache_strings": False})
 
 
-def place_of(users: Sequence[str], user: str) -> int | None:
+def index_of(users: Sequence[str], user: str) -> int | None:
     place = bisect_left(users, user)
     return place if place < len(users) and users[place] == user else None
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data.annotations import GROUP, TIME, scrambled
-from common.data.dataset import Dataset
-from common.data.user_lists import Mask, Places
-from common.seeding import stream
+from fedpace.common.data.annotations import GROUP, TIME, scrambled
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.user_lists import Indices, Mask
+from fedpace.common.seeding import stream
 
 
 def held_out(dataset: Dataset, user: str, samples: int, share: float, seed: int) -> Mask:
@@ -21,7 +21,7 @@ def held_out(dataset: Dataset, user: str, samples: int, share: float, seed: int)
 
 
 def held_out_sizes(
-    dataset: Dataset, places: Places, sizes: NDArray[np.int64], share: float, seed: int
+    dataset: Dataset, places: Indices, sizes: NDArray[np.int64], share: float, seed: int
 ) -> NDArray[np.int64]:
     """How many of them that is, for many users at once. `sizes` are their training samples."""
     if not (share and sizes.any() and dataset.has_annotation(GROUP)):
@@ -32,7 +32,7 @@ def held_out_sizes(
 
 
 def _by_groups(
-    dataset: Dataset, places: Places, sizes: NDArray[np.int64], share: float, seed: int
+    dataset: Dataset, places: Indices, sizes: NDArray[np.int64], share: float, seed: int
 ) -> Mask:
     """Whole groups: a user's latest if there are times, and otherwise drawn ones. A group that
     several users hold goes by its own draw alone, so that they agree on it."""
@@ -46,7 +46,9 @@ def _by_groups(
     return np.asarray(held)
 
 
-def _lowest_of_each(owners: Places, groups: NDArray[Any], draws: NDArray[Any], share: float) -> Any:
+def _lowest_of_each(
+    owners: Indices, groups: NDArray[Any], draws: NDArray[Any], share: float
+) -> Any:
     """That share of each owner's groups, rounded down, and with them any that tie. Where that is
     none, each group goes by its own draw."""
     _, firsts = np.unique(groups, return_index=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from common.data.schema import Schema
+from fedpace.common.data.schema import Schema
 
 # Higher ids share an embedding's rows.
 MOST_IDS, ID_WIDTH = 2**17, 16

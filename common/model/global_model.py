@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from common.config import Config
-from common.data.schema import Schema
-from common.model.frozen import Frozen
-from common.model.sharing import Layer
-from common.model.weights import Trainable, Vector, Weights
-from common.objective import Objective
-from common.protocol.models import EngineId
-from common.tasks.metrics import CompiledMetric
+from fedpace.common.config import Config
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.common.model.partition import Frozen, Layer
+from fedpace.common.model.weights import Trainable, Vector, Weights
+from fedpace.common.objective import Objective
+from fedpace.common.protocol.messages import EngineId
+from fedpace.common.tasks.metrics import CompiledMetric
 
 
 class ModelOptimizer(NamedTuple):
@@ -32,7 +32,7 @@ class GlobalModel(Protocol):
     trainable: Trainable
     frozen: Frozen
     outputs: str
-    has_own_loss: bool
+    has_custom_loss: bool
     metrics: list[CompiledMetric]
     warnings: list[str]
     file_name: str
@@ -54,7 +54,7 @@ class GlobalModel(Protocol):
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class BuildOptions:
     """All that decides the model with which a run starts."""
 
     name: str
@@ -63,4 +63,30 @@ class Blueprint:
     engine: EngineId
 
 
-ModelMaker = Callable[[Blueprint], GlobalModel]
+ModelMaker = Callable[[BuildOptions], GlobalModel]
+
+
+MODEL_FILE = "model.keras"
+# For a model that Keras cannot describe, such as a subclass without get_config.
+WEIGHTS_FILE = "model.weights.h5"
+
+
+def saved_model(run: Path) -> Path:
+    return run / (WEIGHTS_FILE if (run / WEIGHTS_FILE).exists() else MODEL_FILE)
+
+
+def weights_file(given: str) -> Path:
+    """The file that model.weights stands for."""
+    path = Path(given)
+    if path.is_dir():
+        if not saved_model(path).exists():
+            raise InputError(f"model.weights: {path} is not the folder of a finished run.")
+        return saved_model(path)
+    if not path.exists():
+        raise InputError(f"model.weights: there is no {path}.")
+    if not path.name.endswith((".keras", ".weights.h5")):
+        raise InputError(
+            f"model.weights takes a .keras file, a .weights.h5 file or a run folder, not {path}. "
+            "Load any other kind of file in the function that builds the model."
+        )
+    return path

@@ -4,10 +4,10 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
-from common.data.schema import Schema
-from common.errors import InputError
-from common.model.architectures import ARCHITECTURES
-from common.own_code import OwnCode
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.common.model.architectures import ARCHITECTURES
+from fedpace.common.plugins import Plugin
 
 
 class ModelId(BaseModel):
@@ -24,7 +24,7 @@ class ModelId(BaseModel):
     def of(cls, name: str) -> Self:
         if name in ARCHITECTURES:
             return cls(name=name)
-        if not (code := OwnCode.named(name)):
+        if not (code := Plugin.named(name)):
             raise InputError(
                 f"A model of your own is written file.py:build, or is a .keras file, not {name}."
             )

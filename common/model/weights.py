@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,3 +83,23 @@ class Trainable:
     def merge(self, vector: Vector, others: Weights) -> Weights:
         arrays = zip(self.positions + self._others, self.split(vector) + others, strict=True)
         return [array for _, array in sorted(arrays, key=lambda pair: pair[0])]
+
+
+class Stack(Protocol):
+    """The results of one call, a user in each lane."""
+
+    finite: NDArray[np.bool_]
+
+    def fetch(self, lane: int) -> Weights: ...
+
+    def add_to(self, sums: list[Any], weights: dict[int, int]) -> list[Any]:
+        """Add those lanes, times their weights, in order and in float64, as the server would.
+        The sums may be empty, and stay on the device."""
+
+
+class DeviceUpdate(NamedTuple):
+    stack: Stack
+    lane: int
+
+    def fetch(self) -> Weights:
+        return self.stack.fetch(self.lane)

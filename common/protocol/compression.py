@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from common.config import Compression
-from common.model.weights import Layout, Vector, Weights
+from fedpace.common.config import Compression
+from fedpace.common.model.weights import Layout, Vector, Weights
 
 # Values that share one 8-bit scale, so that a large one coarsens only its neighbours.
 BLOCK = 1024

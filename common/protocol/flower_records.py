@@ -9,11 +9,17 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from numpy.typing import NDArray
 
-from common.console import one_line
-from common.model.weights import Weights
-from common.protocol import joining, scoring, secure, training
-from common.protocol.content import Content
-from common.protocol.envelopes import MALFORMED, Answer, Belongings, NoAnswer, Question
+from fedpace.common.console import one_line
+from fedpace.common.model.weights import Weights
+from fedpace.common.protocol import evaluation, handshake, secure, training
+from fedpace.common.protocol.messages import (
+    MALFORMED,
+    ClientState,
+    Content,
+    Request,
+    Response,
+    RpcFailure,
+)
 
 # Flower's error codes.
 APP_RAISED, NODE_UNAVAILABLE = 2, 5
@@ -27,16 +33,16 @@ class Route(NamedTuple):
 
 
 ROUTES: dict[type[Content], Route] = {
-    joining.Greeting: Route("query.hello", joining.Hello),
-    joining.Assignment: Route("query.assign", joining.Survey),
-    training.TrainTask: Route("train", training.TrainResult),
-    scoring.EvaluateTask: Route("evaluate", scoring.Scores),
-    scoring.PersonalTask: Route("evaluate.personal", scoring.Scores),
-    secure.KeyTask: Route("query.keys", secure.KeyReply),
-    secure.ShareTask: Route("query.shares", secure.ShareReply),
-    secure.UnmaskTask: Route("query.unmask", secure.UnmaskReply),
-    training.LossTask: Route("query.loss", training.Loss),
-    scoring.GradientTask: Route("query.gradient", None),
+    handshake.InfoRequest: Route("query.hello", handshake.NodeInfo),
+    handshake.SetupRequest: Route("query.assign", handshake.SetupResponse),
+    training.TrainRequest: Route("train", training.TrainResult),
+    evaluation.EvaluateRequest: Route("evaluate", evaluation.Scores),
+    evaluation.PersonalEvaluateRequest: Route("evaluate.personal", evaluation.Scores),
+    secure.KeyRequest: Route("query.keys", secure.KeyResponse),
+    secure.ShareRequest: Route("query.shares", secure.ShareResponse),
+    secure.UnmaskRequest: Route("query.unmask", secure.UnmaskResponse),
+    training.LossRequest: Route("query.loss", training.Loss),
+    evaluation.GradientRequest: Route("query.gradient", None),
 }
 
 
@@ -47,30 +53,30 @@ def pack(content: Content | None, **arrays: ArrayRecord | None) -> RecordDict:
     return packed
 
 
-def question_in(message: Message, kind: type[Content]) -> Question:
+def request_in(message: Message, kind: type[Content]) -> Request:
     """Raises ValueError for anything else than the expected content."""
     weights, correction, frozen = (
         _weights_in(message, name) for name in ("arrays", "correction", "frozen")
     )
-    content, own = _content_in(message, kind), _belongings_in(message)
-    return Question(content, weights, next(iter(correction), None), frozen, own)
+    content, own = _content_in(message, kind), _client_state_in(message)
+    return Request(content, weights, next(iter(correction), None), frozen, own)
 
 
-def reply_with(answer: Answer | NoAnswer, message: Message) -> Message:
-    if isinstance(answer, NoAnswer):
+def reply_with(answer: Response | RpcFailure, message: Message) -> Message:
+    if isinstance(answer, RpcFailure):
         return Message(Error(APP_RAISED, answer.reason), reply_to=message)
-    arrays, own = to_record(answer.arrays), named_record(answer.belongings)
-    return Message(pack(answer.content, arrays=arrays, belongings=own), reply_to=message)
+    arrays, own = to_record(answer.arrays), named_record(answer.client_state)
+    return Message(pack(answer.content, arrays=arrays, client_state=own), reply_to=message)
 
 
-def answer_in(reply: Message, asked: type[Content]) -> Answer | NoAnswer:
+def response_in(reply: Message, asked: type[Content]) -> Response | RpcFailure:
     if reply.has_error():
         gone = reply.error.code == NODE_UNAVAILABLE
-        return NoAnswer("gone" if gone else "raised", reason_for(reply))
+        return RpcFailure("gone" if gone else "raised", reason_for(reply))
     kind = ROUTES[asked].answer
     try:
         content = _content_in(reply, kind) if kind else None
-        return Answer(content, _weights_in(reply, "arrays"), belongings=_belongings_in(reply))
+        return Response(content, _weights_in(reply, "arrays"), client_state=_client_state_in(reply))
     except ValueError:
         return MALFORMED
 
@@ -94,8 +100,8 @@ def _weights_in(message: Message, name: str) -> Weights:
     return to_weights(records(message, ArrayRecord).get(name, ArrayRecord()))
 
 
-def _belongings_in(message: Message) -> Belongings:
-    record = records(message, ArrayRecord).get("belongings", ArrayRecord())
+def _client_state_in(message: Message) -> ClientState:
+    record = records(message, ArrayRecord).get("client_state", ArrayRecord())
     return {name: _view(array) for name, array in record.items()}
 
 

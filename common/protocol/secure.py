@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveInt
 
-from common.protocol.content import Content
+from fedpace.common.protocol.messages import Content
 
 Key = Annotated[bytes, Field(min_length=32, max_length=32)]
 Secret = Annotated[bytes, Field(min_length=16, max_length=16)]
@@ -27,11 +27,11 @@ class Keys(Content):
     """To the seed of its own mask, by which a wrong reconstruction shows."""
 
 
-class KeyTask(Content):
+class KeyRequest(Content):
     users: list[str]
 
 
-class KeyReply(Content):
+class KeyResponse(Content):
     keys: dict[str, Keys]
 
 
@@ -41,12 +41,12 @@ class Sharer(Content):
     """Its neighbours' sealing keys and its own. The nth in order of id gets share number n."""
 
 
-class ShareTask(Content):
+class ShareRequest(Content):
     threshold: PositiveInt
     parties: dict[str, Sharer]
 
 
-class ShareReply(Content):
+class ShareResponse(Content):
     sealed: dict[str, dict[str, Sealed]]
     """By sender, and then by the holder who alone can open it."""
 
@@ -68,7 +68,7 @@ class FixedPoint(Content):
     """Of the change's norm, under differential privacy."""
 
 
-class Parcel(Content):
+class EncryptedShare(Content):
     sender_key: Key
     sealed: Sealed
     wanted: Literal["own", "pairwise"]
@@ -76,16 +76,16 @@ class Parcel(Content):
     with its neighbours. A holder so cannot be asked for both."""
 
 
-class Holder(Content):
+class ShareHolder(Content):
     keys: Keys
-    parcels: dict[str, Parcel]
+    parcels: dict[str, EncryptedShare]
     """By sender."""
 
 
-class UnmaskTask(Content):
-    parties: dict[str, Holder]
+class UnmaskRequest(Content):
+    parties: dict[str, ShareHolder]
 
 
-class UnmaskReply(Content):
+class UnmaskResponse(Content):
     shares: dict[str, dict[str, Secret]]
     """By holder, and then by sender."""

@@ -1,16 +1,16 @@
 """The messages of a user's trip."""
 
+import math
 from typing import Any, Self
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from common.config import Compression, Config
-from common.model.identity import ModelId
-from common.protocol.content import Content
-from common.protocol.models import ModelUse, Padding, Recipe
-from common.protocol.secure import FixedPoint, Masks
-from common.seeding import stream
+from fedpace.common.config import Compression, Config
+from fedpace.common.model.identity import ModelId
+from fedpace.common.protocol.messages import Content, ModelSpec, Padding, StepSpec
+from fedpace.common.protocol.secure import FixedPoint, Masks
+from fedpace.common.seeding import stream
 
 
 class Throttle(Content):
@@ -25,7 +25,7 @@ class Throttle(Content):
         return 2 * self.latency + self.download + self.upload * uploads
 
 
-class Pool(Content):
+class PooledSample(Content):
     """In place of one user's samples, so many drawn from all of these users'."""
 
     users: bytes
@@ -33,8 +33,8 @@ class Pool(Content):
     samples: PositiveInt
 
 
-class TrainTask(Content):
-    model: ModelUse
+class TrainRequest(Content):
+    model: ModelSpec
     seed: int
     round: int
     user: str
@@ -58,12 +58,12 @@ class TrainTask(Content):
     repeat: NonNegativeInt = 0
     """How often the user has set out from this round's model before."""
     loss_rms: bool = False
-    pool: Pool | None = None
+    pool: PooledSample | None = None
     fixed_point: FixedPoint | None = None
     masks: Masks | None = None
 
     @classmethod
-    def of(cls, config: Config, model: ModelUse, **rest: Any) -> Self:
+    def of(cls, config: Config, model: ModelSpec, **rest: Any) -> Self:
         """With the config's optimiser, and no clock, pull or compression unless they are given."""
         train = config.train
         shared = {"model": model, "seed": config.seed, "validation": config.eval.validation}
@@ -72,10 +72,10 @@ class TrainTask(Content):
         return cls.model_validate(shared | {"mu": 0, "deadline": None} | rest)
 
     @classmethod
-    def trial(cls, recipe: Recipe, padding: Padding) -> "TrainTask":
+    def trial(cls, recipe: StepSpec, padding: Padding) -> "TrainRequest":
         """One step of nobody's."""
         return cls(
-            model=ModelUse(id=ModelId(name="")),
+            model=ModelSpec(id=ModelId(name="")),
             seed=0,
             round=0,
             user="",
@@ -100,8 +100,8 @@ class TrainTask(Content):
     def stream(self, purpose: str) -> np.random.Generator:
         return stream(self.seed, purpose, self.round, self.user, self.repeat)
 
-    def recipe(self, correction: bool) -> Recipe:
-        return Recipe(
+    def recipe(self, correction: bool) -> StepSpec:
+        return StepSpec(
             proximal=self.mu > 0,
             momentum=self.momentum > 0,
             weight_decay=self.weight_decay > 0,
@@ -122,10 +122,10 @@ class TrainResult(Content):
     measuring_seconds: float = 0
 
 
-class LossTask(Content):
+class LossRequest(Content):
     """What the model loses on one user's training data."""
 
-    model: ModelUse
+    model: ModelSpec
     seed: int
     round: int
     user: str
@@ -138,3 +138,33 @@ class LossTask(Content):
 
 class Loss(Content):
     mean: float
+
+
+# BatchNorm divides by a batch's spread, which fewer samples than this do not show.
+FEWEST_FOR_BATCHNORM = 4
+
+
+def steps_per_epoch(samples: int, batch_size: int) -> int:
+    return -(-samples // batch_size)
+
+
+def examples_seen(steps: int, samples: int, batch_size: int) -> int:
+    epochs, further_steps = divmod(steps, steps_per_epoch(samples, batch_size))
+    return epochs * samples + further_steps * batch_size
+
+
+def weight_of(weighting: str, steps: int, samples: int, batch_size: int) -> int:
+    if weighting == "work":
+        return examples_seen(steps, samples, batch_size)
+    return samples if weighting == "samples" else 1
+
+
+def steps_within(seconds: float, step_rate: float) -> int:
+    # Nudged, since 0.29 * 100 is a little under 29.
+    return math.floor(step_rate * seconds * (1 + 1e-12))
+
+
+def padded_rows(batch_size: int | str, samples: int) -> int:
+    """The config's batch size, or for a much smaller user the next power of two from 32."""
+    enough = max(32, 1 << (samples - 1).bit_length())
+    return enough if isinstance(batch_size, str) else min(batch_size, enough)

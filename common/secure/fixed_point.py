@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.model.weights import Vector
-from common.protocol.secure import FixedPoint
+from fedpace.common.model.weights import Vector
+from fedpace.common.protocol.secure import FixedPoint
 
 EXTRAS, LOSS_RANGE, CHUNK = 2, 1024.0, 2**15
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 CHUNK = 2**16
 _ZEROS = memoryview(bytes(4 * CHUNK))
 
-Mask = tuple[bytes, int]
+SeededMask = tuple[bytes, int]
 """A key, and 1 to add its stream or -1 to take it away."""
 
 
@@ -45,12 +45,12 @@ class KeyPair:
     def open(self, other: bytes, sender: str, holder: str, sealed: bytes) -> bytes:
         return AESGCM(self.agree(other, "seal", sender, holder)).decrypt(bytes(12), sealed, None)
 
-    def pairwise(self, user: str, neighbours: dict[str, bytes]) -> list[Mask]:
+    def pairwise(self, user: str, neighbours: dict[str, bytes]) -> list[SeededMask]:
         """Each is cancelled by the neighbour's own."""
         return [(self.agree(key, "mask"), 1 if user < n else -1) for n, key in neighbours.items()]
 
 
-def own_mask(seed: bytes) -> Mask:
+def own_mask(seed: bytes) -> SeededMask:
     return derive(seed, "mask"), 1
 
 
@@ -63,7 +63,7 @@ def combine(shares: dict[int, bytes]) -> bytes:
     return Shamir.combine(list(shares.items()), ssss=False)
 
 
-def apply_masks(values: NDArray[np.uint32], masks: Iterable[Mask]) -> None:
+def apply_masks(values: NDArray[np.uint32], masks: Iterable[SeededMask]) -> None:
     """In place, modulo 2^32, with AES in counter mode for the streams."""
     ciphers = [(Cipher(algorithms.AES(k), modes.CTR(bytes(16))).encryptor(), s) for k, s in masks]
     buffer = bytearray(4 * CHUNK + 16)

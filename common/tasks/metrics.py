@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean
 
+import numpy as np
 from pydantic import BaseModel
+
+from fedpace.common.model.weights import Vector
 
 PERCENTILES = (10, 50, 90)
 
@@ -102,3 +105,23 @@ def out_of_range(key: str, value: float | None, metric: str | None) -> str | Non
         return None
     other = "" if metric else " For an error, set eval.metric too."
     return f"{key} = {value:g} should be less than or equal to 1, as a share is.{other}"
+
+
+# Every float32 is a whole number of these, and so is any sum of them.
+UNIT = 2.0**-149
+
+Exact = list[int | None]
+"""None stands for NaN or infinity."""
+
+
+def exact(counters: Vector) -> Exact:
+    return [int(value / UNIT) if np.isfinite(value) else None for value in counters.tolist()]
+
+
+def add(parts: Iterable[Exact]) -> Exact:
+    columns = zip(*filter(None, parts), strict=True)
+    return [None if None in column else sum(column) for column in columns]
+
+
+def rounded(total: Exact) -> Vector:
+    return np.array([np.nan if value is None else value * UNIT for value in total])

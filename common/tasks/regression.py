@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from common.data.schema import Schema
-from common.protocol.joining import Targets
-from common.protocol.scoring import Errors, Score, Tally
-from common.tasks.interface import Array, Pooled
-from common.tasks.metrics import Metric
+from fedpace.common.data.schema import Schema
+from fedpace.common.protocol.evaluation import Errors, MetricState, Score
+from fedpace.common.protocol.handshake import LabelStats
+from fedpace.common.tasks.base import Array, Pooled
+from fedpace.common.tasks.metrics import Metric
 
 
 class Regression:
@@ -18,10 +18,10 @@ class Regression:
         self.metrics: tuple[str, ...] = ("rmse", "mae", "loss")
         self.guessing_loss: float | None = 1 if self._scaling else None
 
-    def summarise(self, labels: Array) -> Targets:
-        return Targets(samples=len(labels), total=math.fsum(labels.data))
+    def summarise(self, labels: Array) -> LabelStats:
+        return LabelStats(samples=len(labels), total=math.fsum(labels.data))
 
-    def best_guess(self, summaries: list[Targets]) -> float | None:
+    def best_guess(self, summaries: list[LabelStats]) -> float | None:
         if not (samples := sum(summary.samples for summary in summaries)):
             return None
         # To float32, so that it does not matter how the users are spread over nodes.
@@ -32,23 +32,23 @@ class Regression:
 
     def assess(
         self, metric: str, score: Score, outputs: Array | None, y: Array, guess: float | None
-    ) -> tuple[Score, Tally]:
+    ) -> tuple[Score, MetricState]:
         assert outputs is not None
         errors = {"errors": _errors(self._values(outputs), y)}
         errors |= {} if guess is None else {"guess_errors": _errors(np.float64(guess), y)}
-        return score.model_copy(update=errors), Tally()
+        return score.model_copy(update=errors), MetricState()
 
     def sample_losses(self, outputs: Array, targets: Array) -> Array:
         return np.square(outputs[:, 0].astype(np.float64) - targets)
 
-    def pool(self, metric: Metric, scores: list[Score], tally: Tally) -> Pooled:
+    def pool(self, metric: Metric, scores: list[Score], tally: MetricState) -> Pooled:
         samples = sum(score.samples for score in scores)
         loss = {"loss": sum(score.loss_sum for score in scores) / samples}
         guessed = _means([score.guess_errors for score in scores], samples)
         return Pooled(loss | _means([s.errors for s in scores], samples), guessed.get(metric.name))
 
     def user_scores(self, metric: Metric, score: Score) -> dict[str, float]:
-        own = self.pool(metric, [score], Tally()).values
+        own = self.pool(metric, [score], MetricState()).values
         value = own.get(metric.name, score.value)
         return {} if value is None else {metric.name: value}
 

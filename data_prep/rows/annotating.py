@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from common.console import note
-from common.data.annotations import GROUP, ID_PREFIX, ROW, TIME, WEIGHT, Annotations
-from common.data.samples import Block, Samples
-from common.errors import InputError
-from data_prep.blocks import in_blocks
-from data_prep.options import PrepareOptions
-from data_prep.rows.groups import latest_of_groups, spanning
-from data_prep.source import Array, Coding, Rows, User
+from fedpace.common.console import note
+from fedpace.common.data.annotations import GROUP, ID_PREFIX, ROW, TIME, WEIGHT, Annotations
+from fedpace.common.data.samples import Block, Samples
+from fedpace.common.errors import InputError
+from fedpace.data_prep.blocks import in_blocks
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.rows.groups import latest_of_groups, spanning
+from fedpace.data_prep.source import Array, Coding, Rows, User
 
 # Weights multiply the learning rate, so a mean beyond this factor of 1 would spoil training.
 WEIGHT_FACTOR = 4

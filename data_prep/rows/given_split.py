@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from common.console import note
-from data_prep.labels import plain_spelling
-from data_prep.options import NO_COLUMN, PrepareOptions
-from data_prep.rows.groups import spanning
-from data_prep.source import Array, Rows, numbered
-from data_prep.splits import Side, kept_sides
+from fedpace.common.console import note
+from fedpace.data_prep.labels import plain_spelling
+from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
+from fedpace.data_prep.rows.groups import spanning
+from fedpace.data_prep.source import Array, Rows, numbered
+from fedpace.data_prep.splits import Side, kept_sides
 
 PLACEHOLDERS = {"", "nan", "-1", "-9", "-99", "-999", "-9999", "99", "999", "9999", "?", "-", "x"}
 PLACEHOLDERS |= {"unknown", "none", "null", "hidden", "withheld", "unlabeled", "unlabelled", "tbd"}

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from common.data.samples import row_hashes
-from data_prep.source import Array, Rows, numbered
+from fedpace.common.data.samples import row_hashes
+from fedpace.data_prep.source import Array, Rows, numbered
 
 # Equal rows are copies if fewer than this many such rows would be expected by chance.
 BY_CHANCE = 0.05

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from common.console import note
-from common.data.dates import is_date
-from data_prep.options import NO_COLUMN, PrepareOptions
-from data_prep.source import Array, Rows, numbered
+from fedpace.common.console import note
+from fedpace.common.data.dates import is_date
+from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
+from fedpace.data_prep.source import Array, Rows, numbered
 
 _START = re.compile(r"\D*\d+(?=[-_/\\ ])")
 SAMPLED, FEWEST_SUBJECTS = 200, 12

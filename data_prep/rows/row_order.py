@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from data_prep.source import Array, numbered
+from fedpace.data_prep.source import Array, numbered
 
 # Independent rows have a correlation of 0 with their neighbours, and a random walk's nearly 1.
 CORRELATION = 0.7

@@ -4,10 +4,10 @@ from random import Random
 
 import numpy as np
 
-from data_prep import leaf_steps
-from data_prep.options import PrepareOptions
-from data_prep.rows.groups import latest_of_groups, spanning
-from data_prep.source import Array, Rows, User, numbered, take
+from fedpace.data_prep import leaf_steps
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.rows.groups import latest_of_groups, spanning
+from fedpace.data_prep.source import Array, Rows, User, numbered, take
 
 
 class RowSplitter:

@@ -4,19 +4,19 @@ import os
 from collections.abc import Callable
 from pathlib import Path, PurePath, PurePosixPath
 
-from common.data import tff_layout
-from common.data.dataset import Dataset
-from common.errors import InputError
-from data_prep.files import blame, entries, suffix
-from data_prep.options import SPLIT_OPTIONS, PrepareOptions
-from data_prep.source import Source
-from data_prep.sources import archives, arrays, celeba, file_sets, in_memory, synthetic, tff
-from data_prep.sources.image_files import SUFFIXES as IMAGE_SUFFIXES
-from data_prep.sources.image_files import ImageStore
-from data_prep.sources.image_folder import open_image_folder
-from data_prep.sources.leaf_json import open_leaf
-from data_prep.sources.nist import open_nist
-from data_prep.splits import Side, kept_sides, side_of, split_of
+from fedpace.common.data import tff_layout
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
+from fedpace.data_prep.files import blame, entries, suffix
+from fedpace.data_prep.options import SPLIT_OPTIONS, PrepareOptions
+from fedpace.data_prep.source import Source
+from fedpace.data_prep.sources import archives, arrays, celeba, file_sets, in_memory, synthetic, tff
+from fedpace.data_prep.sources.image_files import SUFFIXES as IMAGE_SUFFIXES
+from fedpace.data_prep.sources.image_files import ImageStore
+from fedpace.data_prep.sources.image_folder import open_image_folder
+from fedpace.data_prep.sources.leaf_json import open_leaf
+from fedpace.data_prep.sources.nist import open_nist
+from fedpace.data_prep.splits import Side, kept_sides, side_of, split_of
 
 _GENERATED: dict[str, Callable[[PrepareOptions], Source]] = {
     "synthetic": synthetic.fedprox,
@@ -67,7 +67,7 @@ def open_source(source: object, options: PrepareOptions, scratch: Path) -> Sourc
 
 
 def _download(name: str, options: PrepareOptions, scratch: Path) -> Source:
-    from data_prep.sources import download
+    from fedpace.data_prep.sources import download
 
     if name == "femnist":
         zips = (

@@ -3,10 +3,10 @@
 import zipfile
 from pathlib import Path, PurePosixPath
 
-from data_prep import limits
-from data_prep.files import entries, is_litter
-from data_prep.sources import file_sets
-from data_prep.splits import side_of
+from fedpace.data_prep import limits
+from fedpace.data_prep.files import entries, is_litter
+from fedpace.data_prep.sources import file_sets
+from fedpace.data_prep.splits import side_of
 
 
 def unpack(path: Path, scratch: Path) -> Path:

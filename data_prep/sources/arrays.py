@@ -10,16 +10,16 @@ from typing import IO, Any
 
 import numpy as np
 
-from common.console import note, warn
-from common.data.schema import Roles
-from data_prep import limits
-from data_prep.files import blame, open_bytes
-from data_prep.numeric import check_lengths
-from data_prep.options import NO_COLUMN, PrepareOptions
-from data_prep.source import Array, Rows, Source, numbered
-from data_prep.sources.rows import source_from_numbers
-from data_prep.splits import Side, read_name
-from data_prep.tokens import are_tokens
+from fedpace.common.console import note, warn
+from fedpace.common.data.schema import Roles
+from fedpace.data_prep import limits
+from fedpace.data_prep.files import blame, open_bytes
+from fedpace.data_prep.numeric import check_lengths
+from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
+from fedpace.data_prep.source import Array, Rows, Source, numbered
+from fedpace.data_prep.sources.rows import source_from_numbers
+from fedpace.data_prep.splits import Side, read_name
+from fedpace.data_prep.tokens import are_tokens
 
 IDX_NAME = re.compile(r"(.*?)(train|t10k|test)?[-_.]?(images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}

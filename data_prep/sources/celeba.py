@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from common.console import warn
-from common.data.samples import Samples
-from common.data.schema import Schema
-from common.errors import InputError, suggest
-from data_prep.files import blame, entries, open_text
-from data_prep.options import PrepareOptions
-from data_prep.source import Array, Source, User
-from data_prep.sources.image_files import ImageFiles, ImageStore
+from fedpace.common.console import warn
+from fedpace.common.data.samples import Samples
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError, suggest
+from fedpace.data_prep.files import blame, entries, open_text
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array, Source, User
+from fedpace.data_prep.sources.image_files import ImageFiles, ImageStore
 
 IDENTITIES, ATTRIBUTES, IMAGES = "identity_celeba", "list_attr_celeba", "img_align_celeba"
 FEWEST_IMAGES = 5

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import pooch
 from rich.progress import DownloadColumn, Progress
 
-from common.errors import InputError
-from data_prep.files import progress_bar
+from fedpace.common.errors import InputError
+from fedpace.data_prep.files import progress_bar
 
 TIMEOUT_SECONDS = 30
 """To connect, and for each part of the answer."""

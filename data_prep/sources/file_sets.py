@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.errors import InputError
-from data_prep import limits
-from data_prep.files import entries, suffix, warn_of_unread
-from data_prep.options import PrepareOptions
-from data_prep.source import Source
-from data_prep.sources import arrays
-from data_prep.splits import Named, Side, read_name, side_of, split_of
+from fedpace.common.errors import InputError
+from fedpace.data_prep import limits
+from fedpace.data_prep.files import entries, suffix, warn_of_unread
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Source
+from fedpace.data_prep.sources import arrays
+from fedpace.data_prep.splits import Named, Side, read_name, side_of, split_of
 
 SUFFIXES = (
     ".csv",
@@ -59,9 +59,9 @@ def open_files(where: Path, files: list[DataFile], options: PrepareOptions) -> S
     names = {f.path: str(f.path.relative_to(where)) if files[1:] else None for f in files}
     if of_arrays == {False}:
         # Arrow takes a while to import.
-        from data_prep.sources.tables.reading import read_tables
-        from data_prep.sources.tables.sheet import Part
-        from data_prep.sources.tables.table import open_tables
+        from fedpace.data_prep.sources.tables.reading import read_tables
+        from fedpace.data_prep.sources.tables.sheet import Part
+        from fedpace.data_prep.sources.tables.table import open_tables
 
         parts, size = [], 0
         for path, user, side in files:

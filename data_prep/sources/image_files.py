@@ -12,11 +12,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from common.data.schema import Kind, Schema, has_light_background
-from data_prep import limits
-from data_prep.files import blame, is_litter
-from data_prep.options import PrepareOptions
-from data_prep.source import Array, Coding
+from fedpace.common.data.schema import Kind, Schema, has_light_background
+from fedpace.data_prep import limits
+from fedpace.data_prep.files import blame, is_litter
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array, Coding
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -8,19 +8,25 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image
 
-from common.console import note
-from common.data.schema import Schema
-from common.errors import InputError
-from data_prep.files import warn_of_unread
-from data_prep.labels import Labels
-from data_prep.numeric import white_for
-from data_prep.options import NO_COLUMN, PrepareOptions
-from data_prep.rows.named_subjects import with_named_subjects
-from data_prep.source import Array, Rows, Source, numbered
-from data_prep.sources.image_files import EncodedImages, ImageFiles, ImageStore, is_deep, squash
-from data_prep.sources.masks import refuse_masks
-from data_prep.sources.rows import source_from_rows, with_copies, with_labels
-from data_prep.splits import Side, split_of
+from fedpace.common.console import note
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.data_prep.files import warn_of_unread
+from fedpace.data_prep.labels import Labels
+from fedpace.data_prep.numeric import white_for
+from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
+from fedpace.data_prep.rows.named_subjects import with_named_subjects
+from fedpace.data_prep.source import Array, Rows, Source, numbered
+from fedpace.data_prep.sources.image_files import (
+    EncodedImages,
+    ImageFiles,
+    ImageStore,
+    is_deep,
+    squash,
+)
+from fedpace.data_prep.sources.masks import refuse_masks
+from fedpace.data_prep.sources.rows import source_from_rows, with_copies, with_labels
+from fedpace.data_prep.splits import Side, split_of
 
 LARGEST_SIDE = 256
 """Of images that are kept at their own size."""

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from data_prep.options import PrepareOptions
-from data_prep.source import Source
-from data_prep.sources import arrays
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Source
+from fedpace.data_prep.sources import arrays
 
 
 def open_object(name: str, given: Any, options: PrepareOptions) -> Source:
@@ -27,9 +27,9 @@ def open_object(name: str, given: Any, options: PrepareOptions) -> Source:
     if not (isinstance(given, Mapping) or hasattr(given, "columns")):
         raise ValueError("give a path, a data frame, (x, y), (x, y, user) or a dictionary")
     # Arrow takes a while to import.
-    from data_prep.sources.tables.frames import read_frame
-    from data_prep.sources.tables.sheet import Part
-    from data_prep.sources.tables.table import open_tables
+    from fedpace.data_prep.sources.tables.frames import read_frame
+    from fedpace.data_prep.sources.tables.sheet import Part
+    from fedpace.data_prep.sources.tables.table import open_tables
 
     return open_tables(name, [Part(read_frame(name, given))], options)
 

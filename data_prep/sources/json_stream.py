@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import simdjson
 
-from data_prep import limits
+from fedpace.data_prep import limits
 
 _CHUNK = 1 << 22
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'

@@ -9,20 +9,20 @@ from typing import Any, TypeVar
 import numpy as np
 import simdjson
 
-from common.console import warn
-from common.data.samples import Samples
-from common.errors import InputError
-from data_prep import limits
-from data_prep.files import blame, open_bytes
-from data_prep.labels import Labels
-from data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, numeric_coding
-from data_prep.options import PrepareOptions
-from data_prep.source import Array, Coding, Shard, Source, User, nothing
-from data_prep.sources.celeba import Faces
-from data_prep.sources.image_files import SUFFIXES as IMAGE_SUFFIXES
-from data_prep.sources.json_stream import JsonStream, plain
-from data_prep.sources.text import Characters, Words
-from data_prep.spool import Spool
+from fedpace.common.console import warn
+from fedpace.common.data.samples import Samples
+from fedpace.common.errors import InputError
+from fedpace.data_prep import limits
+from fedpace.data_prep.files import blame, open_bytes
+from fedpace.data_prep.labels import Labels
+from fedpace.data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, numeric_coding
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array, Coding, Shard, Source, User, nothing
+from fedpace.data_prep.sources.celeba import Faces
+from fedpace.data_prep.sources.image_files import SUFFIXES as IMAGE_SUFFIXES
+from fedpace.data_prep.sources.json_stream import JsonStream, plain
+from fedpace.data_prep.sources.text import Characters, Words
+from fedpace.data_prep.spool import Spool
 
 Decode = Callable[[Any, Any], Samples]
 """From one user's x and y."""

@@ -5,9 +5,9 @@ from collections import defaultdict
 from itertools import permutations
 from pathlib import PurePosixPath
 
-from common.errors import InputError
-from data_prep.labels import NO_SEGMENTATION
-from data_prep.sources.image_files import ImageStore
+from fedpace.common.errors import InputError
+from fedpace.data_prep.labels import NO_SEGMENTATION
+from fedpace.data_prep.sources.image_files import ImageStore
 
 _MASK = r"masks?|labels?|annotations?|segs?|segmentations?|gt|ground[-_ ]?truths?|trimaps?|targets?"
 _PICTURE = r"(jpeg)?images?|imgs?|inputs?|pictures?|photos?|frames?|scans?"

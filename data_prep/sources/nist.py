@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from common.data.samples import Samples
-from common.data.schema import Schema
-from common.errors import InputError
-from data_prep.files import blame, progress_bar
-from data_prep.numeric import FEMNIST_CLASSES
-from data_prep.options import PrepareOptions
-from data_prep.source import USERS_PER_SHARD, Shard, Source, User
-from data_prep.sources.image_files import ImageFiles, ImageStore
+from fedpace.common.data.samples import Samples
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.data_prep.files import blame, progress_bar
+from fedpace.data_prep.numeric import FEMNIST_CLASSES
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import USERS_PER_SHARD, Shard, Source, User
+from fedpace.data_prep.sources.image_files import ImageFiles, ImageStore
 
 _CLASS = re.compile(r"(?:^|/)([0-9a-fA-F]{2})/(?![^/]*mit)[^/]*hsf[^/]*/[^/]+$")
 _WRITER = re.compile(r"(?:^|/)hsf[^/]*/([^/]+)/[^/]+/[^/]+$")

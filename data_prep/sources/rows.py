@@ -6,16 +6,16 @@ from itertools import pairwise
 
 import numpy as np
 
-from common.console import note
-from common.data.samples import Samples
-from data_prep.labels import Labels, with_one_spelling
-from data_prep.numeric import Pixels, numeric_coding
-from data_prep.options import NO_COLUMN, PrepareOptions
-from data_prep.rows.given_split import FEWEST_ROWS, with_train_and_test, without_leaks
-from data_prep.rows.groups import find_copies
-from data_prep.rows.named_subjects import with_named_subjects
-from data_prep.rows.row_order import times_from_order, times_within_classes
-from data_prep.source import Array, Coding, Rows, Source, User, numbered, take
+from fedpace.common.console import note
+from fedpace.common.data.samples import Samples
+from fedpace.data_prep.labels import Labels, with_one_spelling
+from fedpace.data_prep.numeric import Pixels, numeric_coding
+from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
+from fedpace.data_prep.rows.given_split import FEWEST_ROWS, with_train_and_test, without_leaks
+from fedpace.data_prep.rows.groups import find_copies
+from fedpace.data_prep.rows.named_subjects import with_named_subjects
+from fedpace.data_prep.rows.row_order import times_from_order, times_within_classes
+from fedpace.data_prep.source import Array, Coding, Rows, Source, User, numbered, take
 
 
 def source_from_rows(name: str, coding: Coding, labels: Labels | None, rows: Rows) -> Source:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from common.data.samples import Samples
-from data_prep import limits
-from data_prep.numeric import Vectors
-from data_prep.options import PrepareOptions
-from data_prep.source import Array, Source, User
+from fedpace.common.data.samples import Samples
+from fedpace.data_prep import limits
+from fedpace.data_prep.numeric import Vectors
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array, Source, User
 
 LEAF_SEED = 931231
 _TAKES = frozenset({"users", "features", "classes"})

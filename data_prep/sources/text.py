@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from common.console import warn
-from common.data.provenance import HASHED_WORD, is_hashed
-from common.data.samples import Samples
-from common.data.schema import Kind, Schema
-from data_prep.options import PrepareOptions
-from data_prep.source import Array, Coding, User
+from fedpace.common.console import warn
+from fedpace.common.data.samples import Samples
+from fedpace.common.data.schema import HASHED_WORD, Kind, Schema, is_hashed
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array, Coding, User
 
 ALPHABET = f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}}}"
 """LEAF's 80 symbols, in LEAF's order."""

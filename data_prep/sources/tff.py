@@ -11,19 +11,18 @@ from typing import IO, Any
 import h5py
 import numpy as np
 
-from common.data.annotations import GROUP, ID_PREFIX, ROW, TIME, WEIGHT
-from common.data.dataset import FORMAT_ATTRIBUTE, Dataset
-from common.data.samples import SPLITS, Samples, Split
-from common.data.schema import Schema
-from common.data.tff_layout import feature_names, find_pair
-from common.data.user_groups import check_stored_size
-from common.errors import InputError
-from data_prep import limits
-from data_prep.files import blame
-from data_prep.labels import Labels
-from data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, numeric_coding
-from data_prep.options import PrepareOptions
-from data_prep.source import (
+from fedpace.common.data.annotations import GROUP, ID_PREFIX, ROW, TIME, WEIGHT
+from fedpace.common.data.dataset import FORMAT_ATTRIBUTE, Dataset
+from fedpace.common.data.samples import SPLITS, Samples, Split
+from fedpace.common.data.schema import Schema
+from fedpace.common.data.tff_layout import check_stored_size, feature_names, find_pair
+from fedpace.common.errors import InputError
+from fedpace.data_prep import limits
+from fedpace.data_prep.files import blame
+from fedpace.data_prep.labels import Labels
+from fedpace.data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, numeric_coding
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import (
     USERS_PER_SHARD,
     Coding,
     Rows,
@@ -34,8 +33,8 @@ from data_prep.source import (
     nothing,
     numbered,
 )
-from data_prep.sources.rows import source_from_rows
-from data_prep.sources.text import Characters
+from fedpace.data_prep.sources.rows import source_from_rows
+from fedpace.data_prep.sources.text import Characters
 
 
 class _AsStored(Coding):

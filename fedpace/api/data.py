@@ -8,11 +8,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from common.data.dataset import Dataset
-from data_prep import picture
-from data_prep.options import PrepareOptions
-from data_prep.prepare import prepare as convert
-from data_prep.summary import Summary
+from fedpace.common.data.dataset import Dataset
+from fedpace.data_prep import picture
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.prepare import prepare as convert
+from fedpace.data_prep.summary import Summary
 from fedpace.report.table import Table
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from common.own_modules import is_library
+from fedpace.common.plugin_imports import is_library
 
 
 def is_own(thing: Any) -> bool:

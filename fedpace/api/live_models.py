@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from common.atomic_files import write_atomically
-from common.data import schema_file
-from common.errors import InputError, gist
-from common.own_code import OwnCode
 from fedpace.api.live_digests import digest_of, is_model, is_own
+from fedpace.common.data import schema_file
+from fedpace.common.errors import InputError, gist
+from fedpace.common.files import write_atomically
+from fedpace.common.plugins import Plugin
 
 # Python code, like any other file that a run's model.name may point to.
 _LOADER = '''"""A model that was given to fedpace from Python {}.{}, which is needed to load it."""
@@ -80,7 +80,7 @@ class LiveModels:
 
     def copy_of(self, file: Path) -> str:
         """A saved model, which a notebook may well save over."""
-        digest = OwnCode(file, "").digest("model")
+        digest = Plugin(file, "").digest("model")
         # A run's own model stays beside its schema, by which it is checked.
         if file.parent == self._folder or file.with_name(schema_file.FILE_NAME).exists():
             return str(file)
@@ -96,7 +96,7 @@ class LiveModels:
             except OSError as error:
                 raise InputError(f"Cannot write {path}: {error.strerror}.") from error
             self._written.append(path)
-        return str(OwnCode(path, "" if is_saved else "build"))
+        return str(Plugin(path, "" if is_saved else "build"))
 
 
 def _of_builder(function: Any) -> tuple[str, bytes, str]:

@@ -6,22 +6,22 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from common.config.settings import Settings
-from common.console import inert
-from common.errors import InputError
-from common.model.files import saved_model
-from common.tasks.metrics import ACCURACY, METRICS
-from data_prep.options import PrepareOptions
+from fedpace.common.config.settings import Settings
+from fedpace.common.console import inert
+from fedpace.common.errors import InputError
+from fedpace.common.model.global_model import saved_model
+from fedpace.common.tasks.metrics import ACCURACY, METRICS
+from fedpace.data_prep.options import PrepareOptions
 from fedpace.report import page, tidy, verdict
 from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.figures import across
 from fedpace.report.figures.gallery import gallery
-from fedpace.report.figures.plot import Exhibit, Plot
+from fedpace.report.figures.plot import LazyFigure, Plot
 from fedpace.report.files import write_report
 from fedpace.report.table import Table
 from fedpace.runs import prediction
-from server.storage import history
-from server.storage.tables import RoundRow
+from fedpace.server.storage import tables
+from fedpace.server.storage.tables import RoundRow
 
 
 class _Result:
@@ -75,7 +75,7 @@ class _Result:
     def _repr_html_(self) -> str:
         return page.fragment(self._analysis)
 
-    def _exhibits(self, scenario: int | str) -> dict[str, Exhibit]:
+    def _exhibits(self, scenario: int | str) -> dict[str, LazyFigure]:
         known: dict[int | str, Scenario] = dict(enumerate(self._analysis.scenarios))
         titles = {item.title: item for item in known.values()}
         if not (chosen := known.get(scenario) or titles.get(str(scenario))):
@@ -127,7 +127,7 @@ class Run(_Result):
     @cached_property
     def rounds(self) -> Table:
         """What rounds.csv holds."""
-        rows = history.read_rounds(self.path, len(self._trial.history))
+        rows = tables.read_rounds(self.path, len(self._trial.history))
         return Table((row.model_dump() for row in rows), RoundRow.model_fields)
 
     @cached_property

@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common.config.settings import (
+from fedpace.api.live_models import LiveModels
+from fedpace.api.results import Run, Study
+from fedpace.common.config.settings import (
     CODE_KEYS,
     anchor_paths,
     check_nesting,
@@ -18,25 +20,23 @@ from common.config.settings import (
     override,
     to_config,
 )
-from common.console import err, warn
-from common.environment import cores
-from common.errors import InputError, RunError
-from common.own_code import OwnCode
-from fedpace.api.live_models import LiveModels
-from fedpace.api.results import Run, Study
+from fedpace.common.console import err, warn
+from fedpace.common.environment import cores
+from fedpace.common.errors import InputError, RunError
+from fedpace.common.plugins import Plugin
 from fedpace.report.analysis import Analysis
 from fedpace.runs.resuming import adopt, other_settings
 from fedpace.runs.starts import Starts
-from fedpace.runs.worker_pool import Pool, Task
+from fedpace.runs.worker_pool import RunJob, WorkerPool
 from fedpace.runs.worker_progress import Tracker
 from fedpace.runtimes.limits import NODE_LIMIT
+from fedpace.server.run.checks import pin_own_code
+from fedpace.server.storage import run_record
+from fedpace.server.storage.events import log_finished
+from fedpace.server.storage.run_record import RunRecord, Runtime
 from fedpace.studies import runner
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
-from server.run.pinning import pin_own_code
-from server.storage import run_record
-from server.storage.events import log_finished
-from server.storage.run_record import RunRecord, Runtime
 
 Tables = Mapping[str, Any]
 """Nested as in a TOML file, or with dotted keys."""
@@ -67,9 +67,9 @@ def run(
         else:
             base = _settings(config, models)
         wanted = to_config(override(base, _settings(overrides, models)))
-        if (code := OwnCode.named(wanted.model.name)) and not code.member:
+        if (code := Plugin.named(wanted.model.name)) and not code.member:
             wanted = wanted.with_values(model={"name": models.copy_of(code.file)})
-        _see_through(Task(config=wanted, folder=folder, runtime=runtime, resume=resume), folder)
+        _see_through(RunJob(config=wanted, folder=folder, runtime=runtime, resume=resume), folder)
     return Run(Analysis.read(folder))
 
 
@@ -86,7 +86,7 @@ def study(
     """
     if jobs is not None and jobs < 1:
         raise InputError(f"jobs = {jobs} should be at least 1.")
-    with LiveModels(folder := Path(out).resolve()) as models, Pool(jobs or cores()) as pool:
+    with LiveModels(folder := Path(out).resolve()) as models, WorkerPool(jobs or cores()) as pool:
         if isinstance(design, Mapping):
             read = Design.of(_plain(design, models), folder.name, Path.cwd(), Path.cwd())
         else:
@@ -98,7 +98,7 @@ def study(
     return result
 
 
-def _see_through(task: Task, folder: Path) -> None:
+def _see_through(task: RunJob, folder: Path) -> None:
     if earlier := _record(folder):
         if not task.resume:
             raise InputError(f"{folder} already holds a run. Choose another, or pass resume=True.")
@@ -117,16 +117,16 @@ def _see_through(task: Task, folder: Path) -> None:
 
 def _check_unchanged(record: RunRecord, folder: Path) -> None:
     pin_own_code(record)
-    with Pool(1) as pool:
+    with WorkerPool(1) as pool:
         if Starts(pool).other_than(record, record.config):
             raise InputError(f"{folder} holds a run from other initial weights. Choose another.")
     if record.config.log.tensorboard:
         log_finished(folder, record)
 
 
-def _train(task: Task, folder: Path) -> None:
+def _train(task: RunJob, folder: Path) -> None:
     err.print(f"Starting in {folder}. Loading the libraries takes a few seconds.")
-    with Pool(1) as pool, Tracker([task]) as tracker:
+    with WorkerPool(1) as pool, Tracker([task]) as tracker:
         ((_, outcome),) = pool.work([task], tracker.watch)
     if outcome.bad_input:
         raise InputError(outcome.error)

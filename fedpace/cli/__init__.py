@@ -12,10 +12,10 @@ import click
 import typer
 from typer.core import TyperCommand
 
-from common.console import err
-from common.errors import FedpaceError, InputError
-from common.model.backends import withhold_keras_extras
 from fedpace.cli import containers, data, fleets, network, predictions, runs, studies
+from fedpace.common.console import err
+from fedpace.common.errors import FedpaceError, InputError
+from fedpace.common.model.backends import withhold_keras_extras
 
 
 class _Command(TyperCommand):

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from common.config import settings
-from common.console import out as console
-from common.errors import InputError
 from fedpace.cli.options import Arguments, StepRate, positive
+from fedpace.common.config import settings
+from fedpace.common.console import out as console
+from fedpace.common.errors import InputError
 from fedpace.runtimes.limits import NODE_LIMIT
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from common.console import out
+from fedpace.common.console import out
 
 _LEAF, _PARTITION, _SOURCE = "LEAF's flags", "Partitions", "For some sources"
 _OWN, _COLUMNS = "For your own data", "A table's columns"
@@ -135,9 +135,9 @@ def prepare(
 ) -> None:
     # fmt: on
     """Convert LEAF's datasets, or your own data, to a dataset that `fedpace run` trains on."""
-    from common.data.schema_file import describe_inputs
-    from data_prep.options import PrepareOptions
-    from data_prep.prepare import prepare as convert
+    from fedpace.common.data.schema_file import describe_inputs
+    from fedpace.data_prep.options import PrepareOptions
+    from fedpace.data_prep.prepare import prepare as convert
 
     flags = {name: context.params[name] for name in PrepareOptions.model_fields}
     totals = convert(source, output, PrepareOptions.model_validate(flags))
@@ -159,11 +159,11 @@ def inspect(
     ] = None,
 ) -> None:
     """Describe a dataset: users, sizes, classes, label skew and duplicates."""
-    from common.data.dataset import Dataset
-    from data_prep.summary import Summary
+    from fedpace.common.data.dataset import Dataset
+    from fedpace.data_prep.summary import Summary
 
     if picture:
-        from data_prep.picture import check_target, draw
+        from fedpace.data_prep.picture import check_target, draw
 
         check_target(picture)
     dataset = Dataset.open(data)

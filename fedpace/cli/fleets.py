@@ -8,10 +8,10 @@ import typer
 from rich import box
 from rich.table import Table
 
-from common.console import out as console
-from common.errors import InputError
 from fedpace.cli.options import Run
-from server.timing import calibration
+from fedpace.common.console import out as console
+from fedpace.common.errors import InputError
+from fedpace.server.timing import calibration
 
 
 def calibrate(

@@ -10,18 +10,18 @@ from typing import Annotated
 
 import typer
 
-from common.config import settings
-from common.console import out as console
-from common.errors import InputError
 from fedpace.cli.options import Arguments, CredentialsFolder, Insecure, Server, StepRate, positive
 from fedpace.cli.runs import finish
+from fedpace.common.config import settings
+from fedpace.common.console import out as console
+from fedpace.common.errors import InputError
 from fedpace.runs import summary
 from fedpace.runtimes import address
 from fedpace.runtimes.credentials import Credentials, create
 from fedpace.runtimes.limits import NODE_LIMIT
 from fedpace.runtimes.protection import require_tls, server_runtime
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord
 
 
 class Engine(StrEnum):
@@ -87,10 +87,10 @@ def client(
     require_tls(server, bool(credentials), insecure)
     if until_stdin_closes:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
-    from client.app import create_app
-    from common.model.backends import load_backend
-    from common.model.identity import ModelId
-    from common.protocol.models import ObjectiveId
+    from fedpace.client.app import create_app
+    from fedpace.common.model.backends import load_backend
+    from fedpace.common.model.identity import ModelId
+    from fedpace.common.protocol.messages import ObjectiveId
     from fedpace.runtimes.grpc_node import GrpcNode
     from fedpace.runtimes.nodes import make_node
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from common.console import out as console
 from fedpace.cli.options import Run
+from fedpace.common.console import out as console
 
 
 def predict(
@@ -50,7 +50,7 @@ def predict(
     ] = None,
 ) -> None:
     """Write a row for each sample: its ids, its prediction, and each class's probability."""
-    from data_prep.options import PrepareOptions
+    from fedpace.data_prep.options import PrepareOptions
     from fedpace.runs import prediction
 
     flags = {name: value for name, value in context.params.items() if name in prediction.OPTIONS}

@@ -9,19 +9,19 @@ from typing import Annotated
 
 import typer
 
-from common.config import settings
-from common.console import err
-from common.console import out as console
-from common.errors import InputError, RunError
 from fedpace.cli.options import Arguments, Out, Run, SlowNodes, StepRate
+from fedpace.common.config import settings
+from fedpace.common.console import err
+from fedpace.common.console import out as console
+from fedpace.common.errors import InputError, RunError
 from fedpace.runs import summary
 from fedpace.runs.resuming import adopt, with_changes
 from fedpace.runtimes.credentials import FOLDER_VARIABLE
 from fedpace.runtimes.limits import NODE_LIMIT
 from fedpace.runtimes.protection import check_no_weaker, server_runtime
-from server.storage.events import log_finished
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord, Runtime
+from fedpace.server.storage.events import log_finished
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord, Runtime
 
 DEFAULT_NODES = 4
 

@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from common.console import err
-from common.console import out as console
-from common.errors import RunError
 from fedpace.cli.options import Out
+from fedpace.common.console import err
+from fedpace.common.console import out as console
+from fedpace.common.errors import RunError
 
 
 def study(
@@ -34,14 +34,14 @@ def study(
     ] = False,
 ) -> None:
     """Run a grid of experiments over several seeds, and report which arm is best."""
-    from common.environment import cores
+    from fedpace.common.environment import cores
     from fedpace.runs.starts import Starts
-    from fedpace.runs.worker_pool import Pool
+    from fedpace.runs.worker_pool import WorkerPool
     from fedpace.studies import overrides, runner
     from fedpace.studies.design import Design
     from fedpace.studies.plan import Plan
 
-    with Pool(jobs or cores()) as pool:
+    with WorkerPool(jobs or cores()) as pool:
         changes = overrides.from_words(words or [])
         make_plan = partial(Plan, Design.read(file), changes, out, Starts(pool))
         if dry_run:

@@ -9,19 +9,19 @@ from pathlib import Path
 from statistics import fmean
 from typing import Self, TypeVar
 
-from common.config.settings import Settings
-from common.errors import InputError
-from common.own_code import short_name
-from common.tasks.metrics import ACCURACY, Metric
-from fedpace.report.footing import Footing, footing_of, level
+from fedpace.common.config.settings import Settings
+from fedpace.common.errors import InputError
+from fedpace.common.plugins import short_name
+from fedpace.common.tasks.metrics import ACCURACY, Metric
+from fedpace.report.basis import ComparisonBasis, footing_of, level
 from fedpace.report.intervals import Estimate, estimate
 from fedpace.report.measures import TO_TARGET
 from fedpace.report.trial import Trial
+from fedpace.server.storage import run_record
+from fedpace.server.storage.run_record import RunRecord
 from fedpace.studies import record as study_record
 from fedpace.studies.labels import Choices, label
 from fedpace.studies.record import Entry, StudyRecord
-from server.storage import run_record
-from server.storage.run_record import RunRecord
 
 T = TypeVar("T")
 
@@ -126,8 +126,8 @@ class Arm:
         return next((trial.baseline for trial in self.chosen.trials if trial.record), None)
 
     @property
-    def has_own_models(self) -> bool:
-        return any(trial.has_own_models for trial in self.chosen.trials)
+    def has_personal_models(self) -> bool:
+        return any(trial.has_personal_models for trial in self.chosen.trials)
 
     @property
     def title(self) -> str:
@@ -148,7 +148,7 @@ class Scenario:
     choices: Choices
     arms: list[Arm]
     baseline: Arm
-    footing: Footing | None
+    footing: ComparisonBasis | None
     """Unless the arms can be compared round for round."""
     tuning: "Scenario | None" = None
     """The runs at other seeds that chose its arms' values."""

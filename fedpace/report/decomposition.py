@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from common.config.settings import Settings
+from fedpace.common.config.settings import Settings
 from fedpace.report.analysis import Scenario, Variant
 from fedpace.report.intervals import Estimate
 

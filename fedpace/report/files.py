@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
-from common.atomic_files import write_atomically
-from common.errors import InputError
+from fedpace.common.errors import InputError
+from fedpace.common.files import write_atomically
 from fedpace.report import page, tidy
 from fedpace.report.analysis import Analysis
 from fedpace.report.figures import across
 from fedpace.report.figures.gallery import gallery
-from fedpace.report.figures.plot import Exhibit
+from fedpace.report.figures.plot import LazyFigure
 from fedpace.report.page import Picture, Sections
 from fedpace.studies.labels import slug
 
@@ -46,7 +46,7 @@ def write_report(analysis: Analysis) -> Path:
     return analysis.folder / PAGE
 
 
-def _draw(wanted: dict[str, list[Exhibit]], prefix: str, figures: dict[str, bytes]) -> Sections:
+def _draw(wanted: dict[str, list[LazyFigure]], prefix: str, figures: dict[str, bytes]) -> Sections:
     sections: Sections = {}
     for section, exhibits in wanted.items():
         sections[section] = []

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from itertools import accumulate
 from statistics import fmean, median
 
-from common.tasks.metrics import ACCURACY, Metric
-from server.storage.run_record import RunRecord
-from server.storage.tables import LedgerRow, RoundRow
-from server.storage.user_table import UserRow
+from fedpace.common.tasks.metrics import ACCURACY, Metric
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import LedgerRow, RoundRow
+from fedpace.server.storage.user_table import UserRow
 
 Measures = dict[str, float | None]
 

@@ -8,11 +8,11 @@ from fedpace.report.wording import gain, listing, score
 
 
 def findings(scenario: Scenario, ranked: list[Arm]) -> Iterator[str]:
-    if own := [str(arm) for arm in ranked if arm.has_own_models]:
+    if own := [str(arm) for arm in ranked if arm.has_personal_models]:
         yield f"Under {listing(own)}, each user is scored with a model of its own."
         yield from _untrained(ranked)
         for arm in ranked:
-            if arm.has_own_models and not arm.chosen.values("test_loss"):
+            if arm.has_personal_models and not arm.chosen.values("test_loss"):
                 yield f"Under {arm}, some users' own models diverged, so its score means little."
         yield from _users(scenario, ranked, "the median user", scenario.metric.percentiles[1])
         yield from _users(scenario, ranked, "the worst tenth of users", "worst_tenth")

@@ -40,9 +40,9 @@ def _row(scenario: Scenario, arm: Arm, compact: bool) -> dict[str, str]:
             metric.show(p) for name in metric.percentiles if (p := variant.mean(name)) is not None
         ]
         row[f"users' {metric.title}: p10, p50, p90"] = " · ".join(spread) or NOTHING
-        if any(each.has_own_models for each in scenario.arms):
+        if any(each.has_personal_models for each in scenario.arms):
             row["worst tenth"] = metric.show(variant.mean("worst_tenth"))
-            row["scored with"] = "own models" if arm.has_own_models else "the global model"
+            row["scored with"] = "own models" if arm.has_personal_models else "the global model"
             row["users never trained"] = number(variant.mean("untrained_users") or None)
         standing = baselines.standing(scenario, arm)
         row["gap closed"] = wording.share(standing.gap_closed)

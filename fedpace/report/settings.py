@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from common.config.section import ROUND_LIMIT
-from common.config.settings import Settings
+from fedpace.common.config.sections import ROUND_LIMIT
+from fedpace.common.config.settings import Settings
 from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.trial import Trial
 from fedpace.studies.labels import text

@@ -8,9 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from common.console import inert
-from common.errors import InputError, suggest
-from server.storage.tables import as_cell
+from fedpace.common.console import inert
+from fedpace.common.errors import InputError, suggest
+from fedpace.server.storage.tables import as_cell
 
 ROWS_SHOWN = 30
 

@@ -3,7 +3,7 @@
 from rich import box
 from rich.table import Column, Table
 
-from common.console import out, warn
+from fedpace.common.console import out, warn
 from fedpace.report import scoreboard, verdict
 from fedpace.report.analysis import Analysis
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from common.tasks.metrics import ACCURACY
+from fedpace.common.tasks.metrics import ACCURACY
 from fedpace.report import baselines, measures, wording
 from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.decomposition import decompose
@@ -101,7 +101,7 @@ def _compared(scenario: Scenario) -> list[str]:
     return [
         *scores,
         *slow,
-        *["worst_tenth"] * any(arm.has_own_models for arm in scenario.arms),
+        *["worst_tenth"] * any(arm.has_personal_models for arm in scenario.arms),
         *(name for name in measures.TO_TARGET if name != unlike),
     ]
 

@@ -5,18 +5,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from common.config.settings import Settings, flatten
-from common.errors import InputError
-from common.tasks.metrics import ACCURACY, Metric
+from fedpace.common.config.settings import Settings, flatten
+from fedpace.common.errors import InputError
+from fedpace.common.tasks.metrics import ACCURACY, Metric
 from fedpace.report import measures
 from fedpace.report.measures import Measures
-from fedpace.report.own_scores import round_as_own, user_as_own
+from fedpace.report.personal_scores import round_as_own, user_as_own
+from fedpace.server.storage import user_table
+from fedpace.server.storage.run_record import FILE_NAME, RunRecord
+from fedpace.server.storage.tables import LedgerRow, read_ledger, read_rounds
+from fedpace.server.storage.user_table import UserRow
 from fedpace.studies.record import Entry, StudyRecord
-from server.storage import user_table
-from server.storage.history import read_ledger, read_rounds
-from server.storage.run_record import FILE_NAME, RunRecord
-from server.storage.tables import LedgerRow
-from server.storage.user_table import UserRow
 
 
 @dataclass
@@ -79,11 +78,11 @@ class Trial:
 
     def users(self) -> list[UserRow]:
         rows = user_table.read(self.folder)
-        return list(map(user_as_own, rows) if self.has_own_models else rows)
+        return list(map(user_as_own, rows) if self.has_personal_models else rows)
 
     @property
-    def has_own_models(self) -> bool:
-        return bool(self.record and self.record.config.has_own_models)
+    def has_personal_models(self) -> bool:
+        return bool(self.record and self.record.config.has_personal_models)
 
     @property
     def baseline(self) -> str | None:
@@ -94,7 +93,7 @@ class Trial:
         rounds, metric = read_rounds(self.folder, record.rounds_done), self.metric
         ledger, users = self.ledger(), self.users()
         last = rounds[-1]
-        rounds = list(map(round_as_own, rounds)) if self.has_own_models else rounds
+        rounds = list(map(round_as_own, rounds)) if self.has_personal_models else rounds
         self.history = measures.history(rounds, ledger, metric)
         slow = measures.slow_users(users, ledger)
         self.measures = measures.scores(self.history, metric, study.last, study.final_part_only)
@@ -106,7 +105,7 @@ class Trial:
         self.measures |= measures.privacy(record) | {"guess": record.guess}
         self.measures |= measures.balance(record, ledger, users, slow)
         self.measures |= measures.worst_tenth(users, metric)
-        if self.has_own_models:
+        if self.has_personal_models:
             self.measures["global_score"] = getattr(last, metric.test, None)
             self.measures["untrained_users"] = last.personal_untrained
         self.resolutions = measures.resolutions(record, rounds[-1], users, slow, metric)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from common.tasks.metrics import ACCURACY
+from fedpace.common.tasks.metrics import ACCURACY
 from fedpace.report import design_findings, pace_findings, wording
 from fedpace.report.analysis import Analysis, Arm, Scenario
 from fedpace.report.decomposition import ADDING_MU, KEEPING, decompose

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from common.tasks.metrics import ACCURACY, Metric
+from fedpace.common.tasks.metrics import ACCURACY, Metric
 from fedpace.report.analysis import Variant
 from fedpace.report.intervals import Estimate
 

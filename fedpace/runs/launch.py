@@ -4,23 +4,23 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
 
-from common.config import Config
-from common.console import err
-from common.model.backends import check_installed, load_backend
-from common.model.files import weights_file
-from common.model.identity import ModelId, check_kind
-from common.model.keras_model import KerasModel
-from common.objective import OWN_OBJECTIVE
-from common.tasks.choice import check_metric
+from fedpace.common.config import Config
+from fedpace.common.console import err
+from fedpace.common.model.backends import check_installed, load_backend
+from fedpace.common.model.global_model import weights_file
+from fedpace.common.model.identity import ModelId, check_kind
+from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.objective import CUSTOM_OBJECTIVE
+from fedpace.common.tasks.registry import check_metric
 from fedpace.runtimes import local
 from fedpace.runtimes.nodes import open_dataset
-from server.algorithms.chain import parts_for
-from server.federation import check_selection
-from server.nodes.transport import Transport
-from server.run.loop import run_to_end
-from server.storage.events import check_available
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord, Runtime
+from fedpace.server.algorithms.pipeline import parts_for
+from fedpace.server.federation import check_selection
+from fedpace.server.nodes.transport import Transport
+from fedpace.server.run.loop import run_to_end
+from fedpace.server.storage.events import check_available
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord, Runtime
 
 
 def connect(record: RunRecord) -> AbstractContextManager[Transport]:
@@ -28,7 +28,7 @@ def connect(record: RunRecord) -> AbstractContextManager[Transport]:
     config, runtime = record.config, record.runtime
     if config.model.name:
         ModelId.of(config.model.name)
-    OWN_OBJECTIVE.digest(config.train.objective)
+    CUSTOM_OBJECTIVE.digest(config.train.objective)
     if config.model.weights:
         weights_file(config.model.weights)
     check_available(config)
@@ -61,7 +61,7 @@ def finish(run: RunFolder, greeting: str | None = None) -> None:
 
 @contextmanager
 def _over_flower(config: Config, runtime: Runtime) -> Iterator[Transport]:
-    from server.flower.transport import GridTransport
+    from fedpace.server.flower.transport import GridTransport
 
     module = "grpc_server" if runtime.on == "server" else runtime.on
     with import_module(f"fedpace.runtimes.{module}").open_grid(config, runtime) as grid:

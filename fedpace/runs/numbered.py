@@ -3,15 +3,14 @@
 import re
 from pathlib import Path
 
-from common.console import err
-from common.errors import InputError
+from fedpace.common.console import err
+from fedpace.common.errors import InputError
 from fedpace.runs.launch import connect, play
 from fedpace.runs.resuming import adopt, other_settings
 from fedpace.runtimes.protection import check_no_weaker
-from server.run.pinning import OtherStartError, pin_own_code
-from server.run.registration import OtherDataError
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord
+from fedpace.server.run.checks import OtherDataError, OtherStartError, pin_own_code
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord
 
 
 def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:

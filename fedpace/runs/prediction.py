@@ -9,25 +9,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from common.atomic_files import write_atomically
-from common.console import warn
-from common.data import schema_file
-from common.data.cells import read_number
-from common.data.schema import Schema
-from common.errors import InputError
-from common.model.backends import load_backend, loaded_backend
-from common.model.building import build_learner
-from common.model.files import saved_model
-from common.model.identity import ModelId
-from common.own_code import blaming
-from common.tasks.choice import task_of
-from data_prep.builtin import builtin_dataset
-from data_prep.options import PrepareOptions, flag
-from data_prep.raw_samples import model_inputs
-from data_prep.source import Array
-from fedpace.runs.own_models import SHARED, OwnModels
-from server.storage.run_record import RunRecord
-from server.storage.tables import as_cell
+from fedpace.common.console import warn
+from fedpace.common.data import schema_file
+from fedpace.common.data.cells import read_number
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.common.files import write_atomically
+from fedpace.common.model.backends import load_backend, loaded_backend
+from fedpace.common.model.global_model import saved_model
+from fedpace.common.model.identity import ModelId
+from fedpace.common.model.keras_model import build_learner
+from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.tasks.registry import task_of
+from fedpace.data_prep.builtin import builtin_dataset
+from fedpace.data_prep.options import PrepareOptions, flag
+from fedpace.data_prep.raw_samples import model_inputs
+from fedpace.data_prep.source import Array
+from fedpace.runs.personal_models import SHARED, PersonalModels
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import as_cell
 
 BATCH = 128
 # The schema settles the rest.
@@ -128,14 +128,16 @@ def _cell(value: Any) -> Any:
     return f"{value:.8g}" if isinstance(value, float) else value
 
 
-def _own_models(run: Path, record: RunRecord, schema: Schema, whose: Whose) -> OwnModels | None:
-    has_any = record.config.has_own_models and record.rounds_done
+def _own_models(
+    run: Path, record: RunRecord, schema: Schema, whose: Whose
+) -> PersonalModels | None:
+    has_any = record.config.has_personal_models and record.rounds_done
     if whose.user is not None and (whose.shared or not has_any):
         cause = "--shared takes the global one" if has_any else "this run's users have none"
         raise InputError(f"--user asks for a user's own model, and {cause}.")
     if whose.data and (whose.shared or not record.config.eval.finetune_epochs):
         raise InputError("--data is only for fine-tuning users' models, and none is done here.")
-    return OwnModels(run, record, schema, whose.data) if has_any and not whose.shared else None
+    return PersonalModels(run, record, schema, whose.data) if has_any and not whose.shared else None
 
 
 def _schema_of(run: Path, record: RunRecord) -> Schema:
@@ -160,7 +162,7 @@ def _model_of(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array],
     load_backend(backend := loaded_backend() or record.config.train.engine)
     import keras
 
-    from common.model.learning.heads import Head
+    from fedpace.common.model.learning.heads import Head
 
     name, file, model = record.config.model.name or schema.default_model, saved_model(run), None
     failure = f"The model in {file} fails"
@@ -172,13 +174,13 @@ def _model_of(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array],
             raise InputError(f"The model {name} has changed since the run, and is needed here.")
         engine = record.engine.model_copy(update={"name": backend})
         model = build_learner(name, schema, record.config.seed, engine).model
-        with blaming(failure, name):
+        with wrap_user_errors(failure, name):
             model.optimizer = None
             model.load_weights(file)
     head = Head[record.outputs.upper()] if record.outputs else Head.plain(schema)
 
     def outputs(x: Array) -> Array:
-        with blaming(failure, name):
+        with wrap_user_errors(failure, name):
             return np.asarray(head.logits(model(x, training=False)), np.float32)
 
     return outputs

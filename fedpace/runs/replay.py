@@ -3,19 +3,19 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.config import Config, key_rules, settings
-from common.config.experiment import FEDSGD
-from common.config.key_rules import rule_of
-from common.config.settings import CODE_KEYS, Settings
-from common.errors import InputError
-from common.model.identity import ModelId
-from common.own_code import short_name
-from common.protocol.models import ObjectiveId
-from server.local_training import follows_model
-from server.storage import history
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import PRIVACY_RULES, RunRecord
-from server.storage.tables import RoundRow
+from fedpace.common.config import Config, key_rules, settings
+from fedpace.common.config.experiment import FEDSGD
+from fedpace.common.config.key_rules import rule_of
+from fedpace.common.config.settings import CODE_KEYS, Settings
+from fedpace.common.errors import InputError
+from fedpace.common.model.identity import ModelId
+from fedpace.common.plugins import short_name
+from fedpace.common.protocol.messages import ObjectiveId
+from fedpace.server.local_training import follows_model
+from fedpace.server.storage import tables
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import PRIVACY_RULES, RunRecord
+from fedpace.server.storage.tables import RoundRow
 
 # Another choice brings its own values for these, not those resolved for the first one.
 FOLLOWERS = {
@@ -43,7 +43,7 @@ class Replay:
 
     def first_difference(self) -> int | None:
         rounds = self.run.record.rounds_done
-        then, now = (history.read_rounds(path, rounds) for path in (self.original, self.run.path))
+        then, now = (tables.read_rounds(path, rounds) for path in (self.original, self.run.path))
         pairs = zip(then, now, strict=True)
         tuned = [RunRecord.read(path).config.eval for path in (self.original, self.run.path)]
         alike = len({(each.finetune_epochs, each.finetune_lr, each.users) for each in tuned}) == 1
@@ -78,7 +78,7 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     if config.privacy.noise != "secret" and "privacy.noise" in changed:
         changed.remove("privacy.noise")
     for key in changed:
-        if rule_of(key).replay is key_rules.Replay.FIXED:
+        if rule_of(key).replay is key_rules.OnReplay.FIXED:
             raise InputError(
                 f"A replay cannot change {key}: the ledger holds only for the run's own cohorts, "
                 "planned steps and stragglers. Start a new run instead."
@@ -97,7 +97,7 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         raise InputError(f"The ledger has only {earlier.rounds_done} rounds to replay.")
     if config.data.path and not Path(config.data.path).exists():
         raise InputError(f"The run's data is not at {config.data.path}. Give it with --data.")
-    changes = [key for key in changed if rule_of(key).replay is key_rules.Replay.RETRAINS]
+    changes = [key for key in changed if rule_of(key).replay is key_rules.OnReplay.RETRAINS]
     model = earlier.model
     if "model.name" in changed:
         model = ModelId.of(config.model.name or earlier.dataset.default_model)
@@ -149,7 +149,7 @@ def _is_another_model(earlier: RunRecord, overrides: Settings) -> bool:
 
 
 def _is_timed(run: Path, record: RunRecord) -> bool:
-    return any(row.fleet_seconds for row in history.read_rounds(run, record.rounds_done))
+    return any(row.fleet_seconds for row in tables.read_rounds(run, record.rounds_done))
 
 
 def _overridden(before: Settings, overrides: Settings) -> Config:

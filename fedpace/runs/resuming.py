@@ -2,15 +2,22 @@
 
 from operator import attrgetter
 
-from common.config import Config
-from common.config.key_rules import Resume, rule_of
-from common.config.section import ROUND_LIMIT
-from common.config.settings import CODE_KEYS, Settings, differences, flatten, override, to_config
-from common.errors import InputError
-from common.own_code import OwnCode
-from server.algorithms.part import OWN_ALGORITHM
-from server.local_training import with_optimizer
-from server.storage.run_record import RunRecord
+from fedpace.common.config import Config
+from fedpace.common.config.key_rules import OnResume, rule_of
+from fedpace.common.config.sections import ROUND_LIMIT
+from fedpace.common.config.settings import (
+    CODE_KEYS,
+    Settings,
+    differences,
+    flatten,
+    override,
+    to_config,
+)
+from fedpace.common.errors import InputError
+from fedpace.common.plugins import Plugin
+from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
+from fedpace.server.local_training import with_optimizer
+from fedpace.server.storage.run_record import RunRecord
 
 
 def other_settings(earlier: RunRecord, wanted: Config) -> list[str]:
@@ -19,7 +26,7 @@ def other_settings(earlier: RunRecord, wanted: Config) -> list[str]:
         wanted = wanted.with_values(model={"name": earlier.dataset.default_model})
     wanted = with_optimizer(wanted, earlier.optimizer_keys if earlier.dataset else {})
     changed = differences(earlier.config, wanted)
-    return [key for key in changed if rule_of(key).resume is not Resume.FREE]
+    return [key for key in changed if rule_of(key).resume is not OnResume.FREE]
 
 
 def with_changes(record: RunRecord, changes: Settings) -> Config:
@@ -62,13 +69,15 @@ def why_not_further(record: RunRecord, wanted: Config) -> str | None:
             f"more slowly. Add train.lr_decay_rounds={span} to keep the schedule as it is."
         )
     name = wanted.algorithm.name
-    if before.algorithm.is_own and "rounds" in OWN_ALGORITHM.names_in(OWN_ALGORITHM.load(name)):
+    if before.algorithm.is_custom and "rounds" in CUSTOM_ALGORITHM.names_in(
+        CUSTOM_ALGORITHM.load(name)
+    ):
         return f"{before.algorithm.title} may read `rounds`, and so have trained otherwise."
     return None
 
 
 def _may_change(key: str, before: Config, after: Config) -> bool:
-    if rule_of(key).resume is Resume.FIXED:
+    if rule_of(key).resume is OnResume.FIXED:
         return False
     if key == "model.weights":
         return bool(before.model.weights and after.model.weights)
@@ -76,5 +85,5 @@ def _may_change(key: str, before: Config, after: Config) -> bool:
         return bool(before.fleet.trace_file and after.fleet.trace_file)
     if key not in CODE_KEYS:
         return True
-    old, new = (OwnCode.named(attrgetter(key)(config)) for config in (before, after))
+    old, new = (Plugin.named(attrgetter(key)(config)) for config in (before, after))
     return bool(old and new and old.member == new.member)

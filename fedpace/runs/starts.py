@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable
 
-from common.config import Config
-from common.console import err
-from common.errors import InputError
-from common.own_code import OwnCode
-from fedpace.runs.worker_pool import Pool, Task
-from server.storage.run_record import RunRecord
+from fedpace.common.config import Config
+from fedpace.common.console import err
+from fedpace.common.errors import InputError
+from fedpace.common.plugins import Plugin
+from fedpace.runs.worker_pool import RunJob, WorkerPool
+from fedpace.server.storage.run_record import RunRecord
 
 
 class Starts:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
         self._digests: dict[object, str | None] = {}
 
@@ -20,12 +20,12 @@ class Starts:
         wanted = (
             config
             for config in configs
-            if OwnCode.named(config.model.name)
+            if Plugin.named(config.model.name)
             or config.model.weights
             or config.train.objective
             or config.algorithm.personal in ("fedper", "fedbn")
         )
-        tasks = {_key(c): Task(config=c) for c in wanted if _key(c) not in self._digests}
+        tasks = {_key(c): RunJob(config=c) for c in wanted if _key(c) not in self._digests}
         if tasks and not self._digests:
             err.print("Building the model, to check it and its initial weights.")
         for task, outcome in self._pool.work(tasks.values()):

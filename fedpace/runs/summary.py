@@ -7,12 +7,12 @@ from statistics import fmean
 from rich import box
 from rich.table import Table
 
-from common.console import out, warn
-from common.tasks.metrics import ACCURACY, METRICS, Metric, column
-from server.storage import history
-from server.storage.run_record import RunRecord
-from server.storage.tables import LedgerRow, RoundRow
-from server.storage.user_states import FOLDER_NAME
+from fedpace.common.console import out, warn
+from fedpace.common.tasks.metrics import ACCURACY, METRICS, Metric, column
+from fedpace.server.storage import tables
+from fedpace.server.storage.arrays import FOLDER_NAME
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import LedgerRow, RoundRow
 
 
 def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
@@ -22,7 +22,7 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
     if not rounds:
         return {"rounds": "0", "model_sha256": str(record.model_sha256)[:16]}
     count = record.ledger_rows if rounds == record.rounds_done else None
-    rows, ledger = history.read_rounds(folder, rounds), history.read_ledger(folder, rounds, count)
+    rows, ledger = tables.read_rounds(folder, rounds), tables.read_ledger(folder, rounds, count)
     last, metric = rows[-1], record.score
     shown = [metric, *[ACCURACY] * (last.test_accuracy is not None), METRICS["loss"]]
     statuses = Counter(row.status for row in ledger)
@@ -31,7 +31,7 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
     return {
         "rounds": str(rounds),
         **{f"test {each.title}": each.show(getattr(last, each.test, None)) for each in shown},
-        **(_own_models(last, shown) if record.config.has_own_models else {}),
+        **(_own_models(last, shown) if record.config.has_personal_models else {}),
         **(
             {}
             if record.guess is None

@@ -10,22 +10,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from common.config import Config
-from common.errors import FedpaceError, InputError, gist
-from common.model.backends import load_backend, withhold_keras_extras
-from common.model.global_model import Blueprint
-from common.model.keras_model import KerasModel
-from common.tasks.choice import metric_for
+from fedpace.common.config import Config
+from fedpace.common.errors import FedpaceError, InputError, gist
+from fedpace.common.model.backends import load_backend, withhold_keras_extras
+from fedpace.common.model.global_model import BuildOptions
+from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.tasks.registry import metric_for
 from fedpace.runs import launch
 from fedpace.runs.resuming import adopt
-from fedpace.runs.worker_pool import Outcome, Task
+from fedpace.runs.worker_pool import JobResult, RunJob
 from fedpace.runtimes.nodes import open_dataset
-from server.local_training import settled
-from server.personal import personal_weights
-from server.run.pinning import initial_digest
-from server.storage import run_record
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord
+from fedpace.server.local_training import settled
+from fedpace.server.run.checks import initial_digest
+from fedpace.server.storage import run_record
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.views import personal_weights
 
 
 def main() -> NoReturn:
@@ -46,29 +46,29 @@ def main() -> NoReturn:
     threading.Thread(target=listen, daemon=True).start()
     with suppress(KeyboardInterrupt):
         while True:
-            outcome = _attempt(Task.model_validate_json(lines.get()))
+            outcome = _attempt(RunJob.model_validate_json(lines.get()))
             replies.write(outcome.model_dump_json().encode() + b"\n")
             gc.collect()
     sys.stderr.flush()
     os._exit(130)
 
 
-def _attempt(task: Task) -> Outcome:
+def _attempt(task: RunJob) -> JobResult:
     try:
         if not task.folder:
             load_backend(task.config.train.engine, task.config.train.device == "gpu")
-            return Outcome(initial_sha256=_initial_digest(task.config))
+            return JobResult(initial_sha256=_initial_digest(task.config))
         launch.finish(_open(task, task.folder))
     except FedpaceError as error:
-        return Outcome(error=str(error), bad_input=isinstance(error, InputError))
+        return JobResult(error=str(error), bad_input=isinstance(error, InputError))
     except Exception as error:
-        return Outcome(error=gist(error))
-    return Outcome()
+        return JobResult(error=gist(error))
+    return JobResult()
 
 
 def _initial_digest(config: Config) -> str | None:
     schema, engine = open_dataset(config.data.path).schema, RunRecord(config=config).wanted_engine
-    blueprint = Blueprint(config.model.name or schema.default_model, schema, config, engine)
+    blueprint = BuildOptions(config.model.name or schema.default_model, schema, config, engine)
     model = KerasModel(blueprint)
     metric_for(config.eval, schema, model.metrics)
     personal_weights(config.algorithm, model)
@@ -77,7 +77,7 @@ def _initial_digest(config: Config) -> str | None:
     return digest if digest == initial_digest(KerasModel(blueprint)) else None
 
 
-def _open(task: Task, folder: Path) -> RunFolder:
+def _open(task: RunJob, folder: Path) -> RunFolder:
     if not (task.resume and (folder / run_record.FILE_NAME).exists()):
         return RunFolder(folder, RunRecord(config=task.config, runtime=task.runtime))
     run = RunFolder(folder)

@@ -14,8 +14,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
-from common.config import Config
-from server.storage.run_record import Runtime
+from fedpace.common.config import Config
+from fedpace.server.storage.run_record import Runtime
 
 # -P keeps the working folder, and any server.py in it, off the import path.
 WORKER = [sys.executable, "-P", "-m", "fedpace.runs.worker"]
@@ -23,7 +23,7 @@ SECONDS_TO_SAVE = 10.0
 TICK = 0.5
 
 
-class Task(BaseModel):
+class RunJob(BaseModel):
     config: Config
     folder: Path | None = None
     """Without one, the task is only to build the model, and give its initial weights' digest."""
@@ -31,7 +31,7 @@ class Task(BaseModel):
     resume: bool = False
 
 
-class Outcome(BaseModel):
+class JobResult(BaseModel):
     error: str | None = None
     bad_input: bool = False
     initial_sha256: str | None = None
@@ -57,23 +57,23 @@ class _Worker:
     def fileno(self) -> int:
         return self._replies.fileno()
 
-    def give(self, task: Task) -> None:
+    def give(self, task: RunJob) -> None:
         # A dead worker is found when its answer is read.
         with suppress(BrokenPipeError):
             self._requests.write(task.model_dump_json().encode() + b"\n")
             self._requests.flush()
 
-    def answer(self) -> Outcome:
+    def answer(self) -> JobResult:
         if self.process.poll() is None and (line := self._replies.readline()).endswith(b"\n"):
-            return Outcome.model_validate_json(line)
+            return JobResult.model_validate_json(line)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(SECONDS_TO_SAVE)
         if self.process.returncode == -9:
-            return Outcome(error="Its process was killed, perhaps for lack of memory.")
+            return JobResult(error="Its process was killed, perhaps for lack of memory.")
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
         last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         code = self.process.returncode
-        return Outcome(error=f"Its process ended with code {code}, after saying {last_line!r}.")
+        return JobResult(error=f"Its process ended with code {code}, after saying {last_line!r}.")
 
     def close(self) -> None:
         self.process.kill()
@@ -83,11 +83,11 @@ class _Worker:
                 file.close()
 
 
-class Pool:
+class WorkerPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._idle: list[_Worker] = []
-        self._busy: dict[_Worker, Task] = {}
+        self._busy: dict[_Worker, RunJob] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -105,8 +105,8 @@ class Pool:
                 worker.close()
 
     def work(
-        self, tasks: Iterable[Task], watch: Callable[[list[Task]], None] = lambda _: None
-    ) -> Iterator[tuple[Task, Outcome]]:
+        self, tasks: Iterable[RunJob], watch: Callable[[list[RunJob]], None] = lambda _: None
+    ) -> Iterator[tuple[RunJob, JobResult]]:
         """Outcomes as they come. Meanwhile `watch` is shown the tasks under way."""
         waiting = deque(tasks)
         while waiting or self._busy:

@@ -7,18 +7,18 @@ from typing import Self
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from common.config.experiment import ROUNDS
-from common.console import err
-from common.errors import InputError
-from fedpace.runs.worker_pool import Task
-from server.run.progress import share_done
-from server.storage.run_record import RunRecord
+from fedpace.common.config.experiment import ROUNDS
+from fedpace.common.console import err
+from fedpace.common.errors import InputError
+from fedpace.runs.worker_pool import RunJob
+from fedpace.server.run.progress import share_done
+from fedpace.server.storage.run_record import RunRecord
 
 SECONDS_BETWEEN_LINES = 60
 
 
 class Tracker:
-    def __init__(self, tasks: list[Task]) -> None:
+    def __init__(self, tasks: list[RunJob]) -> None:
         self._left = {t.folder: _work_left(t) for t in tasks}
         self._runs, self._rounds, self._played = len(tasks), sum(self._left.values()), 0.0
         self._start = self._last_line = time.monotonic()
@@ -36,7 +36,7 @@ class Tracker:
         if not self._bar.disable:
             self._bar.stop()
 
-    def watch(self, under_way: list[Task]) -> None:
+    def watch(self, under_way: list[RunJob]) -> None:
         for task in under_way:
             left = _work_left(task)
             self._played += self._left[task.folder] - left
@@ -46,7 +46,7 @@ class Tracker:
         if self._bar.disable and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._print(self._state())
 
-    def finish(self, task: Task, text: str) -> None:
+    def finish(self, task: RunJob, text: str) -> None:
         del self._left[task.folder]
         self._print(f"[{self._state()}] {text}")
 
@@ -62,7 +62,7 @@ class Tracker:
         err.print(text)
 
 
-def _work_left(task: Task) -> float:
+def _work_left(task: RunJob) -> float:
     """In rounds. How many fit into a budget of time is unknown, so all such runs count alike."""
     done = 0.0
     with suppress(InputError):

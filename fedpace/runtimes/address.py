@@ -4,7 +4,7 @@ import ipaddress
 import socket
 from urllib.parse import urlsplit
 
-from common.errors import InputError
+from fedpace.common.errors import InputError
 
 DEFAULT = "127.0.0.1:8080"
 

@@ -6,7 +6,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from common.errors import RunError
+from fedpace.common.errors import RunError
 from fedpace.runtimes import address
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.limits import CHANNEL_OPTIONS

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO
 
-from common.config import Config
-from common.errors import RunError
+from fedpace.common.config import Config
+from fedpace.common.errors import RunError
 from fedpace.runtimes.credentials import FOLDER_VARIABLE, TOKEN_VARIABLE, Credentials
 from fedpace.runtimes.grpc_server import GrpcGrid, listen
-from server.storage.run_record import Runtime
+from fedpace.server.storage.run_record import Runtime
 
 # -P keeps the working folder, and any server.py in it, off the import path.
 CLIENT = [sys.executable, "-P", "-m", "fedpace", "client", "--until-stdin-closes"]

@@ -9,20 +9,20 @@ from typing import Any
 import tomli_w
 import yaml
 
-from common.config import Config
-from common.data.dataset import Dataset
-from common.errors import InputError
-from common.model.files import weights_file
-from common.model.identity import ModelId, check_kind
-from common.own_code import OwnCode
-from common.own_modules import imported_modules
-from common.protocol.models import ObjectiveId
-from common.seeding import stream
-from data_prep.subset import write_subset
+from fedpace.common.config import Config
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
+from fedpace.common.model.global_model import weights_file
+from fedpace.common.model.identity import ModelId, check_kind
+from fedpace.common.plugin_imports import imported_modules
+from fedpace.common.plugins import Plugin
+from fedpace.common.protocol.messages import ObjectiveId
+from fedpace.common.seeding import stream
+from fedpace.data_prep.subset import write_subset
 from fedpace.runtimes import credentials
-from server.algorithms.chain import parts_for
-from server.federation import check_selection
-from server.nodes.dealing import deal
+from fedpace.server.algorithms.pipeline import parts_for
+from fedpace.server.federation import check_selection
+from fedpace.server.nodes.sharding import deal
 
 CLIENT_WAIT_SECONDS = 600
 MODULES = "modules"
@@ -61,12 +61,12 @@ def write_project(
         (project / "runs").mkdir(parents=True)
         # The code that clients run too, by the flags that allow it.
         code: dict[str, str] = {}
-        if model := OwnCode.named(name):
+        if model := Plugin.named(name):
             name = code["model"] = _copy_into(project, model, f"model{model.file.suffix}")
         # The server never opens this path. It is there for `fedpace replay` on the host.
         settings = config.model_dump(exclude_none=True)
         settings |= {"data": {"path": str(data.resolve())}, "model": {"name": name}}
-        if objective := OwnCode.named(config.train.objective):
+        if objective := Plugin.named(config.train.objective):
             code["objective"] = _copy_into(project, objective, "objective.py")
             settings["train"]["objective"] = code["objective"]
         mounts = []
@@ -74,10 +74,10 @@ def write_project(
             weights = weights_file(config.model.weights)
             mounts.append("start.keras" if weights.suffix == ".keras" else "start.weights.h5")
             settings["model"]["weights"] = shutil.copyfile(weights, project / mounts[0]).name
-        if algorithm := OwnCode.named(config.algorithm.name):
+        if algorithm := Plugin.named(config.algorithm.name):
             settings["algorithm"]["name"] = _copy_into(project, algorithm, "algorithm.py")
             mounts.append("algorithm.py")
-        if selector := OwnCode.named(config.selection.name):
+        if selector := Plugin.named(config.selection.name):
             settings["selection"]["name"] = _copy_into(project, selector, "selector.py")
             mounts.append("selector.py")
         if trace := config.fleet.trace_file:
@@ -98,7 +98,7 @@ def write_project(
         project.replace(out)
 
 
-def _copy_into(project: Path, code: OwnCode, file_name: str) -> str:
+def _copy_into(project: Path, code: Plugin, file_name: str) -> str:
     """With the user's modules that it imports. Gives its name there."""
     shutil.copyfile(code.file, project / file_name)
     for module, source in imported_modules(code.file).items() if code.member else []:
@@ -106,7 +106,7 @@ def _copy_into(project: Path, code: OwnCode, file_name: str) -> str:
         target = target / source.name if source.name == "__init__.py" else target.with_suffix(".py")
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
-    return str(OwnCode(Path(file_name), code.member))
+    return str(Plugin(Path(file_name), code.member))
 
 
 def _partitions(dataset: Dataset, count: int, users_each: int | None, seed: int) -> list[list[str]]:
@@ -122,7 +122,7 @@ def _partitions(dataset: Dataset, count: int, users_each: int | None, seed: int)
 
 def _service(side: str, code: dict[str, str], command: list[str], *mounts: str) -> dict[str, Any]:
     folder = "server" if side == "server" else "node"
-    names = (OwnCode.named(name) for name in code.values())
+    names = (Plugin.named(name) for name in code.values())
     files = [f"./{name.file}:/project/{name.file}:ro" for name in names if name]
     return {
         "image": f"fedpace-{side}",

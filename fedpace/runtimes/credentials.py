@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Self
 
-from common.errors import InputError
+from fedpace.common.errors import InputError
 
 CERTIFICATE, KEY, TOKEN = "certificate.pem", "key.pem", "token"
 TOKEN_VARIABLE, FOLDER_VARIABLE = "FEDPACE_TOKEN", "FEDPACE_CREDENTIALS"

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from flwr.app import Context
 
-import client.app
-import server.flower.app
-from client.node import Node
-from common.config import Config, settings
-from common.environment import ARITHMETIC
-from common.errors import RunError
+from fedpace.client.app import create_app as create_client_app
+from fedpace.client.node import Node
+from fedpace.common.config import Config, settings
+from fedpace.common.environment import DETERMINISM
+from fedpace.common.errors import RunError
 from fedpace.runs.resuming import adopt, with_changes
 from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import without_dashboard
 from fedpace.runtimes.ray_machines import check_machines
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord, Runtime
+from fedpace.server.flower.app import create_app as create_server_app
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord, Runtime
 
 # SuperNodes start a process for each message, and simulated nodes queue for an actor.
 GRACE_SECONDS = 120
@@ -29,7 +29,7 @@ _until_exit = ExitStack()
 
 if _SIMULATES:
     # Flower loads the apps just before it starts Ray, whose actors inherit this environment.
-    os.environ.update(ARITHMETIC)
+    os.environ.update(DETERMINISM)
     if "RAY_ADDRESS" not in os.environ:
         _until_exit.enter_context(without_dashboard())
 
@@ -91,5 +91,5 @@ def _node(context: Context) -> Node:
     )
 
 
-server_app = server.flower.app.create_app(_open_run)
-client_app = client.app.create_app(_node)
+server_app = create_server_app(_open_run)
+client_app = create_client_app(_node)

@@ -15,14 +15,14 @@ from flwr.clientapp import ClientApp
 from flwr.proto.transport_pb2 import ClientMessage, Parameters
 from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
-from common.console import err, warn
-from common.errors import InputError, RunError
-from common.protocol.flower_records import APP_RAISED, reason_for
+from fedpace.common.console import err, warn
+from fedpace.common.errors import InputError, RunError
+from fedpace.common.protocol.flower_records import APP_RAISED, reason_for
 from fedpace.runtimes import frames, wire
 from fedpace.runtimes.channel import open_channel
 from fedpace.runtimes.credentials import Credentials
+from fedpace.runtimes.heartbeat import with_pulse
 from fedpace.runtimes.mailbox import empty_context
-from fedpace.runtimes.pulse import with_pulse
 
 RETRY_SECONDS = 0.5
 HEARTBEAT_SECONDS = 2

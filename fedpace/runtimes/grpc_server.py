@@ -22,18 +22,18 @@ from flwr.proto.transport_pb2_grpc import add_FlowerServiceServicer_to_server
 from grpc_health.v1.health import HealthServicer
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 
-from common.config import Config
-from common.console import err, warn
-from common.environment import share_one_heap
-from common.errors import InputError
-from common.protocol.flower_records import APP_RAISED, NODE_UNAVAILABLE
+from fedpace.common.config import Config
+from fedpace.common.console import err, warn
+from fedpace.common.environment import share_one_heap
+from fedpace.common.errors import InputError
+from fedpace.common.protocol.flower_records import APP_RAISED, NODE_UNAVAILABLE
 from fedpace.runtimes import address, frames, wire
 from fedpace.runtimes.credentials import Credentials
+from fedpace.runtimes.heartbeat import with_pulse
 from fedpace.runtimes.limits import CHANNEL_OPTIONS, GOODBYE_SECONDS, NODE_LIMIT
 from fedpace.runtimes.mailbox import MailboxGrid
 from fedpace.runtimes.protection import require_tls
-from fedpace.runtimes.pulse import with_pulse
-from server.storage.run_record import Runtime
+from fedpace.server.storage.run_record import Runtime
 
 GOODBYE = ServerMessage(reconnect_ins=ServerMessage.ReconnectIns())
 

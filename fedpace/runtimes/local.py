@@ -8,17 +8,17 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from client.cohorts import grouped
-from client.node import Node
-from common.config import Config
-from common.environment import cores
-from common.errors import FedpaceError, InputError, RunError, gist
-from common.model.backends import load_backend
-from common.protocol.envelopes import Answer, NoAnswer, Question
-from common.protocol.joining import Assignment, Greeting
+from fedpace.client.cohorts import grouped
+from fedpace.client.node import Node
+from fedpace.common.config import Config
+from fedpace.common.environment import cores
+from fedpace.common.errors import FedpaceError, InputError, RunError, gist
+from fedpace.common.model.backends import load_backend
+from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
+from fedpace.common.protocol.messages import Request, Response, RpcFailure
 from fedpace.runtimes.nodes import make_node
-from server.nodes.transport import POLL_SECONDS, Delivery
-from server.storage.run_record import Runtime
+from fedpace.server.nodes.transport import POLL_SECONDS, Delivery
+from fedpace.server.storage.run_record import Runtime
 
 
 class LocalTransport:
@@ -31,7 +31,7 @@ class LocalTransport:
     def connected(self) -> set[int]:
         return {0}
 
-    def send(self, questions: Sequence[tuple[int, Question]]) -> list[str]:
+    def send(self, questions: Sequence[tuple[int, Request]]) -> list[str]:
         tickets, asked = [next(self._tickets) for _ in questions], [q for _, q in questions]
         for group in grouped(asked):
             self._threads.submit(self._answer, {tickets[place]: asked[place] for place in group})
@@ -47,15 +47,15 @@ class LocalTransport:
             raise RunError(_with_traceback(error)) from error
         return found
 
-    def _answer(self, asked: dict[str, Question]) -> None:
-        bodies: Sequence[Answer | NoAnswer]
+    def _answer(self, asked: dict[str, Request]) -> None:
+        bodies: Sequence[Response | RpcFailure]
         try:
-            bodies = self._node.answer_together(list(asked.values()))
+            bodies = self._node.handle_batch(list(asked.values()))
         except Exception as error:
             # No device can fail here, so in a round it is a fault that would skew the result.
-            if not any(isinstance(q.content, Greeting | Assignment) for q in asked.values()):
+            if not any(isinstance(q.content, InfoRequest | SetupRequest) for q in asked.values()):
                 self._failures |= dict.fromkeys(asked, error)
-            bodies = [NoAnswer.because_of(error)] * len(asked)
+            bodies = [RpcFailure.because_of(error)] * len(asked)
         # All at once, so that the server fills a whole call again.
         with self._arrival:
             for place, ticket in enumerate(asked):

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-from server.nodes.transport import POLL_SECONDS
+from fedpace.server.nodes.transport import POLL_SECONDS
 
 
 def empty_context(node_id: int = 0) -> Context:

@@ -4,10 +4,10 @@ import atexit
 from functools import cache
 from pathlib import Path
 
-from client.engines.choice import keras_engine
-from client.node import Node
-from common.data.dataset import Dataset
-from data_prep.builtin import builtin_dataset
+from fedpace.client.engines.registry import keras_engine
+from fedpace.client.node import Node
+from fedpace.common.data.dataset import Dataset
+from fedpace.data_prep.builtin import builtin_dataset
 
 
 @cache

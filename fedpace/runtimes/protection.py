@@ -2,10 +2,10 @@
 
 import os
 
-from common.errors import InputError
+from fedpace.common.errors import InputError
 from fedpace.runtimes import address
 from fedpace.runtimes.credentials import TOKEN_VARIABLE
-from server.storage.run_record import Runtime
+from fedpace.server.storage.run_record import Runtime
 
 
 def require_tls(where: str, has_credentials: bool, insecure: bool) -> None:

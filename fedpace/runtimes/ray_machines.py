@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common import environment
-from common.config import Config
-from common.console import warn
-from common.errors import FedpaceError, InputError, RunError, gist
-from common.model.identity import ModelId
-from common.protocol.models import ModelUse, ObjectiveId
+from fedpace.common import environment
+from fedpace.common.config import Config
+from fedpace.common.console import warn
+from fedpace.common.errors import FedpaceError, InputError, RunError, gist
+from fedpace.common.model.identity import ModelId
+from fedpace.common.protocol.messages import ModelSpec, ObjectiveId
 from fedpace.runtimes.nodes import make_node
 
 
@@ -62,11 +62,11 @@ def _inventory(config: Config) -> Inventory:
     node = make_node("", config.data.path, config.model.name, objective)
     dataset = node.dataset
     model = config.model.name or dataset.schema.default_model
-    use = ModelUse(
+    use = ModelSpec(
         id=ModelId.of(model),
         objective=ObjectiveId.of(objective, config.train.options) if objective else None,
     )
-    digests = dataset.stocktake(np.arange(len(dataset.users))).digests
+    digests = dataset.statistics(np.arange(len(dataset.users))).digests
     samples = hashlib.sha256(repr(dataset.users).encode() + digests.tobytes()).hexdigest()
     warm = node.warm_engine(use)
     return Inventory(

@@ -15,17 +15,17 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from client.app import create_app
-from client.node import Node
-from common.config import Config
-from common.environment import ARITHMETIC, OFFLINE, QUIET
-from common.errors import InputError, RunError, gist
-from common.model.backends import load_backend
+from fedpace.client.app import create_app
+from fedpace.client.node import Node
+from fedpace.common.config import Config
+from fedpace.common.environment import DETERMINISM, OFFLINE, QUIET
+from fedpace.common.errors import InputError, RunError, gist
+from fedpace.common.model.backends import load_backend
 from fedpace.runtimes import address
 from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import without_dashboard
 from fedpace.runtimes.ray_machines import check_machines
-from server.storage.run_record import Runtime
+from fedpace.server.storage.run_record import Runtime
 
 STOP_SECONDS = 15
 
@@ -100,7 +100,7 @@ def _ray(cluster: str | None) -> Iterator[None]:
             try:
                 ray.init(
                     cluster or "local",
-                    runtime_env={"env_vars": ARITHMETIC | OFFLINE | QUIET},
+                    runtime_env={"env_vars": DETERMINISM | OFFLINE | QUIET},
                     include_dashboard=False,
                     logging_level=logging.ERROR,
                     log_to_driver=False,

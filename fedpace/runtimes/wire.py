@@ -7,7 +7,7 @@ from functools import reduce
 from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDict
 from pydantic import BaseModel, NonNegativeInt
 
-from common.protocol.flower_records import APP_RAISED, records
+from fedpace.common.protocol.flower_records import APP_RAISED, records
 from fedpace.runtimes.limits import HEADER_LIMIT, MESSAGE_LIMIT
 
 TOKEN_KEY = "fedpace-token"

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, field_validator
 
-from common.config import Count, Section
-from common.config.settings import Settings, anchor_paths, flatten, read_toml
-from common.errors import InputError, suggest
-from data_prep.files import entries
-from data_prep.options import COLUMN_LISTS
-from data_prep.sources import NAMES
+from fedpace.common.config import Count, Section
+from fedpace.common.config.settings import Settings, anchor_paths, flatten, read_toml
+from fedpace.common.errors import InputError, suggest
+from fedpace.data_prep.files import entries
+from fedpace.data_prep.options import COLUMN_LISTS
+from fedpace.data_prep.sources import NAMES
 
 SHIPPED = Path(__file__).with_name("shipped")
 RUN_LIMIT = 100_000

@@ -8,17 +8,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from common.config import Config
-from common.config.key_rules import KEY_RULES, Resume
-from common.config.settings import Settings, flatten
-from common.data import tff_layout
-from common.errors import InputError
-from common.model.files import weights_file
-from common.own_code import OwnCode, imports_digest
-from data_prep.files import is_litter
+from fedpace.common.config import Config
+from fedpace.common.config.key_rules import KEY_RULES, OnResume
+from fedpace.common.config.settings import Settings, flatten
+from fedpace.common.data import tff_layout
+from fedpace.common.errors import InputError
+from fedpace.common.model.global_model import weights_file
+from fedpace.common.plugins import Plugin, imports_digest
+from fedpace.data_prep.files import is_litter
 
 LENGTH = 10
-_FREE = {key for key, rule in KEY_RULES.items() if rule.resume is Resume.FREE}
+_FREE = {key for key, rule in KEY_RULES.items() if rule.resume is OnResume.FREE}
 _DEFAULTS = flatten(Config().model_dump(mode="json"))
 
 
@@ -48,7 +48,7 @@ class Digests:
                 return [self._content(path) for path in tff_layout.find_pair(Path(value))]
             if key == "model.weights":
                 return self._content(weights_file(value))
-            if code := OwnCode.named(value):
+            if code := Plugin.named(value):
                 return [self._content(code.file), code.member, self._imports(value)]
             return self._content(Path(value))
         except OSError as error:

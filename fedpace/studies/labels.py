@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError
+from fedpace.common.errors import InputError
 
 Value = bool | int | float | str
 Choices = dict[str, Value]

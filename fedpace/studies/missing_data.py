@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from common.errors import InputError
-from data_prep.sources import NAMES
+from fedpace.common.errors import InputError
+from fedpace.data_prep.sources import NAMES
 from fedpace.studies.design import Design
 
 

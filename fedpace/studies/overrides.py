@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from common.config.settings import Settings, override, to_config
-from common.errors import InputError
-from data_prep.options import COLUMN_LISTS
+from fedpace.common.config.settings import Settings, override, to_config
+from fedpace.common.errors import InputError
+from fedpace.data_prep.options import COLUMN_LISTS
 from fedpace.studies.design import Design, anchor, is_sweep, pick, values_of
 from fedpace.studies.labels import joined
 

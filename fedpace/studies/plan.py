@@ -5,15 +5,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.config import Config
-from common.config.settings import Settings, to_config
-from common.data import dataset
-from common.errors import InputError, suggest
-from common.protocol.models import ARITHMETIC
-from common.tasks.metrics import out_of_range
-from data_prep.options import PrepareOptions
+from fedpace.common.config import Config
+from fedpace.common.config.settings import Settings, to_config
+from fedpace.common.data import dataset
+from fedpace.common.errors import InputError, suggest
+from fedpace.common.protocol.messages import NUMERICS_VERSION
+from fedpace.common.tasks.metrics import out_of_range
+from fedpace.data_prep.options import PrepareOptions
 from fedpace.runs.resuming import why_not_further
 from fedpace.runs.starts import Starts
+from fedpace.server.storage import run_record
+from fedpace.server.storage.run_record import RunRecord
 from fedpace.studies import overrides, tuning
 from fedpace.studies.design import Design, Options, under
 from fedpace.studies.identity import Digests, changed_settings
@@ -22,8 +24,6 @@ from fedpace.studies.missing_data import without_missing
 from fedpace.studies.points import Point, points
 from fedpace.studies.record import FORMAT, Entry, StudyRecord
 from fedpace.studies.spellings import Spelling, respelled
-from server.storage import run_record
-from server.storage.run_record import RunRecord
 
 DATA = "data"
 Place = tuple[str, str, str, int]
@@ -143,7 +143,7 @@ class Plan:
         return own, config
 
     def _identity(self, config: Config, data: str | None) -> str:
-        deciding = changed_settings(config) | {"arithmetic": ARITHMETIC}
+        deciding = changed_settings(config) | {"arithmetic": NUMERICS_VERSION}
         if data:
             del deciding["data.path"]
             deciding["prepare"] = _digest(data)

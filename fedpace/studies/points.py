@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-from common.config.experiment import FEDSGD
-from common.config.settings import Settings, override, to_config
-from common.errors import InputError
-from common.own_code import short_name
+from fedpace.common.config.experiment import FEDSGD
+from fedpace.common.config.settings import Settings, override, to_config
+from fedpace.common.errors import InputError
+from fedpace.common.plugins import short_name
 from fedpace.studies.design import RUN_LIMIT, Design, Options, is_sweep
 from fedpace.studies.labels import Choices, distinct, label
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
-from common.json_records import read_record, write_record
+from fedpace.common.files import read_record, write_record
 from fedpace.studies.labels import Choices, label
 
 # A study without tuning seeds is written in format 1, which older releases read.

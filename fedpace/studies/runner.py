@@ -9,34 +9,34 @@ from pathlib import Path
 
 import numpy as np
 
-from common.config import Config
-from common.console import err, warn
-from common.data.dataset import Dataset
-from common.data.validation import held_out_sizes
-from common.errors import InputError
-from common.folder_lock import lock_folder
-from common.model.files import MODEL_FILE, WEIGHTS_FILE
-from common.model.identity import check_kind
-from common.tasks.choice import check_metric
-from data_prep.builtin import builtin_dataset
-from data_prep.files import entries
-from data_prep.prepare import prepare
+from fedpace.common.config import Config
+from fedpace.common.console import err, warn
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.validation import held_out_sizes
+from fedpace.common.errors import InputError
+from fedpace.common.files import lock_folder
+from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE
+from fedpace.common.model.identity import check_kind
+from fedpace.common.tasks.registry import check_metric
+from fedpace.data_prep.builtin import builtin_dataset
+from fedpace.data_prep.files import entries
+from fedpace.data_prep.prepare import prepare
 from fedpace.runs.resuming import adopt
-from fedpace.runs.worker_pool import Outcome, Pool, Task
+from fedpace.runs.worker_pool import JobResult, RunJob, WorkerPool
 from fedpace.runs.worker_progress import Tracker
+from fedpace.server.storage import run_record
+from fedpace.server.storage.events import check_available, log_finished
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord, Runtime
 from fedpace.studies import record
 from fedpace.studies.plan import DATA, Plan
 from fedpace.studies.record import StudyRecord
-from server.storage import run_record
-from server.storage.events import check_available, log_finished
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord, Runtime
 
 # A new study would overwrite these, or be taken for a run.
 RESERVED = (record.FILE_NAME, "run.json", "report.html", "summary.csv", "figures", "tables")
 
 
-def carry_out(make_plan: Callable[[], Plan], pool: Pool) -> Plan:
+def carry_out(make_plan: Callable[[], Plan], pool: WorkerPool) -> Plan:
     """A run that fails is noted in the plan's record, and the others go on."""
     plan = make_plan()
     for text in plan.left_out:
@@ -47,7 +47,7 @@ def carry_out(make_plan: Callable[[], Plan], pool: Pool) -> Plan:
     return plan
 
 
-def _run(plan: Plan, pool: Pool) -> None:
+def _run(plan: Plan, pool: WorkerPool) -> None:
     with _claim(plan.folder):
         names = plan.unfinished()
         for config in plan.configs.values():
@@ -56,7 +56,9 @@ def _run(plan: Plan, pool: Pool) -> None:
         _prepare_data(plan, names)
         runtime = Runtime(threads=max(1, pool.size // max(1, len(names))))
         tasks = [
-            Task(config=plan.configs[name], folder=plan.folder / name, runtime=runtime, resume=True)
+            RunJob(
+                config=plan.configs[name], folder=plan.folder / name, runtime=runtime, resume=True
+            )
             for name in names
         ]
         err.print(f"{plan.record.title}\n{work_left(plan)}")
@@ -97,7 +99,7 @@ def check_data(plan: Plan, names: list[str]) -> None:
 def _check_held_out(dataset: Dataset, share: float) -> None:
     users = np.arange(len(dataset.users))
     # The first user nearly always settles it, which saves reading the rest.
-    sizes = ((places, dataset.stocktake(places).sizes[:, 0]) for places in (users[:1], users))
+    sizes = ((places, dataset.statistics(places).sizes[:, 0]) for places in (users[:1], users))
     if not any(held_out_sizes(dataset, *each, share, 0).any() for each in sizes):
         raise InputError(
             f"eval.validation = {share} holds out no sample of any user, so nothing could choose "
@@ -160,7 +162,7 @@ def _copy_to_go_on(shorter: Path, folder: Path, config: Config) -> None:
         run.path.rename(folder)
 
 
-def _note(plan: Plan, task: Task, outcome: Outcome) -> str:
+def _note(plan: Plan, task: RunJob, outcome: JobResult) -> str:
     assert task.folder
     runs = [run for run in plan.record.runs if run.folder == task.folder.name]
     if not outcome.error:

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
-from common.config import Config
-from common.config.algorithm import PRESETS
-from common.config.settings import Settings
+from fedpace.common.config import Config
+from fedpace.common.config.algorithm import PRESETS
+from fedpace.common.config.settings import Settings
 
 
 class Spelling(NamedTuple):

@@ -5,9 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from common.model.resident import Resident, Stack
-from common.model.weights import Vector, Weights
-from server.storage.overflow import Overflow, Parked
+from fedpace.common.model.weights import DeviceUpdate, Stack, Vector, Weights
+from fedpace.server.storage.arrays import SpillBuffer, SpilledArrays
 
 # Values at a time, so that the float64 products stay in the cache.
 CHUNK = 2**15
@@ -23,7 +22,7 @@ class Mean:
         self._stack: Stack | None = None
         self._lanes: dict[int, int] = {}
 
-    def add_resident(self, resident: Resident, weight: int) -> None:
+    def add_resident(self, resident: DeviceUpdate, weight: int) -> None:
         """To the same bytes, on the device. A stack's users are added in one call."""
         if resident.stack is not self._stack:
             self._add_stack()
@@ -57,9 +56,9 @@ class TrimmedMean:
     """Of each coordinate, unweighted, or without a `trim` its median: Yin et al. 2018,
     arXiv:1803.01498. It needs the whole cohort, of which it takes a few coordinates at a time."""
 
-    def __init__(self, trim: float | None, overflow: Overflow) -> None:
+    def __init__(self, trim: float | None, overflow: SpillBuffer) -> None:
         self._trim, self._overflow = trim, overflow
-        self._users: list[Parked] = []
+        self._users: list[SpilledArrays] = []
 
     def add(self, arrays: Weights, weight: int) -> None:
         self._users.append(self._overflow.park(arrays))

@@ -3,14 +3,13 @@ adds users' changes, and FedAsync (Xie et al. 2019, arXiv:1903.03934) moves towa
 
 import numpy as np
 
-from common.errors import RunError
-from common.model.resident import Resident
-from common.model.weights import Vector, Weights
-from server.algorithms.chain import ServerAlgorithm
-from server.algorithms.merging import Merger
-from server.algorithms.part import Work
-from server.state import PartState, ServerState
-from server.storage.overflow import Parked
+from fedpace.common.errors import RunError
+from fedpace.common.model.weights import DeviceUpdate, Vector, Weights
+from fedpace.server.algorithms.base import Work
+from fedpace.server.algorithms.merging import Merger
+from fedpace.server.algorithms.pipeline import ServerAlgorithm
+from fedpace.server.state import PartState, ServerState
+from fedpace.server.storage.arrays import SpilledArrays
 
 
 class Buffer(Merger):
@@ -19,11 +18,11 @@ class Buffer(Merger):
 
     def __init__(self, algorithm: ServerAlgorithm, state: ServerState) -> None:
         super().__init__(algorithm, state)
-        self._count, self._waiting = 0, list[tuple[Work, Parked, Parked]]()
+        self._count, self._waiting = 0, list[tuple[Work, SpilledArrays, SpilledArrays]]()
         self._at_first = self._chain.snapshot() if self._chain.corrects else None
 
-    def add(self, work: Work, arrays: Weights | Resident, start: Weights) -> None:
-        assert not isinstance(arrays, Resident)
+    def add(self, work: Work, arrays: Weights | DeviceUpdate, start: Weights) -> None:
+        assert not isinstance(arrays, DeviceUpdate)
         if self._at_first is None:
             self._add(work, arrays, start)
         else:

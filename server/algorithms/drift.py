@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from common.config.algorithm import MU_CEILING
-from common.model.weights import Vector
-from server.algorithms.part import AlgorithmPart, Work, effective_steps
+from fedpace.common.config.algorithm import MU_CEILING
+from fedpace.common.model.weights import Vector
+from fedpace.server.algorithms.base import AlgorithmPart, Work, effective_steps
 
 MU_STEP, FALLS_BEFORE_LOWERING = 0.1, 5
 

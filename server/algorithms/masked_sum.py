@@ -5,16 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from common.errors import FinalError, InputError
-from common.model.resident import Resident
-from common.model.weights import Weights, layout, size_in_bytes
-from common.protocol.secure import FixedPoint
-from common.secure import fixed_point
-from common.secure.primitives import Mask, apply_masks
-from server.algorithms.chain import ServerAlgorithm
-from server.algorithms.merging import Merger
-from server.algorithms.part import Work
-from server.state import ServerState
+from fedpace.common.errors import FinalError, InputError
+from fedpace.common.model.weights import DeviceUpdate, Weights, layout, size_in_bytes
+from fedpace.common.protocol.secure import FixedPoint
+from fedpace.common.secure import fixed_point
+from fedpace.common.secure.primitives import SeededMask, apply_masks
+from fedpace.server.algorithms.base import Work
+from fedpace.server.algorithms.merging import Merger
+from fedpace.server.algorithms.pipeline import ServerAlgorithm
+from fedpace.server.state import ServerState
 
 # Rounding is harmless while it is below these shares of the change or of the weights.
 OF_CHANGE, OF_WEIGHTS = 1e-3, 1e-5
@@ -37,15 +36,17 @@ class MaskedSum(Merger):
         self.bytes_up = size_in_bytes(self._layout)
         self.summed: list[Work] = []
 
-    def read(self, arrays: Weights | Resident, start: Weights) -> Weights | Resident:
+    def read(self, arrays: Weights | DeviceUpdate, start: Weights) -> Weights | DeviceUpdate:
         return self._well_formed(arrays)
 
-    def add(self, work: Work, arrays: Weights | Resident, start: Weights) -> None:
-        assert not isinstance(arrays, Resident)
+    def add(self, work: Work, arrays: Weights | DeviceUpdate, start: Weights) -> None:
+        assert not isinstance(arrays, DeviceUpdate)
         self._total += arrays[0]
         self.summed.append(work)
 
-    def reveal(self, how: FixedPoint, masks: list[Mask], threshold: int) -> fixed_point.Decoded:
+    def reveal(
+        self, how: FixedPoint, masks: list[SeededMask], threshold: int
+    ) -> fixed_point.Decoded:
         apply_masks(self._total, masks)
         found = fixed_point.decode(how, self._total, sum(work.weight for work in self.summed))
         change, count = found.change, len(self.summed)

@@ -2,19 +2,25 @@
 
 import numpy as np
 
-from common.model.resident import Resident
-from common.model.weights import Vector, Weights, all_finite, layout, size_in_bytes
-from common.protocol import compression
-from server.algorithms.aggregates import Mean, TrimmedMean, cast_like
-from server.algorithms.chain import Chain, ServerAlgorithm
-from server.algorithms.part import Work
-from server.state import PartState, ServerState
-from server.storage.overflow import Overflow
+from fedpace.common.model.weights import (
+    DeviceUpdate,
+    Vector,
+    Weights,
+    all_finite,
+    layout,
+    size_in_bytes,
+)
+from fedpace.common.protocol import compression
+from fedpace.server.algorithms.aggregates import Mean, TrimmedMean, cast_like
+from fedpace.server.algorithms.base import Work
+from fedpace.server.algorithms.pipeline import AlgorithmPipeline, ServerAlgorithm
+from fedpace.server.state import PartState, ServerState
+from fedpace.server.storage.arrays import SpillBuffer
 
 NOT_FINITE = "the reply has NaN or infinite values"
 
 
-class FlawError(Exception):
+class InvalidUpdateError(Exception):
     """Why a reply is rejected."""
 
 
@@ -35,7 +41,7 @@ class Merger:
             or config.privacy.secure_aggregation
         )
         self._start = trainable.vector(weights) if self._as_changes else np.empty(0, np.float32)
-        self._chain = Chain(algorithm, state.parts, state.round + 1, self._start)
+        self._chain = AlgorithmPipeline(algorithm, state.parts, state.round + 1, self._start)
         self.mu = self._chain.mu()
         self._layout = layout(weights)
         if self._compressed:
@@ -44,7 +50,7 @@ class Merger:
         self.bytes_up = size_in_bytes(self._layout)
         self.model_bytes = size_in_bytes(layout(weights))
         is_mean = config.algorithm.aggregate == "mean"
-        self.overflow = Overflow(algorithm.user_states.parent)
+        self.overflow = SpillBuffer(algorithm.user_states.parent)
         self._aggregate = Mean() if is_mean else TrimmedMean(config.algorithm.trim, self.overflow)
 
     def correction(self, user: str) -> Vector | None:
@@ -53,13 +59,13 @@ class Merger:
     def bytes_down(self, correction: Vector | None) -> int:
         return self.model_bytes + (0 if correction is None else correction.nbytes)
 
-    def read(self, arrays: Weights | Resident, start: Weights) -> Weights | Resident:
+    def read(self, arrays: Weights | DeviceUpdate, start: Weights) -> Weights | DeviceUpdate:
         """`start` is the model that the user was given."""
-        if isinstance(arrays, Resident):
+        if isinstance(arrays, DeviceUpdate):
             if self._as_changes or not isinstance(self._aggregate, Mean):
                 return self.read(arrays.fetch(), start)
             if not arrays.stack.finite[arrays.lane]:
-                raise FlawError(NOT_FINITE)
+                raise InvalidUpdateError(NOT_FINITE)
             return arrays
         arrays = self._well_formed(arrays)
         trainable, method = self._trainable, self._config.compression
@@ -68,22 +74,22 @@ class Merger:
             try:
                 change = compression.decode(arrays[:encoded], trainable.size, method)
             except IndexError as error:
-                raise FlawError("the reply names weights that the model lacks") from error
+                raise InvalidUpdateError("the reply names weights that the model lacks") from error
             arrays = [change, *arrays[encoded:]]
         elif self._as_changes:
             arrays = [trainable.vector(arrays) - self._vector(start), *trainable.others(arrays)]
         if not all_finite(arrays):
-            raise FlawError(NOT_FINITE)
+            raise InvalidUpdateError(NOT_FINITE)
         return arrays
 
-    def _well_formed(self, arrays: Weights | Resident) -> Weights:
-        if isinstance(arrays, Resident) or layout(arrays) != self._layout:
-            raise FlawError("the reply's weights have the wrong shapes or types")
+    def _well_formed(self, arrays: Weights | DeviceUpdate) -> Weights:
+        if isinstance(arrays, DeviceUpdate) or layout(arrays) != self._layout:
+            raise InvalidUpdateError("the reply's weights have the wrong shapes or types")
         return arrays
 
-    def add(self, work: Work, arrays: Weights | Resident, start: Weights) -> None:
+    def add(self, work: Work, arrays: Weights | DeviceUpdate, start: Weights) -> None:
         """Takes what `read` gave, in summing order."""
-        if isinstance(arrays, Resident):
+        if isinstance(arrays, DeviceUpdate):
             assert isinstance(self._aggregate, Mean)
             return self._aggregate.add_resident(arrays, work.weight)
         if self._as_changes:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from common.model.weights import Vector
-from server.algorithms.part import AlgorithmPart
+from fedpace.common.model.weights import Vector
+from fedpace.server.algorithms.base import AlgorithmPart
 
 
 class ServerSGD(AlgorithmPart):

@@ -5,9 +5,9 @@ import os
 
 import numpy as np
 
-from common.model.weights import Vector
-from common.seeding import stream
-from server.algorithms.part import AlgorithmPart, Work
+from fedpace.common.model.weights import Vector
+from fedpace.common.seeding import stream
+from fedpace.server.algorithms.base import AlgorithmPart, Work
 
 
 class ClipAndNoise(AlgorithmPart):

@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from common.model.backends import load_backend
-from common.model.keras_model import KerasModel
-from server.flower.transport import GridTransport
-from server.run.loop import run_to_end
-from server.storage.run_folder import RunFolder
+from fedpace.common.model.backends import load_backend
+from fedpace.common.model.keras_model import KerasModel
+from fedpace.server.flower.transport import GridTransport
+from fedpace.server.run.loop import run_to_end
+from fedpace.server.storage.run_folder import RunFolder
 
 
 def create_app(open_run: Callable[[Context], AbstractContextManager[RunFolder]]) -> ServerApp:

@@ -5,40 +5,40 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
 
-from common.config import Config
-from common.console import err
-from common.errors import InputError
-from common.model.frozen import Frozen
-from common.model.global_model import Blueprint, ModelMaker
-from common.model.keras_model import KerasModel
-from common.model.weights import Weights
-from common.protocol.envelopes import TIMED_OUT
-from common.protocol.flower_records import answer_in, to_record, to_weights
-from server import guarantee
-from server.algorithms.chain import parts_for
-from server.federation import Federation
-from server.flower.transport import GridTransport
-from server.local_training import settled
-from server.nodes.courier import Reply
-from server.nodes.enrolment import enrol
-from server.nodes.roster import Request, Roster
-from server.notes import Notes
-from server.own_parts import check_own_parts
-from server.population import Population
-from server.rounds import evaluation
-from server.rounds.evaluation import Evaluation
-from server.rounds.ledger import Training
-from server.rounds.round import Round
-from server.schedules.synchronous import Cohort
-from server.state import PartState, ServerState
-from server.storage import user_states
-from server.storage.run_record import RunRecord
+from fedpace.common.config import Algorithm, Config
+from fedpace.common.config.settings import anchor_paths, check_nesting, flatten, to_config
+from fedpace.common.console import WarningLog, err
+from fedpace.common.errors import InputError
+from fedpace.common.model.global_model import BuildOptions, ModelMaker
+from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.model.partition import Frozen
+from fedpace.common.model.weights import Weights
+from fedpace.common.protocol.flower_records import response_in, to_record, to_weights
+from fedpace.common.protocol.messages import TIMED_OUT
+from fedpace.server import guarantee
+from fedpace.server.algorithms.pipeline import parts_for
+from fedpace.server.federation import Federation
+from fedpace.server.flower.transport import GridTransport
+from fedpace.server.local_training import settled
+from fedpace.server.nodes.courier import Reply
+from fedpace.server.nodes.enrolment import enrol
+from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
+from fedpace.server.own_parts import check_own_parts
+from fedpace.server.population import Population
+from fedpace.server.rounds import evaluation
+from fedpace.server.rounds.evaluation import Evaluation
+from fedpace.server.rounds.ledger import Training
+from fedpace.server.rounds.round import Round
+from fedpace.server.schedules.synchronous import Cohort
+from fedpace.server.state import PartState, ServerState
+from fedpace.server.storage.arrays import files_of
+from fedpace.server.storage.run_record import RunRecord
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class TrainingOutcome(Training):
 class _Connection:
     transport: GridTransport
     population: Population
-    roster: Roster
+    roster: NodeRegistry
 
-    def messages(self, requests: Sequence[Request], number: int) -> list[Message]:
+    def messages(self, requests: Sequence[NodeRequest], number: int) -> list[Message]:
         # The round is part of the group, so a reply to an earlier round matches nothing.
         addressed = enumerate(self.roster.addressed(requests))
         return [self.transport.message(*each, f"{number}.{index}") for index, each in addressed]
@@ -75,7 +75,7 @@ class FederatedStrategy(Strategy):
             )
         if config.stop.fleet_seconds:
             raise InputError("Flower's loop ends after num_rounds, so stop.fleet_seconds cannot.")
-        self.config, self._num_nodes, self._notes = config, num_nodes, Notes()
+        self.config, self._num_nodes, self._notes = config, num_nodes, WarningLog()
         self._connection: _Connection | None = None
         self._federation: Federation | None = None
 
@@ -89,7 +89,7 @@ class FederatedStrategy(Strategy):
         """The seeded, untrained Keras model for the nodes' data."""
         population = self.connect(grid).population
         name, engine = population.model_name, population.use.engine
-        return KerasModel(Blueprint(name, population.schema, self.config, engine)).model
+        return KerasModel(BuildOptions(name, population.schema, self.config, engine)).model
 
     def initial_arrays(self, grid: Grid) -> ArrayRecord:
         model = self.connect(grid).population.model
@@ -149,7 +149,7 @@ class FederatedStrategy(Strategy):
         before, matched = self._state, _matched(replies, self._plan.requests, server_round)
         self._state, training = self._plan.merge(matched)
         del self._plan  # It holds the old model and the sums.
-        for name in user_states.files_of(before) - user_states.files_of(self._state):
+        for name in files_of(before) - files_of(self._state):
             (self._federation.algorithm.user_states / name).unlink()
         self._notes.add(*training.warnings)
         whole = self._federation.population.model.frozen.whole(self._state.weights)
@@ -217,11 +217,90 @@ class FederatedStrategy(Strategy):
 
 
 def _matched(
-    replies: Iterable[Message], requests: Sequence[Request], number: int
+    replies: Iterable[Message], requests: Sequence[NodeRequest], number: int
 ) -> Iterator[Reply]:
     """One reply for each request. Flower's loop does not say how long each took."""
     open_requests = {f"{number}.{position}": position for position in range(len(requests))}
     for reply in replies:
         if (position := open_requests.pop(reply.metadata.group_id, None)) is not None:
-            yield Reply(position, answer_in(reply, type(requests[position].question.content)))
+            yield Reply(position, response_in(reply, type(requests[position].question.content)))
     yield from (Reply(position, TIMED_OUT) for position in open_requests.values())
+
+
+class Preset(FederatedStrategy):
+    name: ClassVar[str]
+
+    def __init__(self, *, num_nodes: int | None = None, **settings: Any) -> None:
+        """A strategy takes the keys of [algorithm] directly, and other tables as dictionaries:
+        `FedProx(mu=0.1, seed=3, train={"lr": 0.01})`. It waits for `num_nodes` nodes."""
+        check_nesting(settings)
+        flat = {
+            f"algorithm.{key}" if key in Algorithm.model_fields else key: value
+            for key, value in flatten(settings).items()
+        }
+        self._given = anchor_paths(flat, Path.cwd()) | {"algorithm.name": self.name}
+        super().__init__(to_config(self._given), num_nodes)
+
+    def _config_for(self, rounds: int) -> Config:
+        config, given = super()._config_for(rounds), self._given
+        if given.get("rounds") is not None:
+            if int(given["rounds"]) != rounds:
+                self._notes.add(f"rounds is {given['rounds']}, and num_rounds={rounds} decides.")
+        elif config.train.lr_decay_rounds and not given.get("train.lr_decay_rounds"):
+            train = config.train.model_copy(update={"lr_decay_rounds": max(1, rounds)})
+            return config.model_copy(update={"train": train})
+        return config
+
+
+class FedAvg(Preset):
+    """McMahan et al. 2017: no proximal term, and partial work is dropped."""
+
+    name = "fedavg"
+
+
+class FedProx(Preset):
+    """Li et al. 2020: a proximal term, and partial work is kept."""
+
+    name = "fedprox"
+
+
+class FedSGD(Preset):
+    """McMahan et al. 2017: one full-batch step for each user."""
+
+    name = "fedsgd"
+
+
+class FedAvgM(Preset):
+    """Hsu, Qi and Brown 2019: momentum on the server."""
+
+    name = "fedavgm"
+
+
+class FedAdam(Preset):
+    """Reddi et al. 2021: Adam on the server."""
+
+    name = "fedadam"
+
+
+class FedYogi(Preset):
+    """Reddi et al. 2021: Yogi on the server."""
+
+    name = "fedyogi"
+
+
+class FedAdagrad(Preset):
+    """Reddi et al. 2021: Adagrad on the server."""
+
+    name = "fedadagrad"
+
+
+class FedNova(Preset):
+    """Wang et al. 2020: each change is divided by its steps, and partial work is kept."""
+
+    name = "fednova"
+
+
+class Scaffold(Preset):
+    """Karimireddy et al. 2020: control variates, and partial work is kept."""
+
+    name = "scaffold"

@@ -7,11 +7,16 @@ from typing import Protocol, runtime_checkable
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from common.model.weights import Weights
-from common.protocol.content import Content
-from common.protocol.envelopes import Question
-from common.protocol.flower_records import ROUTES, answer_in, named_record, pack, to_record
-from server.nodes.transport import POLL_SECONDS, Delivery
+from fedpace.common.model.weights import Weights
+from fedpace.common.protocol.flower_records import (
+    ROUTES,
+    named_record,
+    pack,
+    response_in,
+    to_record,
+)
+from fedpace.common.protocol.messages import Content, Request
+from fedpace.server.nodes.transport import POLL_SECONDS, Delivery
 
 
 @runtime_checkable
@@ -31,7 +36,7 @@ class GridTransport:
     def connected(self) -> set[int]:
         return set(self.grid.get_node_ids())
 
-    def send(self, questions: Sequence[tuple[int, Question]]) -> list[str]:
+    def send(self, questions: Sequence[tuple[int, Request]]) -> list[str]:
         tickets = list(self.grid.push_messages([self.message(*each) for each in questions]))
         self._asked.update(zip(tickets, (type(q.content) for _, q in questions), strict=False))
         return tickets
@@ -41,18 +46,18 @@ class GridTransport:
         for reply, arrived in self._pull(tickets):
             ticket = reply.metadata.reply_to_message_id
             if asked := self._asked.pop(ticket, None):
-                deliveries.append(Delivery(ticket, answer_in(reply, asked), arrived))
+                deliveries.append(Delivery(ticket, response_in(reply, asked), arrived))
         if not deliveries:
             # Our own grids have waited already. Flower's return at once.
             time.sleep(max(0, end - time.monotonic()))
         return deliveries
 
-    def message(self, node: int, question: Question, group: str | None = None) -> Message:
+    def message(self, node: int, question: Request, group: str | None = None) -> Message:
         correction = None if question.correction is None else to_record([question.correction])
         arrays, frozen = (self.record_of(each) for each in (question.weights, question.frozen))
-        own = named_record(question.belongings)
+        own = named_record(question.client_state)
         content = pack(
-            question.content, arrays=arrays, correction=correction, frozen=frozen, belongings=own
+            question.content, arrays=arrays, correction=correction, frozen=frozen, client_state=own
         )
         return Message(content, node, ROUTES[type(question.content)].message_type, group_id=group)
 

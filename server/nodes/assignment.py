@@ -5,37 +5,43 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.config import Config
-from common.data.samples import DIGEST_BYTES, SPLITS
-from common.data.schema import Schema
-from common.data.user_lists import Mask, as_bits
-from common.model.weights import Weights, layout
-from common.protocol.counting import padded_rows
-from common.protocol.envelopes import Answer, NoAnswer, Question
-from common.protocol.joining import Assignment, Census, Survey
-from common.protocol.models import ModelUse, Padding, Recipe
-from server.nodes.lobby import refusal_in
+from fedpace.common.config import Config
+from fedpace.common.data.samples import DIGEST_BYTES, SPLITS
+from fedpace.common.data.schema import Schema
+from fedpace.common.data.user_lists import Mask, as_bits
+from fedpace.common.model.weights import Weights, layout
+from fedpace.common.protocol.handshake import SetupRequest, SetupResponse, UserStats
+from fedpace.common.protocol.messages import (
+    ModelSpec,
+    Padding,
+    Request,
+    Response,
+    RpcFailure,
+    StepSpec,
+)
+from fedpace.common.protocol.training import padded_rows
+from fedpace.server.nodes.lobby import refusal_in
 
 
 class Findings(NamedTuple):
-    survey: Survey
-    census: Census
+    survey: SetupResponse
+    census: UserStats
     compared: NDArray[np.uint8]
 
 
 def assignment(
     config: Config,
-    model: ModelUse,
+    model: ModelSpec,
     schema: Schema,
     frozen: Weights,
     lanes: int | None,
     users: Mask,
     compare: Mask | None = None,
-) -> Question:
+) -> Request:
     """It names the steps that the run will need, so that a node compiles them before any round.
     Without `lanes`, the node says how many suit it."""
     algorithm, train = config.algorithm, config.train
-    recipe = Recipe(
+    recipe = StepSpec(
         proximal=algorithm.mu > 0 or algorithm.mu_rule == "adaptive",
         momentum=train.momentum > 0,
         weight_decay=train.weight_decay > 0,
@@ -45,7 +51,7 @@ def assignment(
         compiled=train.optimizer == "compiled",
         weighted=bool(schema.roles.weight or train.class_weight),
     )
-    content = Assignment(
+    content = SetupRequest(
         model=model,
         users=as_bits(users),
         compare=b"" if compare is None else as_bits(compare),
@@ -60,7 +66,7 @@ def assignment(
         seed=config.seed,
         balances_classes=train.class_weight == "balanced",
     )
-    return Question(content, frozen=frozen)
+    return Request(content, frozen=frozen)
 
 
 def _most_lanes(config: Config) -> int:
@@ -76,12 +82,12 @@ def _most_lanes(config: Config) -> int:
     return train.clients_per_round if train.device == "gpu" and not alone else 1
 
 
-def findings_in(body: Answer | NoAnswer, question: Question) -> Findings | str | None:
+def findings_in(body: Response | RpcFailure, question: Request) -> Findings | str | None:
     """Or the reason why the node refused, or None if it left or hung."""
-    if not (isinstance(body, Answer) and isinstance(body.content, Survey)):
+    if not (isinstance(body, Response) and isinstance(body.content, SetupResponse)):
         return refusal_in(body)
     asked = question.content
-    assert isinstance(asked, Assignment)
+    assert isinstance(asked, SetupRequest)
     users, others = (int.from_bytes(bits).bit_count() for bits in (asked.users, asked.compare))
     counts, digests = (np.dtype(kind).str for kind in (np.int64, np.uint8))
     expected = [
@@ -94,4 +100,4 @@ def findings_in(body: Answer | NoAnswer, question: Question) -> Findings | str |
     if layout(body.arrays) != expected or any((array < 0).any() for array in body.arrays):
         return "It reports other users than it was given."
     *census, compared = body.arrays
-    return Findings(body.content, Census(*census), compared)
+    return Findings(body.content, UserStats(*census), compared)

@@ -5,14 +5,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from common.protocol.envelopes import TIMED_OUT, Answer, NoAnswer, Question
-from server.nodes.transport import Transport, arrivals
+from fedpace.common.protocol.messages import TIMED_OUT, Request, Response, RpcFailure
+from fedpace.server.nodes.transport import Transport, arrivals
 
 
 class Reply(NamedTuple):
     position: int
     """Of its question."""
-    body: Answer | NoAnswer
+    body: Response | RpcFailure
     seconds: float | None = None
     """From when the node could start on it until it arrived."""
 
@@ -31,7 +31,7 @@ class Courier:
     def exchange(
         self,
         nodes: Sequence[int],
-        question_at: Callable[[int], Question],
+        question_at: Callable[[int], Request],
         patience: float,
         windows: Mapping[int, int] = {},
     ) -> Iterator[Reply]:

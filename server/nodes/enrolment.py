@@ -7,30 +7,27 @@ from functools import partial
 
 import numpy as np
 
-from common.config import Config
-from common.data.schema import Schema
-from common.data.schema_differences import differences
-from common.data.user_lists import among
-from common.errors import InputError
-from common.model.architectures import ARCHITECTURES
-from common.model.global_model import Blueprint, ModelMaker
-from common.model.identity import ModelId, check_kind
-from common.own_code import imports_digest
-from common.protocol.envelopes import Question
-from common.protocol.joining import Census, Hello
-from common.protocol.models import EngineId, ModelUse, ObjectiveId
-from common.tasks.choice import check_metric, metric_for
-from server.local_training import class_weights, settled
-from server.nodes.assignment import Findings, assignment, findings_in
-from server.nodes.courier import Courier, Reply
-from server.nodes.dealing import NOBODY, Deal, deal_out
-from server.nodes.lobby import LONGEST_PAUSE, Lobby, Newcomer
-from server.nodes.roster import Roster
-from server.nodes.shared_users import check_agreement, to_compare
-from server.nodes.transport import POLL_SECONDS, Transport
-from server.notes import Notes
-from server.personal import personal_weights
-from server.population import ByUser, Population, Slot
+from fedpace.common.config import Config
+from fedpace.common.console import WarningLog
+from fedpace.common.data.schema import Schema, differences
+from fedpace.common.data.user_lists import among
+from fedpace.common.errors import InputError
+from fedpace.common.model.architectures import ARCHITECTURES
+from fedpace.common.model.global_model import BuildOptions, ModelMaker
+from fedpace.common.model.identity import ModelId, check_kind
+from fedpace.common.plugins import imports_digest
+from fedpace.common.protocol.handshake import NodeInfo, UserStats
+from fedpace.common.protocol.messages import EngineId, ModelSpec, ObjectiveId, Request
+from fedpace.common.tasks.registry import check_metric, metric_for
+from fedpace.server.local_training import class_weights, settled
+from fedpace.server.nodes.assignment import Findings, assignment, findings_in
+from fedpace.server.nodes.courier import Courier, Reply
+from fedpace.server.nodes.lobby import LONGEST_PAUSE, Lobby, Newcomer
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.nodes.sharding import NOBODY, Deal, check_agreement, deal_out, to_compare
+from fedpace.server.nodes.transport import POLL_SECONDS, Transport
+from fedpace.server.population import ByUser, Population, Shard
+from fedpace.server.views import personal_weights
 
 ATTEMPTS = 3
 
@@ -40,11 +37,11 @@ def enrol(
     config: Config,
     make_model: ModelMaker,
     engine: EngineId,
-    notes: Notes,
+    notes: WarningLog,
     expected: int | None,
     only: Set[str] | None = None,
     lanes: int | None = None,
-) -> tuple[Population, Roster]:
+) -> tuple[Population, NodeRegistry]:
     """Wait for `expected` nodes, or take those that are there. Deal their users, or `only` some.
     `lanes` are those that a run has begun with."""
     lobby, courier = Lobby(transport, config.nodes.wait), Courier(transport)
@@ -58,11 +55,11 @@ def enrol(
         model_name = _model_name(config, schema)
         model_id = ModelId.of(model_name)
         check_metric(config.eval.metric, schema)
-        model = make_model(Blueprint(model_name, schema, config, engine))
+        model = make_model(BuildOptions(model_name, schema, config, engine))
         metric_for(config.eval, schema, model.metrics)
         train_config = settled(config, model)
         given, options = config.train.objective, config.train.options
-        use = ModelUse(
+        use = ModelSpec(
             id=model_id,
             engine=engine,
             frozen_sha256=model.frozen.sha256,
@@ -99,16 +96,18 @@ def enrol(
         del lobby.waiting[node]
     names = _distinct([hello.name for hello in hellos])
     slots = [
-        Slot(name, hellos[holder], findings[holder].survey, holdings[holder], deal.dealt(holder))
+        Shard(name, hellos[holder], findings[holder].survey, holdings[holder], deal.dealt(holder))
         for holder, name in enumerate(names)
     ]
     census, served = _census(deal, hellos, findings), deal.owners != NOBODY
     slot_of = ByUser(among(deal.users, served), slots, deal.owners[served])
-    census = Census._make(column[served] for column in census)
+    census = UserStats._make(column[served] for column in census)
     weights = class_weights(config, schema, [slot.survey.targets for slot in slots])
     population = Population(slot_of, census, schema, model_name, model, use, weights)
     seats = dict(zip(names, nodes, strict=True))
-    return population, Roster(transport, courier, lobby, train_config, population, seats, notes)
+    return population, NodeRegistry(
+        transport, courier, lobby, train_config, population, seats, notes
+    )
 
 
 def _await_nodes(
@@ -129,7 +128,7 @@ def _await_nodes(
         time.sleep(0 if lobby.greetings else POLL_SECONDS)
 
 
-def _common_schema(config: Config, hellos: list[Hello]) -> Schema:
+def _common_schema(config: Config, hellos: list[NodeInfo]) -> Schema:
     # One that names its columns, if any does, since the others cannot tell theirs apart.
     first = max(hellos, key=lambda hello: bool(hello.data_schema.columns))
     for hello in hellos:
@@ -156,7 +155,7 @@ def _model_name(config: Config, schema: Schema) -> str:
 
 
 def _findings(
-    replies: list[Reply], questions: list[Question], hellos: list[Hello]
+    replies: list[Reply], questions: list[Request], hellos: list[NodeInfo]
 ) -> dict[int, Findings]:
     findings = {}
     for holder, body, _ in replies:
@@ -167,10 +166,10 @@ def _findings(
     return findings
 
 
-def _census(deal: Deal, hellos: list[Hello], findings: dict[int, Findings]) -> Census:
+def _census(deal: Deal, hellos: list[NodeInfo], findings: dict[int, Findings]) -> UserStats:
     """With a row for each user of the deal."""
     shapes = (((len(deal.users), part.shape[1]), part.dtype) for part in findings[0].census)
-    whole = Census._make(np.zeros(*shape) for shape in shapes)
+    whole = UserStats._make(np.zeros(*shape) for shape in shapes)
     for holder, found in findings.items():
         for column, part in zip(whole, found.census, strict=True):
             column[deal.held[holder][deal.dealt(holder)]] = part

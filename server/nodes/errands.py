@@ -2,8 +2,8 @@
 
 import time
 
-from common.protocol.envelopes import TIMED_OUT, Answer, NoAnswer, Question
-from server.nodes.transport import Transport, arrivals
+from fedpace.common.protocol.messages import TIMED_OUT, Request, Response, RpcFailure
+from fedpace.server.nodes.transport import Transport, arrivals
 
 
 class Errands:
@@ -14,12 +14,12 @@ class Errands:
     def __bool__(self) -> bool:
         return bool(self._open)
 
-    def ask(self, nodes: list[int], question: Question) -> None:
+    def ask(self, nodes: list[int], question: Request) -> None:
         tickets = self._transport.send([(node, question) for node in nodes]) if nodes else []
         cutoff = time.monotonic() + self._patience
         self._open.update(zip(tickets, ((node, cutoff) for node in nodes), strict=False))
 
-    def ended(self) -> dict[int, Answer | NoAnswer]:
+    def ended(self) -> dict[int, Response | RpcFailure]:
         """By node, since the last call."""
         now = time.monotonic()
         deliveries = arrivals(self._transport, self._open)

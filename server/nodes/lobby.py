@@ -5,18 +5,18 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
-from common.data import user_lists
-from common.protocol.envelopes import MALFORMED, Answer, NoAnswer, Question
-from common.protocol.joining import Greeting, Hello
-from server.nodes.errands import Errands
-from server.nodes.transport import Transport
+from fedpace.common.data import user_lists
+from fedpace.common.protocol.handshake import InfoRequest, NodeInfo
+from fedpace.common.protocol.messages import MALFORMED, Request, Response, RpcFailure
+from fedpace.server.nodes.errands import Errands
+from fedpace.server.nodes.transport import Transport
 
 # A node that fails is greeted again after a pause, which doubles each time.
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 60.0
 
 
 class Newcomer(NamedTuple):
-    hello: Hello
+    hello: NodeInfo
     users: list[str]
     """The very same list for nodes that hold the same users."""
 
@@ -34,7 +34,7 @@ class Lobby:
         now = time.monotonic()
         due = {node for node, moment in self._due.items() if moment <= now}
         self._due = {node: moment for node, moment in self._due.items() if node not in due}
-        self.greetings.ask(sorted(connected - (self._known - due)), Question(Greeting()))
+        self.greetings.ask(sorted(connected - (self._known - due)), Request(InfoRequest()))
         self._known, refusals = connected, []
         for node, body in self.greetings.ended().items():
             if isinstance(found := self._read(body), Newcomer):
@@ -53,8 +53,8 @@ class Lobby:
         self._failures[node] += 1
         self._due[node] = time.monotonic() + pause
 
-    def _read(self, body: Answer | NoAnswer) -> Newcomer | NoAnswer:
-        if isinstance(body, NoAnswer):
+    def _read(self, body: Response | RpcFailure) -> Newcomer | RpcFailure:
+        if isinstance(body, RpcFailure):
             return body
         try:
             (array,) = body.arrays
@@ -62,13 +62,13 @@ class Lobby:
                 self._lists[key] = user_lists.from_array(array)
         except ValueError:
             return MALFORMED
-        assert isinstance(body.content, Hello)
+        assert isinstance(body.content, NodeInfo)
         return Newcomer(body.content, self._lists[key])
 
 
-def refusal_in(body: Answer | NoAnswer) -> str | None:
+def refusal_in(body: Response | RpcFailure) -> str | None:
     """None for an answer, and for a node that left or hung."""
-    if isinstance(body, Answer) or body.cause in ("gone", "late"):
+    if isinstance(body, Response) or body.cause in ("gone", "late"):
         return None
     foreign = "Its answer is not that of this release's fedpace ClientApp."
     return foreign if body.cause == "malformed" else body.reason

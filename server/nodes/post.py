@@ -5,14 +5,14 @@ import time
 from collections import Counter, defaultdict, deque
 from typing import NamedTuple
 
-from common.protocol.envelopes import TIMED_OUT, Question
-from server.nodes.courier import Courier, Reply
-from server.nodes.transport import POLL_SECONDS, Transport, arrivals
+from fedpace.common.protocol.messages import TIMED_OUT, Request
+from fedpace.server.nodes.courier import Courier, Reply
+from fedpace.server.nodes.transport import POLL_SECONDS, Transport, arrivals
 
 
 class _Letter(NamedTuple):
     receipt: int
-    question: Question
+    question: Request
     patience: float
     window: int
 
@@ -34,7 +34,7 @@ class Post:
         self.replies: dict[int, Reply] = {}
         """By their receipts, in the order in which they came, for their senders to take."""
 
-    def send(self, node: int, question: Question, patience: float, window: int) -> int:
+    def send(self, node: int, question: Request, patience: float, window: int) -> int:
         """Gives a receipt. The `patience` runs from when the node is done with earlier ones. It
         holds at most `window` at a time, which bounds the memory of what is on its way."""
         letter = _Letter(next(self._receipts), question, patience, window)

@@ -2,16 +2,15 @@
 
 import numpy as np
 
-from common.config import Config
-from common.console import err
-from common.protocol.envelopes import Question
-from common.protocol.joining import Hello
-from server.nodes.assignment import Findings, assignment, findings_in
-from server.nodes.errands import Errands
-from server.nodes.lobby import Lobby, Newcomer
-from server.nodes.transport import Transport
-from server.notes import Notes
-from server.population import Population, Slot
+from fedpace.common.config import Config
+from fedpace.common.console import WarningLog, err
+from fedpace.common.protocol.handshake import NodeInfo
+from fedpace.common.protocol.messages import Request
+from fedpace.server.nodes.assignment import Findings, assignment, findings_in
+from fedpace.server.nodes.errands import Errands
+from fedpace.server.nodes.lobby import Lobby, Newcomer
+from fedpace.server.nodes.transport import Transport
+from fedpace.server.population import Population, Shard
 
 
 class Replacements:
@@ -21,14 +20,14 @@ class Replacements:
         lobby: Lobby,
         config: Config,
         population: Population,
-        notes: Notes,
+        notes: WarningLog,
     ) -> None:
         self._config, self._population, self._notes = config, population, notes
         self._lobby = lobby
         self._assignments = Errands(transport, config.nodes.timeout)
-        self.warming: dict[int, tuple[Hello, Slot]] = {}
+        self.warming: dict[int, tuple[NodeInfo, Shard]] = {}
 
-    def offer(self, node: int, newcomer: Newcomer, vacant: list[Slot]) -> bool:
+    def offer(self, node: int, newcomer: Newcomer, vacant: list[Shard]) -> bool:
         """Whether there was a slot for its data."""
         hello, users = newcomer
         promised = {slot.name for _, slot in self.warming.values()}
@@ -62,13 +61,13 @@ class Replacements:
                     self._lobby.ask_again(node)
         return seats
 
-    def _assignment(self, slot: Slot) -> Question:
+    def _assignment(self, slot: Shard) -> Request:
         population, frozen = self._population, self._population.model.frozen.arrays
         return assignment(
             self._config, population.use, population.schema, frozen, population.lanes, slot.dealt
         )
 
-    def _accepts(self, hello: Hello, slot: Slot, found: Findings | str | None) -> bool:
+    def _accepts(self, hello: NodeInfo, slot: Shard, found: Findings | str | None) -> bool:
         served = self._population.served_by(slot)
         known = (column[served] for column in self._population.census)
         if not isinstance(found, Findings):

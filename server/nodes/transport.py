@@ -3,14 +3,14 @@
 from collections.abc import Collection, Sequence
 from typing import NamedTuple, Protocol
 
-from common.protocol.envelopes import Answer, NoAnswer, Question
+from fedpace.common.protocol.messages import Request, Response, RpcFailure
 
 POLL_SECONDS = 0.05
 
 
 class Delivery(NamedTuple):
     ticket: str
-    body: Answer | NoAnswer
+    body: Response | RpcFailure
     arrived: float
     """By `time.monotonic`. It may have lain there since."""
 
@@ -20,7 +20,7 @@ class Transport(Protocol):
 
     def connected(self) -> set[int]: ...
 
-    def send(self, questions: Sequence[tuple[int, Question]]) -> list[str]:
+    def send(self, questions: Sequence[tuple[int, Request]]) -> list[str]:
         """Start each on its way to its node, and give a ticket for each."""
 
     def receive(self, tickets: Collection[str]) -> list[Delivery]:

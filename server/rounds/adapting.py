@@ -4,17 +4,17 @@ a cohort's would rise and fall with who is in it."""
 from dataclasses import replace
 from statistics import fmean
 
-from server.algorithms.chain import MU_PART
-from server.algorithms.drift import follow
-from server.federation import Federation
-from server.nodes.roster import Roster
-from server.rounds.polling import ask_for_losses
-from server.state import PartState, ServerState
-from server.timing.jobs import Job
+from fedpace.server.algorithms.drift import follow
+from fedpace.server.algorithms.pipeline import MU_PART
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.rounds.polling import ask_for_losses
+from fedpace.server.state import PartState, ServerState
+from fedpace.server.timing.base import TripPlan
 
 
 def adapted(
-    federation: Federation, state: ServerState, roster: Roster, number: int
+    federation: Federation, state: ServerState, roster: NodeRegistry, number: int
 ) -> tuple[ServerState, float | None]:
     """Also gives the loss after that round. Unless all of them answer, there is none."""
     config, population, users = federation.config, federation.population, federation.loss_panel
@@ -23,7 +23,7 @@ def adapted(
     roster.look_around()
     if any(roster.absence(population.slot_of[user]) for user in users):
         return state, None
-    jobs = [Job(0, user, population.sizes[user], 1, 0) for user in users]
+    jobs = [TripPlan(0, user, population.sizes[user], 1, 0) for user in users]
     deadline = config.stragglers.deadline if federation.is_measured else None
     patience = deadline + config.stragglers.grace if deadline else config.nodes.timeout
     losses, _ = ask_for_losses(federation, state, roster, jobs, patience)

@@ -5,24 +5,24 @@ from collections.abc import Iterable
 from functools import partial
 from types import MappingProxyType
 
-from common.errors import FedpaceError, RunError
-from common.own_code import blaming
-from common.protocol.counting import examples_seen
-from common.seeding import stream
-from server.federation import Federation
-from server.nodes.roster import Roster
-from server.rounds.ledger import Entry
-from server.rounds.polling import poll
-from server.selection.crowd import Crowd
-from server.selection.uniform import Uniform
-from server.state import PartState, Seen, ServerState
-from server.timing.trips import awaited
+from fedpace.common.errors import FedpaceError, RunError
+from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.protocol.training import examples_seen
+from fedpace.common.seeding import stream
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.rounds.ledger import Entry
+from fedpace.server.rounds.polling import poll
+from fedpace.server.selection.candidates import CandidatePool
+from fedpace.server.selection.sampling import Uniform
+from fedpace.server.state import PartState, Seen, ServerState
+from fedpace.server.timing.base import awaited
 
 PART_NAME = "selector"
 
 
 class Choosing:
-    def __init__(self, federation: Federation, state: ServerState, roster: Roster) -> None:
+    def __init__(self, federation: Federation, state: ServerState, roster: NodeRegistry) -> None:
         self._federation, self._state, self._roster = federation, state, roster
         self._number, self._now, self._turn = state.round + 1, state.clock, 0
         self._name = federation.config.selection.name
@@ -43,11 +43,13 @@ class Choosing:
         users, clock = self.choose(crowd, config.cohort, clock)
         return users, round(clock - self._state.clock, 6)
 
-    def choose(self, crowd: Crowd, count: int, clock: float) -> tuple[list[str], float]:
+    def choose(self, crowd: CandidatePool, count: int, clock: float) -> tuple[list[str], float]:
         """Also gives the moment at which the choice is made, which polls delay."""
         federation, selector = self._federation, self._federation.selector
         config, count, self._now = federation.config, crowd.at_most(count), clock
-        with blaming(f"The selector {self._name} fails", self._name, RunError, (FedpaceError,)):
+        with wrap_user_errors(
+            f"The selector {self._name} fails", self._name, RunError, (FedpaceError,)
+        ):
             selector.sizes = MappingProxyType(federation.population.sizes)
             selector.seen = MappingProxyType(self._state.seen)
             selector.options = MappingProxyType(config.selection.options)
@@ -76,7 +78,7 @@ class Choosing:
         seen = dict(self._state.seen)
         for entry in entries:
             seen[entry.row.user] = self._learnt(seen.get(entry.row.user), entry, waited)
-        with blaming(f"The state of {self._name} cannot be saved", self._name, RunError):
+        with wrap_user_errors(f"The state of {self._name} cannot be saved", self._name, RunError):
             saved = PartState.of(self._memory, {})
         if odd := saved.unfit():
             raise RunError(f"The selector {self._name}: state[{odd[0]!r}] is no array or number.")
@@ -98,7 +100,9 @@ class Choosing:
         rms = result.loss_rms if 0 <= (result.loss_rms or 0) < math.inf else None
         return seen._replace(samples=samples, loss=result.loss, loss_rms=rms)
 
-    def _poll(self, crowd: Crowd, users: list[str], samples: int | None) -> dict[str, float]:
+    def _poll(
+        self, crowd: CandidatePool, users: list[str], samples: int | None
+    ) -> dict[str, float]:
         self._check_available(users, crowd, "asks")
         found = poll(self._federation, self._state, self._roster, users, samples, self._now)
         self.polled += found.reached
@@ -106,7 +110,7 @@ class Choosing:
             self._now = round(self._now + found.seconds, 6)
         return found.losses
 
-    def _check_available(self, users: list[str], crowd: Crowd, verb: str) -> None:
+    def _check_available(self, users: list[str], crowd: CandidatePool, verb: str) -> None:
         if strangers := [user for user in users if user not in crowd]:
             who = min(map(repr, strangers))
             raise RunError(f"The selector {self._name} {verb} {who}, who is no candidate.")

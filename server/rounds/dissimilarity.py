@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from common.model.weights import Vector, Weights, layout
-from common.protocol.envelopes import Answer, Question
-from common.protocol.scoring import GradientTask
-from server.algorithms.aggregates import Mean
-from server.federation import Federation
-from server.nodes.roster import Request, Roster
+from fedpace.common.model.weights import Vector, Weights, layout
+from fedpace.common.protocol.evaluation import GradientRequest
+from fedpace.common.protocol.messages import Request, Response
+from fedpace.server.algorithms.aggregates import Mean
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
 
 # Gradients in memory at once.
 WAVE = 16
 
 
-def dissimilarity(federation: Federation, weights: Weights, roster: Roster) -> float | None:
+def dissimilarity(federation: Federation, weights: Weights, roster: NodeRegistry) -> float | None:
     """The unweighted mean of |g_k - g|^2, where g is the size-weighted mean of users' full
     gradients g_k. None unless every user answers."""
     everyone, sizes = federation.population.trainable, federation.population.sizes
@@ -34,21 +34,21 @@ def dissimilarity(federation: Federation, weights: Weights, roster: Roster) -> f
 
 
 def _gradients(
-    federation: Federation, weights: Weights, roster: Roster, users: list[str]
+    federation: Federation, weights: Weights, roster: NodeRegistry, users: list[str]
 ) -> dict[str, Vector]:
     config, population, requests = federation.config, federation.population, []
     for user in users:
-        task = GradientTask(
+        task = GradientRequest(
             model=population.use,
             seed=config.seed,
             users=[user],
             validation=config.eval.validation,
             class_weights=population.class_weights,
         )
-        requests.append(Request(population.slot_of[user], Question(task, weights)))
+        requests.append(NodeRequest(population.slot_of[user], Request(task, weights)))
     expected = [((population.model.trainable.size,), np.dtype(np.float32).str)]
     return {
         users[position]: body.arrays[0]
         for position, body, _ in roster.exchange(requests, config.nodes.timeout)
-        if isinstance(body, Answer) and layout(body.arrays) == expected
+        if isinstance(body, Response) and layout(body.arrays) == expected
     }

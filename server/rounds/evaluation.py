@@ -6,20 +6,27 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from common.model.weights import Weights
-from common.protocol.envelopes import Answer, Question
-from common.protocol.scoring import EvaluateTask, FineTuning, PersonalTask, Score, Scores, Tally
-from common.tasks import counters
-from common.tasks.interface import Pooled
-from common.tasks.metrics import ACCURACY, PERCENTILES, Metric, column
-from server.federation import Federation
-from server.nodes.courier import Reply
-from server.nodes.roster import Request, Roster
-from server.rounds.belongings import Lockers
-from server.rounds.dissimilarity import dissimilarity
-from server.state import ServerState
-from server.storage.tables import UNTRAINED
-from server.storage.user_states import Shelves
+from fedpace.common.model.weights import Weights
+from fedpace.common.protocol.evaluation import (
+    EvaluateRequest,
+    FineTuning,
+    MetricState,
+    PersonalEvaluateRequest,
+    Score,
+    Scores,
+)
+from fedpace.common.protocol.messages import Request, Response
+from fedpace.common.tasks import metrics
+from fedpace.common.tasks.base import Pooled
+from fedpace.common.tasks.metrics import ACCURACY, PERCENTILES, Metric, column
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.courier import Reply
+from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
+from fedpace.server.rounds.client_state import Lockers
+from fedpace.server.rounds.dissimilarity import dissimilarity
+from fedpace.server.state import ServerState
+from fedpace.server.storage.arrays import Shelves
+from fedpace.server.storage.tables import UNTRAINED
 
 # Of users' own weights, in one message.
 CARRIED_BYTES = 2**24
@@ -42,27 +49,27 @@ class Evaluation:
         return _column(self.users, ACCURACY)
 
 
-def evaluate(federation: Federation, state: ServerState, roster: Roster) -> Evaluation:
+def evaluate(federation: Federation, state: ServerState, roster: NodeRegistry) -> Evaluation:
     measured = measures(federation, state.weights, roster)
     asked = requests(federation, state, roster)
     return pool(federation, roster.exchange(asked, federation.config.nodes.timeout), measured)
 
 
-def measures(federation: Federation, weights: Weights, roster: Roster) -> dict[str, float]:
+def measures(federation: Federation, weights: Weights, roster: NodeRegistry) -> dict[str, float]:
     """Those that the config asks for, which take questions of their own."""
     wanted = federation.config.measure.dissimilarity
     value = dissimilarity(federation, weights, roster) if wanted else None
     return {} if value is None else {"dissimilarity": value}
 
 
-def requests(federation: Federation, state: ServerState, roster: Roster) -> list[Request]:
+def requests(federation: Federation, state: ServerState, roster: NodeRegistry) -> list[NodeRequest]:
     """One for each worker of each node that is there, and more for many users or own models."""
     config, population, found = federation.config, federation.population, []
     guess = federation.task.best_guess([slot.survey.targets for slot in population.slots])
     for slot, users in federation.panel.items():
         shares = max(slot.hello.workers, math.ceil(len(users) / USERS_A_MESSAGE))
         for share in range(0 if roster.absence(slot) else min(shares, len(users))):
-            task = EvaluateTask(
+            task = EvaluateRequest(
                 model=population.use,
                 seed=config.seed,
                 users=users[share::shares],
@@ -70,8 +77,8 @@ def requests(federation: Federation, state: ServerState, roster: Roster) -> list
                 metric=federation.metric.name,
                 guess=guess,
             )
-            found.append(Request(slot, Question(task, state.weights)))
-            found += [Request(slot, each) for each in _for_own_models(federation, state, task)]
+            found.append(NodeRequest(slot, Request(task, state.weights)))
+            found += [NodeRequest(slot, each) for each in _for_own_models(federation, state, task)]
     return found
 
 
@@ -80,20 +87,20 @@ def pool(
 ) -> Evaluation:
     answers, warnings = [], []
     for _, body, _ in replies:
-        if isinstance(body, Answer):
+        if isinstance(body, Response):
             assert isinstance(body.content, Scores)
             answers.append(body.content)
         else:
             warnings.append(f"A node did not evaluate: {body.reason}")
     shared = [answer for answer in answers if answer.untrained is None]
     own = [answer for answer in answers if answer.untrained is not None]
-    if federation.config.has_own_models:
+    if federation.config.has_personal_models:
         # Both kinds of score cover the same users, whichever reply is missing.
         shared = _covered(shared, own)
         own = _covered(own, shared)
     found = _together(federation, shared)
     found = replace(found, metrics=found.metrics | measured, warnings=warnings + found.warnings)
-    if not federation.config.has_own_models:
+    if not federation.config.has_personal_models:
         return found
     return _with_own_models(federation, found, own)
 
@@ -104,9 +111,9 @@ def _covered(answers: list[Scores], others: list[Scores]) -> list[Scores]:
 
 
 def _for_own_models(
-    federation: Federation, state: ServerState, task: EvaluateTask
-) -> Iterator[Question]:
-    if not federation.config.has_own_models:
+    federation: Federation, state: ServerState, task: EvaluateRequest
+) -> Iterator[Request]:
+    if not federation.config.has_personal_models:
         return
     lockers = Lockers(federation, Shelves(federation.algorithm.user_states, state))
     how, size = (
@@ -115,8 +122,10 @@ def _for_own_models(
     )
     for start in range(0, len(task.users), size):
         users = task.users[start : start + size]
-        own = PersonalTask.model_validate(dict(task) | {"users": users, "fine_tuning": how})
-        yield Question(own, state.weights, belongings=lockers.own_weights(users))
+        own = PersonalEvaluateRequest.model_validate(
+            dict(task) | {"users": users, "fine_tuning": how}
+        )
+        yield Request(own, state.weights, client_state=lockers.own_weights(users))
 
 
 def _with_own_models(
@@ -177,15 +186,15 @@ def _together(federation: Federation, answers: list[Scores]) -> Evaluation:
     return Evaluation(metrics, users, warnings, guess, resolution)
 
 
-def _pooled(federation: Federation, scores: dict[str, Score], tallies: list[Tally]) -> Pooled:
+def _pooled(federation: Federation, scores: dict[str, Score], tallies: list[MetricState]) -> Pooled:
     # Sorted, so the sums do not depend on which node answered first.
     ordered = [scores[user] for user in sorted(scores) if scores[user].samples]
-    tally = Tally.of(tallies)
+    tally = MetricState.of(tallies)
     if not ordered:
         return Pooled({})
     found = federation.task.pool(federation.metric, ordered, tally)
     if total := tally.counters:
-        found.values.update(federation.population.model.metric_values(counters.rounded(total)))
+        found.values.update(federation.population.model.metric_values(metrics.rounded(total)))
     return found
 
 

@@ -4,17 +4,16 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from common.model.resident import Resident
-from common.model.weights import Weights
-from common.protocol.envelopes import Answer, Belongings, NoAnswer
-from common.protocol.training import TrainResult, TrainTask
-from server.algorithms.merging import NOT_FINITE, FlawError, Merger
-from server.federation import Federation
-from server.nodes.courier import Reply
-from server.nodes.roster import Request
-from server.rounds.belongings import Lockers
-from server.storage.tables import Status
-from server.timing.trips import Failure, Trip
+from fedpace.common.model.weights import DeviceUpdate, Weights
+from fedpace.common.protocol.messages import ClientState, Response, RpcFailure
+from fedpace.common.protocol.training import TrainRequest, TrainResult
+from fedpace.server.algorithms.merging import NOT_FINITE, InvalidUpdateError, Merger
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.courier import Reply
+from fedpace.server.nodes.registry import NodeRequest
+from fedpace.server.rounds.client_state import Lockers
+from fedpace.server.storage.tables import Status
+from fedpace.server.timing.base import Failure, TripResult
 
 _STATUSES: dict[str, Status] = {
     "raised": "lost",
@@ -27,22 +26,22 @@ _STATUSES: dict[str, Status] = {
 class Errand(NamedTuple):
     """A trip whose work is sent out."""
 
-    expected: Trip
-    task: TrainTask
-    request: Request
+    expected: TripResult
+    task: TrainRequest
+    request: NodeRequest
     patience: float
     """Seconds to wait for the reply."""
 
 
 @dataclass(frozen=True)
 class Returned:
-    trip: Trip
-    task: TrainTask | None = None
+    trip: TripResult
+    task: TrainRequest | None = None
     result: TrainResult | None = None
-    arrays: Weights | Resident = field(default_factory=list)
+    arrays: Weights | DeviceUpdate = field(default_factory=list)
     start: Weights = field(default_factory=list)
     """The model that the user was given."""
-    belongings: Belongings = field(default_factory=dict)
+    client_state: ClientState = field(default_factory=dict)
     is_fault: bool = False
     """Whether the node answered with an error or with nonsense."""
     start_seconds: float | None = None
@@ -55,7 +54,7 @@ class Inspector(NamedTuple):
 
     def judge(self, errand: Errand, reply: Reply) -> Returned:
         expected, task, body = errand.expected, errand.task, reply.body
-        if isinstance(body, NoAnswer):
+        if isinstance(body, RpcFailure):
             trip = expected.failed(Failure(_STATUSES[body.cause], body.reason))
             return Returned(trip, is_fault=body.cause in ("raised", "malformed"))
         try:
@@ -66,19 +65,19 @@ class Inspector(NamedTuple):
             start = errand.request.question.weights
             arrays = self.merger.read(body.resident or body.arrays, start)
             return Returned(
-                trip, task, result, arrays, start, self.lockers.checked(body.belongings)
+                trip, task, result, arrays, start, self.lockers.checked(body.client_state)
             )
-        except FlawError as flaw:
+        except InvalidUpdateError as flaw:
             return Returned(expected.failed(Failure("rejected", str(flaw))), is_fault=True)
 
 
-def _checked_result(answer: Answer, task: TrainTask) -> TrainResult:
+def _checked_result(answer: Response, task: TrainRequest) -> TrainResult:
     result = answer.content
     assert isinstance(result, TrainResult)
     if not (0 if task.deadline else task.steps) <= result.steps <= task.steps:
-        raise FlawError("the reply's step count is not one that was asked for")
+        raise InvalidUpdateError("the reply's step count is not one that was asked for")
     if not all(0 <= seconds < math.inf for seconds in (result.seconds, result.measuring_seconds)):
-        raise FlawError("the reply's time is impossible")
+        raise InvalidUpdateError("the reply's time is impossible")
     if not math.isfinite(result.loss):
-        raise FlawError(NOT_FINITE)
+        raise InvalidUpdateError(NOT_FINITE)
     return result

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
 
-from common.protocol.training import TrainResult
-from server.algorithms.part import Work, effective_steps
-from server.federation import Federation
-from server.rounds.inspection import Returned
-from server.storage.tables import LedgerRow
-from server.timing.jobs import Job, traffic
-from server.timing.trips import OUT_OF_TIME, awaited
+from fedpace.common.protocol.training import TrainResult
+from fedpace.server.algorithms.base import Work, effective_steps
+from fedpace.server.federation import Federation
+from fedpace.server.rounds.inspection import Returned
+from fedpace.server.storage.tables import LedgerRow
+from fedpace.server.timing.base import OUT_OF_TIME, TripPlan, awaited, traffic
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Training:
 
 
 class Entry(NamedTuple):
-    job: Job
+    job: TripPlan
     row: LedgerRow
     result: TrainResult | None
 
@@ -42,7 +41,7 @@ class Entry(NamedTuple):
         return self._replace(row=self.row.model_copy(update=cells))
 
 
-class Books:
+class LedgerBuilder:
     def __init__(self, federation: Federation, number: int) -> None:
         self._federation, self._number = federation, number
         self.entries: list[Entry] = []

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from server.rounds.evaluation import Evaluation
-from server.rounds.ledger import Training
-from server.storage.tables import RoundRow
+from fedpace.server.rounds.evaluation import Evaluation
+from fedpace.server.rounds.ledger import Training
+from fedpace.server.storage.tables import RoundRow
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RoundResult:
     training: Training
     seconds: float
     evaluation: Evaluation | None = None

@@ -4,19 +4,17 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from common.errors import InputError
-from common.model.sharing import OWN_WEIGHTS
-from common.protocol.counting import steps_per_epoch
-from common.protocol.envelopes import Answer, Question
-from common.protocol.training import Loss, LossTask
-from server.federation import Federation
-from server.nodes.roster import Request, Roster
-from server.rounds.belongings import OnDisk
-from server.state import ServerState
-from server.storage.user_states import Shelves, UserStates
-from server.timing.fleet import FORWARD_SPEEDUP
-from server.timing.jobs import Job, plan_jobs
-from server.timing.trips import awaited
+from fedpace.common.errors import InputError
+from fedpace.common.model.partition import PERSONAL_WEIGHTS
+from fedpace.common.protocol.messages import Request, Response
+from fedpace.common.protocol.training import Loss, LossRequest, steps_per_epoch
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
+from fedpace.server.rounds.client_state import OnDisk
+from fedpace.server.state import ServerState
+from fedpace.server.storage.arrays import Shelves, UserStates
+from fedpace.server.timing.base import TripPlan, awaited, plan_jobs
+from fedpace.server.timing.fleet import FORWARD_SPEEDUP
 
 
 class Poll(NamedTuple):
@@ -29,7 +27,7 @@ class Poll(NamedTuple):
 def poll(
     federation: Federation,
     state: ServerState,
-    roster: Roster,
+    roster: NodeRegistry,
     users: list[str],
     samples: int | None,
     clock: float,
@@ -61,26 +59,32 @@ def poll(
 
 
 def ask_for_losses(
-    federation: Federation, state: ServerState, roster: Roster, jobs: list[Job], patience: float
+    federation: Federation,
+    state: ServerState,
+    roster: NodeRegistry,
+    jobs: list[TripPlan],
+    patience: float,
 ) -> tuple[dict[str, float], list[float | None]]:
     """Of those who give one, and how long each reply took."""
-    shelf = Shelves(federation.algorithm.user_states, state)[OWN_WEIGHTS]
+    shelf = Shelves(federation.algorithm.user_states, state)[PERSONAL_WEIGHTS]
     requests, losses, delays = [_request(federation, state, shelf, job) for job in jobs], {}, []
     for position, body, seconds in roster.exchange(requests, patience):
-        loss = body.content if isinstance(body, Answer) else None
+        loss = body.content if isinstance(body, Response) else None
         if isinstance(loss, Loss) and math.isfinite(loss.mean):
             losses[jobs[position].user] = loss.mean
         delays.append(seconds)
     return losses, delays
 
 
-def _job(job: Job, model_bytes: int, clock: float) -> Job:
+def _job(job: TripPlan, model_bytes: int, clock: float) -> TripPlan:
     batches = steps_per_epoch(job.samples, job.batch_size)
     return replace(job, steps_planned=batches, bytes_down=model_bytes, start=clock)
 
 
-def _request(federation: Federation, state: ServerState, shelf: UserStates, job: Job) -> Request:
-    task = LossTask(
+def _request(
+    federation: Federation, state: ServerState, shelf: UserStates, job: TripPlan
+) -> NodeRequest:
+    task = LossRequest(
         model=federation.population.use,
         seed=federation.config.seed,
         round=job.round,
@@ -90,8 +94,8 @@ def _request(federation: Federation, state: ServerState, shelf: UserStates, job:
         steps=job.steps_planned / FORWARD_SPEEDUP,
     )
     # Under Ditto it is still the shared model whose training is in question.
-    is_own = federation.config.algorithm.passes == 1
-    own = OnDisk({OWN_WEIGHTS: (shelf, job.user)} if is_own else {})
-    return Request(
-        federation.population.slot_of[job.user], Question(task, state.weights, belongings=own)
+    is_custom = federation.config.algorithm.passes == 1
+    own = OnDisk({PERSONAL_WEIGHTS: (shelf, job.user)} if is_custom else {})
+    return NodeRequest(
+        federation.population.slot_of[job.user], Request(task, state.weights, client_state=own)
     )

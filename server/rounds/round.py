@@ -3,25 +3,22 @@
 import math
 from dataclasses import replace
 
-from common.model.weights import Vector, Weights
-from common.protocol.counting import padded_rows
-from common.protocol.envelopes import Question
-from common.protocol.models import Padding
-from common.protocol.training import TrainTask
-from server.algorithms.buffer import Buffer
-from server.algorithms.masked_sum import MaskedSum
-from server.algorithms.merging import Merger
-from server.federation import Federation
-from server.nodes.roster import Request, Roster
-from server.rounds.adapting import adapted
-from server.rounds.belongings import Lockers
-from server.rounds.choosing import Choosing
-from server.rounds.inspection import Errand, Inspector, Returned
-from server.rounds.ledger import Books, Training
-from server.state import ServerState
-from server.storage.user_states import Shelves
-from server.timing.interface import Allotment
-from server.timing.trips import Failure, Trip
+from fedpace.common.model.weights import Vector, Weights
+from fedpace.common.protocol.messages import Padding, Request
+from fedpace.common.protocol.training import TrainRequest, padded_rows
+from fedpace.server.algorithms.buffer import Buffer
+from fedpace.server.algorithms.masked_sum import MaskedSum
+from fedpace.server.algorithms.merging import Merger
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
+from fedpace.server.rounds.adapting import adapted
+from fedpace.server.rounds.choosing import Choosing
+from fedpace.server.rounds.client_state import Lockers
+from fedpace.server.rounds.inspection import Errand, Inspector, Returned
+from fedpace.server.rounds.ledger import LedgerBuilder, Training
+from fedpace.server.state import ServerState
+from fedpace.server.storage.arrays import Shelves
+from fedpace.server.timing.base import Allotment, Failure, TripResult
 
 _ABSENCES = {
     "vacant": Failure("lost", "the node is not connected"),
@@ -32,7 +29,7 @@ _ABSENCES = {
 class Round:
     """It leaves the state that it starts from as it was, so a round can be played again."""
 
-    def __init__(self, federation: Federation, state: ServerState, roster: Roster) -> None:
+    def __init__(self, federation: Federation, state: ServerState, roster: NodeRegistry) -> None:
         self.federation, self.state, self.roster = federation, state, roster
         self.config, self.number = federation.config, state.round + 1
         kind = Buffer if self.config.algorithm.is_asynchronous else Merger
@@ -42,9 +39,9 @@ class Round:
         self.shelves = Shelves(federation.algorithm.user_states, state)
         self.lockers = Lockers(federation, self.shelves)
         self.inspector = Inspector(federation, self.merger, self.lockers)
-        self.books = Books(federation, self.number)
+        self.books = LedgerBuilder(federation, self.number)
 
-    def unless_absent(self, trip: Trip) -> Trip:
+    def unless_absent(self, trip: TripResult) -> TripResult:
         absence = self.roster.absence(self.federation.population.slot_of[trip.job.user])
         return trip.failed(_ABSENCES[absence]) if absence else trip
 
@@ -52,8 +49,8 @@ class Round:
         self, allotment: Allotment, weights: Weights, mu: float, correction: Vector | None
     ) -> Errand:
         task = self.task(allotment, mu)
-        question = Question(task, weights, correction, belongings=self.lockers.of(task.user))
-        request = Request(self.federation.population.slot_of[task.user], question)
+        question = Request(task, weights, correction, client_state=self.lockers.of(task.user))
+        request = NodeRequest(self.federation.population.slot_of[task.user], question)
         link = task.throttle.link_seconds(True) if task.throttle else 0
         grace, timeout = self.config.stragglers.grace, self.config.nodes.timeout
         patience = link + (task.deadline + grace if task.deadline else timeout)
@@ -63,7 +60,7 @@ class Round:
         """Whether it counts. Its row is final first, so the ledger is true of the model."""
         if work := self.books.enter(returned):
             self.merger.add(work, returned.arrays, returned.start)
-            self.lockers.put(work.user, returned.belongings)
+            self.lockers.put(work.user, returned.client_state)
         return work is not None
 
     def close(
@@ -97,12 +94,12 @@ class Round:
         )
         return after, training
 
-    def task(self, allotment: Allotment, mu: float) -> TrainTask:
+    def task(self, allotment: Allotment, mu: float) -> TrainRequest:
         config, train, job = self.config, self.config.train, allotment.expected.job
         population = self.federation.population
         # Which round an asynchronous trip will end in is not known yet.
         may_be_evaluated = config.algorithm.is_asynchronous or config.evaluates(job.round)
-        return TrainTask.of(
+        return TrainRequest.of(
             config,
             population.use,
             round=job.round,

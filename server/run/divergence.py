@@ -2,13 +2,13 @@
 
 import math
 
-from common.errors import RunError
-from common.model.weights import all_finite
-from server.algorithms.merging import NOT_FINITE
-from server.federation import Federation
-from server.notes import Notes
-from server.rounds.outcome import Outcome
-from server.state import ServerState
+from fedpace.common.console import WarningLog
+from fedpace.common.errors import RunError
+from fedpace.common.model.weights import all_finite
+from fedpace.server.algorithms.merging import NOT_FINITE
+from fedpace.server.federation import Federation
+from fedpace.server.rounds.outcome import RoundResult
+from fedpace.server.state import ServerState
 
 # A test loss this many times that of guessing is worth a warning.
 SUSPECT_LOSS = 100
@@ -16,7 +16,7 @@ ADVICE = "Try a lower train.lr. If the data is not scaled, prepare it with --sca
 
 
 def diagnose(
-    federation: Federation, state: ServerState, outcome: Outcome, notes: Notes
+    federation: Federation, state: ServerState, outcome: RoundResult, notes: WarningLog
 ) -> str | None:
     """Why the run has diverged, if it has. Raises if its nodes do nothing but fail."""
     is_private = federation.config.privacy.clip is not None
@@ -25,7 +25,7 @@ def diagnose(
         if not (math.isfinite(loss) or (is_private and all_finite(state.weights))):
             return f"The run diverged: round {state.round} has no finite test loss. {ADVICE}"
         guessing = (
-            None if federation.population.model.has_own_loss else federation.task.guessing_loss
+            None if federation.population.model.has_custom_loss else federation.task.guessing_loss
         )
         if not math.isfinite(loss) or loss > SUSPECT_LOSS * (guessing or math.inf):
             notes.add(

@@ -5,30 +5,29 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-from common.data.schema_file import write_schema
-from common.errors import InputError, RunError
-from common.model.global_model import ModelMaker
-from common.model.weights import layout, sha256
-from server import accounting, guarantee
-from server.algorithms.chain import parts_for
-from server.federation import Federation
-from server.local_training import settled
-from server.nodes.enrolment import enrol
-from server.nodes.roster import Roster
-from server.nodes.transport import Transport
-from server.own_parts import check_own_parts
-from server.run.divergence import diagnose
-from server.run.pinning import pin_initial_weights, pin_own_code
-from server.run.progress import progress
-from server.run.registration import register
-from server.run.remarks import announce, left_out
-from server.schedules.choice import rounds_from
-from server.schedules.interface import is_over
-from server.state import ServerState
-from server.storage.events import check_available
-from server.storage.history import History
-from server.storage.run_folder import RunFolder
-from server.storage.user_table import UserColumns
+from fedpace.common.data.schema_file import write_schema
+from fedpace.common.errors import InputError, RunError
+from fedpace.common.model.global_model import ModelMaker
+from fedpace.common.model.weights import layout, sha256
+from fedpace.server import accounting, guarantee
+from fedpace.server.algorithms.pipeline import parts_for
+from fedpace.server.federation import Federation
+from fedpace.server.local_training import settled
+from fedpace.server.nodes.enrolment import enrol
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.nodes.transport import Transport
+from fedpace.server.own_parts import check_own_parts
+from fedpace.server.run.checks import pin_initial_weights, pin_own_code, register
+from fedpace.server.run.divergence import diagnose
+from fedpace.server.run.progress import progress
+from fedpace.server.run.remarks import announce, left_out
+from fedpace.server.schedules.choice import rounds_from
+from fedpace.server.schedules.interface import is_over
+from fedpace.server.state import ServerState
+from fedpace.server.storage.events import check_available
+from fedpace.server.storage.history import History
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.user_table import UserColumns
 
 
 def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> None:
@@ -55,7 +54,7 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
 
 def _set_up(
     run: RunFolder, transport: Transport, make_model: ModelMaker
-) -> tuple[Federation, Roster]:
+) -> tuple[Federation, NodeRegistry]:
     """Writes nothing, so that a refusal leaves the folder as it was."""
     record, config = run.record, run.record.config
     pin_own_code(record)
@@ -97,7 +96,7 @@ def _first_state(run: RunFolder, federation: Federation) -> ServerState:
 
 
 def _play(
-    run: RunFolder, federation: Federation, roster: Roster, state: ServerState
+    run: RunFolder, federation: Federation, roster: NodeRegistry, state: ServerState
 ) -> tuple[ServerState, str | None]:
     """Gives the last state, and why the run diverged if it did."""
     config, divergence = federation.config, None

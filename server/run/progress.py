@@ -8,12 +8,12 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from common.config import Config
-from common.config.section import ROUND_LIMIT
-from common.console import err
-from common.tasks.metrics import Metric, column
-from server.state import ServerState
-from server.storage.tables import LedgerRow, RoundRow
+from fedpace.common.config import Config
+from fedpace.common.config.sections import ROUND_LIMIT
+from fedpace.common.console import err
+from fedpace.common.tasks.metrics import Metric, column
+from fedpace.server.state import ServerState
+from fedpace.server.storage.tables import LedgerRow, RoundRow
 
 
 def share_done(config: Config, rounds: int, clock: float) -> float:
@@ -26,14 +26,16 @@ def progress(
     config: Config, first: ServerState, metric: Metric
 ) -> Iterator[Callable[[RoundRow, list[LedgerRow], float], None]]:
     start, score, before = time.monotonic(), "-", share_done(config, first.round, first.clock)
-    title = f"personal {metric.title}" if config.has_own_models else metric.title
+    title = f"personal {metric.title}" if config.has_personal_models else metric.title
     columns = BarColumn(bar_width=14), TextColumn("{task.description}", markup=False)
     bar = Progress(*columns, console=err, refresh_per_second=4, disable=not err.is_terminal)
     task = bar.add_task(_position(config, first.round + 1, first.clock), total=1)
 
     def show(row: RoundRow, ledger: list[LedgerRow], clock: float) -> None:
         nonlocal score
-        if (value := getattr(row, column(metric.test, config.has_own_models), None)) is not None:
+        if (
+            value := getattr(row, column(metric.test, config.has_personal_models), None)
+        ) is not None:
             score = metric.show(value)
         done = share_done(config, row.round, clock)
         left = min(10**8, (time.monotonic() - start) / max(1e-9, done - before) * (1 - done))

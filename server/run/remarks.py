@@ -5,21 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
-from common import environment
-from common.config import Config, phones
-from common.config.fleet import GENERATED_TRACE
-from common.console import err, note
-from common.data.user_lists import MANY_USERS
-from common.protocol.counting import FEWEST_FOR_BATCHNORM
-from server.federation import Federation
-from server.local_training import uses_own_optimizer
-from server.population import Population
-from server.state import ServerState
-from server.storage.history import read_ledger
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import NodeRecord, RunRecord
-from server.timing.measured import is_measured
-from server.timing.trips import LEFT
+from fedpace.common import environment
+from fedpace.common.config import Config
+from fedpace.common.config.fleet import GENERATED_TRACE, PHONE_BATCH_SIZE, PHONE_MODEL
+from fedpace.common.console import err, note
+from fedpace.common.data.user_lists import MANY_USERS
+from fedpace.common.protocol.training import FEWEST_FOR_BATCHNORM
+from fedpace.server.federation import Federation
+from fedpace.server.local_training import uses_own_optimizer
+from fedpace.server.population import Population
+from fedpace.server.state import ServerState
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import NodeRecord, RunRecord
+from fedpace.server.storage.tables import read_ledger
+from fedpace.server.timing.base import LEFT
+from fedpace.server.timing.measured import is_measured
 
 
 def announce(record: RunRecord, federation: Federation) -> None:
@@ -131,13 +131,13 @@ def _schedule_oddities(config: Config, population: Population) -> Iterator[str]:
             f"FedAsync here steps once for every {train.clients_per_round} arrivals. For the "
             "paper's, set train.clients_per_round=1."
         )
-    measured_on = phones.MODEL, phones.BATCH_SIZE
+    measured_on = PHONE_MODEL, PHONE_BATCH_SIZE
     if config.fleet.name and (population.model_name, train.batch_size) != measured_on:
         yield (
-            f"The phones' speeds were measured on {phones.MODEL} at batch size "
-            f"{phones.BATCH_SIZE}, and a step here is given the same time."
+            f"The phones' speeds were measured on {PHONE_MODEL} at batch size "
+            f"{PHONE_BATCH_SIZE}, and a step here is given the same time."
         )
     if config.fleet.trace == GENERATED_TRACE:
         yield "The day-and-night trace is generated. It was not measured on any devices."
-    if config.selection.name == "oort" and population.model.has_own_loss:
+    if config.selection.name == "oort" and population.model.has_custom_loss:
         yield "Oort needs each sample's loss, so it goes by the task's usual loss, not the model's."

@@ -4,22 +4,22 @@ that will be due soon starts at once, and every core is busy even if a step take
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from server.nodes.roster import Roster
-from server.rounds.inspection import Errand, Returned
-from server.schedules.flights import Flights
-from server.state import Flight
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.rounds.inspection import Errand, Returned
+from fedpace.server.schedules.flights import PendingTrips
+from fedpace.server.state import PendingTrip
 
 # Trips in hand for each worker. Each holds a model, and users differ in size.
 AHEAD = 3
 
 
-class Bench:
-    def __init__(self, roster: Roster, workers: int) -> None:
+class Prefetcher:
+    def __init__(self, roster: NodeRegistry, workers: int) -> None:
         self._roster, self._window, self._round = roster, AHEAD * workers, 0
         self._sent: dict[tuple[int, str, int], tuple[Errand, int]] = {}
         self._unwanted: set[int] = set()
 
-    def results(self, flights: Flights, due: list[Flight]) -> Iterator[Returned | None]:
+    def results(self, flights: PendingTrips, due: list[PendingTrip]) -> Iterator[Returned | None]:
         """One for each of those that end in this round, in turn. None for one that is not sent."""
         post, now = self._roster.post, flights.now
         if now.number <= self._round:
@@ -43,7 +43,7 @@ class Bench:
             del post.replies[receipt]
             self._unwanted.remove(receipt)
 
-    def _send(self, flights: Flights, queue: Iterator[Flight]) -> None:
+    def _send(self, flights: PendingTrips, queue: Iterator[PendingTrip]) -> None:
         users: set[str] = set()
         for place, flight in enumerate(islice(filter(flights.will_count, queue), self._window)):
             # A user's belongings are known only once its trip before has been taken in.

@@ -3,21 +3,21 @@
 from collections.abc import Iterator
 from functools import partial
 
-from server.federation import Federation
-from server.nodes.roster import Roster
-from server.notes import Notes
-from server.schedules.central import train_centrally
-from server.schedules.foreseen import Replayed, Virtual
-from server.schedules.in_turn import in_turn
-from server.schedules.interface import Played
-from server.schedules.live import Live
-from server.schedules.overlapped import overlapped
-from server.schedules.synchronous import train_cohort
-from server.state import ServerState
+from fedpace.common.console import WarningLog
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.schedules.central import train_centrally
+from fedpace.server.schedules.foreseen import Replayed, Virtual
+from fedpace.server.schedules.in_turn import in_turn
+from fedpace.server.schedules.interface import Played
+from fedpace.server.schedules.live import Live
+from fedpace.server.schedules.overlapped import overlapped
+from fedpace.server.schedules.synchronous import train_cohort
+from fedpace.server.state import ServerState
 
 
 def rounds_from(
-    federation: Federation, state: ServerState, roster: Roster, notes: Notes
+    federation: Federation, state: ServerState, roster: NodeRegistry, notes: WarningLog
 ) -> Iterator[Played]:
     """Until the run is over."""
     algorithm = federation.config.algorithm

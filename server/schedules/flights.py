@@ -7,14 +7,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from common.model.weights import Weights, pack, unpack
-from server.rounds.inspection import Errand, Returned
-from server.rounds.ledger import Training
-from server.rounds.round import Round
-from server.state import Flight, ServerState
-from server.timing.interface import Allotment
-from server.timing.jobs import Job, plan_jobs
-from server.timing.trips import TOO_STALE, Trip
+from fedpace.common.model.weights import Weights, pack, unpack
+from fedpace.server.rounds.inspection import Errand, Returned
+from fedpace.server.rounds.ledger import Training
+from fedpace.server.rounds.round import Round
+from fedpace.server.state import PendingTrip, ServerState
+from fedpace.server.timing.base import TOO_STALE, Allotment, TripPlan, TripResult, plan_jobs
 
 MODELS, CORRECTIONS = "models", "corrections"
 # A round ends with what it has after this many trips for each place in the buffer, beyond those
@@ -23,8 +21,8 @@ TRIPS_A_PLACE = 20
 HasRoom = Callable[[str], bool]
 
 
-class Flights:
-    def __init__(self, now: Round, due: Callable[[Trip], float]) -> None:
+class PendingTrips:
+    def __init__(self, now: Round, due: Callable[[TripResult], float]) -> None:
         """`due` says when a trip ends."""
         self.now, self._due = now, due
         self.airborne = list(now.state.flights)
@@ -41,10 +39,10 @@ class Flights:
     def free_places(self) -> int:
         return (self.now.config.train.concurrency or 0) - len(self.airborne)
 
-    def refill(self, clock: float, room: Callable[[], HasRoom | None] | None) -> list[Flight]:
+    def refill(self, clock: float, room: Callable[[], HasRoom | None] | None) -> list[PendingTrip]:
         """Where users share nodes, the places are filled one at a time, and `room` tells whose
         node is free, unless nobody's is."""
-        launched: list[Flight] = []
+        launched: list[PendingTrip] = []
         while self.free_places > 0 and (has_room := room() if room else _anybody):
             crowd = self.now.federation.crowd(self.now.number, clock, self._free(has_room))
             if not crowd.at_most(1):
@@ -57,11 +55,11 @@ class Flights:
         busy = self._busy
         return lambda user: user not in busy and has_room(user)
 
-    def launch(self, user: str, start: float, repeat: int | None = None) -> Flight:
+    def launch(self, user: str, start: float, repeat: int | None = None) -> PendingTrip:
         now, repeat = self.now, self._repeats[user] if repeat is None else repeat
         correction = now.merger.correction(user)
         size = now.merger.bytes_down(correction)
-        flight = Flight(0, user, now.number, repeat, start, True, now.merger.mu, size)
+        flight = PendingTrip(0, user, now.number, repeat, start, True, now.merger.mu, size)
         trip = self._allotment(flight).expected
         flight = flight._replace(due=self._due(trip), counts=trip.counts(now.config))
         if flight.counts and correction is not None:
@@ -71,15 +69,15 @@ class Flights:
         self._repeats[user] += 1
         return flight
 
-    def remove(self, flight: Flight) -> Flight:
+    def remove(self, flight: PendingTrip) -> PendingTrip:
         self.airborne.remove(flight)
         self._busy.discard(flight.user)
         return flight
 
-    def will_count(self, flight: Flight, rounds_on: int = 0) -> bool:
+    def will_count(self, flight: PendingTrip, rounds_on: int = 0) -> bool:
         return flight.counts and not self._is_too_stale(flight, rounds_on)
 
-    def errand(self, flight: Flight) -> Errand | None:
+    def errand(self, flight: PendingTrip) -> Errand | None:
         """None for work that cannot count, or whose node is away."""
         now = self.now
         if not self.will_count(flight):
@@ -90,7 +88,7 @@ class Flights:
         correction = now.shelves[CORRECTIONS].get(_label(flight))
         return now.errand(allotment, self._model(flight.round), flight.mu, correction)
 
-    def land(self, flight: Flight, returned: Returned | None) -> bool:
+    def land(self, flight: PendingTrip, returned: Returned | None) -> bool:
         """Enter it, with what its node returned if it was asked. Says whether it counts."""
         now = self.now
         if returned is None:
@@ -116,14 +114,14 @@ class Flights:
             return replace(state, flights=(), parts=parts), training
         return replace(state, flights=tuple(self.airborne)), training
 
-    def _is_too_stale(self, flight: Flight, rounds_on: int = 0) -> bool:
+    def _is_too_stale(self, flight: PendingTrip, rounds_on: int = 0) -> bool:
         cap = self.now.config.algorithm.max_staleness
         return self.now.number + rounds_on - flight.round > (math.inf if cap is None else cap)
 
-    def _allotment(self, flight: Flight) -> Allotment:
+    def _allotment(self, flight: PendingTrip) -> Allotment:
         return self.now.federation.timing.allot([self._job(flight)])[0]
 
-    def _job(self, flight: Flight) -> Job:
+    def _job(self, flight: PendingTrip) -> TripPlan:
         now = self.now
         (job,) = plan_jobs(now.config, flight.round, [flight.user], now.federation.population.sizes)
         down, up = flight.bytes_down, now.merger.bytes_up
@@ -142,5 +140,5 @@ def _anybody(user: str) -> bool:
     return True
 
 
-def _label(flight: Flight) -> str:
+def _label(flight: PendingTrip) -> str:
     return f"{flight.round} {flight.user}"

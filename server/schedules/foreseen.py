@@ -5,32 +5,34 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import partial
 
-from server.federation import Federation
-from server.nodes.roster import Roster
-from server.rounds.ledger import Training
-from server.rounds.round import Round
-from server.schedules.bench import Bench
-from server.schedules.flights import Flights, HasRoom
-from server.state import Flight, ServerState
-from server.timing.fleet import Fleet
-from server.timing.recorded import Recorded
-from server.timing.trips import Trip, awaited
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.rounds.ledger import Training
+from fedpace.server.rounds.round import Round
+from fedpace.server.schedules.bench import Prefetcher
+from fedpace.server.schedules.flights import HasRoom, PendingTrips
+from fedpace.server.state import PendingTrip, ServerState
+from fedpace.server.timing.base import TripResult, awaited
+from fedpace.server.timing.fleet import FleetModel
+from fedpace.server.timing.recorded import Recorded
 
 
 class Foreseen(ABC):
-    def __init__(self, federation: Federation, roster: Roster) -> None:
+    def __init__(self, federation: Federation, roster: NodeRegistry) -> None:
         self._federation, self._roster = federation, roster
-        self._bench = Bench(roster, sum(slot.hello.workers for slot in federation.population.slots))
+        self._bench = Prefetcher(
+            roster, sum(slot.hello.workers for slot in federation.population.slots)
+        )
 
-    def _flights(self, state: ServerState) -> Flights:
-        return Flights(Round(self._federation, state, self._roster), self._due)
+    def _flights(self, state: ServerState) -> PendingTrips:
+        return PendingTrips(Round(self._federation, state, self._roster), self._due)
 
-    def _land(self, flights: Flights, due: list[Flight]) -> None:
+    def _land(self, flights: PendingTrips, due: list[PendingTrip]) -> None:
         for flight, returned in zip(due, self._bench.results(flights, due), strict=True):
             flights.land(flight, returned)
 
     @abstractmethod
-    def _due(self, trip: Trip) -> float: ...
+    def _due(self, trip: TripResult) -> float: ...
 
 
 class Virtual(Foreseen):
@@ -39,7 +41,7 @@ class Virtual(Foreseen):
     def train(self, state: ServerState) -> tuple[ServerState, Training]:
         flights, fleet = self._flights(state), self._federation.fleet
         room = partial(_on_free_hosts, flights, fleet) if fleet and fleet.has_hosts else None
-        clock, due, kept, idle = state.clock, list[Flight](), 0, 0.0
+        clock, due, kept, idle = state.clock, list[PendingTrip](), 0, 0.0
         while not flights.is_full(kept, len(due)):
             # All who end at one moment are taken in before anybody new sets out.
             if not flights.airborne or flights.airborne[0].due > clock:
@@ -57,7 +59,7 @@ class Virtual(Foreseen):
         after, training = flights.close(None)
         return replace(after, clock=clock), training
 
-    def _due(self, trip: Trip) -> float:
+    def _due(self, trip: TripResult) -> float:
         if not self._federation.fleet:
             return trip.job.start + trip.job.steps_planned
         return round(trip.job.start + awaited(self._federation.config, trip), 6)
@@ -91,10 +93,10 @@ class Replayed(Foreseen):
         assert isinstance(self._federation.timing, Recorded)
         return self._federation.timing
 
-    def _due(self, trip: Trip) -> float:
+    def _due(self, trip: TripResult) -> float:
         return self._timing.history.places[trip.job.round, trip.job.user, trip.job.repeat]
 
 
-def _on_free_hosts(flights: Flights, fleet: Fleet) -> HasRoom:
+def _on_free_hosts(flights: PendingTrips, fleet: FleetModel) -> HasRoom:
     taken = {fleet.devices[flight.user].host for flight in flights.airborne} - {None}
     return lambda user: fleet.devices[user].host not in taken

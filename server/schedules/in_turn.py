@@ -3,16 +3,16 @@
 import time
 from collections.abc import Iterator
 
-from server.federation import Federation
-from server.nodes.roster import Roster
-from server.rounds import evaluation
-from server.rounds.outcome import Outcome
-from server.schedules.interface import Played, Train, is_over, watched
-from server.state import ServerState
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.rounds import evaluation
+from fedpace.server.rounds.outcome import RoundResult
+from fedpace.server.schedules.interface import Played, Train, is_over, watched
+from fedpace.server.state import ServerState
 
 
 def in_turn(
-    federation: Federation, state: ServerState, roster: Roster, train: Train
+    federation: Federation, state: ServerState, roster: NodeRegistry, train: Train
 ) -> Iterator[Played]:
     while not is_over(federation, state):
         after, outcome = play_round(federation, state, roster, train)
@@ -24,18 +24,18 @@ def in_turn(
 
 
 def play_round(
-    federation: Federation, state: ServerState, roster: Roster, train: Train
-) -> tuple[ServerState, Outcome]:
+    federation: Federation, state: ServerState, roster: NodeRegistry, train: Train
+) -> tuple[ServerState, RoundResult]:
     roster.wait_for_anyone()
     start = time.monotonic()
     state, training = train(state)
     seconds = time.monotonic() - start
     if not federation.evaluates(state):
-        return state, Outcome(training, seconds)
+        return state, RoundResult(training, seconds)
 
     start = time.monotonic()
     roster.look_around()
     scores = evaluation.evaluate(federation, state, roster)
-    return watched(federation, state, scores), Outcome(
+    return watched(federation, state, scores), RoundResult(
         training, seconds, scores, time.monotonic() - start
     )

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from server.federation import Federation
-from server.rounds.evaluation import Evaluation
-from server.rounds.ledger import Training
-from server.rounds.outcome import Outcome
-from server.state import ServerState
+from fedpace.server.federation import Federation
+from fedpace.server.rounds.evaluation import Evaluation
+from fedpace.server.rounds.ledger import Training
+from fedpace.server.rounds.outcome import RoundResult
+from fedpace.server.state import ServerState
 
 Train = Callable[[ServerState], tuple[ServerState, Training]]
 """Plays the next round, all but its evaluation."""
@@ -16,7 +16,7 @@ Train = Callable[[ServerState], tuple[ServerState, Training]]
 
 class Played(NamedTuple):
     state: ServerState
-    outcome: Outcome
+    outcome: RoundResult
     model_sha256: str
     is_whole: bool = True
     """Otherwise the state has lost its arrays, and is no checkpoint. A last round's is whole."""

@@ -4,15 +4,15 @@ import time
 from collections import Counter
 from functools import partial
 
-from common.protocol.envelopes import NoAnswer
-from server.federation import Federation
-from server.nodes.roster import Roster
-from server.rounds.inspection import Errand
-from server.rounds.ledger import Training
-from server.rounds.round import Round
-from server.schedules.flights import Flights, HasRoom
-from server.state import Flight, ServerState
-from server.timing.trips import Trip, awaited
+from fedpace.common.protocol.messages import RpcFailure
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.rounds.inspection import Errand
+from fedpace.server.rounds.ledger import Training
+from fedpace.server.rounds.round import Round
+from fedpace.server.schedules.flights import HasRoom, PendingTrips
+from fedpace.server.state import PendingTrip, ServerState
+from fedpace.server.timing.base import TripResult, awaited
 
 # Looking for nodes that come and go may wait a moment, which the others should seldom pay for.
 LOOK_SECONDS = 0.5
@@ -22,14 +22,14 @@ class Live:
     """A user is asked only when its node is free. Otherwise every place would soon be in the queue
     of the slowest node, and the others would stand idle."""
 
-    def __init__(self, federation: Federation, roster: Roster, clock: float) -> None:
+    def __init__(self, federation: Federation, roster: NodeRegistry, clock: float) -> None:
         self._federation, self._roster = federation, roster
         self._origin, self._next_look = time.monotonic() - clock, 0.0
-        self._sent: dict[int, tuple[Flight, Errand]] = {}
+        self._sent: dict[int, tuple[PendingTrip, Errand]] = {}
 
     def train(self, state: ServerState) -> tuple[ServerState, Training]:
         flights, post = (
-            Flights(Round(self._federation, state, self._roster), self._due),
+            PendingTrips(Round(self._federation, state, self._roster), self._due),
             self._roster.post,
         )
         # After a resume, the work that was under way is done again.
@@ -47,12 +47,12 @@ class Live:
             post.wait()
         return flights.close(round(self._clock() - state.clock, 6))
 
-    def _take_one(self, flights: Flights) -> bool | None:
+    def _take_one(self, flights: PendingTrips) -> bool | None:
         """Whether the next trip to have ended counts, or None if all are still under way."""
         replies = self._roster.post.replies
         for receipt in filter(self._sent.__contains__, replies):
             (flight, errand), reply = self._sent.pop(receipt), replies.pop(receipt)
-            if isinstance(reply.body, NoAnswer):
+            if isinstance(reply.body, RpcFailure):
                 self._next_look = 0
             return flights.land(flights.remove(flight), flights.now.inspector.judge(errand, reply))
         asked = {flight for flight, _ in self._sent.values()}
@@ -65,12 +65,12 @@ class Live:
                 return flights.land(flights.remove(flight), None)
         return None
 
-    def _send(self, flights: Flights, launched: list[Flight]) -> None:
+    def _send(self, flights: PendingTrips, launched: list[PendingTrip]) -> None:
         for flight in launched:
             if errand := flights.errand(flight):
                 self._sent[self._roster.send(errand.request, errand.patience)] = flight, errand
 
-    def _with_room(self, flights: Flights) -> HasRoom | None:
+    def _with_room(self, flights: PendingTrips) -> HasRoom | None:
         population = self._federation.population
         load = Counter(population.slot_of[flight.user].name for flight in flights.airborne)
         free = {
@@ -80,7 +80,7 @@ class Live:
         }
         return (lambda user: population.slot_of[user].name in free) if free else None
 
-    def _due(self, trip: Trip) -> float:
+    def _due(self, trip: TripResult) -> float:
         """Known only for a modelled device that drops out, which no node need imitate."""
         return trip.job.start + (awaited(self._federation.config, trip) if trip.failure else 0)
 

@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from common.model.weights import layout, size_in_bytes
-from server.federation import Federation
-from server.nodes.roster import Roster
-from server.notes import Notes
-from server.rounds import evaluation
-from server.rounds.outcome import Outcome
-from server.schedules.interface import Played, Train, is_over, watched
-from server.state import ServerState
+from fedpace.common.console import WarningLog
+from fedpace.common.model.weights import layout, size_in_bytes
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.rounds import evaluation
+from fedpace.server.rounds.outcome import RoundResult
+from fedpace.server.schedules.interface import Played, Train, is_over, watched
+from fedpace.server.state import ServerState
 
 # Each evaluation that a slow node has yet to reach holds a model.
 BACKLOG_BYTES, FEWEST, MOST = 2**27, 4, 64
@@ -28,7 +28,11 @@ class _Waiting:
 
 
 def overlapped(
-    federation: Federation, state: ServerState, roster: Roster, train: Train, notes: Notes
+    federation: Federation,
+    state: ServerState,
+    roster: NodeRegistry,
+    train: Train,
+    notes: WarningLog,
 ) -> Iterator[Played]:
     limit = min(MOST, max(FEWEST, BACKLOG_BYTES // size_in_bytes(layout(state.weights))))
     queue, backlog, watch, replies = deque[_Waiting](), 0, state.watch, roster.post.replies
@@ -45,7 +49,7 @@ def overlapped(
                     f"Evaluations were left out while a node was {limit} of them behind. Raise "
                     "eval.every."
                 )
-            outcome = Outcome(training, time.monotonic() - start)
+            outcome = RoundResult(training, time.monotonic() - start)
             queue.append(_waiting(federation, state, roster, outcome, is_scored, bool(queue)))
             backlog += is_scored
         while queue and all(receipt in replies for receipt in queue[0].receipts or []):
@@ -66,8 +70,8 @@ def overlapped(
 def _waiting(
     federation: Federation,
     state: ServerState,
-    roster: Roster,
-    outcome: Outcome,
+    roster: NodeRegistry,
+    outcome: RoundResult,
     is_scored: bool,
     is_behind: bool,
 ) -> _Waiting:

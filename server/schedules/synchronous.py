@@ -3,26 +3,25 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from common.config import Config
-from common.model.resident import Resident
-from server.federation import Federation
-from server.nodes.courier import Reply
-from server.nodes.roster import Roster
-from server.rounds.inspection import Returned
-from server.rounds.ledger import Training
-from server.rounds.round import Round
-from server.secure.concealment import concealment
-from server.state import ServerState
-from server.storage.overflow import Overflow, Parked
-from server.timing.jobs import plan_jobs
-from server.timing.trips import cut_surplus
+from fedpace.common.config import Config
+from fedpace.common.model.weights import DeviceUpdate
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.courier import Reply
+from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.rounds.inspection import Returned
+from fedpace.server.rounds.ledger import Training
+from fedpace.server.rounds.round import Round
+from fedpace.server.secure.concealment import concealment
+from fedpace.server.state import ServerState
+from fedpace.server.storage.arrays import SpillBuffer, SpilledArrays
+from fedpace.server.timing.base import cut_surplus, plan_jobs
 
 Placed = tuple[int, Returned]
 """With its place in the summing order."""
 
 
 def train_cohort(
-    federation: Federation, roster: Roster, state: ServerState
+    federation: Federation, roster: NodeRegistry, state: ServerState
 ) -> tuple[ServerState, Training]:
     cohort = Cohort(Round(federation, state, roster))
     return cohort.merge(roster.exchange(cohort.requests, cohort.patience))
@@ -41,7 +40,7 @@ class Cohort:
 
         # The algorithm says what travels: the model and any correction down, and a change up.
         self._start = start = round(now.state.clock + self._selecting + self._veil.seconds, 6)
-        corrections: list[Parked | None] = []
+        corrections: list[SpilledArrays | None] = []
         for place, job in enumerate(jobs):
             term = merger.correction(job.user)
             down = merger.bytes_down(term)
@@ -95,20 +94,20 @@ class Cohort:
 class _Waiting:
     """A reply whose turn has not come."""
 
-    def __init__(self, returned: Returned, overflow: Overflow) -> None:
-        arrays = [] if isinstance(returned.arrays, Resident) else returned.arrays
-        self._names = list(returned.belongings)
-        self._parked = overflow.park([*returned.belongings.values(), *arrays])
-        self.bare = replace(returned, arrays=[] if arrays else returned.arrays, belongings={})
+    def __init__(self, returned: Returned, overflow: SpillBuffer) -> None:
+        arrays = [] if isinstance(returned.arrays, DeviceUpdate) else returned.arrays
+        self._names = list(returned.client_state)
+        self._parked = overflow.park([*returned.client_state.values(), *arrays])
+        self.bare = replace(returned, arrays=[] if arrays else returned.arrays, client_state={})
 
     def take(self) -> Returned:
         arrays = self._parked.take()
         own = dict(zip(self._names, arrays, strict=False))
-        return replace(self.bare, arrays=arrays[len(own) :] or self.bare.arrays, belongings=own)
+        return replace(self.bare, arrays=arrays[len(own) :] or self.bare.arrays, client_state=own)
 
 
 def _first_to_arrive(
-    config: Config, returns: Iterable[Placed], overflow: Overflow
+    config: Config, returns: Iterable[Placed], overflow: SpillBuffer
 ) -> Iterator[Placed]:
     """Real devices share nodes, so which of them was first is known only once all have come."""
     held = {place: _Waiting(returned, overflow) for place, returned in returns}
@@ -117,7 +116,7 @@ def _first_to_arrive(
         yield place, replace(held.pop(place).take(), trip=trip)
 
 
-def in_summing_order(returns: Iterable[Placed], overflow: Overflow) -> Iterator[Returned]:
+def in_summing_order(returns: Iterable[Placed], overflow: SpillBuffer) -> Iterator[Returned]:
     """So that no byte depends on the order of arrival. An early one is held only until its turn."""
     early, turn = {}, 0
     for place, returned in returns:

@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 
-from common.protocol.secure import FixedPoint
-from common.secure.primitives import Mask
-from server.algorithms.masked_sum import MaskedSum
-from server.rounds.inspection import Errand
-from server.rounds.round import Round
-from server.secure.graph import Graph
-from server.secure.session import Session, SkipError
-from server.timing.jobs import Job
-from server.timing.trips import Failure, Trip
+from fedpace.common.protocol.secure import FixedPoint
+from fedpace.common.secure.primitives import SeededMask
+from fedpace.server.algorithms.masked_sum import MaskedSum
+from fedpace.server.rounds.inspection import Errand
+from fedpace.server.rounds.round import Round
+from fedpace.server.secure.graph import Graph
+from fedpace.server.secure.session import Session, SkipError
+from fedpace.server.timing.base import Failure, TripPlan, TripResult
 
 RANGE = 16.0
 WITHOUT_KEYS = Failure("lost", "its keys were not shared")
@@ -22,7 +21,7 @@ class Concealment:
     seconds = 0.0
     """Of the fleet's, so far."""
 
-    def admitted(self, trip: Trip) -> Trip:
+    def admitted(self, trip: TripResult) -> TripResult:
         return trip
 
     def prepared(self, errand: Errand) -> Errand:
@@ -35,7 +34,7 @@ class Concealment:
 class Quantised(Concealment):
     """The sum is exact whatever the masks were, so a replay needs only the same integers."""
 
-    def __init__(self, now: Round, jobs: list[Job]) -> None:
+    def __init__(self, now: Round, jobs: list[TripPlan]) -> None:
         config, privacy = now.config, now.config.privacy
         assert isinstance(now.merger, MaskedSum)
         self._now, self._sum = now, now.merger
@@ -60,7 +59,7 @@ class Quantised(Concealment):
         elif self._sum.summed:
             self._skip(f"fewer than {self._graph.threshold} users' work came")
 
-    def _reveal(self, masks: list[Mask]) -> None:
+    def _reveal(self, masks: list[SeededMask]) -> None:
         found, books = self._sum.reveal(self._how, masks, self._graph.threshold), self._now.books
         federation = self._now.federation
         # A replay repeats what an earlier release did.
@@ -80,12 +79,12 @@ class Quantised(Concealment):
 
 
 class Masked(Quantised):
-    def __init__(self, now: Round, jobs: list[Job]) -> None:
+    def __init__(self, now: Round, jobs: list[TripPlan]) -> None:
         super().__init__(now, jobs)
         self._session = Session(now, self._graph)
         self.seconds = self._session.stages.seconds
 
-    def admitted(self, trip: Trip) -> Trip:
+    def admitted(self, trip: TripResult) -> TripResult:
         has_keys = self._session.masks(trip.job.user) is not None
         return trip if has_keys or trip.failure else trip.failed(WITHOUT_KEYS)
 
@@ -110,7 +109,7 @@ class Masked(Quantised):
         self._enter_costs(stages.seconds, stages.bytes)
 
 
-def concealment(now: Round, jobs: list[Job]) -> Concealment:
+def concealment(now: Round, jobs: list[TripPlan]) -> Concealment:
     if not (now.config.privacy.secure_aggregation and jobs):
         return Concealment()
     return (Quantised if now.federation.replayed else Masked)(now, jobs)

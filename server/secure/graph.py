@@ -3,8 +3,8 @@
 import math
 from collections.abc import Set
 
-from common.config import Config
-from server.draws import draw
+from fedpace.common.config import Config
+from fedpace.server.draws import draw
 
 THRESHOLD = 1 / 3
 

@@ -3,24 +3,24 @@
 from collections import defaultdict
 from collections.abc import Set
 
-from common.protocol.secure import (
+from fedpace.common.protocol.secure import (
     SEALED_BYTES,
-    Holder,
-    KeyReply,
+    EncryptedShare,
+    KeyRequest,
+    KeyResponse,
     Keys,
-    KeyTask,
     Masks,
-    Parcel,
+    ShareHolder,
     Sharer,
-    ShareReply,
-    ShareTask,
-    UnmaskReply,
-    UnmaskTask,
+    ShareRequest,
+    ShareResponse,
+    UnmaskRequest,
+    UnmaskResponse,
 )
-from common.secure.primitives import KeyPair, Mask, combine, commitment, own_mask
-from server.rounds.round import Round
-from server.secure.graph import Graph
-from server.secure.stages import Stages
+from fedpace.common.secure.primitives import KeyPair, SeededMask, combine, commitment, own_mask
+from fedpace.server.rounds.round import Round
+from fedpace.server.secure.graph import Graph
+from fedpace.server.secure.stages import Stages
 
 # On the wire: a party's `Keys`, one public key, and one share.
 KEYS_BYTES, KEY_BYTES, SHARE_BYTES = 112, 32, 16
@@ -48,7 +48,7 @@ class Session:
         others = (n for n in self._holders[user] if n != user and n in self._sealed)
         return Masks(keys=self._keys[user], neighbours={n: self._keys[n].masking for n in others})
 
-    def unmask(self, summed: Set[str], present: Set[str]) -> list[Mask]:
+    def unmask(self, summed: Set[str], present: Set[str]) -> list[SeededMask]:
         """What turns the sum of those users' uploads into that of their work. Of anybody else only
         the pairwise masks are recovered, so a reply that came late keeps its own mask for good."""
         graph, present = self._graph, present & self._sealed.keys()
@@ -70,7 +70,9 @@ class Session:
         return masks
 
     def _gather_keys(self) -> dict[str, Keys]:
-        replies = self.stages.ask(self._graph.holders, lambda users: KeyTask(users=users), KeyReply)
+        replies = self.stages.ask(
+            self._graph.holders, lambda users: KeyRequest(users=users), KeyResponse
+        )
         keys = {u: reply.keys[u] for users, reply in replies for u in users if u in reply.keys}
         self.stages.charge(dict.fromkeys(keys, (0, KEYS_BYTES)))
         return dict(sorted(keys.items()))
@@ -80,12 +82,14 @@ class Session:
             holders = {holder: self._keys[holder].sealing for holder in self._holders[user]}
             return Sharer(keys=self._keys[user], holders=holders)
 
-        def task(users: list[str]) -> ShareTask:
-            return ShareTask(threshold=self._graph.threshold, parties={u: sharer(u) for u in users})
+        def task(users: list[str]) -> ShareRequest:
+            return ShareRequest(
+                threshold=self._graph.threshold, parties={u: sharer(u) for u in users}
+            )
 
         sealed = {
             user: reply.sealed[user]
-            for users, reply in self.stages.ask(self._holders, task, ShareReply)
+            for users, reply in self.stages.ask(self._holders, task, ShareResponse)
             for user in users
             if sorted(reply.sealed.get(user, ())) == self._holders[user]
         }
@@ -99,22 +103,22 @@ class Session:
         self, needed: list[str], summed: Set[str], present: Set[str]
     ) -> dict[str, dict[int, bytes]]:
         """By sender, and then by the share's number."""
-        parcels = defaultdict[str, dict[str, Parcel]](dict)
+        parcels = defaultdict[str, dict[str, EncryptedShare]](dict)
         for sender in needed:
             for holder in sorted(present & set(self._holders[sender])):
-                parcels[holder][sender] = Parcel(
+                parcels[holder][sender] = EncryptedShare(
                     sender_key=self._keys[sender].sealing,
                     sealed=self._sealed[sender][holder],
                     wanted="own" if sender in summed else "pairwise",
                 )
 
-        def task(users: list[str]) -> UnmaskTask:
-            return UnmaskTask(
-                parties={u: Holder(keys=self._keys[u], parcels=parcels[u]) for u in users}
+        def task(users: list[str]) -> UnmaskRequest:
+            return UnmaskRequest(
+                parties={u: ShareHolder(keys=self._keys[u], parcels=parcels[u]) for u in users}
             )
 
         shares, sizes = defaultdict[str, dict[int, bytes]](dict), {}
-        for users, reply in self.stages.ask(parcels, task, UnmaskReply):
+        for users, reply in self.stages.ask(parcels, task, UnmaskResponse):
             for holder in users:
                 opened = reply.shares.get(holder, {})
                 for sender in parcels[holder].keys() & opened.keys():
@@ -123,7 +127,7 @@ class Session:
         self.stages.charge(sizes)
         return shares
 
-    def _undoing(self, user: str, seed: bytes, summed: Set[str]) -> list[Mask]:
+    def _undoing(self, user: str, seed: bytes, summed: Set[str]) -> list[SeededMask]:
         keys = self._keys[user]
         if user in summed and commitment(seed) == keys.commitment:
             return [(own_mask(seed)[0], -1)]

@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from common.protocol.content import Content
-from common.protocol.envelopes import Answer, Question
-from server.nodes.roster import Request
-from server.rounds.round import Round
+from fedpace.common.protocol.messages import Content, Request, Response
+from fedpace.server.nodes.registry import NodeRequest
+from fedpace.server.rounds.round import Round
 
 R = TypeVar("R", bound=Content)
 # Beside the grace: for each user, the square of its holders in these, as sharing takes that long.
@@ -34,13 +33,13 @@ class Stages:
             if not now.roster.absence(slot := slots[own[0]])
             for worker in range(min(slot.hello.workers, len(own)))
         ]
-        requests = [Request(slots[group[0]], Question(task_for(group))) for group in groups]
+        requests = [NodeRequest(slots[group[0]], Request(task_for(group))) for group in groups]
         work = max(map(len, groups), default=0) * self._holders**2 * PATIENCE_SECONDS
         is_hurried = config.stragglers.deadline and now.federation.is_measured
         patience = config.stragglers.grace + work if is_hurried else config.nodes.timeout
         start, found = time.monotonic(), []
         for position, body, _ in now.roster.exchange(requests, patience):
-            if isinstance(body, Answer) and isinstance(body.content, kind):
+            if isinstance(body, Response) and isinstance(body.content, kind):
                 found.append((groups[position], body.content))
         if len(found) < len(requests):
             now.roster.look_around()

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-from common.config import Config
-from server.selection.interface import OWN_SELECTOR, Selector
-from server.selection.oort import Oort
-from server.selection.power_of_choice import PowerOfChoice
-from server.selection.uniform import Uniform
-from server.storage.run_record import ALGORITHM_RULES
+from fedpace.common.config import Config
+from fedpace.server.selection.base import CUSTOM_SELECTOR, Selector
+from fedpace.server.selection.oort import Oort
+from fedpace.server.selection.sampling import PowerOfChoice, Uniform
+from fedpace.server.storage.run_record import ALGORITHM_RULES
 
 _BUILT_IN: dict[str, Callable[[Config], Selector]] = {
     "uniform": Uniform,
@@ -18,4 +17,4 @@ _BUILT_IN: dict[str, Callable[[Config], Selector]] = {
 def selector_for(config: Config, rules: int = ALGORITHM_RULES) -> Selector:
     if (name := config.selection.name) == "oort":
         return Oort(config, caps_sizes=rules > 2)
-    return OWN_SELECTOR.load(name) if config.selection.is_own else _BUILT_IN[name](config)
+    return CUSTOM_SELECTOR.load(name) if config.selection.is_custom else _BUILT_IN[name](config)

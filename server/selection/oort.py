@@ -9,11 +9,11 @@ from statistics import fmean, median
 import numpy as np
 from numpy.typing import NDArray
 
-from common.config import Config
-from server.selection.crowd import Crowd
-from server.selection.interface import Selector
-from server.state import Seen
-from server.storage.tables import KEPT
+from fedpace.common.config import Config
+from fedpace.server.selection.base import Selector
+from fedpace.server.selection.candidates import CandidatePool
+from fedpace.server.state import Seen
+from fedpace.server.storage.tables import KEPT
 
 CAP_QUANTILE, CUT_OFF, EXPLORED_A_PLACE = 0.98, 0.7, 5
 PACER_ROUNDS, PACER_STEP, FLAT, STEEP = 20, 0.05, 0.1, 5
@@ -32,7 +32,7 @@ class Oort(Selector):
     def select(self, candidates: list[str], count: int) -> list[str]:
         return self._select(candidates, count, self.sizes)
 
-    def _from_crowd(self, crowd: Crowd, count: int) -> list[str]:
+    def _from_crowd(self, crowd: CandidatePool, count: int) -> list[str]:
         if not crowd.by_trial:
             return self.select(crowd.listed, count)
         sample = crowd.sample(self.rng, max(SAMPLED, SAMPLED_A_PLACE * count))

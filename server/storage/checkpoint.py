@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 from pydantic_core import from_json
 
-from common.errors import InputError
-from common.json_records import check_format
-from server.state import Flight, PartState, Seen, ServerState
-from server.stopping import Watch
+from fedpace.common.errors import InputError
+from fedpace.common.files import check_format
+from fedpace.server.state import EarlyStoppingState, PartState, PendingTrip, Seen, ServerState
 
 # In format 1 the weights included the frozen ones, as they still do under arithmetic 1.
 # Format 2 had no clock, no flights and nothing for a selector.
@@ -52,13 +51,13 @@ def read(path: Path, count_ledger_rows: Callable[[int], int]) -> ServerState:
             round=facts["round"],
             weights=weights,
             parts=parts,
-            watch=Watch(**facts.get("watch", {})),
+            watch=EarlyStoppingState(**facts.get("watch", {})),
             faulty_rounds=facts["faulty_rounds"],
             ledger_rows=facts["ledger_rows"]
             if "ledger_rows" in facts
             else count_ledger_rows(facts["round"]),
             clock=facts.get("clock", 0),
-            flights=tuple(Flight(*flight) for flight in facts.get("flights", [])),
+            flights=tuple(PendingTrip(*flight) for flight in facts.get("flights", [])),
             seen={user: Seen(*seen) for user, seen in facts.get("seen", {}).items()},
         )
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from common.tasks.metrics import column
-from server.state import ServerState
-from server.stopping import Watch
-from server.storage.run_record import RunRecord
-from server.storage.tables import RoundRow
+from fedpace.common.tasks.metrics import column
+from fedpace.server.state import EarlyStoppingState, ServerState
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import RoundRow
 
 _OF_EVALUATION = (
     "test_",
@@ -24,12 +23,12 @@ def as_if_unended(
     """A last round is always evaluated, and early stopping has counted that evaluation."""
     if state.watch.stopped == "time":
         return state, rounds
-    config, metric, watch = record.config, record.score, Watch()
+    config, metric, watch = record.config, record.score, EarlyStoppingState()
     if rounds and not config.evaluates(rounds[-1].round):
         cells = rounds[-1].model_dump()
         kept = {key: value for key, value in cells.items() if not key.startswith(_OF_EVALUATION)}
         rounds = [*rounds[:-1], RoundRow.model_validate(kept)]
-    watched = column(metric.validation, config.has_own_models)
+    watched = column(metric.validation, config.has_personal_models)
     for row in rounds:
         watch = watch.after(getattr(row, watched, None), config.stop, metric)
     return replace(state, watch=watch), rounds

@@ -6,11 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from common.config import Config
-from common.errors import InputError
-from server.storage.history import read_rounds
-from server.storage.run_record import RunRecord
-from server.storage.tables import RoundRow
+from fedpace.common.config import Config
+from fedpace.common.errors import InputError
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import RoundRow, read_rounds
 
 PREFIX = "events.out.tfevents."
 _GROUPS = ("test", "validation", "personal", "train", "bytes")

@@ -6,34 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from common.config import Config
-from common.errors import InputError
-from server.storage import tables, user_table
-from server.storage.run_record import RunRecord
-from server.storage.tables import LedgerRow, RoundRow
-
-
-def read_rounds(folder: Path, last: int) -> list[RoundRow]:
-    rows = tables.read(folder, RoundRow, last) if last else []
-    for number, row in enumerate(rows, start=1):
-        if row.round != number:
-            raise InputError(
-                f"{folder / RoundRow.file_name} is damaged: it has round {row.round} where round "
-                f"{number} belongs."
-            )
-    return rows
-
-
-def read_ledger(folder: Path, last: int, count: int | None) -> list[LedgerRow]:
-    """`count` is the number of rows that those rounds wrote, if it is known."""
-    # The time may be up before anybody has a row in the last round.
-    rows = tables.read(folder, LedgerRow, last, may_end_sooner=count is not None) if last else []
-    if count not in (None, len(rows)):
-        raise InputError(
-            f"{folder / LedgerRow.file_name} is cut short or was edited: it has {len(rows)} rows "
-            f"up to round {last}, and the run wrote {count}."
-        )
-    return rows
+from fedpace.common.config import Config
+from fedpace.common.errors import InputError
+from fedpace.server.storage import user_table
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import LedgerRow, RoundRow, read_ledger, read_rounds
 
 
 @dataclass(frozen=True)

@@ -11,25 +11,21 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from common.atomic_files import remove_drafts, sync, write_atomically
-from common.console import err
-from common.data import schema_file
-from common.errors import FinalError, InputError, RunError
-from common.folder_lock import lock_folder
-from common.json_records import write_record
-from common.model.files import MODEL_FILE, WEIGHTS_FILE
-from common.model.frozen import Frozen
-from common.model.global_model import GlobalModel
-from common.model.weights import Weights
-from server.notes import Notes
-from server.state import ServerState
-from server.storage import checkpoint, history, run_record, tables, user_states, user_table
-from server.storage.endings import as_if_unended
-from server.storage.events import Events
-from server.storage.run_record import RunRecord
-from server.storage.tables import LedgerRow, RoundRow, Row
-from server.storage.user_states import StorageError
-from server.storage.user_table import UserColumns
+from fedpace.common.console import WarningLog, err
+from fedpace.common.data import schema_file
+from fedpace.common.errors import FinalError, InputError, RunError
+from fedpace.common.files import lock_folder, remove_drafts, sync, write_atomically, write_record
+from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE, GlobalModel
+from fedpace.common.model.partition import Frozen
+from fedpace.common.model.weights import Weights
+from fedpace.server.state import ServerState
+from fedpace.server.storage import arrays, checkpoint, run_record, tables, user_table
+from fedpace.server.storage.arrays import StorageError
+from fedpace.server.storage.endings import as_if_unended
+from fedpace.server.storage.events import Events
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import LedgerRow, RoundRow, Row
+from fedpace.server.storage.user_table import UserColumns
 
 TABLES: tuple[type[Row], ...] = (LedgerRow, RoundRow)
 FILES = [
@@ -56,7 +52,7 @@ class RunFolder:
         self._latest: ServerState | None = None
         self._next_checkpoint = 0.0
         self._events: Events | None = None
-        self.user_states = path / user_states.FOLDER_NAME
+        self.user_states = path / arrays.FOLDER_NAME
         self._safe_files: set[str] = set()
         self._lock = lock_folder(path, "run", create=self._is_new)
         try:
@@ -72,7 +68,7 @@ class RunFolder:
                 f"`{self._resume_command()}`."
             )
         self.record = new or RunRecord.read(self.path)
-        self.notes = Notes(self.record.notes)
+        self.notes = WarningLog(self.record.notes)
         if new:
             try:
                 self.save_record()
@@ -97,11 +93,11 @@ class RunFolder:
         """The checkpoint, or else `start`, with the tables cut back to its round."""
         path = self.path / checkpoint.FILE_NAME
         state = checkpoint.read(path, count_ledger_rows) if path.exists() else start
-        self._safe_files = user_states.files_of(state)
+        self._safe_files = arrays.files_of(state)
         try:
-            user_states.check_whole(self.user_states, self._safe_files)
-            rounds = history.read_rounds(self.path, state.round)
-            ledger = history.read_ledger(self.path, state.round, state.ledger_rows)
+            arrays.check_whole(self.user_states, self._safe_files)
+            rounds = tables.read_rounds(self.path, state.round)
+            ledger = tables.read_ledger(self.path, state.round, state.ledger_rows)
             if rounds and rounds[-1].model_sha256 != frozen.model_digest(state.weights):
                 raise InputError(f"{path} is not the model that {RoundRow.file_name} describes.")
         except (InputError, StorageError) as error:
@@ -110,7 +106,7 @@ class RunFolder:
             ) from error
         for name in FILES:
             remove_drafts(self.path / name)
-        user_states.keep_only(self.user_states, self._safe_files, math.inf)
+        arrays.keep_only(self.user_states, self._safe_files, math.inf)
         # First, so that a crash cannot leave a finished run that has lost its ending.
         ending = dict.fromkeys(["error", "stopped", "privacy", "model_sha256"])
         self.save_progress(state, status="running", format=run_record.FORMAT, **ending)
@@ -139,12 +135,12 @@ class RunFolder:
             # The tables reach the disk first, so they are never behind a checkpoint.
             for kind in TABLES:
                 sync(self.path / kind.file_name)
-            needed = user_states.files_of(state)
+            needed = arrays.files_of(state)
             for name in [*(needed - self._safe_files), "."] if needed else []:
                 sync(self.user_states / name)
             write_atomically(self.path / checkpoint.FILE_NAME, partial(checkpoint.write, state))
             self._safe_files = needed
-            user_states.keep_only(self.user_states, needed, math.inf if last else state.round)
+            arrays.keep_only(self.user_states, needed, math.inf if last else state.round)
             self.save_progress(state)
 
     def save_progress(self, state: ServerState, **changes: Any) -> None:

@@ -5,16 +5,16 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from common import environment
-from common.config import Config
-from common.data.schema import TaskName
-from common.json_records import read_record
-from common.model.identity import ModelId
-from common.own_code import OwnCode
-from common.protocol.models import ARITHMETIC, EngineId, Personal
-from common.tasks.metrics import METRICS, CompiledMetric, Metric
-from server.local_training import PLAIN_SGD
-from server.stopping import Reason
+from fedpace.common import environment
+from fedpace.common.config import Config
+from fedpace.common.data.schema import TaskName
+from fedpace.common.files import read_record
+from fedpace.common.model.identity import ModelId
+from fedpace.common.plugins import Plugin
+from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId, Personal
+from fedpace.common.tasks.metrics import METRICS, CompiledMetric, Metric
+from fedpace.server.local_training import PLAIN_SGD
+from fedpace.server.state import Reason
 
 FORMAT = 4
 FILE_NAME = "run.json"
@@ -158,7 +158,7 @@ class RunRecord(BaseModel):
     @property
     def wanted_engine(self) -> EngineId:
         """Once a run has met its data, it keeps to the arithmetic that it began with."""
-        newest = EngineId(name=self.config.train.engine, arithmetic=ARITHMETIC)
+        newest = EngineId(name=self.config.train.engine, arithmetic=NUMERICS_VERSION)
         return self.engine if self.dataset else newest
 
     @property
@@ -178,8 +178,8 @@ class RunRecord(BaseModel):
     def read(cls, folder: Path) -> Self:
         record = read_record(folder / FILE_NAME, cls, FORMAT, "run")
         # A model that was given from Python lies in the folder, which may have moved.
-        if (code := OwnCode.named(record.config.model.name)) and not code.file.exists():
-            moved = OwnCode(folder.resolve() / code.file.name, code.member)
+        if (code := Plugin.named(record.config.model.name)) and not code.file.exists():
+            moved = Plugin(folder.resolve() / code.file.name, code.member)
             if moved.file.exists():
                 record.config = record.config.with_values(model={"name": str(moved)})
         return record

@@ -8,9 +8,9 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 
-from common.errors import InputError
-from common.tasks.metrics import column
-from server.storage.run_record import RunRecord
+from fedpace.common.errors import InputError
+from fedpace.common.tasks.metrics import column
+from fedpace.server.storage.run_record import RunRecord
 
 Status = Literal["complete", "partial", "dropped", "late", "lost", "rejected"]
 KEPT: tuple[Status, ...] = ("complete", "partial")
@@ -107,7 +107,7 @@ def columns_of(kind: type[Row], record: RunRecord) -> list[str]:
 
 
 def with_own_models(columns: list[str], record: RunRecord) -> list[str]:
-    if not record.config.has_own_models:
+    if not record.config.has_personal_models:
         return columns
     scores = (name for name in columns if name.startswith(("test_", "validation_")))
     own = [column(name, personal=True) for name in scores if name != "test_samples"]
@@ -153,4 +153,27 @@ def read(
             ) from errors
     if last_round is not None and not (reached or may_end_sooner):
         raise InputError(f"{path} is cut short: it does not reach round {last_round}.")
+    return rows
+
+
+def read_rounds(folder: Path, last: int) -> list[RoundRow]:
+    rows = read(folder, RoundRow, last) if last else []
+    for number, row in enumerate(rows, start=1):
+        if row.round != number:
+            raise InputError(
+                f"{folder / RoundRow.file_name} is damaged: it has round {row.round} where round "
+                f"{number} belongs."
+            )
+    return rows
+
+
+def read_ledger(folder: Path, last: int, count: int | None) -> list[LedgerRow]:
+    """`count` is the number of rows that those rounds wrote, if it is known."""
+    # The time may be up before anybody has a row in the last round.
+    rows = read(folder, LedgerRow, last, may_end_sooner=count is not None) if last else []
+    if count not in (None, len(rows)):
+        raise InputError(
+            f"{folder / LedgerRow.file_name} is cut short or was edited: it has {len(rows)} rows "
+            f"up to round {last}, and the run wrote {count}."
+        )
     return rows

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
-from common.errors import InputError
-from server.storage.run_record import RunRecord
-from server.storage.tables import SCORE_PREFIXES, UNTRAINED, as_cell, with_own_models
+from fedpace.common.errors import InputError
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import SCORE_PREFIXES, UNTRAINED, as_cell, with_own_models
 
 FILE_NAME = "users.csv"
 ROWS_AT_ONCE = 2**9

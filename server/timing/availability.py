@@ -11,12 +11,12 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from common.config import Config, Device
-from common.config.trace_file import DAY, Stretch, Trace, read_trace
-from common.data.user_lists import Mask, among
-from common.errors import InputError
-from common.seeding import stream
-from server.population import ByUser
+from fedpace.common.config import Config, Device
+from fedpace.common.config.fleet_csv import DAY, Stretch, Trace, read_trace
+from fedpace.common.data.user_lists import Mask, among
+from fedpace.common.errors import InputError
+from fedpace.common.seeding import stream
+from fedpace.server.population import ByUser
 
 MICRO, HOUR = 10**6, 3600
 GENERATED_PATTERNS = 1000

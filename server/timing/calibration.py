@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.config import Device
-from common.errors import InputError
-from server.storage import history, user_table
-from server.storage.run_record import RunRecord
-from server.storage.tables import KEPT, LedgerRow, as_cell
-from server.storage.user_table import UserRow
+from fedpace.common.config import Device
+from fedpace.common.errors import InputError
+from fedpace.server.storage import tables, user_table
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import KEPT, LedgerRow, as_cell
+from fedpace.server.storage.user_table import UserRow
 
 COLUMNS = ("user", "name", "step_rate", "jitter", "latency", "up_mbps", "dropout")
 
@@ -29,7 +29,7 @@ class Fit(NamedTuple):
 
 def fit(run: Path) -> Fit:
     record = RunRecord.read(run)
-    ledger = history.read_ledger(run, record.rounds_done, record.ledger_rows)
+    ledger = tables.read_ledger(run, record.rounds_done, record.ledger_rows)
     modelled = record.config.fleet.is_virtual
     # A replay in which other bytes travelled has lost the times of those rounds.
     answered = [row for row in ledger if row.status in KEPT]
@@ -48,7 +48,7 @@ def fit(run: Path) -> Fit:
     for row in ledger:
         groups[group_of.get(row.user)].append(row)
     uploads = sum(row.status in (*KEPT, "rejected") for row in ledger)
-    rounds = history.read_rounds(run, record.rounds_done)
+    rounds = tables.read_rounds(run, record.rounds_done)
     reply_bytes = sum(row.bytes_up for row in rounds) / max(1, uploads)
     passes = record.config.algorithm.passes
     names = sorted(set(group_of.values()))

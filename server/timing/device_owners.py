@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from common.config import Device
-from common.data.user_lists import place_of
-from common.errors import InputError
-from common.seeding import stream
-from server.population import ByUser, Population
+from fedpace.common.config import Device
+from fedpace.common.data.user_lists import index_of
+from fedpace.common.errors import InputError
+from fedpace.common.seeding import stream
+from fedpace.server.population import ByUser, Population
 
 UNOWNED = -1
 
@@ -18,7 +18,7 @@ def assign(devices: list[Device], population: Population, seed: int) -> ByUser[D
     owned = np.full(len(users), UNOWNED)
     for number, device in enumerate(devices):
         if device.user:
-            owned[place_of(users, device.user)] = number
+            owned[index_of(users, device.user)] = number
     rng, left = stream(seed, "devices"), np.flatnonzero(owned == UNOWNED)
     left = left[rng.permutation(len(left))]
     shared = [number for number, device in enumerate(devices) if not device.user]

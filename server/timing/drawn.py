@@ -2,31 +2,31 @@
 
 import math
 
-from common.protocol.counting import steps_per_epoch
-from server.draws import draw
-from server.storage.tables import LedgerRow
-from server.timing.interface import Allotment
-from server.timing.jobs import Job
-from server.timing.measured import Measured
-from server.timing.trips import Trip
+from fedpace.common.protocol.training import steps_per_epoch
+from fedpace.server.draws import draw
+from fedpace.server.storage.tables import LedgerRow
+from fedpace.server.timing.base import Allotment, TripPlan, TripResult
+from fedpace.server.timing.measured import Measured
 
 
 class Drawn(Measured):
     """The nodes' times are entered in the ledger, and say nothing of a slow device."""
 
-    def allot(self, jobs: list[Job]) -> list[Allotment]:
+    def allot(self, jobs: list[TripPlan]) -> list[Allotment]:
         # Ranks rather than a draw of k, so that a larger share adds stragglers to a smaller one's.
         ranks = draw(self.config, "stragglers", jobs[0].round, len(jobs))
         stragglers = math.floor(self.config.stragglers.share * len(jobs) + 0.5 + 1e-9)
         return [
-            Allotment(Trip(job, self._part_of(job) if rank < stragglers else job.steps_planned))
+            Allotment(
+                TripResult(job, self._part_of(job) if rank < stragglers else job.steps_planned)
+            )
             for job, rank in zip(jobs, ranks, strict=True)
         ]
 
     def round_seconds(self, ledger: list[LedgerRow]) -> None:
         return None
 
-    def _part_of(self, job: Job) -> int:
+    def _part_of(self, job: TripPlan) -> int:
         whole_epochs = self.config.stragglers.unit == "epoch"
         unit = steps_per_epoch(job.samples, job.batch_size) if whole_epochs else 1
         units = job.steps_planned // unit
@@ -37,7 +37,7 @@ class Drawn(Measured):
 class DrawnById(Drawn):
     """Jobs come by size, and under privacy one user's size must not decide who else straggles."""
 
-    def allot(self, jobs: list[Job]) -> list[Allotment]:
+    def allot(self, jobs: list[TripPlan]) -> list[Allotment]:
         by_id = sorted(jobs, key=lambda job: job.user)
         allotted = dict(zip(by_id, super().allot(by_id), strict=True))
         return [allotted[job] for job in jobs]
@@ -46,10 +46,10 @@ class DrawnById(Drawn):
 class DrawnSingly(Drawn):
     """Where there are no cohorts, the share is each trip's chance."""
 
-    def allot(self, jobs: list[Job]) -> list[Allotment]:
+    def allot(self, jobs: list[TripPlan]) -> list[Allotment]:
         seed, share = self.config.seed, self.config.stragglers.share
         return [
-            Allotment(Trip(job, self._part_of(job) if lot < share else job.steps_planned))
+            Allotment(TripResult(job, self._part_of(job) if lot < share else job.steps_planned))
             for job in jobs
             for lot in [job.stream(seed, "stragglers").random()]
         ]

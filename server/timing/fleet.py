@@ -8,23 +8,21 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from common.config import Config, Device
-from common.data.user_lists import Mask
-from common.protocol.counting import steps_within
-from common.protocol.training import Throttle
-from server.population import ByUser
-from server.timing.availability import Availability
-from server.timing.device_owners import slow_rate
-from server.timing.jobs import Job
-from server.timing.presence import Presence
-from server.timing.trips import DROPPED_OUT, LEFT, Trip, arrival
+from fedpace.common.config import Config, Device
+from fedpace.common.data.user_lists import Mask
+from fedpace.common.protocol.training import Throttle, steps_within
+from fedpace.server.population import ByUser
+from fedpace.server.timing.availability import Availability
+from fedpace.server.timing.base import DROPPED_OUT, LEFT, TripPlan, TripResult, arrival
+from fedpace.server.timing.device_owners import slow_rate
+from fedpace.server.timing.presence import AvailabilityMask
 
 # A batch without its gradient takes this much less time than a step, as FedScale has it.
 FORWARD_SPEEDUP = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Fleet:
+class FleetModel:
     config: Config
     devices: ByUser[Device]
     trains: Mask
@@ -41,24 +39,24 @@ class Fleet:
     def has_hosts(self) -> bool:
         return any(self.devices.choices[number].host for number in np.unique(self.devices.numbers))
 
-    def presence(self, number: int, clock: float) -> Presence | None:
+    def presence(self, number: int, clock: float) -> AvailabilityMask | None:
         """None if everybody is always there."""
         if not (self.trace or self._leaves_to_chance):
             return None
-        return Presence(self.config.seed, number, clock, self._chances, self.trace)
+        return AvailabilityMask(self.config.seed, number, clock, self._chances, self.trace)
 
-    def trips(self, jobs: list[Job], polls: bool = False) -> list[Trip]:
+    def trips(self, jobs: list[TripPlan], polls: bool = False) -> list[TripResult]:
         """Of jobs that set out together."""
         return self._as_they_go([self.trip(job, polls)[0] for job in jobs])
 
-    def retimed(self, trips: list[Trip]) -> list[Trip]:
+    def retimed(self, trips: list[TripResult]) -> list[TripResult]:
         """The same work, with the jobs' bytes. Who left stays gone."""
         fixed = [trip.seconds is None or trip.failure == LEFT for trip in trips]
         pairs = list(zip(trips, fixed, strict=True))
         fresh = self._as_they_go([t if kept else self._with_transfer(t) for t, kept in pairs])
         return [trip if kept else new for (trip, kept), new in zip(pairs, fresh, strict=True)]
 
-    def trip(self, job: Job, polls: bool = False) -> tuple[Trip, Throttle]:
+    def trip(self, job: TripPlan, polls: bool = False) -> tuple[TripResult, Throttle]:
         """How the job goes alone, and the throttle under which a real node would go the same
         way."""
         device, deadline = self.devices[job.user], self.config.stragglers.deadline
@@ -69,12 +67,12 @@ class Fleet:
         seconds = min(job.steps_planned / rate, deadline or math.inf)
         seconds *= rng.random() if drops_out else 1
         steps = min(job.steps_planned, steps_within(seconds, rate))
-        trip = Trip(job, steps, round(seconds, 6), failure=DROPPED_OUT if drops_out else None)
+        trip = TripResult(job, steps, round(seconds, 6), failure=DROPPED_OUT if drops_out else None)
         return self._with_transfer(trip), self._throttle(job, rate)
 
     def link_seconds(self, user: str, down: int, up: int) -> float:
         """Of a trip that takes no work."""
-        return self._throttle(Job(0, user, 0, 0, 0, down, up), 1).link_seconds(True)
+        return self._throttle(TripPlan(0, user, 0, 0, 0, down, up), 1).link_seconds(True)
 
     @cached_property
     def _chances(self) -> NDArray[np.float64]:
@@ -85,7 +83,7 @@ class Fleet:
     def _leaves_to_chance(self) -> bool:
         return bool((self._chances < 1).any())
 
-    def _as_they_go(self, alone: list[Trip]) -> list[Trip]:
+    def _as_they_go(self, alone: list[TripResult]) -> list[TripResult]:
         """The users of one host take turns, and a device may leave before it is done."""
         busy, found = defaultdict[str, float](float), []
         for trip in alone:
@@ -97,21 +95,21 @@ class Fleet:
                 busy[host] = max(wait, arrival(found[-1]))
         return found
 
-    def _unless_gone(self, trip: Trip, wait: float) -> Trip:
+    def _unless_gone(self, trip: TripResult, wait: float) -> TripResult:
         stays = self.trace.stays(trip.job.user, trip.job.start) if self.trace else math.inf
         if round(arrival(trip), 6) <= stays:
             return trip
         link, whole = self._throttle(trip.job, 1), trip.seconds or 0
         seconds = round(min(whole, max(0, stays - wait - link.latency - link.download)), 6)
         steps = steps_within(seconds, trip.steps / whole) if whole else 0
-        return Trip(trip.job, steps, seconds, round(stays - seconds, 6), LEFT)
+        return TripResult(trip.job, steps, seconds, round(stays - seconds, 6), LEFT)
 
-    def _with_transfer(self, trip: Trip) -> Trip:
+    def _with_transfer(self, trip: TripResult) -> TripResult:
         """Work that will not count is not uploaded."""
         link = self._throttle(trip.job, self.devices[trip.job.user].step_rate)
         return replace(trip, transfer_seconds=round(link.link_seconds(trip.counts(self.config)), 6))
 
-    def _throttle(self, job: Job, rate: float) -> Throttle:
+    def _throttle(self, job: TripPlan, rate: float) -> Throttle:
         device = self.devices[job.user]
         return Throttle(
             step_rate=rate,

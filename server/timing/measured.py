@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-from common.config import Config
-from common.protocol.training import TrainResult
-from server.population import Population
-from server.storage.tables import LedgerRow
-from server.timing.fleet import Fleet
-from server.timing.interface import Allotment
-from server.timing.jobs import Job
-from server.timing.trips import Trip, last_awaited_arrival
+from fedpace.common.config import Config
+from fedpace.common.protocol.training import TrainResult
+from fedpace.server.population import Population
+from fedpace.server.storage.tables import LedgerRow
+from fedpace.server.timing.base import Allotment, TripPlan, TripResult, last_awaited_arrival
+from fedpace.server.timing.fleet import FleetModel
 
 
 def is_measured(config: Config, population: Population) -> bool:
@@ -26,15 +24,17 @@ class Measured:
     config: Config
     population: Population
 
-    def allot(self, jobs: list[Job]) -> list[Allotment]:
+    def allot(self, jobs: list[TripPlan]) -> list[Allotment]:
         deadline = self.config.stragglers.deadline
-        return [Allotment(Trip(job, job.steps_planned), deadline) for job in jobs]
+        return [Allotment(TripResult(job, job.steps_planned), deadline) for job in jobs]
 
-    def observe(self, expected: Trip, result: TrainResult, reply_seconds: float | None) -> Trip:
+    def observe(
+        self, expected: TripResult, result: TrainResult, reply_seconds: float | None
+    ) -> TripResult:
         transfer = None
         if reply_seconds is not None and self.population.slot_of[expected.job.user].hello.is_device:
             transfer = round(max(0, reply_seconds - result.seconds - result.measuring_seconds), 6)
-        return Trip(expected.job, result.steps, round(result.seconds, 6), transfer)
+        return TripResult(expected.job, result.steps, round(result.seconds, 6), transfer)
 
     def round_seconds(self, ledger: list[LedgerRow]) -> float | None:
         timed = is_measured(self.config, self.population)
@@ -45,9 +45,9 @@ class Measured:
 class Enforced(Measured):
     """The nodes imitate a fleet's devices. One that drops out has nothing to measure."""
 
-    fleet: Fleet
+    fleet: FleetModel
 
-    def allot(self, jobs: list[Job]) -> list[Allotment]:
+    def allot(self, jobs: list[TripPlan]) -> list[Allotment]:
         allotments = []
         for measured in super().allot(jobs):
             trip, throttle = self.fleet.trip(measured.expected.job)

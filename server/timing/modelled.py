@@ -2,24 +2,24 @@
 
 from dataclasses import dataclass
 
-from common.config import Config
-from common.protocol.training import TrainResult
-from server.storage.tables import LedgerRow
-from server.timing.fleet import Fleet
-from server.timing.interface import Allotment
-from server.timing.jobs import Job
-from server.timing.trips import Trip, last_awaited_arrival
+from fedpace.common.config import Config
+from fedpace.common.protocol.training import TrainResult
+from fedpace.server.storage.tables import LedgerRow
+from fedpace.server.timing.base import Allotment, TripPlan, TripResult, last_awaited_arrival
+from fedpace.server.timing.fleet import FleetModel
 
 
 @dataclass(frozen=True)
 class Modelled:
     config: Config
-    fleet: Fleet
+    fleet: FleetModel
 
-    def allot(self, jobs: list[Job]) -> list[Allotment]:
+    def allot(self, jobs: list[TripPlan]) -> list[Allotment]:
         return list(map(Allotment, self.fleet.trips(jobs)))
 
-    def observe(self, expected: Trip, result: TrainResult, reply_seconds: float | None) -> Trip:
+    def observe(
+        self, expected: TripResult, result: TrainResult, reply_seconds: float | None
+    ) -> TripResult:
         return expected
 
     def round_seconds(self, ledger: list[LedgerRow]) -> float:

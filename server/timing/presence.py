@@ -5,12 +5,12 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data.user_lists import Mask
-from common.seeding import stream
-from server.timing.availability import Availability
+from fedpace.common.data.user_lists import Mask
+from fedpace.common.seeding import stream
+from fedpace.server.timing.availability import Availability
 
 
-class Presence:
+class AvailabilityMask:
     """Users are known by their places among those who train."""
 
     def __init__(

@@ -2,15 +2,21 @@
 
 from dataclasses import dataclass, replace
 
-from common.config import Config
-from common.errors import InputError
-from common.protocol.training import TrainResult
-from server.storage.history import History
-from server.storage.tables import KEPT, LedgerRow
-from server.timing.interface import Allotment
-from server.timing.jobs import Job, traffic
-from server.timing.modelled import Modelled
-from server.timing.trips import SURPLUS, Failure, Trip, arrival
+from fedpace.common.config import Config
+from fedpace.common.errors import InputError
+from fedpace.common.protocol.training import TrainResult
+from fedpace.server.storage.history import History
+from fedpace.server.storage.tables import KEPT, LedgerRow
+from fedpace.server.timing.base import (
+    SURPLUS,
+    Allotment,
+    Failure,
+    TripPlan,
+    TripResult,
+    arrival,
+    traffic,
+)
+from fedpace.server.timing.modelled import Modelled
 
 
 @dataclass(frozen=True)
@@ -24,14 +30,16 @@ class Recorded:
     """The run's virtual clock, if it had one."""
     model_bytes: int
 
-    def allot(self, jobs: list[Job]) -> list[Allotment]:
+    def allot(self, jobs: list[TripPlan]) -> list[Allotment]:
         rows = [self._row(job) for job in jobs]
         trips = [_trip(job, row) for job, row in zip(jobs, rows, strict=True)]
         if not self._same_bytes_travel(trips, rows):
             trips = self._retimed(trips, rows)
         return [Allotment(trip) for trip in trips]
 
-    def observe(self, expected: Trip, result: TrainResult, reply_seconds: float | None) -> Trip:
+    def observe(
+        self, expected: TripResult, result: TrainResult, reply_seconds: float | None
+    ) -> TripResult:
         return expected
 
     def round_seconds(self, ledger: list[LedgerRow]) -> float | None:
@@ -42,12 +50,12 @@ class Recorded:
             return then.fleet_seconds and max(0, then.fleet_seconds - apart)
         return self.modelled.round_seconds(ledger) if self.modelled else None
 
-    def same_sizes(self, jobs: list[Job], rows: list[LedgerRow]) -> bool:
+    def same_sizes(self, jobs: list[TripPlan], rows: list[LedgerRow]) -> bool:
         then = self.history.rounds[rows[0].round]
         polls = (then.polled or 0) * self.model_bytes
         return traffic(jobs, rows) == (then.bytes_down - polls, then.bytes_up)
 
-    def _row(self, job: Job) -> LedgerRow:
+    def _row(self, job: TripPlan) -> LedgerRow:
         place = self.history.places.get((job.round, job.user, job.repeat))
         row = None if place is None else self.history.ledger[place]
         if row is None or not row.steps_done <= row.steps_planned == job.steps_planned:
@@ -57,13 +65,13 @@ class Recorded:
             )
         return row
 
-    def _same_bytes_travel(self, trips: list[Trip], rows: list[LedgerRow]) -> bool:
+    def _same_bytes_travel(self, trips: list[TripResult], rows: list[LedgerRow]) -> bool:
         return self.same_sizes([trip.job for trip in trips], rows) and all(
             _reopened(trip).counts(self.config) == (row.status in KEPT or trip.failure == SURPLUS)
             for trip, row in zip(trips, rows, strict=True)
         )
 
-    def _retimed(self, before: list[Trip], rows: list[LedgerRow]) -> list[Trip]:
+    def _retimed(self, before: list[TripResult], rows: list[LedgerRow]) -> list[TripResult]:
         was_late = [trip.failure == SURPLUS for trip in before]
         # A user who was counted on and then failed left a place that nobody took.
         kept = sum(row.status in KEPT for row in rows)
@@ -85,16 +93,16 @@ class Recorded:
 class RecordedSingly(Recorded):
     """An asynchronous run's trips. Each keeps its place in the order, whatever bytes travel."""
 
-    def allot(self, jobs: list[Job]) -> list[Allotment]:
+    def allot(self, jobs: list[TripPlan]) -> list[Allotment]:
         return [Allotment(_trip(job, self._row(job))) for job in jobs]
 
 
-def _trip(job: Job, row: LedgerRow) -> Trip:
+def _trip(job: TripPlan, row: LedgerRow) -> TripResult:
     failure = None if row.status in (*KEPT, "dropped") else Failure(row.status, row.note)
-    return Trip(job, row.steps_done, row.seconds, row.transfer_seconds, failure, row.node)
+    return TripResult(job, row.steps_done, row.seconds, row.transfer_seconds, failure, row.node)
 
 
-def _reopened(trip: Trip) -> Trip:
+def _reopened(trip: TripResult) -> TripResult:
     """Being surplus was the server's verdict, and no fact about the user."""
     return replace(trip, failure=None) if trip.failure == SURPLUS else trip
 

@@ -2,18 +2,18 @@
 
 import pytest
 
-from client import pace
-from client.engines.choice import keras_engine
-from client.training import train
-from common.data.dataset import Dataset
-from common.data.samples import Samples
-from common.model.weights import sha256
-from common.protocol.models import ARITHMETIC, EngineId, Padding, Recipe
-from common.protocol.training import TrainTask
+from fedpace.client import pace
+from fedpace.client.engines.registry import keras_engine
+from fedpace.client.training import train
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import Samples
+from fedpace.common.model.weights import sha256
+from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId, Padding, StepSpec
+from fedpace.common.protocol.training import TrainRequest
 from tests.support import toy, zoo
 
 
-def engine_for(name, data, arithmetic=ARITHMETIC):
+def engine_for(name, data, arithmetic=NUMERICS_VERSION):
     return keras_engine(name, Dataset.open(data).schema, EngineId(arithmetic=arithmetic))
 
 
@@ -23,7 +23,7 @@ def engine(toy_data):
 
 
 def trained(engine, size=41, **changes):
-    task = TrainTask.trial(Recipe(), Padding(rows=5))
+    task = TrainRequest.trial(StepSpec(), Padding(rows=5))
     task = task.model_copy(update={"batch_size": 5, "steps": 150, "lr": 0.01} | changes)
     samples = Samples(*(part[:size] for part in toy.USERS["é"][0]))
     weights, result = train(engine, engine.trial_weights(), samples, task)

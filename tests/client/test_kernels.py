@@ -3,25 +3,25 @@
 import numpy as np
 import pytest
 
-from client import training
-from common.data.samples import Samples
-from common.data.schema import Schema
-from common.model.identity import ModelId
-from common.model.tensorflow_setup import load_tensorflow
-from common.protocol.models import EngineId, ModelUse
-from common.protocol.training import TrainTask
+from fedpace.client import training
+from fedpace.common.data.samples import Samples
+from fedpace.common.data.schema import Schema
+from fedpace.common.model.backends import load_tensorflow
+from fedpace.common.model.identity import ModelId
+from fedpace.common.protocol.messages import EngineId, ModelSpec
+from fedpace.common.protocol.training import TrainRequest
 
 load_tensorflow()
 import keras  # noqa: E402
 import tensorflow as tf  # noqa: E402
 from keras import layers  # noqa: E402
 
-from client.engines.tensorflow.engine import TensorFlowEngine  # noqa: E402
-from client.engines.tensorflow.kernels import speed_up  # noqa: E402
-from common.model.learning.compiled_metrics import CompiledMetrics  # noqa: E402
-from common.model.learning.heads import Head  # noqa: E402
-from common.model.learning.learner import Learner  # noqa: E402
-from common.model.learning.traits import Traits  # noqa: E402
+from fedpace.client.engines.tensorflow.engine import TensorFlowEngine  # noqa: E402
+from fedpace.client.engines.tensorflow.kernels import speed_up  # noqa: E402
+from fedpace.common.model.learning.compiled_metrics import CompiledMetrics  # noqa: E402
+from fedpace.common.model.learning.heads import Head  # noqa: E402
+from fedpace.common.model.learning.learner import Learner  # noqa: E402
+from fedpace.common.model.learning.traits import ModelProperties  # noqa: E402
 
 CASES = {
     "the cnn's convolution": ((14, 14, 32), lambda: layers.Conv2D(64, 5, padding="same")),
@@ -85,13 +85,13 @@ def test_the_fused_update_of_a_large_variable():
     schema = Schema(kind="vector", shape=(features,), classes=2, default_model="softmax")
     x = rng.normal(0, 0.003, (1, features)).astype(np.float32)
     start, correction = rng.normal(0, 0.1, (2, features, 2)).astype(np.float32)
-    fixed = {"model": ModelUse(id=ModelId(name="softmax"))}
+    fixed = {"model": ModelSpec(id=ModelId(name="softmax"))}
     fixed |= {"seed": 0, "round": 1, "user": "", "validation": 0}
     rates = {"lr": 0.1, "mu": 0.7, "momentum": 0.5, "weight_decay": 0.2}
-    task = TrainTask(**fixed, **rates, steps=3, batch_size=1, deadline=None)
+    task = TrainRequest(**fixed, **rates, steps=3, batch_size=1, deadline=None)
     samples = Samples(x, np.zeros(1, np.int32))
     engine = TensorFlowEngine(
-        Learner(model, schema, Traits(Head.LOGITS), CompiledMetrics()), EngineId()
+        Learner(model, schema, ModelProperties(Head.LOGITS), CompiledMetrics()), EngineId()
     )
     (trained,), _ = training.train(engine, [start], samples, task, correction.ravel())
     w, velocity = start.astype(float), 0

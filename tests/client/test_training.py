@@ -4,17 +4,16 @@ import numpy as np
 import psutil
 import pytest
 
-from client import pace
-from client.batches import BatchOrder
-from common.data.schema import Schema
-from common.errors import InputError
-from common.model.identity import ModelId
-from common.model.weights import sha256
-from common.protocol.envelopes import Question
-from common.protocol.models import ModelUse
-from common.protocol.training import TrainTask
+from fedpace.client import pace
+from fedpace.client.data import BatchOrder
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.common.model.identity import ModelId
+from fedpace.common.model.weights import sha256
+from fedpace.common.protocol.messages import ModelSpec, Request
+from fedpace.common.protocol.training import TrainRequest
 from fedpace.runtimes.nodes import make_node
-from server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_folder import RunFolder
 from tests.support import toy
 from tests.support.helpers import built, record
 
@@ -29,15 +28,15 @@ def node(toy_data):
 
 def trained(node, **changes):
     fields = {
-        "model": ModelUse(id=ModelId.of(node.own_model)),
+        "model": ModelSpec(id=ModelId.of(node.custom_model)),
         "seed": 0,
         "round": 1,
         "user": "é",
         "validation": 0,
     }
     fields |= {"steps": 12, "batch_size": 5, "lr": 0.05, "mu": 0.1, "deadline": None}
-    weights = built(node.own_model, node.dataset.schema, 0).get_weights()
-    answer = node.answer(Question(TrainTask(**fields | changes), weights))
+    weights = built(node.custom_model, node.dataset.schema, 0).get_weights()
+    answer = node.answer(Request(TrainRequest(**fields | changes), weights))
     return sha256(answer.arrays), answer.content.steps, answer.content.loss
 
 
@@ -127,7 +126,7 @@ def test_memory_and_traces_stay_flat_over_300_rounds(train, node, tmp_path, monk
             gc.collect()
             memory[row.round] = psutil.Process().memory_info().rss
             traces[row.round] = node.warm_engine(
-                ModelUse(id=ModelId.of(STATEFUL))
+                ModelSpec(id=ModelId.of(STATEFUL))
             ).engine.graphs.traces
 
     monkeypatch.setattr(RunFolder, "commit", measuring)

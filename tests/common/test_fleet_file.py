@@ -1,7 +1,7 @@
 import pytest
 
-from common.config.settings import to_config
-from common.errors import InputError
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import InputError
 
 
 def read(tmp_path, text):

@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 from flwr.app import Array, Error, Message, Metadata, RecordDict
 
-from common.protocol.envelopes import MALFORMED, NoAnswer
-from common.protocol.flower_records import answer_in, pack, to_record
-from common.protocol.training import TrainResult, TrainTask
+from fedpace.common.protocol.flower_records import pack, response_in, to_record
+from fedpace.common.protocol.messages import MALFORMED, RpcFailure
+from fedpace.common.protocol.training import TrainRequest, TrainResult
 
 RESULT = TrainResult(steps=1, loss=2, seconds=3)
 
 
 def read(body):
     metadata = Metadata(1, "", 1, 2, "", "", 0, 10**9, "train")
-    return answer_in(Message(body, metadata=metadata), TrainTask)
+    return response_in(Message(body, metadata=metadata), TrainRequest)
 
 
 def test_more_than_ten_arrays_keep_their_order_shapes_and_values():
@@ -37,5 +37,5 @@ def test_an_array_that_is_pickled_or_short_is_malformed(array):
 
 def test_an_empty_reply_and_errors():
     assert read(RecordDict()) == MALFORMED
-    assert read(Error(2, "out of \x1b[31m\nmemory")) == NoAnswer("raised", "out of [31m memory")
-    assert read(Error(5, "cut off")) == NoAnswer("gone", "cut off")
+    assert read(Error(2, "out of \x1b[31m\nmemory")) == RpcFailure("raised", "out of [31m memory")
+    assert read(Error(5, "cut off")) == RpcFailure("gone", "cut off")

@@ -2,10 +2,10 @@
 
 import pytest
 
-from client.engines.choice import keras_engine
-from common.errors import InputError, RunError
-from common.model.keras_model import KerasModel
-from common.own_code import OwnCode, short_name
+from fedpace.client.engines.registry import keras_engine
+from fedpace.common.errors import InputError, RunError
+from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.plugins import Plugin, short_name
 from tests.support import memory, toy
 from tests.support.helpers import command, fedpace, record, table
 
@@ -26,9 +26,9 @@ def build(shape, classes):
 
 
 def test_names():
-    code = OwnCode.named("c:/a.py:b/my model.py:build")
+    code = Plugin.named("c:/a.py:b/my model.py:build")
     assert (str(code.file), code.member) == ("c:/a.py:b/my model.py", "build")
-    assert [OwnCode.named(name) for name in ("cnn", "a.txt:b", None)] == [None] * 3
+    assert [Plugin.named(name) for name in ("cnn", "a.txt:b", None)] == [None] * 3
     assert [short_name(name) for name in ("fedavg", "a/b.py:Mine")] == ["fedavg", "Mine"]
 
 
@@ -66,7 +66,7 @@ def test_a_model_that_fails_in_mid_run_is_named_in_the_ledger(toy_data, tmp_path
         if getattr(question.content, "round", 0) == 1:
             (tmp_path / "tripwire").touch()
 
-    nodes = [memory.node(toy_data, engine=keras_engine, own_model=name)]
+    nodes = [memory.node(toy_data, engine=keras_engine, custom_model=name)]
     settings = toy.settings(toy_data, model__name=name, rounds=1)
     run = memory.start(tmp_path / "run", settings, nodes, meddle, model=KerasModel)
     _, *lost = table(run, "ledger")

@@ -3,9 +3,9 @@ import tomllib
 import pytest
 
 import fedpace
-from common.config import Config, settings
-from common.config.key_rules import KEY_RULES
-from common.errors import InputError
+from fedpace.common.config import Config, settings
+from fedpace.common.config.key_rules import KEY_RULES
+from fedpace.common.errors import InputError
 from tests.support.helpers import ROOT
 
 

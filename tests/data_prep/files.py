@@ -13,11 +13,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from common.data.dataset import Dataset
-from common.data.samples import SPLITS, digest_of
-from common.errors import InputError
-from data_prep.options import PrepareOptions
-from data_prep.prepare import prepare
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import SPLITS, digest_of
+from fedpace.common.errors import InputError
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.prepare import prepare
 from tests.support.helpers import real_data
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from common.data.dataset import Dataset
-from common.errors import InputError
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
 from tests.data_prep.files import (
     arrays,
     content,

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.data.dataset import Dataset
-from common.errors import InputError
-from data_prep.builtin import builtin_dataset
-from data_prep.subset import write_subset
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
+from fedpace.data_prep.builtin import builtin_dataset
+from fedpace.data_prep.subset import write_subset
 from tests.data_prep.files import convert, digest, write_leaf, write_tff
 from tests.support.helpers import FEDPACE, fedpace, real_data
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from common.data.dataset import Dataset
+from fedpace.common.data.dataset import Dataset
 from tests.data_prep.files import arrays, content, convert, encoded, refusal, write, write_zip
 
 RNG = np.random.default_rng(0)

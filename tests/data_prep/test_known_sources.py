@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.data.dataset import Dataset
-from data_prep.builtin import builtin_dataset
-from data_prep.sources import download
+from fedpace.common.data.dataset import Dataset
+from fedpace.data_prep.builtin import builtin_dataset
+from fedpace.data_prep.sources import download
 from tests.data_prep import files
 from tests.data_prep.files import (
     arrays,

@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 import pytest
 
-from common.data.dataset import Dataset
+from fedpace.common.data.dataset import Dataset
 from tests.data_prep.files import arrays, convert, encoded, refusal, write, write_leaf
 
 CLASSES = np.arange(12) % 3

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from common.data.dataset import Dataset
-from common.errors import InputError
-from data_prep.options import PrepareOptions
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
+from fedpace.data_prep.options import PrepareOptions
 from tests.data_prep.files import arrays, content, convert, refusal, write_leaf
 from tests.support.helpers import fedpace
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.data.dataset import Dataset
-from data_prep import limits
-from data_prep.sources.json_stream import JsonStream, plain
+from fedpace.common.data.dataset import Dataset
+from fedpace.data_prep import limits
+from fedpace.data_prep.sources.json_stream import JsonStream, plain
 from tests.data_prep.files import (
     arrays,
     content,
@@ -147,7 +147,7 @@ def test_empty_users_are_ordinary(tmp_path):
     write_leaf(tmp_path / "in/test/a.json", {"none": ([], []), "some": ([], [])})
     for options in ({}, {"mix": 1}):
         dataset = Dataset.open(convert(tmp_path / "in", tmp_path, **options))
-        assert dataset.stocktake([0, 1]).sizes.tolist() == [
+        assert dataset.statistics([0, 1]).sizes.tolist() == [
             [0, 0],
             [1, 0],
         ]

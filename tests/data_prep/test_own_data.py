@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from common.data.dataset import Dataset
+from fedpace.common.data.dataset import Dataset
 from tests.data_prep.files import arrays, content, convert, encoded, refusal, write, write_zip
 from tests.support.helpers import real_data
 

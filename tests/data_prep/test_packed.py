@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import fedpace
-from common.data.dataset import Dataset
-from common.errors import InputError
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
 from tests.data_prep.files import arrays, content, convert, write_leaf
 from tests.support import toy
 from tests.support.helpers import command, real_data
@@ -22,9 +22,9 @@ FEW = {"MANY_USERS": 20, "BLOCK_USERS": 7}
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     for name, value in FEW.items():
-        monkeypatch.setattr(f"data_prep.blocks.{name}", value)
-    monkeypatch.setattr("common.data.packed.BLOCK_BYTES", 300)
-    monkeypatch.setattr("data_prep.layouts._BUFFER_BYTES", 200)
+        monkeypatch.setattr(f"fedpace.data_prep.blocks.{name}", value)
+    monkeypatch.setattr("fedpace.common.data.packed.BLOCK_BYTES", 300)
+    monkeypatch.setattr("fedpace.data_prep.layouts._BUFFER_BYTES", 200)
 
 
 def unpacked(folder):
@@ -71,7 +71,7 @@ def test_both_layouts_hold_the_same(tmp_path, options):
     ours, theirs = (Dataset.open(folder) for folder in (packed, grouped))
     assert (ours.users, ours.schema) == (theirs.users, theirs.schema)
     some = np.arange(1, len(ours.users), 3)
-    assert all(map(np.array_equal, ours.stocktake(some), theirs.stocktake(some)))
+    assert all(map(np.array_equal, ours.statistics(some), theirs.statistics(some)))
     facts, expected = (fedpace.Data(folder).facts for folder in (packed, grouped))
     assert (facts.pop("layout"), expected.pop("layout")) == ("packed", "users")
     for key in facts.keys() - {"origin"}:
@@ -102,7 +102,7 @@ def test_the_number_of_users_chooses_the_layout(tmp_path, monkeypatch, capsys):
     ]
     ahead = unpacked(convert(table_of(30), tmp_path))
     assert "Starting again" not in capsys.readouterr().err
-    monkeypatch.setattr("data_prep.blocks.LOOK_AHEAD_BYTES", 100)
+    monkeypatch.setattr("fedpace.data_prep.blocks.LOOK_AHEAD_BYTES", 100)
     assert unpacked(convert(table_of(30), tmp_path)) == ahead
     assert "Starting again" in capsys.readouterr().err
 

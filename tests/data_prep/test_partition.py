@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.data.dataset import Dataset
-from data_prep.summary import Summary
+from fedpace.common.data.dataset import Dataset
+from fedpace.data_prep.summary import Summary
 from tests.data_prep.files import arrays, content, convert, refusal
 
 PARTITIONS = st.one_of(

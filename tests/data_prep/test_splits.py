@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.data.dataset import Dataset
-from common.data.validation import held_out, held_out_sizes
-from common.errors import InputError
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.validation import held_out, held_out_sizes
+from fedpace.common.errors import InputError
 from tests.data_prep.files import (
     convert,
     encoded,

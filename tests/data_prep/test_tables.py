@@ -9,8 +9,8 @@ import pytest
 from scipy.stats import zscore
 
 import fedpace
-from common.data.dataset import Dataset
-from common.data.schema_file import read_schema
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.schema_file import read_schema
 from tests.data_prep.files import arrays, content, convert, from_table, refusal, write
 
 TRAIN = """user,age,smoker,pain,label

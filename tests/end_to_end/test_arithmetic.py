@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import pytest
 
-from common.seeding import stream
+from fedpace.common.seeding import stream
 from tests.support import toy
 from tests.support.helpers import record, saved_weights, table
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from server.storage import checkpoint
+from fedpace.server.storage import checkpoint
 from tests.support import memory, toy
 from tests.support.helpers import record, table
 from tests.support.processes import timeless, wait_for, wait_for_round

@@ -8,7 +8,7 @@ import uuid
 
 import pytest
 
-from common.data.dataset import Dataset
+from fedpace.common.data.dataset import Dataset
 from tests.support import toy
 from tests.support.docker import build_images, docker
 from tests.support.helpers import (

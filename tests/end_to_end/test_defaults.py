@@ -6,7 +6,7 @@ import pytest
 from scipy.stats import mannwhitneyu
 
 import fedpace
-from common.errors import InputError, RunError
+from fedpace.common.errors import InputError, RunError
 from tests.data_prep.files import from_table, sides
 from tests.support import toy, zoo
 from tests.support.helpers import saved_weights

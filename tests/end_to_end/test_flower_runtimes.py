@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
-from common.environment import ARITHMETIC, OFFLINE
+from fedpace.common.environment import DETERMINISM, OFFLINE
 from fedpace.runtimes.ray_environment import offline_ray
 from tests.support import toy
 from tests.support.helpers import FEDPACE, ROOT, command, real_data, record, table, unavailable
@@ -60,7 +60,7 @@ def test_same_bytes_no_call_home_and_nothing_left(
     words = [f"{key}={value}" for key, value in settings.items()]
     arguments = sys._base_executable, FEDPACE, "run", *words, "--on", *runtime.split(), "-o", "run"
     # As in a user's shell, where nobody has turned anything off.
-    unset = dict.fromkeys(OFFLINE | ARITHMETIC) | {
+    unset = dict.fromkeys(OFFLINE | DETERMINISM) | {
         "PYTHONPATH": "." if "cluster" in runtime else None
     }
     unset |= user_install
@@ -124,7 +124,7 @@ def test_every_writer_on_an_existing_ray_cluster(processes, every_writer, train,
     settings = {"data.path": str(every_writer), "model.name": "softmax", "rounds": 3}
     settings |= toy.hurried()
     words = [f"{key}={value}" for key, value in settings.items()]
-    port, environment = free_port(), offline_ray(tmp_path) | dict.fromkeys(ARITHMETIC)
+    port, environment = free_port(), offline_ray(tmp_path) | dict.fromkeys(DETERMINISM)
     ray = processes.start(BIN / "python", "-c", RAY_CLUSTER.format(port=port), env=environment)
     wait_for(lambda: "ready" in ray.output() or ray.poll() is not None)
     flags = "--on", "simulation", "--ray-address", f"127.0.0.1:{port}", "-o", tmp_path / "run"
@@ -143,7 +143,7 @@ def superlink(processes, tmp_path):
         '[superlink]\ndefault = "test"\n'
         f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
     )
-    environment = dict.fromkeys(ARITHMETIC) | OFFLINE | offline_ray(tmp_path)
+    environment = dict.fromkeys(DETERMINISM) | OFFLINE | offline_ray(tmp_path)
     environment |= {"FLWR_HOME": tmp_path, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 
     class SuperLink:

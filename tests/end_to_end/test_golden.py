@@ -7,10 +7,10 @@ import tomllib
 import numpy as np
 import pytest
 
-from client.engines.choice import keras_engine
-from common import environment
-from common.config.settings import anchor_paths, flatten
-from common.model.keras_model import KerasModel
+from fedpace.client.engines.registry import keras_engine
+from fedpace.common import environment
+from fedpace.common.config.settings import anchor_paths, flatten
+from fedpace.common.model.keras_model import KerasModel
 from fedpace.runs.replay import prepare_replay
 from tests.support import memory
 from tests.support.helpers import ROOT, saved_weights, table
@@ -39,8 +39,8 @@ def run_config(name, folder, request):
     if on_numpy:
         return memory.start(folder / name, settings, rates and memory.devices(data, *rates))
     code = {
-        "own_model": settings.get("model.name"),
-        "own_objective": settings.get("train.objective"),
+        "custom_model": settings.get("model.name"),
+        "custom_objective": settings.get("train.objective"),
     }
     nodes = [memory.node(data, engine=keras_engine, **code)]
     return memory.start(folder / name, settings, nodes, model=KerasModel)

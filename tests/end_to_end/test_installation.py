@@ -31,9 +31,9 @@ def test_a_wheel_runs_the_demo_from_any_folder(tmp_path):
     wheel = next(tmp_path.glob("*.whl"))
     call(*pip, "--python", home / "bin/python", "install", "--no-deps", "--ignore-installed", wheel)
     (tmp_path / "server.py").write_text("raise SystemExit('the wrong server.py')")
-    assert call(home / "bin/python", "-Pc", "import server; print(server.__file__)").startswith(
-        str(site)
-    )
+    assert call(
+        home / "bin/python", "-Pc", "import fedpace.server as s; print(s.__file__)"
+    ).startswith(str(site))
 
     printed = call(home / "bin/fedpace", "demo", cwd=tmp_path)
     assert "FedAvg" in printed and "FedProx" in printed and "steps kept" in printed
@@ -58,12 +58,3 @@ def test_the_package_the_makefile_and_the_readme_agree_on_python(tmp_path):
         done = subprocess.run(make, cwd=tmp_path, capture_output=True, text=True, timeout=60)
         assert (done.returncode == 0) == (version in allowed)
         assert (f"needs {span}, and {python} is {version}" in done.stderr) != (version in allowed)
-
-
-@pytest.mark.parametrize("name", ["server", "common"])
-def test_a_users_file_that_hides_ours_is_named(tmp_path, name):
-    (tmp_path / f"{name}.py").touch()
-    command = sys.executable, "-c", "import fedpace"
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
-    assert f"{tmp_path / name}.py hides fedpace's own package" in done.stderr
-    assert "Usage" in call(sys.executable, "-m", "fedpace", "--help", cwd=tmp_path)

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from common.config.algorithm import PRESETS
+from fedpace.common.config.algorithm import PRESETS
 from tests.support import toy
 from tests.support.helpers import ROOT, command, record, table
 

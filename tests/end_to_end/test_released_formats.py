@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from common.data.dataset import Dataset
+from fedpace.common.data.dataset import Dataset
 from tests.support.helpers import ROOT, command, record, table
 from tests.support.processes import timeless
 
@@ -25,7 +25,7 @@ def test_a_packed_dataset_holds_what_it_was_made_from():
     assert (packed.layout, packed.users) == ("packed", grouped.users)
     for user, split in itertools.product(packed.users, ("train", "test")):
         assert all(map(np.array_equal, packed.read(user, split), grouped.read(user, split)))
-    assert all(map(np.array_equal, packed.stocktake([0, 3]), grouped.stocktake([0, 3])))
+    assert all(map(np.array_equal, packed.statistics([0, 3]), grouped.statistics([0, 3])))
 
 
 def test_a_format_1_dataset_opens():

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from server.storage import checkpoint
-from server.storage.run_folder import RunFolder
+from fedpace.server.storage import checkpoint
+from fedpace.server.storage.run_folder import RunFolder
 from tests.support import toy
 from tests.support.helpers import command, record, unavailable
 from tests.support.memory import finish

@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from common.protocol.flower_records import NODE_UNAVAILABLE
+from fedpace.common.protocol.flower_records import NODE_UNAVAILABLE
 from fedpace.runtimes.credentials import Credentials, create
 from fedpace.runtimes.grpc_node import GrpcNode
 from fedpace.runtimes.grpc_server import listen

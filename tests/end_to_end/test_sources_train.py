@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from common.data.schema import Schema
+from fedpace.common.data.schema import Schema
 from tests.data_prep import files
 from tests.support.helpers import built, command, real_data, table
 

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from fedpace.runs.replay import prepare_replay
-from server.storage import checkpoint, user_states
+from fedpace.server.storage import arrays, checkpoint
 from tests.faults.configs import expected_weights
 from tests.support import memory
 from tests.support.helpers import record, table
@@ -26,7 +26,7 @@ def assert_sound(run):
     assert len(table(run, "ledger")) == facts["ledger_rows"]
     np.testing.assert_allclose(weights_of(run), expected_weights(run), atol=1e-4)
 
-    needed = user_states.files_of(checkpoint.read(run / checkpoint.FILE_NAME, len))
+    needed = arrays.files_of(checkpoint.read(run / checkpoint.FILE_NAME, len))
     assert {path.name for path in run.glob("user-states/*")} == needed
     assert not list(run.glob(".*"))
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from common.seeding import stream
+from fedpace.common.seeding import stream
 from tests.support import reference, toy
 from tests.support.helpers import record, table
 

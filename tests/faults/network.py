@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 from flwr.app import Message, Metadata, RecordDict
 
-from common.protocol.envelopes import Answer, NoAnswer
-from common.protocol.flower_records import answer_in, reply_with
-from common.protocol.joining import Assignment, Greeting
-from common.protocol.training import TrainResult
+from fedpace.common.protocol.flower_records import reply_with, response_in
+from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
+from fedpace.common.protocol.messages import Response, RpcFailure
+from fedpace.common.protocol.training import TrainResult
 from fedpace.runtimes import wire
 from tests.support.memory import MemoryTransport
 
@@ -53,10 +53,10 @@ class Network(MemoryTransport):
     def _spoil(self, _, node, question, answer):
         if self._strikes("delay"):
             self.clock.sleep(self._rng.choice([0.1, 1, 5]))
-        is_joining = isinstance(question.content, Greeting | Assignment)
+        is_joining = isinstance(question.content, InfoRequest | SetupRequest)
         if not is_joining and self._strikes("error"):
-            return NoAnswer("raised", "out of memory")
-        is_work = isinstance(answer, Answer) and isinstance(answer.content, TrainResult)
+            return RpcFailure("raised", "out of memory")
+        is_work = isinstance(answer, Response) and isinstance(answer.content, TrainResult)
         if is_work and answer.arrays and self._strikes("nonsense"):
             answer = self._nonsense(answer)
         if self._strikes("flip"):
@@ -90,7 +90,7 @@ class Network(MemoryTransport):
             body = wire.decode(list(map(bytes, parts)))[1]
         except wire.DamageError:
             return None
-        return answer_in(Message(body, metadata=metadata), type(question.content))
+        return response_in(Message(body, metadata=metadata), type(question.content))
 
     def _restart(self, number):
         moment = self.clock.now + self._rng.choice([0, 0.5, 3, 20])

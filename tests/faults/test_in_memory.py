@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from common.config.settings import to_config
-from common.errors import FedpaceError
-from server.run.loop import run_to_end
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord, Runtime
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import FedpaceError
+from fedpace.server.run.loop import run_to_end
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord, Runtime
 from tests.faults import disk, network
 from tests.faults.checks import assert_sound, seeds
 from tests.faults.configs import random_settings
@@ -47,9 +47,9 @@ def suffer(seed, data, folder):
         links = network.Network(nodes, random.Random(rng.random()), rate * (not is_calm), struck)
         try:
             with pytest.MonkeyPatch.context() as patch, device.installed():
-                patch.setattr("server.storage.overflow.ROOM_BYTES", room)
-                patch.setattr("server.storage.run_folder.CHECKPOINT_SHARE", share)
-                patch.setattr("server.storage.run_folder.time", links.clock)
+                patch.setattr("fedpace.server.storage.arrays.ROOM_BYTES", room)
+                patch.setattr("fedpace.server.storage.run_folder.CHECKPOINT_SHARE", share)
+                patch.setattr("fedpace.server.storage.run_folder.time", links.clock)
                 live(run, RunRecord(config=config, runtime=Runtime(nodes=len(nodes))), links)
         except (disk.Killed, FedpaceError) as error:
             is_foreseen = not is_calm and any(cause in str(error) for cause in FORESEEN)

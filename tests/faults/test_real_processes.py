@@ -8,7 +8,7 @@ import time
 import pytest
 import tomli_w
 
-from common.config.settings import to_config
+from fedpace.common.config.settings import to_config
 from tests.faults.checks import assert_sound, seeds
 from tests.faults.configs import random_settings
 from tests.support.processes import free_port, rows_so_far, wait_for

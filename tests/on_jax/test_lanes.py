@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import pytest
 
-from client import workshop
-from client.engines.jax import kernels, memory
-from client.engines.jax.engine import JaxEngine
-from common.errors import InputError
+from fedpace.client.engines import cache
+from fedpace.client.engines.jax import kernels
+from fedpace.client.engines.jax.engine import JaxEngine, lane_bytes
+from fedpace.common.errors import InputError
 from tests.support import toy
 from tests.support.helpers import DEVICE, command, record, saved_weights, table
 from tests.support.processes import timeless
@@ -43,7 +43,7 @@ def test_users_share_calls_and_tensorflow_stays_away(train, toy_data, monkeypatc
 @pytest.mark.parametrize("model", ["dropout", "convolving"])
 def test_neighbours_and_the_place_of_the_sum_change_no_byte(train, toy_data, monkeypatch, model):
     together = train(settings(toy_data, model))
-    monkeypatch.setattr("client.cohorts.wants_lanes", lambda _: False)
+    monkeypatch.setattr("fedpace.client.cohorts.wants_lanes", lambda _: False)
     calls = spy(monkeypatch, "train_together")
     alone = train(settings(toy_data, model))
     assert timeless(alone, "rounds") == timeless(together, "rounds") and not calls
@@ -51,20 +51,22 @@ def test_neighbours_and_the_place_of_the_sum_change_no_byte(train, toy_data, mon
 
 def test_data_that_does_not_fit_the_device_gives_the_same_bytes(train, toy_data, monkeypatch):
     kept = train(settings(toy_data))
-    assert all(isinstance(stock.arrays[0], jax.Array) for stock in workshop._stocks.values())
-    monkeypatch.setattr(workshop, "_stocks", {})
-    monkeypatch.setattr(memory, "free_bytes", lambda _: 100)
+    assert all(isinstance(stock.arrays[0], jax.Array) for stock in cache._stocks.values())
+    monkeypatch.setattr(cache, "_stocks", {})
+    monkeypatch.setattr("fedpace.client.engines.jax.engine.free_bytes", lambda _: 100)
     assert digest(train(settings(toy_data))) == digest(kept)
-    assert list(workshop._stocks.values()) == [None]
+    assert list(cache._stocks.values()) == [None]
 
 
 def test_lanes_follow_the_free_memory(train, toy_data, monkeypatch):
     calls = spy(monkeypatch, "prepare")
     train(settings(toy_data, rounds=0))
     engine = calls[0][0]
-    lane = memory.lane_bytes(engine.learner, 5)
+    lane = lane_bytes(engine.learner, 5)
     for free, lanes in [(0, 1), (2 * 4 * lane, 4), (2 * 9 * lane, 5), (2 * 99 * lane, 10)]:
-        monkeypatch.setattr(memory, "free_bytes", lambda _, free=free: free)
+        monkeypatch.setattr(
+            "fedpace.client.engines.jax.engine.free_bytes", lambda _, free=free: free
+        )
         assert engine.lanes_for(10, 5, fixed=False) == lanes
 
 

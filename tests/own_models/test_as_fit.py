@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedpace
-from server.storage import checkpoint
+from fedpace.server.storage import checkpoint
 from tests.support import toy, zoo
 from tests.support.helpers import ENGINE, command, load_keras, record, table
 

@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 import pytest
 
-from common.errors import InputError
-from common.model.weights import sha256
-from common.protocol.joining import Assignment
+from fedpace.common.errors import InputError
+from fedpace.common.model.weights import sha256
+from fedpace.common.protocol.handshake import SetupRequest
 from tests.support import toy, zoo
 from tests.support.helpers import command, record, saved_weights, table
 
@@ -23,14 +23,14 @@ def test_only_the_head_travels_and_is_charged_for(on_keras, toy_data):
     # Not seed 0, of which the node's own build would have the right frozen weights anyway.
     settings = toy.settings(toy_data, model__name=zoo.name("frozen"), seed=3) | FLEET
     run, start = on_keras(settings, listen), on_keras(settings | {"rounds": 0})
-    assert [kind for kind, frozen, _ in sent if frozen] == [Assignment]
+    assert [kind for kind, frozen, _ in sent if frozen] == [SetupRequest]
     live = [(4, 6), (6,), (5, 3), (3,)]
     # Joining carries lists of users, which are whole numbers.
     joining = [
-        a for kind, _, arrays in sent if kind.__module__ == Assignment.__module__ for a in arrays
+        a for kind, _, arrays in sent if kind.__module__ == SetupRequest.__module__ for a in arrays
     ]
     in_rounds = [
-        a for kind, _, arrays in sent if kind.__module__ != Assignment.__module__ for a in arrays
+        a for kind, _, arrays in sent if kind.__module__ != SetupRequest.__module__ for a in arrays
     ]
     assert not any(array.dtype.kind == "f" and array.shape not in live for array in joining)
     assert {array.shape for array in in_rounds} == set(live)

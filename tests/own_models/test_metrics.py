@@ -2,7 +2,7 @@
 
 import pytest
 
-from common.errors import InputError
+from fedpace.common.errors import InputError
 from tests.support import toy, zoo
 from tests.support.helpers import command, record, table
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import fedpace
-from common.config.settings import to_config
-from common.errors import InputError
-from common.seeding import stream
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import InputError
+from fedpace.common.seeding import stream
 from tests.support import memory, toy
 from tests.support.helpers import command, examples, record
 from tests.support.reference import LR, SIZES, assert_reached, cohorts, mean, weights_of
@@ -114,7 +114,7 @@ def test_a_node_runs_only_what_its_operator_names(quick, toy_data, tmp_path):
     settings = toy.settings(toy_data, train__objective=own(tmp_path, USUAL, "# unique"))
     for named, cause in ((None, "--objective FILE.py:Own"), (own(other, USUAL), "differs from")):
         with pytest.raises(InputError, match=cause):
-            quick(settings, [memory.node(toy_data, own_objective=named)])
+            quick(settings, [memory.node(toy_data, custom_objective=named)])
 
 
 def test_options_are_numbers_where_they_spell_one():

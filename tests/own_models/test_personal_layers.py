@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedpace
-from common.errors import InputError
+from fedpace.common.errors import InputError
 from fedpace.runtimes.nodes import open_dataset
 from tests.support import toy
 from tests.support.helpers import built, command, record, saved_weights, table

@@ -2,8 +2,8 @@
 
 import pytest
 
-from common.config.settings import from_words, to_config
-from common.errors import InputError
+from fedpace.common.config.settings import from_words, to_config
+from fedpace.common.errors import InputError
 from tests.support import toy, zoo
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import fedpace
-from common.data.dataset import Dataset
-from common.protocol.scoring import EvaluateTask
-from server.selection.crowd import Crowd
-from server.storage.run_folder import RunFolder
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.protocol.evaluation import EvaluateRequest
+from fedpace.server.selection.candidates import CandidatePool
+from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory, toy
 from tests.support.helpers import record, saved_weights, table
 from tests.support.processes import assert_same
@@ -37,8 +37,8 @@ def test_no_round_lists_the_users(quick, many_users, monkeypatch, kind):
         assert crowd.is_everybody
         return crowd.users
 
-    monkeypatch.setattr(Crowd, "listed", property(listed))
-    monkeypatch.setattr("server.timing.presence.Presence.everyone", None)
+    monkeypatch.setattr(CandidatePool, "listed", property(listed))
+    monkeypatch.setattr("fedpace.server.timing.presence.AvailabilityMask.everyone", None)
     run = quick(settings(many_users) | KINDS[kind], memory.devices(many_users, None, 50))
     assert [row["status"] for row in table(run, "ledger")] == ["complete"] * 20
     assert memory.replays_exactly(run)
@@ -54,7 +54,7 @@ def test_no_round_lists_the_users(quick, many_users, monkeypatch, kind):
 def test_a_run_that_listed_its_many_users_goes_on_so(quick, many_users, monkeypatch):
     keys = settings(many_users) | {"fleet.devices": DEVICES}
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("server.federation.MANY_USERS", 10**9)
+        earlier_release.setattr("fedpace.server.federation.MANY_USERS", 10**9)
         listed = quick(keys)
     assert table(listed, "ledger") != table(quick(keys), "ledger")
     assert memory.replays_exactly(listed)
@@ -71,7 +71,7 @@ def test_a_start_reads_no_sample_and_has_the_released_fingerprint(quick, many_us
         digests[user] = hashlib.sha256(whole).hexdigest()[:32]
     expected = hashlib.sha256(json.dumps([[[4], 3, [], False], digests]).encode()).hexdigest()
     monkeypatch.setattr(Dataset, "stored", None)
-    monkeypatch.setattr("server.population.USERS_AT_ONCE", 999)
+    monkeypatch.setattr("fedpace.server.population.USERS_AT_ONCE", 999)
     run = quick(toy.settings(many_users, rounds=0))
     assert record(run)["dataset"]["fingerprint"] == expected
     assert "eval.users" in record(run)["notes"][0]
@@ -81,7 +81,9 @@ def test_the_sample_is_fixed_and_scored_as_numpy_scores_it(quick, many_users):
     asked = []
 
     def note(transport, node, question, answer):
-        asked.extend(question.content.users if isinstance(question.content, EvaluateTask) else [])
+        asked.extend(
+            question.content.users if isinstance(question.content, EvaluateRequest) else []
+        )
 
     run = quick(settings(many_users, eval__every=1), memory.devices(many_users, None, None), note)
     scored = {row["user"]: row for row in table(run, "users") if row["test_accuracy"]}
@@ -114,5 +116,5 @@ def test_a_sample_has_test_and_validation_data_where_users_are_held_out(quick, t
 
 def test_an_evaluation_in_many_messages_is_the_same(quick, toy_data, monkeypatch):
     whole = quick(toy.settings(toy_data, eval__validation=0.2))
-    monkeypatch.setattr("server.rounds.evaluation.USERS_A_MESSAGE", 2)
+    monkeypatch.setattr("fedpace.server.rounds.evaluation.USERS_A_MESSAGE", 2)
     assert_same(quick(toy.settings(toy_data, eval__validation=0.2)), whole)

@@ -10,7 +10,7 @@ import fedpace  # noqa: F401  First, since it turns off Flower's calls home.
 import numpy as np
 from flwr.app import ConfigRecord, Message, RecordDict
 
-from common.protocol.flower_records import to_record
+from fedpace.common.protocol.flower_records import to_record
 from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.grpc_node import GrpcNode
 

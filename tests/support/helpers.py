@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from common.model.backends import load_backend
-from common.model.building import build_learner
-from common.protocol.models import ARITHMETIC, EngineId
 from fedpace.cli import execute
+from fedpace.common.model.backends import load_backend
+from fedpace.common.model.keras_model import build_learner
+from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId
 
 ROOT = Path(__file__).parents[2]
 FEDPACE = str(Path(sys.executable).with_name("fedpace"))
@@ -91,4 +91,6 @@ def record(run):
 
 def built(name, schema, seed=0):
     """The Keras model with which a run of that seed starts."""
-    return build_learner(name, schema, seed, EngineId(name=ENGINE, arithmetic=ARITHMETIC)).model
+    return build_learner(
+        name, schema, seed, EngineId(name=ENGINE, arithmetic=NUMERICS_VERSION)
+    ).model

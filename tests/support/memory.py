@@ -5,23 +5,24 @@ import math
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from client.node import Node
-from common.config.settings import to_config
-from common.protocol.envelopes import NoAnswer
+from fedpace.client.node import Node
+from fedpace.common.config.settings import to_config
+from fedpace.common.protocol.messages import RpcFailure
 from fedpace.runs.replay import prepare_replay
 from fedpace.runtimes.nodes import open_dataset
-from server.nodes.transport import POLL_SECONDS, Delivery
-from server.run.loop import run_to_end
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord, Runtime
+from fedpace.server.nodes.transport import POLL_SECONDS, Delivery
+from fedpace.server.run.loop import run_to_end
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord, Runtime
 from tests.support.without_keras.numpy_engine import NumpyEngine, NumpyModel
 
-READERS_OF_TIME = ["client.node", "client.pace", "client.trips"]
+READERS_OF_TIME = ["fedpace.client.node", "fedpace.client.pace", "fedpace.client.trips"]
 READERS_OF_TIME += [
-    f"server.nodes.{n}" for n in ("courier", "enrolment", "errands", "lobby", "post", "roster")
+    f"fedpace.server.nodes.{n}"
+    for n in ("courier", "enrolment", "errands", "lobby", "post", "registry")
 ]
-READERS_OF_TIME += ["server.schedules.live", "server.secure.stages"]
-GONE = NoAnswer("gone", "the connection was lost")
+READERS_OF_TIME += ["fedpace.server.schedules.live", "fedpace.server.secure.stages"]
+GONE = RpcFailure("gone", "the connection was lost")
 
 
 class Clock:
@@ -89,7 +90,7 @@ class MemoryTransport:
         try:
             body = node.answer(question)
         except Exception as error:
-            body = NoAnswer.because_of(error)
+            body = RpcFailure.because_of(error)
         body = (self._meddle and self._meddle(self, node, question, body)) or body
         return body if number in self.nodes else GONE
 

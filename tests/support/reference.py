@@ -4,7 +4,7 @@ from itertools import groupby
 
 import numpy as np
 
-from common.seeding import stream
+from fedpace.common.seeding import stream
 from tests.support import toy
 from tests.support.helpers import saved_weights, table
 

@@ -6,9 +6,9 @@ from functools import cache
 import h5py
 import numpy as np
 
-from common.data.dataset import Dataset
-from common.model.files import saved_model
-from common.own_code import OwnCode
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.model.global_model import saved_model
+from fedpace.common.plugins import Plugin
 from tests.support.helpers import ROOT, built
 
 SCHEMAS = {
@@ -54,7 +54,7 @@ def fresh(function, data):
     schema = Dataset.open(data).schema
     start = _start(function, schema)
     try:
-        model = OwnCode.named(name(function)).load("model")(schema.input_shape, schema.classes)
+        model = Plugin.named(name(function)).load("model")(schema.input_shape, schema.classes)
     finally:
         keras.mixed_precision.set_global_policy("float32")
     model(np.zeros((1, *schema.input_shape), schema.input_dtype))

@@ -9,9 +9,9 @@ from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
 from benchmarks.speed.peers.task import TEST, Task, report, samples
-from common.data.schema import Schema
-from common.model.building import build_learner
-from common.protocol.models import EngineId
+from fedpace.common.data.schema import Schema
+from fedpace.common.model.keras_model import build_learner
+from fedpace.common.protocol.messages import EngineId
 
 WAIT_SECONDS = 600
 

@@ -5,7 +5,7 @@ import sys
 from flwr.simulation import run_simulation
 
 from benchmarks.speed.peers import flower_client, flower_server
-from common.environment import cores
+from fedpace.common.environment import cores
 
 if __name__ == "__main__":
     run_simulation(

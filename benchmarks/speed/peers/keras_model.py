@@ -6,8 +6,8 @@ import keras
 
 from benchmarks.speed import megabyte_model
 from benchmarks.speed.peers.task import Task
-from common.data.schema import Schema
-from common.model.architectures import ARCHITECTURES
+from fedpace.common.data.schema import Schema
+from fedpace.common.model.architectures import ARCHITECTURES
 
 
 def compiled_model(task: Task, steps_per_execution: int = 1) -> Any:

@@ -1,5 +1,6 @@
 """The `CohortEngine` that runs a Keras model on JAX."""
 
+import ctypes
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -9,18 +10,23 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from client.batches import EVALUATION_BATCH, Bundle, Stock, TrainingSamples, last_batch
-from client.engines.interface import Descent, Lane
-from client.engines.jax import memory, programs
-from client.engines.jax.lanes import JaxDescent, JaxStack, Lanes, in_turn
-from client.engines.keras_engine import KerasEngine
-from client.engines.local_step import Given, Rates
-from common import environment
-from common.model.learning.learner import Learner, Lesson, Values
-from common.model.resident import Stack
-from common.model.weights import Vector, Weights
-from common.protocol.models import EngineId, Padding, Recipe
-from common.protocol.training import TrainTask
+from fedpace.client.data import (
+    EVALUATION_BATCH,
+    EvalBatches,
+    StackedSamples,
+    TrainingSamples,
+    last_batch,
+)
+from fedpace.client.engines.base import Lane, LocalTrainer
+from fedpace.client.engines.jax import programs
+from fedpace.client.engines.jax.programs import JaxStack, JaxTrainer, Lanes, in_turn
+from fedpace.client.engines.keras_engine import KerasEngine
+from fedpace.client.engines.local_step import Hyperparameters, StepInputs
+from fedpace.common import environment
+from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
+from fedpace.common.model.weights import Stack, Vector, Weights
+from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
+from fedpace.common.protocol.training import TrainRequest
 
 # More lanes than fill the card only wait for the largest of their users.
 BUSY_BYTES = 3 * 2**30
@@ -43,26 +49,26 @@ class JaxEngine(KerasEngine):
     def lanes_for(self, cohort: int, rows: int, fixed: bool) -> int:
         if not self._pads or fixed:
             return cohort if self._pads else 1
-        room = min(BUSY_BYTES, memory.free_bytes(self._device) // 2)
-        calls = -(-cohort // max(1, room // memory.lane_bytes(self.learner, rows)))
+        room = min(BUSY_BYTES, free_bytes(self._device) // 2)
+        calls = -(-cohort // max(1, room // lane_bytes(self.learner, rows)))
         return -(-cohort // calls)
 
-    def keep(self, users: Iterable[tuple[str, TrainingSamples]]) -> Stock | None:
+    def keep(self, users: Iterable[tuple[str, TrainingSamples]]) -> StackedSamples | None:
         # Joining the pieces takes as much again.
-        room, pieces = memory.free_bytes(self._device) // 4, []
+        room, pieces = free_bytes(self._device) // 4, []
         spans: dict[str, range] = {}
         rest, count = iter(users), 0
         while group := list(itertools.islice(rest, USERS_A_TRANSFER)):
-            piece = Stock.of(group, count)
+            piece = StackedSamples.of(group, count)
             room, count = room - piece.arrays[0].nbytes, count + len(piece.arrays[0])
             if room < 0:
                 return None
             pieces.append(jax.device_put(piece.arrays))
             spans |= piece.spans
-        return Stock(tuple(map(jax.numpy.concatenate, zip(*pieces, strict=True))), spans)
+        return StackedSamples(tuple(map(jax.numpy.concatenate, zip(*pieces, strict=True))), spans)
 
     def train_together(
-        self, weights: Weights, stock: Stock, group: Sequence[Lane]
+        self, weights: Weights, stock: StackedSamples, group: Sequence[Lane]
     ) -> tuple[Stack, list[float]]:
         recipe = self._recipe(group[0].task, stock.arrays, group[0].correction)
         lanes = self._lanes(recipe, weights, [(lane.task, lane.correction) for lane in group])
@@ -77,10 +83,10 @@ class JaxEngine(KerasEngine):
         self,
         weights: Weights,
         samples: TrainingSamples,
-        task: TrainTask,
+        task: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None = None,
-    ) -> Descent:
+    ) -> LocalTrainer:
         if not self._pads and task.deadline:
             # Each size of batch is a program of its own, which the user's clock must not pay for.
             recipe = self._recipe(task, samples, correction)
@@ -96,26 +102,26 @@ class JaxEngine(KerasEngine):
 
     def _descent(
         self,
-        recipe: Recipe,
+        recipe: StepSpec,
         weights: Weights,
         samples: TrainingSamples,
-        task: TrainTask,
+        task: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None,
-    ) -> Descent:
-        stock = Stock(tuple(samples), {task.user: range(len(samples.y))})
+    ) -> LocalTrainer:
+        stock = StackedSamples(tuple(samples), {task.user: range(len(samples.y))})
         lanes = self._lanes(
             recipe, weights, [(task, correction)], anchor, self._lesson(anchor or weights, samples)
         )
-        return JaxDescent(self.learner, lanes, stock)
+        return JaxTrainer(self.learner, lanes, stock)
 
     def _lanes(
         self,
-        recipe: Recipe,
+        recipe: StepSpec,
         weights: Weights,
-        users: list[tuple[TrainTask, Vector | None]],
+        users: list[tuple[TrainRequest, Vector | None]],
         anchor: Weights | None = None,
-        lesson: Lesson | None = None,
+        lesson: ObjectiveInputs | None = None,
     ) -> Lanes:
         task, _ = users[0]
         count = task.padding.lanes if self._pads else 1
@@ -130,8 +136,8 @@ class JaxEngine(KerasEngine):
         if recipe.correction:
             terms = _stacked(self.trainable.split(c) for _, c in users if c is not None)
         pulling = self._evaluating(anchor).trainable if anchor else latest[1]
-        rates, terms = self._tensor(Rates.of(task)), jax.device_put(terms)
-        given = Given(rates, pulling * recipe.proximal, terms, self._frozen, lesson)
+        rates, terms = self._tensor(Hyperparameters.of(task)), jax.device_put(terms)
+        given = StepInputs(rates, pulling * recipe.proximal, terms, self._frozen, lesson)
         carry = programs.spread(recipe, count, latest[1], state, self._optimizer_at_rest(recipe))
         padding = task.padding if self._pads else None
         return Lanes(partial(self.programs.steps, recipe), carry, given, padding, self._most_steps)
@@ -139,7 +145,7 @@ class JaxEngine(KerasEngine):
     def _tensor(self, array: NDArray[Any]) -> Any:
         return jax.device_put(array)
 
-    def _score(self, values: Values, bundle: Bundle) -> NDArray[np.float64]:
+    def _score(self, values: Values, bundle: EvalBatches) -> NDArray[np.float64]:
         # An own loss or metric sees the whole batch, so that cannot be padded.
         exact = self.learner.traits.loss != "default" or self.learner.metrics.variables
         cut, (x, y) = _in_powers_of_two if exact else _filled_up, bundle.samples
@@ -183,3 +189,44 @@ def _in_powers_of_two(start: int, end: int) -> Iterator[tuple[NDArray[Any], int]
         size = 1 << (end - start).bit_length() - 1
         yield np.arange(start, start + size), size
         start += size
+
+
+# What counts as free on a CPU, where lanes are only for trying them out.
+CPU_BYTES = 2**30
+# Moments, a gradient and a correction, and the results that wait to be summed.
+COPIES_OF_WEIGHTS = 10
+
+
+def free_bytes(device: Any) -> int:
+    """JAX knows only its own allocations, so the driver is asked about other programs'."""
+    if device.platform != "gpu":
+        return CPU_BYTES
+    driver, context, ordinal = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_int()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    driver.cuDeviceGet(ctypes.byref(ordinal), device.local_hardware_id)
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), ordinal)
+    driver.cuCtxPushCurrent_v2(context)
+    driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+    ours = device.memory_stats()
+    return int(min(free.value + ours["pool_bytes"], ours["bytes_limit"]) - ours["bytes_in_use"])
+
+
+def lane_bytes(learner: Learner, rows: int) -> int:
+    """On the high side: all that the backward pass keeps, and as much again for its own use."""
+    schema = learner.schema
+    spec: Any = jax.ShapeDtypeStruct
+    values = Values(*([spec(v.shape, v.dtype) for v in group] for group in learner.variables))
+    batch = spec((rows, *schema.input_shape), schema.input_dtype), spec([rows], schema.target_dtype)
+
+    def kept(values: Values, x: Any, y: Any) -> Any:
+        def loss(trainable: list[Any]) -> Any:
+            return learner.loss(values._replace(trainable=trainable), x, y, True)[0]
+
+        return jax.vjp(loss, values.trainable)[1]
+
+    def size(tree: Any) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+    activations = size(jax.eval_shape(kept, values, *batch)) - size(values.frozen)
+    return 2 * max(0, activations) + COPIES_OF_WEIGHTS * size(values.trainable)

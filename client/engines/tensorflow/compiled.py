@@ -9,15 +9,21 @@ import tensorflow as tf
 from keras import layers
 from numpy.typing import NDArray
 
-from client.batches import TrainingSamples, padded
-from client.engines.interface import Descent
-from client.engines.local_step import Carry, Given, Minibatch, Rates, advance
-from client.engines.tensorflow.engine import TensorFlowEngine, tensor
-from client.engines.tensorflow.solver import differentiate
-from common.model.learning.learner import Learner, Values
-from common.model.weights import Vector, Weights
-from common.protocol.models import Padding, Recipe
-from common.protocol.training import TrainTask
+from fedpace.client.data import TrainingSamples, padded
+from fedpace.client.engines.base import LocalTrainer
+from fedpace.client.engines.local_step import (
+    Hyperparameters,
+    Minibatch,
+    StepInputs,
+    TrainState,
+    advance,
+)
+from fedpace.client.engines.tensorflow.engine import TensorFlowEngine, tensor
+from fedpace.client.engines.tensorflow.graphs import differentiate
+from fedpace.common.model.learning.learner import Learner, Values
+from fedpace.common.model.weights import Vector, Weights
+from fedpace.common.protocol.messages import Padding, StepSpec
+from fedpace.common.protocol.training import TrainRequest
 
 _DENSE = {keras.Sequential, layers.InputLayer, layers.Dense}
 _DENSE |= {layers.Flatten, layers.Reshape, layers.Rescaling, layers.Normalization, layers.Dropout}
@@ -44,7 +50,7 @@ class CompiledEngine(TensorFlowEngine):
 
     _latest: tuple[Weights, list[Any]] = [], []
 
-    def _training(self, weights: Weights, task: TrainTask) -> Values:
+    def _training(self, weights: Weights, task: TrainRequest) -> Values:
         """A round's users share one copy of the weights, which no step writes to."""
         if self.learner.variables.state:
             return super()._training(weights, task)
@@ -57,18 +63,20 @@ class CompiledEngine(TensorFlowEngine):
 
     def _descent(
         self,
-        recipe: Recipe,
+        recipe: StepSpec,
         weights: Weights,
         samples: TrainingSamples,
-        task: TrainTask,
+        task: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None,
-    ) -> Descent:
+    ) -> LocalTrainer:
         values = self._training(weights, task)
         terms = [] if correction is None else list(map(tensor, self.trainable.split(correction)))
         pulling = (self._training(anchor, task) if anchor else values).trainable
-        given = Given(tensor(Rates.of(task)), pulling * recipe.proximal, terms, values.frozen)
-        carry = Carry.at_rest(
+        given = StepInputs(
+            tensor(Hyperparameters.of(task)), pulling * recipe.proximal, terms, values.frozen
+        )
+        carry = TrainState.at_rest(
             recipe, values.trainable, values.state, self._optimizer_at_rest(recipe)
         )
         row_bytes = task.padding.rows * samples.x[0].nbytes
@@ -80,12 +88,17 @@ class CompiledEngine(TensorFlowEngine):
             partial(_steps, self.learner, recipe),
             (carry, given, self.graphs.samples(recipe.weighted), plan, *numbers),
         )
-        return _Descent(self.learner, graph, shape, carry, [given, list(map(tensor, samples))])
+        return _LocalTrainer(self.learner, graph, shape, carry, [given, list(map(tensor, samples))])
 
 
-class _Descent:
+class _LocalTrainer:
     def __init__(
-        self, learner: Learner, graph: Any, shape: tuple[int, int], carry: Carry, fixed: list[Any]
+        self,
+        learner: Learner,
+        graph: Any,
+        shape: tuple[int, int],
+        carry: TrainState,
+        fixed: list[Any],
     ) -> None:
         self._learner, self._graph, self._shape = learner, graph, shape
         self._carry, self._fixed, self._done, self._loss_sum = carry, fixed, 0, np.float64(0)
@@ -103,12 +116,12 @@ class _Descent:
         return self._learner.weights(self._carry.weights, self._carry.state)
 
 
-def _steps(learner: Learner, recipe: Recipe, *inputs: Any) -> Any:
+def _steps(learner: Learner, recipe: StepSpec, *inputs: Any) -> Any:
     """Samples are gathered outside the compiled loop, which so never sees a user's size."""
     carry, given, samples, plan, span, loss_sum = inputs
     loop = tf.function(partial(_loop, learner, recipe), jit_compile=True, autograph=False)
 
-    def chunk(index: Any, carry: Carry, loss_sum: Any) -> Any:
+    def chunk(index: Any, carry: TrainState, loss_sum: Any) -> Any:
         rows, done = plan[index], span[0] + index * plan.shape[1]
         batches = [tf.gather(part, tf.maximum(rows, 0)) for part in samples]
         batches.append(tf.cast(rows >= 0, tf.float32))
@@ -121,11 +134,11 @@ def _steps(learner: Learner, recipe: Recipe, *inputs: Any) -> Any:
     return tf.while_loop(lambda index, *_: index < chunks, chunk, start, parallel_iterations=1)[1:]
 
 
-def _loop(learner: Learner, recipe: Recipe, *inputs: Any) -> Any:
+def _loop(learner: Learner, recipe: StepSpec, *inputs: Any) -> Any:
     carry, given, batches, numbers, loss_sum = inputs
     count, done = tf.unstack(tf.cast(numbers, tf.int32))
 
-    def step(index: Any, carry: Carry, loss_sum: Any) -> Any:
+    def step(index: Any, carry: TrainState, loss_sum: Any) -> Any:
         *parts, mask = (tf.gather(part, index) for part in batches)
         batch = Minibatch(*parts)._replace(mask=mask)
         carry, loss = advance(learner, differentiate, recipe, carry, given, batch, done + index + 1)

@@ -7,17 +7,17 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from client.batches import Bundle, TrainingSamples
-from client.engines.interface import Descent
-from client.engines.keras_engine import KerasEngine
-from client.engines.local_step import Rates, Slots
-from client.engines.tensorflow.graphs import Graphs
-from common import environment
-from common.model.learning.learner import Learner, Lesson, Values
-from common.model.tensorflow_setup import sees_gpu
-from common.model.weights import Vector, Weights
-from common.protocol.models import EngineId, Padding, Recipe
-from common.protocol.training import TrainTask
+from fedpace.client.data import EvalBatches, TrainingSamples
+from fedpace.client.engines.base import LocalTrainer
+from fedpace.client.engines.keras_engine import KerasEngine
+from fedpace.client.engines.local_step import Hyperparameters, Slots
+from fedpace.client.engines.tensorflow.graphs import Graphs
+from fedpace.common import environment
+from fedpace.common.model.backends import sees_gpu
+from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
+from fedpace.common.model.weights import Vector, Weights
+from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
+from fedpace.common.protocol.training import TrainRequest
 
 tensor = tf.convert_to_tensor
 
@@ -39,13 +39,13 @@ class TensorFlowEngine(KerasEngine):
 
     def _descent(
         self,
-        recipe: Recipe,
+        recipe: StepSpec,
         weights: Weights,
         samples: TrainingSamples,
-        task: TrainTask,
+        task: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None,
-    ) -> Descent:
+    ) -> LocalTrainer:
         values = self._training(weights, task)
         terms = [] if correction is None else self.trainable.split(correction)
         pulling = self._training(anchor, task).trainable if anchor else None
@@ -53,12 +53,12 @@ class TensorFlowEngine(KerasEngine):
         lesson = self._lesson(anchor or weights, samples)
         state = values.state, self._optimizer_at_rest(recipe)
         fixed = values.frozen, list(map(tensor, samples))
-        return _Descent(self, recipe, slots, state, fixed, Rates.of(task), lesson)
+        return _LocalTrainer(self, recipe, slots, state, fixed, Hyperparameters.of(task), lesson)
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         return tensor(array)
 
-    def _score(self, values: Values, bundle: Bundle) -> NDArray[np.float64]:
+    def _score(self, values: Values, bundle: EvalBatches) -> NDArray[np.float64]:
         return np.asarray(self.graphs.score(values, *map(tensor, (*bundle.samples, bundle.bounds))))
 
     def _outputs(self, values: Values, x: NDArray[Any]) -> NDArray[np.float32]:
@@ -68,7 +68,7 @@ class TensorFlowEngine(KerasEngine):
         return list(self.graphs.gradient(values, list(map(tensor, batch))))
 
     def _slots(
-        self, recipe: Recipe, start: list[Any], anchor: list[Any] | None, correction: list[Any]
+        self, recipe: StepSpec, start: list[Any], anchor: list[Any] | None, correction: list[Any]
     ) -> list[Slots]:
         unused, has_velocity = [None] * len(start), recipe.momentum or recipe.adam
         resting = [tf.zeros_like(value) for value in start] if has_velocity else []
@@ -92,16 +92,16 @@ class TensorFlowEngine(KerasEngine):
         return variables
 
 
-class _Descent:
+class _LocalTrainer:
     def __init__(
         self,
         engine: TensorFlowEngine,
-        recipe: Recipe,
+        recipe: StepSpec,
         slots: list[Slots],
         state: tuple[list[Any], list[Any]],
         fixed: tuple[list[Any], list[Any]],
         rates: Vector,
-        lesson: Lesson | None,
+        lesson: ObjectiveInputs | None,
     ) -> None:
         """`state` is the model's and its optimiser's, `fixed` the frozen weights and samples."""
         self._engine, self._recipe, self._slots, self._state = engine, recipe, slots, state

@@ -7,10 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from client.engines.local_step import Minibatch, Rates, Slots, backward
-from client.engines.tensorflow.solver import descend, differentiate
-from common.model.learning.learner import Learner, Lesson, Values
-from common.protocol.models import Recipe
+from fedpace.client.engines.local_step import (
+    Hyperparameters,
+    Minibatch,
+    Slots,
+    backward,
+    clipped,
+    compiled_update,
+    direction,
+)
+from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
+from fedpace.common.protocol.messages import StepSpec
 
 Graph = Callable[..., Any]
 
@@ -40,11 +47,19 @@ class Graphs:
         return [self._x, self._y, *[tf.TensorSpec([None], tf.float32)] * weighted]
 
     def steps(
-        self, recipe: Recipe, slots: list[Slots], lesson: Lesson | None, state: Any, *inputs: Any
+        self,
+        recipe: StepSpec,
+        slots: list[Slots],
+        lesson: ObjectiveInputs | None,
+        state: Any,
+        *inputs: Any,
     ) -> Any:
         """Also takes frozen weights, samples, indices, bounds, rates, and the steps and loss so
         far. Gives state and loss."""
-        numbers = [tf.TensorSpec([len(Rates._fields)], tf.float32), tf.TensorSpec([], tf.int32)]
+        numbers = [
+            tf.TensorSpec([len(Hyperparameters._fields)], tf.float32),
+            tf.TensorSpec([], tf.int32),
+        ]
         numbers.append(tf.TensorSpec([], tf.float64))
         fixed = self._values.frozen, self.samples(recipe.weighted), self._integers, self._integers
         graph = self.traced(
@@ -82,10 +97,10 @@ class Graphs:
         return backward(self._learner, differentiate, values, Minibatch(*samples), None)[0]
 
     def _steps(
-        self, recipe: Recipe, slots: list[Slots], lesson: Lesson | None, *inputs: Any
+        self, recipe: StepSpec, slots: list[Slots], lesson: ObjectiveInputs | None, *inputs: Any
     ) -> Any:
         state, frozen, samples, indices, bounds, numbers, done, loss_sum = inputs
-        rates, steps = Rates(*tf.unstack(numbers)), tf.size(bounds) - 1
+        rates, steps = Hyperparameters(*tf.unstack(numbers)), tf.size(bounds) - 1
 
         def step(index: Any, state: Any, loss_sum: Any) -> Any:
             batch = indices[bounds[index] : bounds[index + 1]]
@@ -113,3 +128,77 @@ class Graphs:
 
         batches = tf.range(tf.size(bounds) - 1)
         return tf.map_fn(batch, batches, fn_output_signature=tf.float64, parallel_iterations=1)
+
+
+# From this size on, one compiled pass over a variable beats a pass for each term.
+FUSE_FROM = 2**18
+
+
+def differentiate(function: Callable[[list[Any]], Any], weights: list[Any]) -> Any:
+    with tf.GradientTape() as tape:
+        tape.watch(weights)
+        loss, rest = function(weights)
+    gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
+    # Dense, so that every row of an Embedding keeps its pull to the anchor.
+    return tf.nest.map_structure(tf.convert_to_tensor, (gradients, rest))
+
+
+def descend(
+    learner: Learner,
+    recipe: StepSpec,
+    rates: Hyperparameters,
+    slots: list[Slots],
+    gradients: list[Any],
+    number: Any,
+    optimizer: list[Any],
+) -> list[Any]:
+    """Takes and gives the variables of the model's own optimiser."""
+    if recipe.clip:
+        gradients = clipped(gradients, rates.clip, _norm)
+    if recipe.compiled:
+        read = [slot._replace(weight=slot.weight.read_value()) for slot in slots]
+        weights, optimizer = compiled_update(learner, recipe, rates, read, gradients, optimizer)
+        for slot, weight in zip(slots, weights, strict=True):
+            slot.weight.assign(weight)
+        return optimizer
+    is_plain = not (recipe.proximal or recipe.momentum or recipe.weight_decay)
+    is_plain &= not (recipe.clip or recipe.correction or recipe.adam)
+    # Once nothing reads the old weights, they are updated in place and not copied.
+    with tf.control_dependencies(gradients):
+        for position, (slot, gradient) in enumerate(zip(slots, gradients, strict=True)):
+            typed = rates.like(gradient)
+            if not is_plain and gradient.shape.num_elements() >= FUSE_FROM:
+                _fused_update(recipe, typed, slot, gradient, number)
+            else:
+                delta = _direction(recipe, typed, slot, gradient, number)
+                tf.raw_ops.ResourceApplyGradientDescent(
+                    var=slot.weight.handle, alpha=typed.lr, delta=delta
+                )
+            kept = learner.constrained(position, slot.weight)
+            if kept is not slot.weight:
+                slot.weight.assign(kept)
+    return optimizer
+
+
+def _norm(gradients: list[Any]) -> Any:
+    """Recorded runs depend on the order in which these ops sum."""
+    return tf.sqrt(tf.add_n([tf.cast(2 * tf.nn.l2_loss(g), tf.float32) for g in gradients]))
+
+
+def _fused_update(
+    recipe: StepSpec, rates: Hyperparameters, slot: Slots, gradient: Any, number: Any
+) -> None:
+    def update(rates: Hyperparameters, slot: Slots, gradient: Any, number: Any) -> None:
+        slot.weight.assign_sub(rates.lr * _direction(recipe, rates, slot, gradient, number))
+
+    tf.function(update, jit_compile=True, autograph=False)(rates, slot, gradient, number)
+
+
+def _direction(
+    recipe: StepSpec, rates: Hyperparameters, slot: Slots, gradient: Any, number: Any
+) -> Any:
+    found, after = direction(recipe, rates, slot, gradient, number)
+    for variable, value in zip(slot, after, strict=True):
+        if value is not variable:
+            variable.assign(value)
+    return found

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from common.data.schema import Schema
-from common.errors import gist
-from common.model.learning.traits import Traits, trial_samples, trial_scope
-from common.model.weights import Vector
-from common.tasks.metrics import CompiledMetric, is_taken
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import gist
+from fedpace.common.model.learning.traits import ModelProperties, trial_samples, trial_scope
+from fedpace.common.model.weights import Vector
+from fedpace.common.tasks.metrics import CompiledMetric, is_taken
 
 
 class CompiledMetrics:
@@ -22,7 +22,7 @@ class CompiledMetrics:
         self._metrics: list[Any] = []
 
     @classmethod
-    def of(cls, model: Any, traits: Traits, schema: Schema) -> "CompiledMetrics":
+    def of(cls, model: Any, traits: ModelProperties, schema: Schema) -> "CompiledMetrics":
         """Those that can be pooled, with a warning for each of the others."""
         found = cls()
         if not _flat(model) and model._compile_metrics is None:
@@ -64,7 +64,7 @@ class CompiledMetrics:
 class _Trials:
     """The metrics' counters after two batches: each on its own, and one after the other."""
 
-    def __init__(self, model: Any, traits: Traits, schema: Schema) -> None:
+    def __init__(self, model: Any, traits: ModelProperties, schema: Schema) -> None:
         x, y = trial_samples(model, schema)
 
         def update(rows: slice) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 from keras import ops
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 
-from common.model.global_model import ModelOptimizer
-from common.model.weights import Weights
+from fedpace.common.model.global_model import ModelOptimizer
+from fedpace.common.model.weights import Weights
 
 # On TensorFlow, Keras replaces these with ones that need real variables.
 _STATELESS = ["assign", "assign_add", "assign_sub", "stateless_apply", "_var_key"]

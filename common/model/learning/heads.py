@@ -8,10 +8,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from common.data.schema import Schema
-from common.errors import InputError
-from common.model.learning.trial_inputs import trial_inputs
-from common.seeding import stream
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.common.model.learning.trial_inputs import trial_inputs
+from fedpace.common.seeding import stream
 
 
 class Head(Enum):

@@ -7,18 +7,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from common.data.schema import Schema
-from common.model.frozen import Frozen
-from common.model.learning.call_order import in_call_order
-from common.model.learning.compiled_metrics import CompiledMetrics
-from common.model.learning.compiled_optimizer import CompiledOptimizer
-from common.model.learning.traits import Traits
-from common.model.sharing import Layer
-from common.model.weights import Trainable, Weights
-from common.objective import Batch
+from fedpace.common.data.schema import Schema
+from fedpace.common.model.learning.compiled_metrics import CompiledMetrics
+from fedpace.common.model.learning.compiled_optimizer import CompiledOptimizer
+from fedpace.common.model.learning.traits import ModelProperties, in_call_order
+from fedpace.common.model.partition import Frozen, Layer
+from fedpace.common.model.weights import Trainable, Weights
+from fedpace.common.objective import Batch
 
 if TYPE_CHECKING:
-    from common.model.learning.own_objective import OwnObjective
+    from fedpace.common.model.learning.custom_objective import CustomObjective
 
 
 class Values(NamedTuple):
@@ -28,7 +26,7 @@ class Values(NamedTuple):
     frozen: list[Any]
 
 
-class Lesson(NamedTuple):
+class ObjectiveInputs(NamedTuple):
     """What an objective needs beside a batch: the global model, and the user's prepared values."""
 
     trainable: list[Any]
@@ -44,9 +42,11 @@ class Assessment(NamedTuple):
 
 
 class Learner:
-    def __init__(self, model: Any, schema: Schema, traits: Traits, metrics: CompiledMetrics):
+    def __init__(
+        self, model: Any, schema: Schema, traits: ModelProperties, metrics: CompiledMetrics
+    ):
         self.model, self.schema, self.traits, self.metrics = model, schema, traits, metrics
-        self.objective: OwnObjective | None = None
+        self.objective: CustomObjective | None = None
         self.optimizer = CompiledOptimizer.of(model)
         frozen = [model.weights[position] for position in traits.frozen]
         at_rest = {id(variable) for variable in frozen}
@@ -97,7 +97,7 @@ class Learner:
         y: Any,
         training: bool,
         mask: Any = None,
-        lesson: Lesson | None = None,
+        lesson: ObjectiveInputs | None = None,
         weights: Any = None,
     ) -> Any:
         """A batch's, with the penalties, and the state after it. Where `can_pad` says so, a mask
@@ -111,7 +111,13 @@ class Learner:
         return sum(penalties, loss), state
 
     def batch(
-        self, values: Values, x: Any, y: Any, training: bool, lesson: Lesson, weights: Any = None
+        self,
+        values: Values,
+        x: Any,
+        y: Any,
+        training: bool,
+        lesson: ObjectiveInputs,
+        weights: Any = None,
     ) -> Any:
         """As an objective sees it, with the model's penalties and the state after it."""
         outputs, loss, penalties, state = self._forward(values, x, y, training, None, weights)

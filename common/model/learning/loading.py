@@ -12,12 +12,11 @@ import h5py
 import keras
 from keras import ops
 
-from common.data import schema_file
-from common.data.schema import Schema
-from common.data.schema_differences import differences
-from common.errors import InputError, gist
-from common.model.files import WEIGHTS_FILE, saved_model, weights_file
-from common.model.learning.unhonoured import lora_factors
+from fedpace.common.data import schema_file
+from fedpace.common.data.schema import Schema, differences
+from fedpace.common.errors import InputError, gist
+from fedpace.common.model.global_model import WEIGHTS_FILE, saved_model, weights_file
+from fedpace.common.model.learning.checks import lora_factors
 
 _NEEDS_CODE = re.compile(r"Could not locate \w+ ('.*?')|safe_mode")
 _NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "_compile_metrics", "_loss_tracker"}

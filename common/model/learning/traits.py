@@ -1,23 +1,27 @@
 """What Keras's `fit` would make of a model, found by trying it on a few random samples."""
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
+from unittest.mock import patch
 
 import keras
 import numpy as np
 from keras import ops
 
-from common.data.schema import Schema
-from common.errors import InputError
-from common.model.learning.heads import Head, head_of
-from common.model.learning.trial_inputs import trial_inputs
-from common.seeding import stream
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.common.model.learning.heads import Head, head_of
+from fedpace.common.model.learning.trial_inputs import trial_inputs
+from fedpace.common.seeding import stream
 
 Labels = Literal["numbers", "column", "one-hot"]
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelProperties:
     """The defaults are a built-in model's, and what the first arithmetic took any model for."""
 
     head: Head
@@ -47,8 +51,8 @@ class Traits:
         return model._compute_loss(x, targets, outputs, weights, training)
 
 
-def examine(name: str, model: Any, schema: Schema) -> Traits:
-    traits = Traits(
+def examine(name: str, model: Any, schema: Schema) -> ModelProperties:
+    traits = ModelProperties(
         head_of(name, model, schema),
         constraints=any(variable.constraint for variable in model.trainable_variables),
         scales_loss=model.dtype_policy.name == "mixed_float16",
@@ -88,7 +92,7 @@ def trial_scope(model: Any) -> Any:
     return keras.StatelessScope(values, collect_losses=True)
 
 
-def _frozen(model: Any, schema: Schema, traits: Traits) -> tuple[int, ...]:
+def _frozen(model: Any, schema: Schema, traits: ModelProperties) -> tuple[int, ...]:
     """Those that are not trainable, and that a training step does not assign to either."""
     trainable = {id(variable) for variable in model.trainable_variables}
     x, y = trial_samples(model, schema)
@@ -114,12 +118,14 @@ def _default_loss(head: Head) -> Any:
     return donor._compile_loss
 
 
-def _with_fitting_labels(model: Any, schema: Schema, choices: list[Traits]) -> Traits:
+def _with_fitting_labels(
+    model: Any, schema: Schema, choices: list[ModelProperties]
+) -> ModelProperties:
     """The first form that the loss accepts. One for which a batch's loss is the mean of its
     samples' goes before that, since the other form may fit only by broadcasting."""
     x, y = trial_samples(model, schema)
 
-    def loss(traits: Traits, rows: slice) -> float:
+    def loss(traits: ModelProperties, rows: slice) -> float:
         with trial_scope(model):
             targets = traits.targets(y[rows], schema.classes)
             found = traits.own_loss(model, x[rows], targets, model(x[rows]), False)
@@ -139,3 +145,20 @@ def _with_fitting_labels(model: Any, schema: Schema, choices: list[Traits]) -> T
     if not accepted:
         raise errors[0]
     return accepted[0]
+
+
+def in_call_order(model: Any, schema: Schema) -> list[Any]:
+    """By the end of each one's last call. Those that are never called come first."""
+    layers, ended = list(model._flatten_layers(include_self=False)), list[int]()
+
+    def noting(layer: Any, call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        outputs = call(*args, **options)
+        ended.append(id(layer))
+        return outputs
+
+    with ExitStack() as stack, trial_scope(model):
+        for layer in layers:
+            stack.enter_context(patch.dict(vars(layer), call=partial(noting, layer, layer.call)))
+        model(trial_samples(model, schema)[0])
+    turns = {layer: turn for turn, layer in enumerate(ended)}
+    return sorted(layers, key=lambda layer: turns.get(id(layer), -1))

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 from keras import ops
 
-from common.data.schema import Schema
-from common.seeding import stream
+from fedpace.common.data.schema import Schema
+from fedpace.common.seeding import stream
 
 
 def trial_inputs(model: Any, schema: Schema, count: int) -> Any:

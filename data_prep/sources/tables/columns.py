@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from common.data.cells import read_number
-from data_prep.labels import number_name
-from data_prep.source import Array
+from fedpace.common.data.cells import read_number
+from fedpace.data_prep.labels import number_name
+from fedpace.data_prep.source import Array
 
 GAPS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})
 INFINITE = frozenset(sign + word for sign in ("", "+", "-") for word in ("inf", "infinity", "∞"))

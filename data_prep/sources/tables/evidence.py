@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from data_prep.source import Array
+from fedpace.data_prep.source import Array
 
 # In this many rows or fewer, values are all different or in order by chance.
 FEW_ROWS = 10

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.console import note, warn
-from common.data.schema import Column
-from data_prep.labels import commonest_spellings, in_order, plain_spelling
-from data_prep.source import Array
-from data_prep.sources.tables.columns import CellError, Cells
+from fedpace.common.console import note, warn
+from fedpace.common.data.schema import Column
+from fedpace.data_prep.labels import commonest_spellings, in_order, plain_spelling
+from fedpace.data_prep.source import Array
+from fedpace.data_prep.sources.tables.columns import CellError, Cells
 
 FEW_WORDS = 50
 MOST_CATEGORIES = 1000

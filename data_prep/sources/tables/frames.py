@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 from pydantic_core import from_json
 
-from data_prep import limits
-from data_prep.options import PrepareOptions
-from data_prep.sources.tables.columns import RawTable
-from data_prep.sources.tables.text_file import TextFile
+from fedpace.data_prep import limits
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.sources.tables.columns import RawTable
+from fedpace.data_prep.sources.tables.text_file import TextFile
 
 
 def read_json_lines(path: Path, options: PrepareOptions) -> RawTable:

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from common.console import note
-from common.data.cells import TOTALS
-from common.errors import InputError
-from data_prep import limits
-from data_prep.options import PrepareOptions
-from data_prep.sources.tables.columns import RawTable
-from data_prep.sources.tables.header import Grid, Header, Row, find_header
+from fedpace.common.console import note
+from fedpace.common.data.cells import TOTALS
+from fedpace.common.errors import InputError
+from fedpace.data_prep import limits
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.sources.tables.columns import RawTable
+from fedpace.data_prep.sources.tables.header import Grid, Header, Row, find_header
 
 CELLS_AT_ONCE = 2**18
 # What pandas calls the first column, where a file gives it no name.

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from common.data.cells import read_number
-from common.data.dates import SPREADSHEET_DAYS
-from data_prep.source import Array, numbered
-from data_prep.sources.tables import evidence
-from data_prep.sources.tables.columns import CellError, Cells
-from data_prep.sources.tables.evidence import FEW_ROWS
-from data_prep.sources.tables.features import FEW_WORDS, MOST_CATEGORIES
-from data_prep.sources.tables.joined import Table, TableColumn
-from data_prep.sources.tables.names import Hint, hint_of
-from data_prep.sources.tables.special_columns import holds_dates, side_names
-from data_prep.splits import Side, side_of
-from data_prep.tokens import are_ids
+from fedpace.common.data.cells import read_number
+from fedpace.common.data.dates import SPREADSHEET_DAYS
+from fedpace.data_prep.source import Array, numbered
+from fedpace.data_prep.sources.tables import evidence
+from fedpace.data_prep.sources.tables.columns import CellError, Cells
+from fedpace.data_prep.sources.tables.evidence import FEW_ROWS
+from fedpace.data_prep.sources.tables.features import FEW_WORDS, MOST_CATEGORIES
+from fedpace.data_prep.sources.tables.joined import Table, TableColumn
+from fedpace.data_prep.sources.tables.names import Hint, hint_of
+from fedpace.data_prep.sources.tables.special_columns import holds_dates, side_names
+from fedpace.data_prep.splits import Side, side_of
+from fedpace.data_prep.tokens import are_ids
 
 SAMPLED = 200
 FEWEST_UNIX_SECONDS = 10**8

@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from common.console import note
-from common.data.cells import ROWS_ABOVE_HEADER, read_number
-from common.errors import InputError
-from data_prep.options import PrepareOptions
-from data_prep.sources.tables.columns import GAPS
+from fedpace.common.console import note
+from fedpace.common.data.cells import ROWS_ABOVE_HEADER, read_number
+from fedpace.common.errors import InputError
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.sources.tables.columns import GAPS
 
 Row = tuple[int, list[str]]
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from data_prep.rows.groups import equal_rows
-from data_prep.source import Array
-from data_prep.sources.tables import evidence
-from data_prep.sources.tables.features import Feature
-from data_prep.sources.tables.guessing import A_SUBJECT, Doubt, Role
-from data_prep.sources.tables.joined import Table
-from data_prep.sources.tables.names import Hint, hint_of
-from data_prep.tokens import HIGHEST_ID
+from fedpace.data_prep.rows.groups import equal_rows
+from fedpace.data_prep.source import Array
+from fedpace.data_prep.sources.tables import evidence
+from fedpace.data_prep.sources.tables.features import Feature
+from fedpace.data_prep.sources.tables.guessing import A_SUBJECT, Doubt, Role
+from fedpace.data_prep.sources.tables.joined import Table
+from fedpace.data_prep.sources.tables.names import Hint, hint_of
+from fedpace.data_prep.tokens import HIGHEST_ID
 
 EXAMINED_ROWS = 50_000
 # Some records are entered twice.

@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from data_prep.sources.image_files import EncodedImages
-from data_prep.sources.tables.joined import Table, TableColumn
+from fedpace.data_prep.sources.image_files import EncodedImages
+from fedpace.data_prep.sources.tables.joined import Table, TableColumn
 
 
 class ColumnOfImages(EncodedImages):

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from common.console import warn
-from common.data.cells import read_number
-from common.errors import InputError
-from data_prep import limits
-from data_prep.labels import plain_spelling
-from data_prep.options import PrepareOptions
-from data_prep.source import Array, numbered
-from data_prep.sources.tables.columns import CellError, Cells, Texts
-from data_prep.sources.tables.sheet import Part, Sheet
+from fedpace.common.console import warn
+from fedpace.common.data.cells import read_number
+from fedpace.common.errors import InputError
+from fedpace.data_prep import limits
+from fedpace.data_prep.labels import plain_spelling
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array, numbered
+from fedpace.data_prep.sources.tables.columns import CellError, Cells, Texts
+from fedpace.data_prep.sources.tables.sheet import Part, Sheet
 
 _PADDED = re.compile(r"0\d+(\.\d+)?|\d+\.\d*[1-9]0+")
 

@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from data_prep import limits
-from data_prep.sources.tables.columns import RawTable
-from data_prep.sources.tables.frames import from_arrow
+from fedpace.data_prep import limits
+from fedpace.data_prep.sources.tables.columns import RawTable
+from fedpace.data_prep.sources.tables.frames import from_arrow
 
 BATCH_BYTES = 2**28
 

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from common.errors import InputError
-from data_prep.files import blame, suffix
-from data_prep.options import PrepareOptions
-from data_prep.sources.tables.columns import RawTable
-from data_prep.sources.tables.frames import read_json_lines
-from data_prep.sources.tables.grid import read_grid
-from data_prep.sources.tables.text_file import TextFile
-from data_prep.splits import Side
+from fedpace.common.errors import InputError
+from fedpace.data_prep.files import blame, suffix
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.sources.tables.columns import RawTable
+from fedpace.data_prep.sources.tables.frames import read_json_lines
+from fedpace.data_prep.sources.tables.grid import read_grid
+from fedpace.data_prep.sources.tables.text_file import TextFile
+from fedpace.data_prep.splits import Side
 
 WORKBOOKS, PARQUET, JSON_LINES = (".xlsx", ".xlsm"), (".parquet", ".pq"), (".jsonl", ".ndjson")
 
@@ -24,11 +24,11 @@ def read_tables(path: Path, options: PrepareOptions) -> list[tuple[RawTable, Sid
         raise InputError(f"--encoding is for text files, and {path} is none.")
     with blame(path):
         if kind in WORKBOOKS:
-            from data_prep.sources.tables.workbook import read_workbook
+            from fedpace.data_prep.sources.tables.workbook import read_workbook
 
             return read_workbook(path, options)
         if kind in PARQUET:
-            from data_prep.sources.tables.parquet import read_parquet
+            from fedpace.data_prep.sources.tables.parquet import read_parquet
 
             return [(read_parquet(path), None)]
         if kind in JSON_LINES:

@@ -3,20 +3,20 @@
 import shlex
 from contextlib import suppress
 
-from common.console import note
-from common.data.schema import Roles, Schema
-from common.errors import InputError
-from data_prep.options import NO_COLUMN, PrepareOptions
-from data_prep.source import Array
-from data_prep.sources.tables import evidence, features, hidden_ids
-from data_prep.sources.tables.columns import CellError
-from data_prep.sources.tables.features import Feature
-from data_prep.sources.tables.guessing import Doubt, Guesser, Role
-from data_prep.sources.tables.joined import Table
-from data_prep.sources.tables.names import Hint, hint_of
-from data_prep.sources.tables.sheet import SHOWN, keys_of, shown
-from data_prep.sources.tables.special_columns import holds_dates, read_times
-from data_prep.tokens import HIGHEST_ID, are_ids
+from fedpace.common.console import note
+from fedpace.common.data.schema import Roles, Schema
+from fedpace.common.errors import InputError
+from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
+from fedpace.data_prep.source import Array
+from fedpace.data_prep.sources.tables import evidence, features, hidden_ids
+from fedpace.data_prep.sources.tables.columns import CellError
+from fedpace.data_prep.sources.tables.features import Feature
+from fedpace.data_prep.sources.tables.guessing import Doubt, Guesser, Role
+from fedpace.data_prep.sources.tables.joined import Table
+from fedpace.data_prep.sources.tables.names import Hint, hint_of
+from fedpace.data_prep.sources.tables.sheet import SHOWN, keys_of, shown
+from fedpace.data_prep.sources.tables.special_columns import holds_dates, read_times
+from fedpace.data_prep.tokens import HIGHEST_ID, are_ids
 
 _SINGLE = {Role.SPLIT: "the split", Role.TIME: "the time", Role.WEIGHT: "the weight"}
 _SET_ASIDE = {Role.ID, Role.SKIPPED}

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from common.data.cells import DoubtfulMarkError, decimal_mark
-from common.errors import InputError
-from data_prep.options import PrepareOptions
-from data_prep.sources.tables.columns import RawTable
-from data_prep.splits import Side
+from fedpace.common.data.cells import DoubtfulMarkError, decimal_mark
+from fedpace.common.errors import InputError
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.sources.tables.columns import RawTable
+from fedpace.data_prep.splits import Side
 
 SHOWN = 12
 

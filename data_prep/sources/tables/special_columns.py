@@ -5,13 +5,13 @@ from datetime import UTC
 import numpy as np
 import pyarrow as pa
 
-from common.data import dates
-from data_prep.source import Array
-from data_prep.sources.tables.columns import CellError
-from data_prep.sources.tables.features import as_numbers
-from data_prep.sources.tables.joined import TableColumn
-from data_prep.sources.tables.names import Hint, hint_of
-from data_prep.splits import Side, side_of
+from fedpace.common.data import dates
+from fedpace.data_prep.source import Array
+from fedpace.data_prep.sources.tables.columns import CellError
+from fedpace.data_prep.sources.tables.features import as_numbers
+from fedpace.data_prep.sources.tables.joined import TableColumn
+from fedpace.data_prep.sources.tables.names import Hint, hint_of
+from fedpace.data_prep.splits import Side, side_of
 
 _YES, _NO = {"1", "1.0", "true", "t", "yes", "y"}, {"0", "0.0", "false", "f", "no", "n"}
 MOST_SIDE_NAMES = 12

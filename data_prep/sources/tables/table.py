@@ -6,23 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from common.console import note
-from common.errors import InputError
-from data_prep import limits
-from data_prep.options import NO_COLUMN, TABLE_OPTIONS, PrepareOptions
-from data_prep.rows.groups import connected
-from data_prep.source import Array, Rows, Source
-from data_prep.sources.image_folder import open_images
-from data_prep.sources.rows import source_from_numbers
-from data_prep.sources.tables import features, special_columns
-from data_prep.sources.tables.columns import CellError
-from data_prep.sources.tables.guessing import Role
-from data_prep.sources.tables.images import ColumnOfImages, holds_images
-from data_prep.sources.tables.joined import Table, TableColumn
-from data_prep.sources.tables.roles import ColumnRoles
-from data_prep.sources.tables.sheet import SHOWN, Part, shown
-from data_prep.splits import Side
-from data_prep.tokens import are_tokens
+from fedpace.common.console import note
+from fedpace.common.errors import InputError
+from fedpace.data_prep import limits
+from fedpace.data_prep.options import NO_COLUMN, TABLE_OPTIONS, PrepareOptions
+from fedpace.data_prep.rows.groups import connected
+from fedpace.data_prep.source import Array, Rows, Source
+from fedpace.data_prep.sources.image_folder import open_images
+from fedpace.data_prep.sources.rows import source_from_numbers
+from fedpace.data_prep.sources.tables import features, special_columns
+from fedpace.data_prep.sources.tables.columns import CellError
+from fedpace.data_prep.sources.tables.guessing import Role
+from fedpace.data_prep.sources.tables.images import ColumnOfImages, holds_images
+from fedpace.data_prep.sources.tables.joined import Table, TableColumn
+from fedpace.data_prep.sources.tables.roles import ColumnRoles
+from fedpace.data_prep.sources.tables.sheet import SHOWN, Part, shown
+from fedpace.data_prep.splits import Side
+from fedpace.data_prep.tokens import are_tokens
 
 _UNDERSTOOD = {
     Role.ID: "{} only identifies rows, so it is no feature. --feature-columns makes it one.",

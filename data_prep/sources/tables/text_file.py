@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from common.console import note
-from common.data.cells import DELIMITERS, LINE_BYTES, read_rows
-from common.errors import InputError
-from common.text_encoding import CHUNK_BYTES, encoding_of
-from data_prep import limits
-from data_prep.files import open_bytes
-from data_prep.options import PrepareOptions
+from fedpace.common.console import note
+from fedpace.common.data.cells import DELIMITERS, LINE_BYTES, read_rows
+from fedpace.common.errors import InputError
+from fedpace.common.text_encoding import CHUNK_BYTES, encoding_of
+from fedpace.data_prep import limits
+from fedpace.data_prep.files import open_bytes
+from fedpace.data_prep.options import PrepareOptions
 
 
 @dataclass(frozen=True)

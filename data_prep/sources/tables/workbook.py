@@ -17,15 +17,15 @@ from typing import Any
 import openpyxl
 from openpyxl.utils import range_boundaries
 
-from common.console import note
-from common.data.cells import ROWS_ABOVE_HEADER
-from common.errors import InputError, gist, suggest
-from data_prep import limits
-from data_prep.options import PrepareOptions
-from data_prep.sources.tables.columns import RawTable
-from data_prep.sources.tables.grid import read_grid
-from data_prep.sources.tables.header import Row
-from data_prep.splits import Side, split_of
+from fedpace.common.console import note
+from fedpace.common.data.cells import ROWS_ABOVE_HEADER
+from fedpace.common.errors import InputError, gist, suggest
+from fedpace.data_prep import limits
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.sources.tables.columns import RawTable
+from fedpace.data_prep.sources.tables.grid import read_grid
+from fedpace.data_prep.sources.tables.header import Row
+from fedpace.data_prep.splits import Side, split_of
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
 

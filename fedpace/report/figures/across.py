@@ -9,19 +9,19 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from fedpace.report.analysis import Analysis, Scenario, grouped
-from fedpace.report.figures.plot import COLOURS, Exhibit, label_scores, legend, wrap
+from fedpace.report.figures.plot import COLOURS, LazyFigure, label_scores, legend, wrap
 from fedpace.studies.labels import label, short, text
 
 FIGURES = 12
 MARKERS = "os^D"
 
 
-def exhibits(analysis: Analysis) -> Iterator[Exhibit]:
+def exhibits(analysis: Analysis) -> Iterator[LazyFigure]:
     for index, (axis, rest, line) in enumerate(islice(_lines(analysis), FIGURES), start=1):
         title = line[0].metric.title
         caption = f"Test {title} against {short(axis)}{f', with {rest}' * bool(rest)}"
         name = "across" if index == 1 else f"across-{index}"
-        yield Exhibit(name, f"{caption}. Bars span the seeds", partial(_paint, axis, line))
+        yield LazyFigure(name, f"{caption}. Bars span the seeds", partial(_paint, axis, line))
 
 
 def _lines(analysis: Analysis) -> Iterator[tuple[str, str, list[Scenario]]]:

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from common.tasks.metrics import Metric
+from fedpace.common.tasks.metrics import Metric
 from fedpace.report import scoreboard
 from fedpace.report.analysis import Arm, Scenario
 from fedpace.report.decomposition import decompose
@@ -17,7 +17,7 @@ from fedpace.report.figures.plot import (
     GREY,
     INK,
     ORANGE,
-    Exhibit,
+    LazyFigure,
     height_for,
     label_scores,
     legend,
@@ -27,7 +27,7 @@ from fedpace.report.intervals import Estimate
 from fedpace.report.measures import group_names
 
 
-def differences(scenario: Scenario) -> Iterator[Exhibit]:
+def differences(scenario: Scenario) -> Iterator[LazyFigure]:
     arms = [arm for arm in scoreboard.ranked(scenario) if not arm.chosen.diverged]
     gaps = {arm.name: gap for arm in arms if (gap := scenario.difference(arm))}
     # A single interval reads better in the table.
@@ -35,7 +35,7 @@ def differences(scenario: Scenario) -> Iterator[Exhibit]:
         caption = (
             f"Test {scenario.metric.title} against {scenario.baseline}. Grey: no clear difference"
         )
-        yield Exhibit(
+        yield LazyFigure(
             "differences",
             caption,
             partial(_intervals, scenario.metric, gaps),
@@ -43,11 +43,11 @@ def differences(scenario: Scenario) -> Iterator[Exhibit]:
         )
 
 
-def decompositions(scenario: Scenario) -> Iterator[Exhibit]:
+def decompositions(scenario: Scenario) -> Iterator[LazyFigure]:
     for index, parts in enumerate(decompose(scenario), start=1):
         name = "keep-or-mu" if index == 1 else f"keep-or-mu-{index}"
         caption = f"From dropping partial work at mu=0 to keeping it at mu={parts.mu:g}"
-        yield Exhibit(
+        yield LazyFigure(
             name,
             caption,
             partial(_intervals, scenario.metric, parts.gains),
@@ -55,11 +55,11 @@ def decompositions(scenario: Scenario) -> Iterator[Exhibit]:
         )
 
 
-def slow_users(scenario: Scenario) -> Iterator[Exhibit]:
+def slow_users(scenario: Scenario) -> Iterator[LazyFigure]:
     slow, _ = group_names(scenario.metric)
     if arms := [arm for arm in scoreboard.ranked(scenario) if arm.chosen.values(slow)]:
         caption = f"The final model's {scenario.metric.title} for slow users and for the rest"
-        yield Exhibit(
+        yield LazyFigure(
             "slow-users",
             caption,
             partial(_groups, scenario.metric, arms),

@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from common.tasks.metrics import METRICS
+from fedpace.common.tasks.metrics import METRICS
 from fedpace.report.analysis import Arm, Scenario
-from fedpace.report.figures.plot import COLOURS, GREY, INK, Exhibit, label_scores, legend
+from fedpace.report.figures.plot import COLOURS, GREY, INK, LazyFigure, label_scores, legend
 from fedpace.report.trial import Trial
 
 AXES = {
@@ -52,7 +52,7 @@ def _curves(scenario: Scenario) -> dict[str, tuple[str, str, str]]:
     }
 
 
-def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
+def exhibits(scenario: Scenario) -> Iterator[LazyFigure]:
     """Many arms are spread over several panels, each with the baseline."""
     panels = max(1, math.ceil(len(scenario.rivals) / len(COLOURS)))
     each = math.ceil(len(scenario.rivals) / panels)
@@ -64,7 +64,7 @@ def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
                 series = [points for points in series if len({p[1] for p in points.values()}) > 1]
             if series:
                 part = f" ({panel + 1} of {panels})" if panels > 1 else ""
-                yield Exhibit(
+                yield LazyFigure(
                     f"{name}-{panel + 1}" if panel else name,
                     caption + part,
                     partial(_paint, scenario, arms, x, y),

@@ -2,10 +2,10 @@
 
 from fedpace.report.analysis import Scenario
 from fedpace.report.figures import comparisons, curves, staleness, sweeps, timeline
-from fedpace.report.figures.plot import Exhibit
+from fedpace.report.figures.plot import LazyFigure
 
 
-def gallery(scenario: Scenario) -> dict[str, list[Exhibit]]:
+def gallery(scenario: Scenario) -> dict[str, list[LazyFigure]]:
     return {
         "differences": list(comparisons.differences(scenario)),
         "curves": list(curves.exhibits(scenario)),

@@ -14,8 +14,8 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from common.tasks.metrics import Metric
-from data_prep.summary import printable
+from fedpace.common.tasks.metrics import Metric
+from fedpace.data_prep.summary import printable
 
 INK, GREY = "#2b3440", "#8a94a0"
 # Okabe and Ito's, which people with colour blindness can tell apart.
@@ -70,7 +70,7 @@ class Plot(Figure):
 
 
 @dataclass(frozen=True)
-class Exhibit:
+class LazyFigure:
     """A figure that is drawn only when it is asked for."""
 
     name: str

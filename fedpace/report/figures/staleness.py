@@ -9,19 +9,21 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from fedpace.report.analysis import Scenario
-from fedpace.report.figures.plot import BLUE, ORANGE, Exhibit, legend
+from fedpace.report.figures.plot import BLUE, ORANGE, LazyFigure, legend
 from fedpace.report.measures import slow_users
 from fedpace.report.trial import Trial
 
 FIGURES, BARS = 6, 40
 
 
-def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
+def exhibits(scenario: Scenario) -> Iterator[LazyFigure]:
     """Each asynchronous arm's first seed."""
     arms = [arm for arm in scenario.arms if arm.chosen.values("staleness")]
     for index, arm in enumerate(arms[:FIGURES], start=1):
         trial, name = arm.chosen.counted[0], "staleness" if index == 1 else f"staleness-{index}"
-        yield Exhibit(name, f"{arm}, seed {trial.entry.seed}", partial(_paint, trial), height=2.4)
+        yield LazyFigure(
+            name, f"{arm}, seed {trial.entry.seed}", partial(_paint, trial), height=2.4
+        )
 
 
 def _paint(trial: Trial, axes: Axes) -> None:

@@ -7,19 +7,19 @@ from functools import partial
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from common.tasks.metrics import Metric
+from fedpace.common.tasks.metrics import Metric
 from fedpace.report.analysis import Arm, Scenario, Variant, grouped
 from fedpace.report.decomposition import MU
-from fedpace.report.figures.plot import BLUE, ORANGE, Exhibit, label_scores, legend, wrap
+from fedpace.report.figures.plot import BLUE, ORANGE, LazyFigure, label_scores, legend, wrap
 from fedpace.studies.labels import Choices, label, short, text
 
 Steps = list[tuple[Choices, Variant]]
 
 
-def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
+def exhibits(scenario: Scenario) -> Iterator[LazyFigure]:
     for index, (caption, steps, chosen) in enumerate(_sweeps(scenario), start=1):
         name = "sweep" if index == 1 else f"sweep-{index}"
-        yield Exhibit(name, caption, partial(_paint, scenario.metric, steps, chosen), height=2.5)
+        yield LazyFigure(name, caption, partial(_paint, scenario.metric, steps, chosen), height=2.5)
 
 
 def _sweeps(scenario: Scenario) -> Iterator[tuple[str, Steps, Variant | None]]:

@@ -11,7 +11,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fedpace.report.analysis import Scenario
-from fedpace.report.figures.plot import AMBER, GREEN, INK, ORANGE, PINK, Exhibit, legend, wrap
+from fedpace.report.figures.plot import AMBER, GREEN, INK, ORANGE, PINK, LazyFigure, legend, wrap
 from fedpace.report.wording import listing
 
 STATUSES = {
@@ -29,7 +29,7 @@ Events = tuple[tuple[int, str, str], ...]
 """Round, user and status."""
 
 
-def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
+def exhibits(scenario: Scenario) -> Iterator[LazyFigure]:
     """Each arm's first seed. Arms whose ledgers agree share a figure."""
     alike: dict[tuple[int, Events], list[str]] = {}
     for arm in scenario.arms:
@@ -42,7 +42,7 @@ def exhibits(scenario: Scenario) -> Iterator[Exhibit]:
         users = len({user for _, user, _ in events})
         paint, height = (_by_user, 1.6 + 0.1 * users) if users <= USERS_NAMED else (_counts, 2.4)
         name = "timeline" if index == 1 else f"timeline-{index}"
-        yield Exhibit(name, f"{listing(names)}, seed {seed}", partial(paint, events), height)
+        yield LazyFigure(name, f"{listing(names)}, seed {seed}", partial(paint, events), height)
 
 
 def _by_user(events: Events, axes: Axes) -> None:

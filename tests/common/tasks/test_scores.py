@@ -6,7 +6,7 @@ from scipy.special import softmax
 from scipy.stats import mannwhitneyu
 
 import fedpace
-from common.errors import InputError
+from fedpace.common.errors import InputError
 from tests.support import memory
 from tests.support.helpers import record, saved_weights, table
 from tests.support.processes import timeless

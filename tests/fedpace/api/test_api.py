@@ -7,7 +7,7 @@ import pytest
 
 import fedpace
 from fedpace.runs.starts import Starts
-from fedpace.runs.worker_pool import Pool
+from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 from tests.support import toy
@@ -36,7 +36,10 @@ def test_the_manuals_study_file_is_sound(tmp_path):
     (tmp_path / "study.toml").write_text(examples("how-to/studies.md", "toml")[0])
     (tmp_path / "leaf/data/femnist").mkdir(parents=True)
     design = Design.read(tmp_path / "study.toml")
-    assert len(Plan(design, {}, tmp_path / "out", Starts(Pool(1))).configs) == 2 * 2 * (1 + 3) * 3
+    assert (
+        len(Plan(design, {}, tmp_path / "out", Starts(WorkerPool(1))).configs)
+        == 2 * 2 * (1 + 3) * 3
+    )
 
 
 def test_mistakes_are_input_errors_and_harm_no_run(reference_run, toy_data, tmp_path):

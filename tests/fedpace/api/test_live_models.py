@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import fedpace
-from common.data.schema import Schema
 from fedpace.api.live_models import LiveModels
+from fedpace.common.data.schema import Schema
 from tests.support import toy
 from tests.support.helpers import PATIENCE, built, command, load_keras, record, table
 

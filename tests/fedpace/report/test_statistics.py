@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import fedpace
-from common.config.settings import to_config
+from fedpace.common.config.settings import to_config
 from tests.support.handmade import HandmadeStudy, write_run
 
 

@@ -10,7 +10,7 @@ from scipy.stats import binom
 import fedpace
 from fedpace.report.intervals import estimate
 from fedpace.runs.starts import Starts
-from fedpace.runs.worker_pool import Pool
+from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 from tests.support.handmade import HandmadeStudy
@@ -34,7 +34,7 @@ def test_only_a_count_that_was_given_may_reach_further_back(tmp_path, last, fina
 
     design = Design.of({"study": last}, "s", tmp_path, tmp_path)
     assert (
-        Plan(design, {}, tmp_path / "out", Starts(Pool(1))).record.final_part_only
+        Plan(design, {}, tmp_path / "out", Starts(WorkerPool(1))).record.final_part_only
         == final_part_only
     )
 

@@ -2,11 +2,11 @@
 
 import pytest
 
-from common.config.settings import to_config
-from common.data.dataset import Dataset
+from fedpace.common.config.settings import to_config
+from fedpace.common.data.dataset import Dataset
 from fedpace.runs.numbered import resume_or_start
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord
 from tests.support import toy
 from tests.support.helpers import record
 

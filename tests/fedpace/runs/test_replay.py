@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from common.config.settings import from_words
-from common.errors import InputError
+from fedpace.common.config.settings import from_words
+from fedpace.common.errors import InputError
 from fedpace.runs.replay import prepare_replay
 from tests.support import memory, toy
 from tests.support.helpers import command, record, table

@@ -2,12 +2,12 @@
 
 import pytest
 
-from common.config.settings import to_config
-from common.errors import InputError
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import InputError
 from fedpace.runs.resuming import adopt
 from fedpace.runtimes import flower_apps
 from fedpace.runtimes.mailbox import empty_context
-from server.storage.run_record import RunRecord
+from fedpace.server.storage.run_record import RunRecord
 from tests.support import toy
 
 SETTINGS = {"data.path": "/a", "model.name": "/a/m.py:build", "algorithm.name": "/a/x.py:Mine"}

@@ -4,7 +4,7 @@ from flwr.proto.transport_pb2 import Parameters
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.protocol.flower_records import to_record
+from fedpace.common.protocol.flower_records import to_record
 from fedpace.runtimes import frames
 from fedpace.runtimes.limits import MESSAGE_LIMIT
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from common.errors import InputError
+from fedpace.common.errors import InputError
 from fedpace.runtimes.ray_machines import Inventory, compare
 
 HEAD = Inventory({"dataset /data": "digest"}, "Xeon", "step")

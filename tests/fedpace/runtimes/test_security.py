@@ -8,13 +8,12 @@ from flwr.app import Message
 from flwr.proto.transport_pb2 import ClientMessage
 from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
-from client.app import create_app
-from common.errors import InputError
-from common.model.identity import ModelId
-from common.protocol.envelopes import Question
-from common.protocol.flower_records import pack
-from common.protocol.joining import Assignment, Greeting
-from common.protocol.models import ModelUse
+from fedpace.client.app import create_app
+from fedpace.common.errors import InputError
+from fedpace.common.model.identity import ModelId
+from fedpace.common.protocol.flower_records import pack
+from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
+from fedpace.common.protocol.messages import ModelSpec, Request
 from fedpace.runtimes import wire
 from fedpace.runtimes.channel import check_health, open_channel
 from fedpace.runtimes.credentials import Credentials, create
@@ -102,7 +101,7 @@ def test_garbage_from_a_node_is_an_empty_reply(grid, mine, parts):
 
         threading.Thread(target=answer).start()
         (reply,) = grid.send_and_receive(
-            [Message(pack(Greeting()), node, "query.hello")], timeout=60
+            [Message(pack(InfoRequest()), node, "query.hello")], timeout=60
         )
         outbox.put(None)
     assert len(reply.content) == 0
@@ -121,11 +120,11 @@ def test_size_limits(grid, mine):
 def test_a_server_cannot_name_code_for_a_node(toy_data, tmp_path):
     trap = tmp_path / "trap.py"
     trap.write_text(f"open({str(tmp_path / 'sprung')!r}, 'w')")
-    for own_model in (None, toy.model("stateful")):
-        node = make_node("n", str(toy_data), own_model)
+    for custom_model in (None, toy.model("stateful")):
+        node = make_node("n", str(toy_data), custom_model)
         for model in (ModelId(name=f"{trap}:build"), ModelId.of(f"{trap}:build")):
             with pytest.raises(InputError, match=r"operator names|differs from the server's"):
-                node.answer(Question(Assignment(model=ModelUse(id=model))))
+                node.answer(Request(SetupRequest(model=ModelSpec(id=model))))
     assert not (tmp_path / "sprung").exists()
 
 

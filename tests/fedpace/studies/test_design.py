@@ -2,9 +2,9 @@
 
 import pytest
 
-from common.errors import InputError
+from fedpace.common.errors import InputError
 from fedpace.runs.starts import Starts
-from fedpace.runs.worker_pool import Pool
+from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies import overrides
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
@@ -33,7 +33,7 @@ def plan(tmp_path):
     def make(text=STUDY, *words):
         (file := tmp_path / "study.toml").write_bytes(text.encode())
         return Plan(
-            Design.read(file), overrides.from_words(words), tmp_path / "out", Starts(Pool(1))
+            Design.read(file), overrides.from_words(words), tmp_path / "out", Starts(WorkerPool(1))
         )
 
     return make
@@ -207,5 +207,5 @@ def test_runs_are_new_after_an_imported_module_or_the_arithmetic_changes(
     first = folders(8)
     (tmp_path / "unused.py").write_text("WIDTH = 1")
     assert first == folders(8) and not first & folders(9)
-    monkeypatch.setattr("fedpace.studies.plan.ARITHMETIC", 99)
+    monkeypatch.setattr("fedpace.studies.plan.NUMERICS_VERSION", 99)
     assert not first & folders(8)

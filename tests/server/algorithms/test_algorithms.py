@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy.stats import trim_mean
 
-from common.protocol.envelopes import MALFORMED
-from common.protocol.training import LossTask
+from fedpace.common.protocol.messages import MALFORMED
+from fedpace.common.protocol.training import LossRequest
 from tests.support import memory, toy
 from tests.support.helpers import on_both_engines, record, table
 from tests.support.reference import (
@@ -118,7 +118,7 @@ def test_an_adaptive_mu_stands_still_without_everyones_loss_and_replays(quick, t
     asked = itertools.count()
 
     def meddle(transport, node, question, answer):
-        is_hit = isinstance(question.content, LossTask) and next(asked) in (11, 17)
+        is_hit = isinstance(question.content, LossRequest) and next(asked) in (11, 17)
         return MALFORMED if is_hit else None
 
     keys = toy.settings(toy_data, rounds=8, algorithm__mu_rule="adaptive", train__lr=2)
@@ -133,7 +133,7 @@ def test_an_adaptive_mu_stands_still_without_everyones_loss_and_replays(quick, t
 def test_a_run_of_the_earlier_rules_keeps_to_them(quick, toy_data, monkeypatch, keys):
     keys = toy.settings(toy_data, rounds=9, train__clients_per_round=2, algorithm__mu=0.5, **keys)
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("server.storage.run_record.ALGORITHM_RULES", 1)
+        earlier_release.setattr("fedpace.server.storage.run_record.ALGORITHM_RULES", 1)
         run = quick(keys)
     assert table(run, "rounds")[-1]["model_sha256"] != record(quick(keys))["model_sha256"]
     assert memory.replays_exactly(run)

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from flwr.common.serde import recorddict_to_proto
 
-from common.config import Compression
-from common.protocol import compression
-from common.protocol.flower_records import pack, to_record
-from common.protocol.training import TrainResult
+from fedpace.common.config import Compression
+from fedpace.common.protocol import compression
+from fedpace.common.protocol.flower_records import pack, to_record
+from fedpace.common.protocol.training import TrainResult
 from tests.support.helpers import on_both_engines, table
 from tests.support.reference import assert_reached, changes, cohorts, mean
 

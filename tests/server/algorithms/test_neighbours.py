@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fedpace
-from common.data.dataset import Dataset
-from common.errors import InputError
-from common.seeding import stream
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
+from fedpace.common.seeding import stream
 from tests.support import toy
 from tests.support.helpers import record, table
 from tests.support.reference import weights_of

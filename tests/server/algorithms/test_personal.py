@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fedpace
-from common.errors import InputError
-from common.protocol.training import TrainTask
-from common.seeding import stream
+from fedpace.common.errors import InputError
+from fedpace.common.protocol.training import TrainRequest
+from fedpace.common.seeding import stream
 from fedpace.runs.replay import prepare_replay
 from tests.support import memory, reference, toy
 from tests.support.helpers import on_both_engines, record, table
@@ -138,7 +138,7 @@ def test_with_fedbuff_on_real_nodes_a_replay_has_the_same_own_models(
 def test_own_weights_outlive_their_node(quick, toy_data):
     def replace_it(transport, node, question, answer):
         task = question.content
-        if isinstance(task, TrainTask) and task.round == 3 and node.name == "local":
+        if isinstance(task, TrainRequest) and task.round == 3 and node.name == "local":
             transport.leave("local")
             transport.join(memory.node(toy_data, "another"))
 
@@ -197,7 +197,7 @@ def test_held_out_users_cannot_have_own_models(quick, tmp_path):
 def test_spoilt_own_weights_are_rejected(quick, toy_data):
     def spoil(transport, node, question, answer):
         if getattr(question.content, "user", None) == "b":
-            answer.belongings["personal"][:4] = 255
+            answer.client_state["personal"][:4] = 255
 
     ledger = table(quick(toy.settings(toy_data, algorithm__name="ditto"), None, spoil), "ledger")
     assert {row["status"] for row in ledger if row["user"] == "b"} == {"rejected"}

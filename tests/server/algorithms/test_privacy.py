@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import fedpace
-from common.config.settings import from_words, to_config
-from common.errors import InputError
-from common.seeding import stream
+from fedpace.common.config.settings import from_words, to_config
+from fedpace.common.errors import InputError
+from fedpace.common.seeding import stream
 from fedpace.runs.replay import prepare_replay
-from server import accounting
+from fedpace.server import accounting
 from tests.support import memory, toy
 from tests.support.helpers import command, record
 from tests.support.reference import assert_reached, changes, cohorts, weights_of

@@ -7,10 +7,10 @@ from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Strategy
 
 import fedpace
-from client.app import create_app
-from common.config.settings import flatten
-from common.errors import InputError
-from common.model.weights import sha256
+from fedpace.client.app import create_app
+from fedpace.common.config.settings import flatten
+from fedpace.common.errors import InputError
+from fedpace.common.model.weights import sha256
 from fedpace.runtimes.mailbox import MailboxGrid, empty_context
 from fedpace.runtimes.nodes import make_node
 from tests.support import toy

@@ -5,12 +5,12 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from common.errors import InputError, RunError
-from common.protocol.envelopes import Answer
-from common.protocol.joining import Assignment, Greeting
-from common.protocol.training import TrainTask
-from server.algorithms.merging import Merger
-from server.storage.run_folder import RunFolder
+from fedpace.common.errors import InputError, RunError
+from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
+from fedpace.common.protocol.messages import Response
+from fedpace.common.protocol.training import TrainRequest
+from fedpace.server.algorithms.merging import Merger
+from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory, toy
 from tests.support.helpers import record, saved_weights, table
 
@@ -26,18 +26,18 @@ def statuses(run, node):
 
 def in_round(number, node, question, name):
     task = question.content
-    return isinstance(task, TrainTask) and (task.round, node.name) == (number, name)
+    return isinstance(task, TrainRequest) and (task.round, node.name) == (number, name)
 
 
 def test_a_late_reply_enters_no_round_and_holds_up_none(quick, toy_data):
     asked = set()
 
     def meddle(transport, node, question, answer):
-        if isinstance(question.content, TrainTask) and node.name == "node-1":
+        if isinstance(question.content, TrainRequest) and node.name == "node-1":
             asked.add(question.content.round)
         if in_round(1, node, question, "node-1"):
             transport.clock.sleep(2.5)
-            return Answer(answer.content, [answer.arrays[0], np.float32([1e9, 0, 0])])
+            return Response(answer.content, [answer.arrays[0], np.float32([1e9, 0, 0])])
 
     settings = toy.settings(toy_data, rounds=100, stragglers__deadline=1, stragglers__grace=1)
     run = quick(settings, memory.devices(toy_data, None, None), meddle)
@@ -60,7 +60,7 @@ def replacing(successor, slow_at=None, seconds=0):
     return meddle
 
 
-@pytest.mark.parametrize("slow_at", [Greeting, Assignment])
+@pytest.mark.parametrize("slow_at", [InfoRequest, SetupRequest])
 def test_rounds_go_on_while_a_returning_node_warms_up(quick, toy_data, slow_at):
     meddle = replacing(memory.node(toy_data, "successor"), slow_at, seconds=1)
     run = quick(toy.settings(toy_data, rounds=40), memory.devices(toy_data, None, None), meddle)
@@ -81,7 +81,7 @@ def failing_once(stage, name, then=None):
     return meddle
 
 
-@pytest.mark.parametrize("stage", [Greeting, Assignment])
+@pytest.mark.parametrize("stage", [InfoRequest, SetupRequest])
 def test_a_node_whose_handshake_fails_once_is_asked_again(quick, toy_data, stage):
     settings = toy.settings(toy_data, rounds=60)
     run = quick(settings, memory.devices(toy_data, None, None), failing_once(stage, "node-2"))
@@ -110,7 +110,7 @@ def test_a_round_that_loses_everyone_is_played_again(quick, toy_data, tmp_path, 
             transport.leave("local")
             if returns:
                 transport.join(successor)
-        if node is successor and isinstance(question.content, Assignment):
+        if node is successor and isinstance(question.content, SetupRequest):
             transport.clock.sleep(20)
 
     if returns:
@@ -126,7 +126,7 @@ def test_a_round_that_loses_everyone_is_played_again(quick, toy_data, tmp_path, 
 
 def test_a_node_that_leaves_during_the_start_is_replaced(quick, toy_data):
     def meddle(transport, node, question, answer):
-        if node.name == "node-2" and isinstance(question.content, Assignment):
+        if node.name == "node-2" and isinstance(question.content, SetupRequest):
             transport.leave("node-2")
             transport.join(memory.node(toy_data, "successor"))
 
@@ -149,8 +149,8 @@ def test_transfer_time_is_the_links_and_not_the_servers(quick, toy_data, monkeyp
 
 def test_other_arithmetic_is_noted(quick, toy_data):
     def meddle(transport, node, question, answer):
-        if isinstance(question.content, Assignment) and node.name == "node-2":
-            return Answer(answer.content.model_copy(update={"arithmetic": "x"}), answer.arrays)
+        if isinstance(question.content, SetupRequest) and node.name == "node-2":
+            return Response(answer.content.model_copy(update={"arithmetic": "x"}), answer.arrays)
 
     run = quick(toy.settings(toy_data, rounds=1), memory.devices(toy_data, None, None), meddle)
     assert "The arithmetic of the node node-2" in record(run)["notes"][0]

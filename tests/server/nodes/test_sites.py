@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import fedpace
-from common.errors import InputError
+from fedpace.common.errors import InputError
 from tests.support import memory
 from tests.support.helpers import record
 

@@ -3,32 +3,32 @@
 import numpy as np
 import pytest
 
-from common.errors import RunError
-from common.protocol.envelopes import MALFORMED, Answer, NoAnswer
-from common.protocol.scoring import EvaluateTask
-from common.protocol.training import TrainTask
+from fedpace.common.errors import RunError
+from fedpace.common.protocol.evaluation import EvaluateRequest
+from fedpace.common.protocol.messages import MALFORMED, Response, RpcFailure
+from fedpace.common.protocol.training import TrainRequest
 from tests.support import memory, toy
 from tests.support.helpers import command, record, table
 
 
 def spoiling(spoil, when):
     def meddle(transport, node, question, answer):
-        if isinstance(question.content, TrainTask) and when(question.content):
+        if isinstance(question.content, TrainRequest) and when(question.content):
             return spoil(answer)
 
     return meddle
 
 
 def bias(array):
-    return lambda answer: Answer(answer.content, [answer.arrays[0], array])
+    return lambda answer: Response(answer.content, [answer.arrays[0], array])
 
 
 def result(**changes):
-    return lambda answer: Answer(answer.content.model_copy(update=changes), answer.arrays)
+    return lambda answer: Response(answer.content.model_copy(update=changes), answer.arrays)
 
 
 def raising(_):
-    return NoAnswer.because_of(MemoryError("out of \x1bmemory"))
+    return RpcFailure.because_of(MemoryError("out of \x1bmemory"))
 
 
 NAN = bias(np.float32([0, np.nan, 0]))
@@ -87,7 +87,7 @@ def test_a_diverging_run_says_so(tmp_path, toy_data):
 
 def test_a_failed_evaluation_covers_the_other_nodes_users(quick, toy_data):
     def meddle(transport, node, question, answer):
-        if isinstance(question.content, EvaluateTask) and node.name == "node-2":
+        if isinstance(question.content, EvaluateRequest) and node.name == "node-2":
             return raising(answer)
 
     run = quick(toy.settings(toy_data, rounds=1), memory.devices(toy_data, None, None), meddle)

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from common.config.small_tables import Stop
-from common.tasks.metrics import ACCURACY
-from server.stopping import Watch
+from fedpace.common.config.sections import Stop
+from fedpace.common.tasks.metrics import ACCURACY
+from fedpace.server.state import EarlyStoppingState
 from tests.support.helpers import on_both_engines, record, table
 from tests.support.reference import SIZES, cohorts, gradient, local, mean, weights_of
 
@@ -42,7 +42,7 @@ def test_a_run_stops_by_validation_accuracy(uneven):
 
 
 def test_small_gains_add_up_and_renew_the_patience():
-    watch, stops = Watch(), []
+    watch, stops = EarlyStoppingState(), []
     for accuracy in (0.5, 0.52, 0.54, 0.56, None, 0.4, 0.6, 0.6):
         watch = watch.after(accuracy, Stop(patience=3, tolerance=0.05), ACCURACY)
         stops.append(watch.stopped)

@@ -5,15 +5,15 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.config.settings import to_config
-from server.algorithms.aggregates import Mean
-from server.nodes.dealing import deal
-from server.rounds.inspection import Returned
-from server.schedules.synchronous import in_summing_order
-from server.selection.uniform import Uniform
-from server.storage.overflow import Overflow
-from server.timing.drawn import Drawn
-from server.timing.jobs import plan_jobs
+from fedpace.common.config.settings import to_config
+from fedpace.server.algorithms.aggregates import Mean
+from fedpace.server.nodes.sharding import deal
+from fedpace.server.rounds.inspection import Returned
+from fedpace.server.schedules.synchronous import in_summing_order
+from fedpace.server.selection.sampling import Uniform
+from fedpace.server.storage.arrays import SpillBuffer
+from fedpace.server.timing.base import plan_jobs
+from fedpace.server.timing.drawn import Drawn
 
 SIZES = {f"u{n:02d}": 15 + 7 * n for n in range(40)}
 seeded = settings(derandomize=True, deadline=None, max_examples=50, database=None)
@@ -68,7 +68,7 @@ def test_the_mean_does_not_depend_on_arrival(order):
     values = [2.0**60, 1.0, -(2.0**60), 1.0]
     mean = Mean()
     arrivals = ((place, Returned(None, arrays=[np.float32([values[place]])])) for place in order)
-    for returned in in_summing_order(arrivals, Overflow(Path())):
+    for returned in in_summing_order(arrivals, SpillBuffer(Path())):
         mean.add(returned.arrays, 1)
     assert mean.result()[0].tolist() == [0.25]
 

@@ -3,15 +3,15 @@
 import subprocess
 import sys
 
-from common.config.settings import to_config
-from common.model.weights import sha256
-from common.protocol.models import EngineId
-from server.algorithms.chain import parts_for
-from server.federation import Federation
-from server.nodes.enrolment import enrol
-from server.notes import Notes
-from server.schedules.synchronous import train_cohort
-from server.state import ServerState
+from fedpace.common.config.settings import to_config
+from fedpace.common.console import WarningLog
+from fedpace.common.model.weights import sha256
+from fedpace.common.protocol.messages import EngineId
+from fedpace.server.algorithms.pipeline import parts_for
+from fedpace.server.federation import Federation
+from fedpace.server.nodes.enrolment import enrol
+from fedpace.server.schedules.synchronous import train_cohort
+from fedpace.server.state import ServerState
 from tests.support import memory, toy
 from tests.support.helpers import ROOT
 from tests.support.without_keras.numpy_engine import NumpyModel
@@ -21,7 +21,7 @@ def test_a_round_follows_from_its_state_alone(toy_data, tmp_path):
     config = to_config(toy.laden(toy_data) | {"model.name": None})
     transport = memory.MemoryTransport([memory.node(toy_data)])
     with transport.clock.installed():
-        population, roster = enrol(transport, config, NumpyModel, EngineId(), Notes(), 1)
+        population, roster = enrol(transport, config, NumpyModel, EngineId(), WarningLog(), 1)
         parts = parts_for(config)
         federation = Federation.assemble(config, population, parts, tmp_path)
         states = [ServerState(0, population.model.initial_weights())]

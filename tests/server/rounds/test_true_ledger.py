@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from common.protocol.envelopes import MALFORMED, NoAnswer
-from common.protocol.training import TrainTask
+from fedpace.common.protocol.messages import MALFORMED, RpcFailure
+from fedpace.common.protocol.training import TrainRequest
 from fedpace.runs.replay import prepare_replay
 from tests.support import memory, toy
 from tests.support.helpers import record, table
@@ -66,8 +66,8 @@ def test_a_run_its_replay_and_the_replay_of_that(quick, toy_data, start, tmp_pat
 
     def meddle(transport, node, question, answer):
         # Every other round is spared, so that no run ends for want of usable replies.
-        if isinstance(task := question.content, TrainTask) and task.round % 2 == 0:
-            return rng.choice([MALFORMED, NoAnswer("raised", "no"), *[None] * 8])
+        if isinstance(task := question.content, TrainRequest) and task.round % 2 == 0:
+            return rng.choice([MALFORMED, RpcFailure("raised", "no"), *[None] * 8])
 
     settings = toy.settings(toy_data) | whole_updates(random_settings(rng))
     run = quick(settings, memory.devices(toy_data, None, 15), meddle)

@@ -3,8 +3,8 @@
 import pytest
 
 import fedpace
-from common.config.settings import to_config
-from common.errors import InputError
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import InputError
 from tests.support import memory, toy
 from tests.support.helpers import record, table
 

@@ -6,12 +6,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from common.errors import InputError
-from common.protocol.scoring import EvaluateTask
-from common.protocol.training import TrainTask
+from fedpace.common.errors import InputError
+from fedpace.common.protocol.evaluation import EvaluateRequest
+from fedpace.common.protocol.training import TrainRequest
 from fedpace.report.analysis import Analysis
-from server.storage import checkpoint
-from server.storage.run_folder import RunFolder
+from fedpace.server.storage import checkpoint
+from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory, reference, toy
 from tests.support.helpers import command, record, table
 from tests.support.reference import assert_reached
@@ -54,7 +54,7 @@ def test_the_ledger_is_true_of_the_model(quick, toy_data, start):
 
 def test_a_quick_node_waits_neither_for_a_slow_one_nor_for_its_evaluation(quick, toy_data):
     def slow_scoring(transport, node, question, answer):
-        if isinstance(question.content, EvaluateTask) and node.step_rate == 3:
+        if isinstance(question.content, EvaluateRequest) and node.step_rate == 3:
             transport.clock.sleep(0.3)
 
     run = quick(settings(toy_data), nodes(toy_data), slow_scoring)
@@ -92,7 +92,7 @@ def test_it_stops_at_the_round_that_met_the_target(quick, toy_data):
 def test_a_node_that_leaves_or_hangs_holds_nobody_up(quick, toy_data, fate):
     def meddle(transport, node, question, answer):
         task = question.content
-        if isinstance(task, TrainTask) and node.step_rate == 3 and task.round == 1:
+        if isinstance(task, TrainRequest) and node.step_rate == 3 and task.round == 1:
             transport.leave(node.name) if fate == "lost" else transport.clock.sleep(4)
 
     keys = {"stragglers__deadline": 2, "stragglers__grace": 0.1, "rounds": 60}

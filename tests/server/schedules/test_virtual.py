@@ -8,10 +8,10 @@ from itertools import accumulate
 import numpy as np
 import pytest
 
-from common.config.settings import to_config
-from common.errors import InputError, RunError
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import InputError, RunError
 from fedpace.runs.replay import prepare_replay
-from server.storage import checkpoint
+from fedpace.server.storage import checkpoint
 from tests.support import memory, reference, toy
 from tests.support.helpers import on_both_engines, record, table
 from tests.support.processes import timeless

@@ -9,15 +9,21 @@ from hypothesis import given
 from hypothesis import settings as tuning
 from hypothesis import strategies as st
 
-from common.config.settings import to_config
-from common.errors import FinalError, InputError
-from common.protocol.envelopes import Answer, NoAnswer
-from common.protocol.secure import FixedPoint, KeyReply, KeyTask, ShareTask, UnmaskTask
-from common.protocol.training import TrainTask
-from common.secure import fixed_point
-from common.secure.primitives import KeyPair, apply_masks, combine, commitment, own_mask
-from common.seeding import stream
-from server.secure.graph import Graph
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import FinalError, InputError
+from fedpace.common.protocol.messages import Response, RpcFailure
+from fedpace.common.protocol.secure import (
+    FixedPoint,
+    KeyRequest,
+    KeyResponse,
+    ShareRequest,
+    UnmaskRequest,
+)
+from fedpace.common.protocol.training import TrainRequest
+from fedpace.common.secure import fixed_point
+from fedpace.common.secure.primitives import KeyPair, apply_masks, combine, commitment, own_mask
+from fedpace.common.seeding import stream
+from fedpace.server.secure.graph import Graph
 from tests.support import memory, toy
 from tests.support.helpers import on_both_engines, record, table
 from tests.support.processes import timeless
@@ -95,8 +101,10 @@ def test_a_range_that_would_spoil_the_sum_stops_the_run_and_the_advice_works(
 
 def test_a_run_of_an_earlier_release_that_clipped_still_replays(quick, toy_data, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("server.storage.run_record.ALGORITHM_RULES", 2)
-        earlier.setattr("server.algorithms.masked_sum.MaskedSum.check_range", lambda *_: None)
+        earlier.setattr("fedpace.server.storage.run_record.ALGORITHM_RULES", 2)
+        earlier.setattr(
+            "fedpace.server.algorithms.masked_sum.MaskedSum.check_range", lambda *_: None
+        )
         run = quick(toy.settings(toy_data, privacy__range=0.05, **SECURE))
     assert memory.replays_exactly(run)
 
@@ -110,7 +118,7 @@ def losing(stage, name="node-1", how="leave"):
     def meddle(transport, node, question, answer):
         if isinstance(question.content, stage) and node.name == name:
             if how == "raise":
-                return NoAnswer("raised", "it broke")
+                return RpcFailure("raised", "it broke")
             transport.leave(name) if how == "leave" else transport.clock.sleep(100)
 
     return meddle
@@ -121,20 +129,20 @@ def as_plain(quick, run):
     kept = {row["user"] for row in table(run, "ledger") if row["weight"] != "0"}
 
     def fail(transport, node, question, answer):
-        if isinstance(question.content, TrainTask) and question.content.user not in kept:
-            return NoAnswer("raised", "left out")
+        if isinstance(question.content, TrainRequest) and question.content.user not in kept:
+            return RpcFailure("raised", "left out")
 
     plain = {key: value for key, value in MANY.items() if not key.startswith("privacy")}
     return weights_of(quick(plain, None, fail))
 
 
 @pytest.mark.parametrize("how", ["leave", "hang", "raise"])
-@pytest.mark.parametrize("stage", [KeyTask, ShareTask, TrainTask, UnmaskTask])
+@pytest.mark.parametrize("stage", [KeyRequest, ShareRequest, TrainRequest, UnmaskRequest])
 def test_users_lost_at_any_stage_are_recovered_from(quick, stage, how):
     nodes, keys = memory.devices(None, 0, 0, 0, 0), {"stragglers.deadline": 5}
     run = quick(MANY | keys, nodes, losing(stage, how=how))
     theirs = {row["weight"] != "0" for row in table(run, "ledger") if row["node"] == "node-1"}
-    assert theirs == {stage is UnmaskTask}
+    assert theirs == {stage is UnmaskRequest}
     assert all(row["weight"] != "0" for row in table(run, "ledger") if row["node"] != "node-1")
     assert_reached(run, as_plain(quick, run), atol=1e-6)
     assert memory.replays_exactly(run)
@@ -145,15 +153,15 @@ def test_users_lost_at_any_stage_are_recovered_from(quick, stage, how):
     [
         (
             {"privacy.threshold": 1},
-            UnmaskTask,
+            UnmaskRequest,
             "fewer than 11 holders of a user's shares were left",
         ),
         (
             {"privacy.threshold": 0.9, "privacy.neighbours": 24},
-            TrainTask,
+            TrainRequest,
             "fewer than 22 users' work",
         ),
-        ({"privacy.threshold": 0.1, "privacy.neighbours": 2}, TrainTask, "fell into groups"),
+        ({"privacy.threshold": 0.1, "privacy.neighbours": 2}, TrainRequest, "fell into groups"),
     ],
 )
 def test_below_the_threshold_the_round_is_skipped_and_says_why(quick, changes, stage, reason):
@@ -168,9 +176,9 @@ def test_below_the_threshold_the_round_is_skipped_and_says_why(quick, changes, s
 
 def test_a_false_share_skips_the_round_and_never_spoils_the_model(quick):
     def spoil(transport, node, question, answer):
-        if isinstance(question.content, UnmaskTask):
+        if isinstance(question.content, UnmaskRequest):
             shares = {u: dict.fromkeys(s, bytes(16)) for u, s in answer.content.shares.items()}
-            return Answer(answer.content.model_copy(update={"shares": shares}))
+            return Response(answer.content.model_copy(update={"shares": shares}))
 
     run = quick(MANY, None, spoil)
     assert "did not give its secret" in record(run)["notes"][0]
@@ -183,7 +191,7 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
 
     def listen(transport, node, question, answer):
         capture.append((question.content, answer))
-        return losing(TrainTask, how="hang")(transport, node, question, answer)
+        return losing(TrainRequest, how="hang")(transport, node, question, answer)
 
     settings = MANY | {"stragglers.deadline": 5}
     run = quick(settings, memory.devices(None, 0, 0, 0, 0), listen)
@@ -191,15 +199,17 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
     keys = {
         u: k
         for _, a in capture
-        if isinstance(a.content, KeyReply)
+        if isinstance(a.content, KeyResponse)
         for u, k in a.content.keys.items()
     }
-    uploads = {task.user: (task, a) for task, a in capture if isinstance(task, TrainTask)}
+    uploads = {task.user: (task, a) for task, a in capture if isinstance(task, TrainRequest)}
     assert {status[user] for user in uploads} == {"complete", "late"}
 
     graph, shares = Graph(to_config(settings), 1, list(status)), defaultdict(dict)
     for task, answer in capture:
-        for holder, opened in answer.content.shares.items() if isinstance(task, UnmaskTask) else ():
+        for holder, opened in (
+            answer.content.shares.items() if isinstance(task, UnmaskRequest) else ()
+        ):
             for sender, share in opened.items():
                 number = sorted(graph.holders[sender]).index(holder) + 1
                 assert shares[sender].setdefault(number, share) == share
@@ -207,9 +217,9 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
     seeds = {user: combine(held) for user, held in shares.items()}
     for user, held in shares.items():
         assert combine(dict(list(held.items())[: graph.threshold])) == seeds[user]
-        is_own = commitment(seeds[user]) == keys[user].commitment
+        is_custom = commitment(seeds[user]) == keys[user].commitment
         is_pairwise = KeyPair(seeds[user]).public == keys[user].masking
-        assert (is_own, is_pairwise) == (status[user] == "complete", status[user] == "late")
+        assert (is_custom, is_pairwise) == (status[user] == "complete", status[user] == "late")
 
     for user, (task, answer) in uploads.items():
         (values,), known = [array.copy() for array in answer.arrays], []
@@ -225,7 +235,7 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
         # Bare, every value would be within 2^27 of zero.
         assert answer.content.loss == 0 and values.nbytes == 4 * 610 + 8
         assert np.mean(np.abs(values.view(np.int32)) > 2**30) == pytest.approx(0.5, abs=0.12)
-        assert not answer.belongings and answer.content.loss_rms is None
+        assert not answer.client_state and answer.content.loss_rms is None
 
 
 def test_the_clock_charges_three_more_trips(quick, toy_data):

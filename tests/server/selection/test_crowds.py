@@ -6,15 +6,17 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from common.seeding import stream
-from server.selection.crowd import Crowd
-from server.timing.presence import Presence
+from fedpace.common.seeding import stream
+from fedpace.server.selection.candidates import CandidatePool
+from fedpace.server.timing.presence import AvailabilityMask
 
 USERS = [f"{number:03}" for number in range(300)]
 
 
 def crowd(chance, is_free=None, number=1):
-    return Crowd(USERS, Presence(0, number, 0, np.full(300, chance), None), is_free, True)
+    return CandidatePool(
+        USERS, AvailabilityMask(0, number, 0, np.full(300, chance), None), is_free, True
+    )
 
 
 def test_one_user_is_there_exactly_if_the_list_has_it():
@@ -32,8 +34,8 @@ def test_one_user_is_there_exactly_if_the_list_has_it():
 @pytest.mark.parametrize("trials", [2000, 6])
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_the_chances_are_those_of_numpys_draw(monkeypatch, trials, is_weighted):
-    monkeypatch.setattr("server.selection.crowd.TRIALS", trials)
-    monkeypatch.setattr("server.selection.crowd.TRIALS_A_USER", 0)
+    monkeypatch.setattr("fedpace.server.selection.candidates.TRIALS", trials)
+    monkeypatch.setattr("fedpace.server.selection.candidates.TRIALS_A_USER", 0)
     there, rng = crowd(0.1, lambda user: int(user) % 3 > 0), np.random.default_rng(0)
     weights = 1 + is_weighted * (np.arange(300) % 5)
     totals = weights.cumsum() if is_weighted else None

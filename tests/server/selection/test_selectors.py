@@ -7,11 +7,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from common.config.settings import to_config
-from common.errors import InputError, RunError
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import InputError, RunError
 from fedpace.runs.replay import prepare_replay
-from server.selection.oort import Oort
-from server.state import Seen
+from fedpace.server.selection.oort import Oort
+from fedpace.server.state import Seen
 from tests.support import memory, reference, toy
 from tests.support.helpers import examples, on_both_engines, record, table
 from tests.support.processes import timeless

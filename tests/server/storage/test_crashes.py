@@ -6,10 +6,10 @@ import shutil
 
 import pytest
 
-from common.config.settings import to_config
+from fedpace.common.config.settings import to_config
 from fedpace.runs.replay import prepare_replay
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord
 from tests.support import toy
 from tests.support.helpers import record
 from tests.support.memory import finish
@@ -55,7 +55,7 @@ def test_a_crash_at_any_write_and_a_replay(toy_data, tmp_path, feddyn, mix):
     folder = RunFolder(run, RunRecord(config=to_config(settings)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(os, "fsync", copying)
-        patch.setattr("server.storage.run_folder.CHECKPOINT_SHARE", 1e9)
+        patch.setattr("fedpace.server.storage.run_folder.CHECKPOINT_SHARE", 1e9)
         finish(folder)
     unfinished = [copy for copy in copies if record(copy)["status"] != "complete"]
     assert len({record(copy)["rounds_done"] for copy in unfinished}) >= 3

@@ -2,9 +2,9 @@
 
 import pytest
 
-from common.errors import InputError
+from fedpace.common.errors import InputError
 from fedpace.runs.resuming import adopt, with_changes
-from server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory, toy
 from tests.support.helpers import record
 from tests.support.processes import timeless

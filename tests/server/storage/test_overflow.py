@@ -5,8 +5,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from server.algorithms.aggregates import TrimmedMean
-from server.storage.overflow import Overflow
+from fedpace.server.algorithms.aggregates import TrimmedMean
+from fedpace.server.storage.arrays import SpillBuffer
 from tests.support import memory, toy
 from tests.support.helpers import record
 
@@ -47,11 +47,11 @@ def test_memory_does_not_grow_with_the_cohort(quick, wide, feddyn, monkeypatch, 
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr("server.algorithms.aggregates.SORTED_VALUES", WIDTH)
+    monkeypatch.setattr("fedpace.server.algorithms.aggregates.SORTED_VALUES", WIDTH)
     # The trips in hand are limited by the workers, and a small cohort should reach that limit too.
-    monkeypatch.setattr("server.schedules.bench.AHEAD", 1)
+    monkeypatch.setattr("fedpace.server.schedules.bench.AHEAD", 1)
     held, expected = run(USERS)
-    monkeypatch.setattr("server.storage.overflow.ROOM_BYTES", MODEL_BYTES)
+    monkeypatch.setattr("fedpace.server.storage.arrays.ROOM_BYTES", MODEL_BYTES)
     # Twice, since Python's own tables may happen to grow during one.
     (few, _), (many, digest) = run(10), min(run(USERS), run(USERS))
     assert digest == expected
@@ -60,10 +60,10 @@ def test_memory_does_not_grow_with_the_cohort(quick, wide, feddyn, monkeypatch, 
 
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (5, 2), (41,), (3, 4, 7)])
 def test_a_trimmed_mean_in_pieces_has_the_bytes_of_a_whole_one(tmp_path, monkeypatch, shape):
-    monkeypatch.setattr("server.algorithms.aggregates.SORTED_VALUES", 100)
-    monkeypatch.setattr("server.storage.overflow.ROOM_BYTES", 200)
+    monkeypatch.setattr("fedpace.server.algorithms.aggregates.SORTED_VALUES", 100)
+    monkeypatch.setattr("fedpace.server.storage.arrays.ROOM_BYTES", 200)
     users = np.random.default_rng(0).normal(size=(20, *shape))
-    mean = TrimmedMean(0.1, Overflow(tmp_path))
+    mean = TrimmedMean(0.1, SpillBuffer(tmp_path))
     for values in users:
         mean.add([np.asarray(values)], 1)
     (found,) = mean.result()

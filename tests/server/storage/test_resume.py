@@ -7,11 +7,11 @@ import h5py
 import numpy as np
 import pytest
 
-from common.config.settings import to_config
-from common.errors import InputError
-from server.storage import checkpoint
-from server.storage.run_folder import RunFolder
-from server.storage.run_record import RunRecord
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import InputError
+from fedpace.server.storage import checkpoint
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.storage.run_record import RunRecord
 from tests.support import memory, toy
 from tests.support.helpers import ROOT, command, record
 from tests.support.memory import finish

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from common.config.settings import from_file, to_config
-from common.errors import InputError
+from fedpace.common.config.settings import from_file, to_config
+from fedpace.common.errors import InputError
 from tests.support import toy
 from tests.support.helpers import examples, record, table
 

@@ -6,12 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from common.config.settings import to_config
-from common.config.trace_file import read_trace
-from common.errors import InputError
-from server.population import ByUser
-from server.storage.run_folder import RunFolder
-from server.timing.availability import Availability
+from fedpace.common.config.fleet_csv import read_trace
+from fedpace.common.config.settings import to_config
+from fedpace.common.errors import InputError
+from fedpace.server.population import ByUser
+from fedpace.server.storage.run_folder import RunFolder
+from fedpace.server.timing.availability import Availability
 from tests.support import memory, toy
 from tests.support.helpers import examples, real_data, record, table
 

@@ -4,18 +4,17 @@ import math
 
 import numpy as np
 
-from client.engines.interface import Sums
-from common.config import Config
-from common.model.frozen import Frozen
-from common.model.global_model import Blueprint
-from common.model.sharing import Layer
-from common.model.weights import Trainable
-from common.protocol.models import EngineId
-from common.seeding import stream
+from fedpace.client.engines.base import Sums
+from fedpace.common.config import Config
+from fedpace.common.model.global_model import BuildOptions
+from fedpace.common.model.partition import Frozen, Layer
+from fedpace.common.model.weights import Trainable
+from fedpace.common.protocol.messages import EngineId
+from fedpace.common.seeding import stream
 
 
 class NumpyModel:
-    frozen, has_own_loss, metrics, warnings = Frozen(), False, [], []
+    frozen, has_custom_loss, metrics, warnings = Frozen(), False, [], []
     outputs, file_name = "logits", "model.keras"
     objective, optimizer, needs_large_batches = None, None, False
     layers = Layer("kernel", [0]), Layer("bias", [1])
@@ -39,14 +38,14 @@ class NumpyEngine:
     frozen_sha256, needs_large_batches = None, False
 
     def __init__(self, name, schema, wanted, objective=None):
-        model = NumpyModel(Blueprint(name, schema, Config(), wanted))
+        model = NumpyModel(BuildOptions(name, schema, Config(), wanted))
         self.trainable, self.trial_weights = model.trainable, model.initial_weights
 
     def prepare(self, recipe, padding):
         pass
 
     def begin(self, weights, samples, task, correction, anchor=None):
-        return _Descent(self.trainable, weights, samples, task, correction, anchor or weights)
+        return _LocalTrainer(self.trainable, weights, samples, task, correction, anchor or weights)
 
     def score(self, weights, users):
         scores = []
@@ -63,7 +62,7 @@ class NumpyEngine:
         return _forward(weights, *samples)[2]
 
 
-class _Descent:
+class _LocalTrainer:
     def __init__(self, trainable, weights, samples, task, correction, anchor):
         self._split, self._samples, self._task = trainable.split, samples, task
         self._correction = 0 if correction is None else correction

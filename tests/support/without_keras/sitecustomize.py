@@ -9,8 +9,8 @@ from pathlib import Path
 from numpy_engine import NumpyEngine, NumpyModel
 
 import fedpace  # noqa: F401  First, since it turns off Flower's calls home.
-from client.engines import choice
-from common.model import jax_setup, keras_model, tensorflow_setup
+from fedpace.client.engines import registry
+from fedpace.common.model import backends, keras_model
 
 
 class Tripwire(NumpyEngine):
@@ -22,5 +22,5 @@ class Tripwire(NumpyEngine):
         return super().begin(*arguments)
 
 
-choice.keras_engine, keras_model.KerasModel = Tripwire, NumpyModel
-tensorflow_setup.load_tensorflow = jax_setup.load_jax = lambda gpu=False: None
+registry.keras_engine, keras_model.KerasModel = Tripwire, NumpyModel
+backends.load_tensorflow = backends.load_jax = lambda gpu=False: None

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from client.engines.tensorflow.kernels import convolution, lstm, normalization
+from fedpace.client.engines.tensorflow.kernels import convolution, lstm, normalization
 
 
 def speed_up(model: Any) -> None:

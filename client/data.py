@@ -1,0 +1,181 @@
+"""The order in which a user's samples are seen."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedpace.common.data.annotations import WEIGHT
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import Samples
+from fedpace.common.data.user_lists import among, from_bits
+from fedpace.common.data.validation import held_out
+from fedpace.common.protocol.training import PooledSample, TrainRequest
+
+EVALUATION_BATCH = 128
+# One call scores this much, since a call costs more than a small user's batch does.
+BUNDLE_BYTES = 2**21
+# One batch of fewer samples spoils the statistics that BatchNorm has gathered from the others.
+SHORT_BATCH = 8
+
+
+class WeightedSamples(NamedTuple):
+    """Samples whose losses are each multiplied by a weight."""
+
+    x: NDArray[Any]
+    y: NDArray[Any]
+    weights: NDArray[np.float32]
+
+
+TrainingSamples = Samples | WeightedSamples
+
+
+def rows_of(samples: TrainingSamples, rows: Any) -> TrainingSamples:
+    return type(samples)(*(part[rows] for part in samples))
+
+
+def joined(parts: Sequence[TrainingSamples]) -> TrainingSamples:
+    return type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def last_batch(samples: int, batch_size: int, fills: bool) -> int:
+    """The size of an epoch's last batch."""
+    left = (samples - 1) % batch_size + 1
+    return min(batch_size, samples) if fills and left < SHORT_BATCH else left
+
+
+class BatchOrder:
+    """Endless shuffled epochs, the same however they are taken. A short last batch is kept, and
+    if it `fills`, a very short one is filled up from the start of its epoch."""
+
+    def __init__(
+        self, samples: int, batch_size: int, rng: np.random.Generator, fills: bool = False
+    ) -> None:
+        self._samples, self._rng = samples, rng
+        self._epoch_sizes = np.diff([*range(0, samples, batch_size), samples])
+        self._epoch_sizes[-1:] = last_batch(samples, batch_size, fills)
+        self._indices = self._sizes = np.empty(0, np.int64)
+
+    def take(self, steps: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The next steps' sample indices, end to end, and each step's batch size."""
+        epochs = max(0, -((len(self._sizes) - steps) // len(self._epoch_sizes)))
+        shuffles = [self._rng.permutation(self._samples) for _ in range(epochs)]
+        if epochs and (length := self._epoch_sizes.sum()) > self._samples:
+            shuffles = [np.resize(shuffle, length) for shuffle in shuffles]
+        indices = np.concatenate([self._indices, *shuffles])
+        sizes = np.concatenate([self._sizes, np.tile(self._epoch_sizes, epochs)])
+        taken = sizes[:steps].sum()
+        self._indices, self._sizes = indices[taken:], sizes[steps:]
+        return indices[:taken], sizes[:steps]
+
+
+def padded(
+    indices: NDArray[np.int64], sizes: NDArray[np.int64], steps: int, rows: int
+) -> NDArray[np.int32]:
+    """Batches as the lines of a table, filled up with -1."""
+    table = np.full((steps, rows), -1, np.int32)
+    table[: len(sizes)][np.arange(rows) < sizes[:, None]] = indices
+    return table
+
+
+class StackedSamples(NamedTuple):
+    """Several users' training samples end to end, here or on a device."""
+
+    arrays: tuple[Any, ...]
+    """x, y and any weights."""
+    spans: dict[str, range]
+
+    @classmethod
+    def of(cls, users: list[tuple[str, TrainingSamples]], start: int = 0) -> "StackedSamples":
+        bounds = pairwise(accumulate((len(samples.y) for _, samples in users), initial=start))
+        spans = {user: range(*span) for (user, _), span in zip(users, bounds, strict=True)}
+        return cls(tuple(joined([samples for _, samples in users])), spans)
+
+
+class EvalBatches(NamedTuple):
+    """Several users' samples end to end, cut into batches that never mix two of them."""
+
+    samples: Samples
+    bounds: NDArray[np.int32]
+    sizes: list[int]
+
+
+def bundles(users: Iterable[Samples]) -> Iterator[EvalBatches]:
+    group, size = [], 0
+    for samples in users:
+        group.append(samples)
+        size += samples.x.nbytes
+        if size >= BUNDLE_BYTES:
+            yield _bundle(group)
+            group, size = [], 0
+    if group:
+        yield _bundle(group)
+
+
+def _bundle(users: list[Samples]) -> EvalBatches:
+    sizes = [len(samples.y) for samples in users]
+    batches = [min(EVALUATION_BATCH, n - i) for n in sizes for i in range(0, n, EVALUATION_BATCH)]
+    joined = Samples(*(np.concatenate(parts) for parts in zip(*users, strict=True)))
+    return EvalBatches(joined, np.cumsum([0, *batches], dtype=np.int32), sizes)
+
+
+class Splitting(Protocol):
+    @property
+    def seed(self) -> int: ...
+
+    @property
+    def validation(self) -> float: ...
+
+
+def training_samples(
+    dataset: Dataset, task: Splitting, user: str, class_weights: list[float] | None = None
+) -> TrainingSamples:
+    return _for_model(dataset, _stored(dataset, user, task.validation, task.seed), class_weights)
+
+
+def validation_samples(dataset: Dataset, task: Splitting, user: str) -> Samples:
+    x, y = dataset.read(user, "train")
+    held = held_out(dataset, user, len(y), task.validation, task.seed)
+    return Samples(x[held], y[held])
+
+
+def drawn_samples(dataset: Dataset, task: TrainRequest, pool: PooledSample) -> TrainingSamples:
+    """None comes twice before all have come once."""
+    samples = _together(dataset, pool.users, task.validation, task.seed)
+    rng, count = task.stream("pool"), len(samples.y)
+    epochs, rest = divmod(pool.samples, count)
+    rows = np.r_[np.tile(np.arange(count), epochs), rng.choice(count, rest, replace=False)]
+    return _for_model(dataset, rows_of(samples, rows), task.class_weights)
+
+
+@lru_cache(maxsize=1)
+def _together(dataset: Dataset, bits: bytes, validation: float, seed: int) -> TrainingSamples:
+    """As they are stored, which for images is a quarter of what a model takes."""
+    users = among(dataset.users, from_bits(bits, len(dataset.users)))
+    return joined([_stored(dataset, user, validation, seed) for user in users])
+
+
+def _stored(dataset: Dataset, user: str, validation: float, seed: int) -> TrainingSamples:
+    samples: TrainingSamples = dataset.stored(user, "train")
+    if dataset.schema.roles.weight:
+        weights = dataset.annotation(WEIGHT, dataset.places([user]))
+        assert weights is not None
+        samples = WeightedSamples(samples.x, samples.y, weights)
+    if not validation:
+        return samples
+    return rows_of(samples, ~held_out(dataset, user, len(samples.y), validation, seed))
+
+
+def _for_model(
+    dataset: Dataset, stored: TrainingSamples, class_weights: list[float] | None
+) -> TrainingSamples:
+    """A class's weight multiplies any that a sample has of its own."""
+    x, y = dataset.schema.model_inputs(stored.x), dataset.schema.model_targets(stored.y)
+    weights = stored.weights if isinstance(stored, WeightedSamples) else None
+    if class_weights:
+        by_class = np.array(class_weights, np.float32)[y]
+        weights = by_class if weights is None else weights * by_class
+    return Samples(x, y) if weights is None else WeightedSamples(x, y, weights)

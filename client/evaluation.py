@@ -1,0 +1,99 @@
+"""Scoring users on a node. Only sums and counts come out."""
+
+from collections.abc import Iterable, Iterator
+
+from fedpace.client.data import TrainingSamples, training_samples, validation_samples
+from fedpace.client.engines.base import Engine
+from fedpace.client.training import train
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import Samples
+from fedpace.common.data.schema import Schema
+from fedpace.common.model.partition import WeightPartition
+from fedpace.common.model.weights import Weights
+from fedpace.common.protocol.evaluation import (
+    EvaluateRequest,
+    FineTuning,
+    MetricState,
+    PersonalEvaluateRequest,
+    Score,
+    Scores,
+)
+from fedpace.common.protocol.messages import Padding, Request
+from fedpace.common.protocol.training import padded_rows, steps_per_epoch
+from fedpace.common.tasks import metrics
+from fedpace.common.tasks.metrics import METRICS
+from fedpace.common.tasks.registry import task_of
+
+
+def evaluate(engine: Engine, dataset: Dataset, task: EvaluateRequest, weights: Weights) -> Scores:
+    validating = task.users if task.validation else []
+    held = (validation_samples(dataset, task, user) for user in validating)
+    tested, schema = (dataset.read(user, "test") for user in task.users), dataset.schema
+    test, test_tally = score_users(engine, weights, tested, schema, task)
+    validation, validation_tally = score_users(engine, weights, held, schema, task)
+    return Scores(
+        test=dict(zip(task.users, test, strict=True)),
+        validation=dict(zip(validating, validation, strict=True)),
+        test_tally=test_tally,
+        validation_tally=validation_tally,
+    )
+
+
+def evaluate_own_models(
+    engine: Engine, dataset: Dataset, task: PersonalEvaluateRequest, question: Request
+) -> Scores:
+    """One model is in memory at a time."""
+    sharing, found, untrained = WeightPartition(engine.trainable, task.model.personal), [], []
+    for user in task.users:
+        weights = sharing.with_own(question.weights, question.client_state.get(user))
+        if task.fine_tuning:
+            samples = training_samples(dataset, task, user, task.fine_tuning.like.class_weights)
+            weights = fine_tune(engine, weights, task.fine_tuning, user, samples)
+        untrained += [user] * (weights is question.weights)
+        found.append(evaluate(engine, dataset, task.model_copy(update={"users": [user]}), weights))
+    return Scores(
+        test={user: score for each in found for user, score in each.test.items()},
+        validation={user: score for each in found for user, score in each.validation.items()},
+        test_tally=MetricState.of(each.test_tally for each in found),
+        validation_tally=MetricState.of(each.validation_tally for each in found),
+        untrained=untrained,
+    )
+
+
+def score_users(
+    engine: Engine,
+    weights: Weights,
+    users: Iterable[Samples],
+    schema: Schema,
+    asked: EvaluateRequest,
+) -> tuple[list[Score], MetricState]:
+    """The labels are as they are stored."""
+    task, seen = task_of(schema), []
+
+    def noted() -> Iterator[Samples]:
+        for x, y in users:
+            wanted = len(y) and task.needs_outputs(asked.metric)
+            seen.append((engine.outputs(weights, x) if wanted else None, y))
+            yield Samples(x, schema.model_targets(y))
+
+    scores, tallies = [], []
+    for sums, (outputs, y) in zip(engine.score(weights, noted()), seen, strict=True):
+        is_compiled = len(y) and asked.metric not in METRICS
+        value = engine.metric_values(sums.counters)[asked.metric] if is_compiled else None
+        score = Score(samples=len(y), correct=sums.correct, loss_sum=sums.loss, value=value)
+        if len(y):
+            score, own = task.assess(asked.metric, score, outputs, y, asked.guess)
+            tallies.append(own.model_copy(update={"counters": metrics.exact(sums.counters)}))
+        scores.append(score)
+    return scores, MetricState.of(tallies)
+
+
+def fine_tune(
+    engine: Engine, weights: Weights, how: FineTuning, user: str, samples: TrainingSamples
+) -> Weights:
+    if not (count := len(samples.y)):
+        return weights
+    batch_size = count if how.batch_size == "full" else min(how.batch_size, count)
+    sizes = {"batch_size": batch_size, "steps": how.epochs * steps_per_epoch(count, batch_size)}
+    own = {"user": user, "padding": Padding(rows=padded_rows(how.batch_size, count))}
+    return train(engine, weights, samples, how.like.model_copy(update=sizes | own))[0]

@@ -1,0 +1,69 @@
+"""The modules of their own that users' files import, as against installed libraries."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+_loaded: set[Path] = set()
+
+
+def imported_modules(file: Path) -> dict[str, Path]:
+    """By name, through any chain of import statements. No code is run to find them."""
+    found: dict[str, Path] = {}
+    waiting, folders = [("", file)], [*sys.path, str(file.parent)]
+    while waiting:
+        package, path = waiting.pop()
+        for wanted in _imports(path, package):
+            for name, source in _sources(wanted, folders):
+                if name not in found:
+                    found[name] = source
+                    is_package = source.name == "__init__.py"
+                    waiting.append((name if is_package else name.rpartition(".")[0], source))
+    return found
+
+
+def forget_namesakes(file: Path) -> None:
+    """Or this file would get the modules that another folder's file imported under those names."""
+    modules = imported_modules(file)
+    for name, source in modules.items():
+        present = Path(getattr(sys.modules.get(name), "__file__", None) or source)
+        if present != source and present in _loaded:
+            del sys.modules[name]
+    _loaded.update(modules.values())
+
+
+def is_library(module: str, paths: list[str]) -> bool:
+    """Whether a module of that name, which lies at those paths, is Python's or is installed."""
+    if module.partition(".")[0] in ("fedpace", *sys.stdlib_module_names):
+        return True
+    return any({"site-packages", "dist-packages"} & set(Path(path).parts) for path in paths)
+
+
+def _imports(path: Path, package: str) -> Iterator[str]:
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        # Loading the file says what is wrong with it.
+        return
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            module = ".".join(filter(None, [base, node.module]))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def _sources(dotted: str, folders: list[str]) -> Iterator[tuple[str, Path]]:
+    """Of the module and of the packages that it lies in."""
+    parts = dotted.split(".")
+    for depth, part in enumerate(parts, start=1):
+        if not (spec := PathFinder.find_spec(part, folders)):
+            return
+        folders = list(spec.submodule_search_locations or [])
+        if is_library(dotted, [spec.origin or "", *folders]):
+            return
+        if spec.origin and spec.origin.endswith(".py"):
+            yield ".".join(parts[:depth]), Path(spec.origin)

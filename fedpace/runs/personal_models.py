@@ -1,0 +1,111 @@
+"""A finished run's users' own models, as its last evaluation had them."""
+
+from bisect import bisect_left
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from fedpace.client.data import training_samples
+from fedpace.client.engines.base import Engine
+from fedpace.client.engines.registry import keras_engine
+from fedpace.client.evaluation import fine_tune
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.schema import Schema
+from fedpace.common.data.user_lists import MANY_USERS, among
+from fedpace.common.errors import InputError, suggest
+from fedpace.common.model.backends import load_backend, loaded_backend
+from fedpace.common.model.global_model import BuildOptions
+from fedpace.common.model.identity import ModelId
+from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.model.partition import PERSONAL_WEIGHTS, WeightPartition
+from fedpace.common.model.weights import Weights, all_finite
+from fedpace.common.objective import CUSTOM_OBJECTIVE, ObjectiveFile
+from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.protocol.evaluation import FineTuning
+from fedpace.common.protocol.messages import ModelSpec
+from fedpace.data_prep.source import Array
+from fedpace.runtimes.nodes import open_dataset
+from fedpace.server.population import fingerprint
+from fedpace.server.storage import checkpoint, user_table
+from fedpace.server.storage.arrays import FOLDER_NAME, Shelves
+from fedpace.server.storage.run_record import RunRecord
+
+OWN, UNTRAINED, SHARED = "own", "untrained", "shared"
+
+
+class PersonalModels:
+    def __init__(self, run: Path, record: RunRecord, schema: Schema, data: str | None) -> None:
+        self._run, self._record, self._schema = run, record, schema
+        self._data, self._name = data or record.config.data.path, str(record.config.model.name)
+        self._users = sorted(row.user for row in user_table.read(run))
+        self._known = set(self._users)
+        self._state = checkpoint.read(run / checkpoint.FILE_NAME, lambda _: 0)
+        self._shelf = Shelves(run / FOLDER_NAME, self._state)[PERSONAL_WEIGHTS]
+        self._weights_of = lru_cache(maxsize=1)(self._make_weights)
+
+    def outputs(self, x: Array, users: list[str], strict: bool) -> tuple[Array, list[str]]:
+        """Also says which model each had. Unless `strict`, a stranger gets the shared one."""
+        names, parts, kinds = np.array(users, object), {}, {}
+        for user in dict.fromkeys(users):
+            if strict and user not in self._known:
+                start = max(0, bisect_left(self._users, user) - MANY_USERS)
+                near = self._users[start : start + 2 * MANY_USERS]
+                raise InputError(
+                    f"The run has no user {user!r}. {suggest(user, near)} --shared takes "
+                    "the global model for all samples."
+                )
+            weights = self._weights_of(user) if user in self._known else self._state.weights
+            is_custom = weights is not self._state.weights
+            kinds[user] = OWN if is_custom else UNTRAINED if user in self._known else SHARED
+            with wrap_user_errors(f"The model {self._name} fails", self._name):
+                parts[user] = iter(self._engine.outputs(weights, x[names == user]))
+        return np.array([next(parts[user]) for user in users]), [kinds[user] for user in users]
+
+    def _make_weights(self, user: str) -> Weights:
+        sharing = WeightPartition(self._engine.trainable, self._record.personal)
+        weights = sharing.with_own(self._state.weights, self._shelf.get(user))
+        config, class_weights = self._record.config, self._record.class_weights
+        if not (how := FineTuning.of(config, ModelSpec(id=ModelId(name="")), class_weights)):
+            return weights
+        samples = training_samples(self._dataset, how.like, user, class_weights)
+        if not all_finite(weights := fine_tune(self._engine, weights, how, user, samples)):
+            raise InputError(
+                f"The fine-tuning of {user!r} diverges, so its model predicts nothing."
+            )
+        return weights
+
+    @cached_property
+    def _engine(self) -> Engine:
+        record, train = self._record, self._record.config.train
+        objective = train.objective if record.config.eval.finetune_epochs else None
+        if ModelId.of(self._name) != record.model:
+            raise InputError(
+                f"The model {self._name} has changed since the run, and is needed here."
+            )
+        if objective and CUSTOM_OBJECTIVE.digest(objective) != record.objective_sha256:
+            raise InputError(f"The objective {objective} has changed since the run, and is needed.")
+        load_backend(backend := loaded_backend() or train.engine)
+        wanted = record.engine.model_copy(update={"name": backend})
+        file = ObjectiveFile(objective, train.options) if objective else None
+        engine = keras_engine(self._name, self._schema, wanted, file)
+        if record.frozen_sha256 in (None, engine.frozen_sha256):
+            return engine
+        frozen = KerasModel(BuildOptions(self._name, self._schema, record.config, wanted)).frozen
+        if frozen.sha256 != record.frozen_sha256:
+            raise InputError(f"The frozen weights of {self._name} are not those of the run.")
+        return engine.with_frozen(frozen.arrays, str(frozen.sha256))
+
+    @cached_property
+    def _dataset(self) -> Dataset:
+        if self._record.dataset and (self._data is None or Path(self._data).exists()):
+            dataset = open_dataset(self._data)
+            ours = np.fromiter(map(self._known.__contains__, dataset.users), bool)
+            digests = dataset.statistics(np.flatnonzero(ours)).digests
+            found = fingerprint(dataset.schema, among(dataset.users, ours), digests)
+            if found == self._record.dataset.fingerprint:
+                return dataset
+        raise InputError(
+            "A user's model is fine-tuned on its training data, so that needs the run's dataset. "
+            "Give it with --data, or take the global model with --shared."
+        )
