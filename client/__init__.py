@@ -1,1 +1,1 @@
-"""A node: its data, its pace, its engine and the ClientApp around it."""
+"""The node: its data, its client parts, its engines and the ClientApp around it."""

@@ -22,10 +22,12 @@ FROZEN, SECRET = "fedpace-frozen", "fedpace-secret"
 
 
 def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
+    """Return a ClientApp that passes each message to the node of its context."""
+
     def handle(kind: type[Content], message: Message, context: Context) -> Message:
         try:
             return reply_with(
-                _answer(node_for(context), request_in(message, kind), context), message
+                _handle(node_for(context), request_in(message, kind), context), message
             )
         except Exception as error:  # One user's failure must not end the node.
             return reply_with(RpcFailure.because_of(error), message)
@@ -37,14 +39,15 @@ def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
     return app
 
 
-def _answer(node: Node, question: Request, context: Context) -> Response:
-    """Flower may give a node's next message to another process. Only its context follows it."""
-    own = context.state.setdefault(SECRET, ConfigRecord({"bytes": node.secret}))["bytes"]
-    assert isinstance(own, bytes)
-    node = replace(node, secret=own)
-    if not question.frozen and isinstance(kept := context.state.get(FROZEN), ArrayRecord):
-        return node.answer(replace(question, frozen=to_weights(kept)))
-    answer = node.answer(question)
-    if isinstance(answer.content, SetupResponse) and not answer.content.had_frozen:
-        context.state[FROZEN] = to_record(question.frozen)
-    return answer
+def _handle(node: Node, request: Request, context: Context) -> Response:
+    """Handle a request. Flower may give a node's next message to another process, so what must last
+    is kept in the context."""
+    secret = context.state.setdefault(SECRET, ConfigRecord({"bytes": node.secret}))["bytes"]
+    assert isinstance(secret, bytes)
+    node = replace(node, secret=secret)
+    if not request.frozen and isinstance(frozen := context.state.get(FROZEN), ArrayRecord):
+        return node.handle(replace(request, frozen=to_weights(frozen)))
+    response = node.handle(request)
+    if isinstance(response.content, SetupResponse) and not response.content.had_frozen:
+        context.state[FROZEN] = to_record(request.frozen)
+    return response

@@ -1,4 +1,4 @@
-"""The order in which a user's samples are seen."""
+"""A node's samples: reading them, counting them, and the order in which they are seen."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -11,9 +11,12 @@ from numpy.typing import NDArray
 from fedpace.common.data.annotations import WEIGHT
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
-from fedpace.common.data.user_lists import among, from_bits
-from fedpace.common.data.validation import held_out
+from fedpace.common.data.user_lists import Indices, among, from_bits
+from fedpace.common.data.validation import held_out, held_out_sizes
+from fedpace.common.model.weights import Weights
+from fedpace.common.protocol.handshake import LabelStats, SetupRequest, UserStats
 from fedpace.common.protocol.training import PooledSample, TrainRequest
+from fedpace.common.tasks.registry import task_of
 
 EVALUATION_BATCH = 128
 # One call scores this much, since a call costs more than a small user's batch does.
@@ -34,33 +37,35 @@ TrainingSamples = Samples | WeightedSamples
 
 
 def rows_of(samples: TrainingSamples, rows: Any) -> TrainingSamples:
+    """Return those rows of the samples."""
     return type(samples)(*(part[rows] for part in samples))
 
 
 def joined(parts: Sequence[TrainingSamples]) -> TrainingSamples:
+    """Return several users' samples end to end."""
     return type(parts[0])(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def last_batch(samples: int, batch_size: int, fills: bool) -> int:
-    """The size of an epoch's last batch."""
+def last_batch(samples: int, batch_size: int, pads_last: bool) -> int:
+    """Return the size of an epoch's last batch."""
     left = (samples - 1) % batch_size + 1
-    return min(batch_size, samples) if fills and left < SHORT_BATCH else left
+    return min(batch_size, samples) if pads_last and left < SHORT_BATCH else left
 
 
 class BatchOrder:
-    """Endless shuffled epochs, the same however they are taken. A short last batch is kept, and
-    if it `fills`, a very short one is filled up from the start of its epoch."""
+    """Endless shuffled epochs, which are the same however they are taken. A short last batch is
+    kept. With `pads_last`, a very short one is filled from the start of its epoch."""
 
     def __init__(
-        self, samples: int, batch_size: int, rng: np.random.Generator, fills: bool = False
+        self, samples: int, batch_size: int, rng: np.random.Generator, pads_last: bool = False
     ) -> None:
         self._samples, self._rng = samples, rng
         self._epoch_sizes = np.diff([*range(0, samples, batch_size), samples])
-        self._epoch_sizes[-1:] = last_batch(samples, batch_size, fills)
+        self._epoch_sizes[-1:] = last_batch(samples, batch_size, pads_last)
         self._indices = self._sizes = np.empty(0, np.int64)
 
     def take(self, steps: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The next steps' sample indices, end to end, and each step's batch size."""
+        """Return the next steps' sample indices, end to end, and each step's batch size."""
         epochs = max(0, -((len(self._sizes) - steps) // len(self._epoch_sizes)))
         shuffles = [self._rng.permutation(self._samples) for _ in range(epochs)]
         if epochs and (length := self._epoch_sizes.sum()) > self._samples:
@@ -75,14 +80,14 @@ class BatchOrder:
 def padded(
     indices: NDArray[np.int64], sizes: NDArray[np.int64], steps: int, rows: int
 ) -> NDArray[np.int32]:
-    """Batches as the lines of a table, filled up with -1."""
+    """Return batches as the rows of a table, padded with -1."""
     table = np.full((steps, rows), -1, np.int32)
     table[: len(sizes)][np.arange(rows) < sizes[:, None]] = indices
     return table
 
 
 class StackedSamples(NamedTuple):
-    """Several users' training samples end to end, here or on a device."""
+    """Several users' training samples end to end, in memory or on a device."""
 
     arrays: tuple[Any, ...]
     """x, y and any weights."""
@@ -90,13 +95,14 @@ class StackedSamples(NamedTuple):
 
     @classmethod
     def of(cls, users: list[tuple[str, TrainingSamples]], start: int = 0) -> "StackedSamples":
+        """Return those users' samples, whose rows count from `start`."""
         bounds = pairwise(accumulate((len(samples.y) for _, samples in users), initial=start))
         spans = {user: range(*span) for (user, _), span in zip(users, bounds, strict=True)}
         return cls(tuple(joined([samples for _, samples in users])), spans)
 
 
 class EvalBatches(NamedTuple):
-    """Several users' samples end to end, cut into batches that never mix two of them."""
+    """Several users' samples end to end, cut into batches that never mix two users."""
 
     samples: Samples
     bounds: NDArray[np.int32]
@@ -104,6 +110,7 @@ class EvalBatches(NamedTuple):
 
 
 def bundles(users: Iterable[Samples]) -> Iterator[EvalBatches]:
+    """Yield users' samples in groups that are large enough for one call."""
     group, size = [], 0
     for samples in users:
         group.append(samples)
@@ -122,29 +129,35 @@ def _bundle(users: list[Samples]) -> EvalBatches:
     return EvalBatches(joined, np.cumsum([0, *batches], dtype=np.int32), sizes)
 
 
-class Splitting(Protocol):
-    @property
-    def seed(self) -> int: ...
+class HasSplit(Protocol):
+    """A request that says how validation samples are held out."""
 
     @property
-    def validation(self) -> float: ...
+    def seed(self) -> int:
+        """The run's seed."""
+
+    @property
+    def validation(self) -> float:
+        """The share of samples that is held out."""
 
 
 def training_samples(
-    dataset: Dataset, task: Splitting, user: str, class_weights: list[float] | None = None
+    dataset: Dataset, task: HasSplit, user: str, class_weights: list[float] | None = None
 ) -> TrainingSamples:
+    """Return a user's training samples as the model takes them, without the validation ones."""
     return _for_model(dataset, _stored(dataset, user, task.validation, task.seed), class_weights)
 
 
-def validation_samples(dataset: Dataset, task: Splitting, user: str) -> Samples:
+def validation_samples(dataset: Dataset, task: HasSplit, user: str) -> Samples:
+    """Return the samples that a user holds out, with their stored labels."""
     x, y = dataset.read(user, "train")
     held = held_out(dataset, user, len(y), task.validation, task.seed)
     return Samples(x[held], y[held])
 
 
 def drawn_samples(dataset: Dataset, task: TrainRequest, pool: PooledSample) -> TrainingSamples:
-    """None comes twice before all have come once."""
-    samples = _together(dataset, pool.users, task.validation, task.seed)
+    """Return samples drawn from many users. None comes twice before all have come once."""
+    samples = _pooled(dataset, pool.users, task.validation, task.seed)
     rng, count = task.stream("pool"), len(samples.y)
     epochs, rest = divmod(pool.samples, count)
     rows = np.r_[np.tile(np.arange(count), epochs), rng.choice(count, rest, replace=False)]
@@ -152,8 +165,8 @@ def drawn_samples(dataset: Dataset, task: TrainRequest, pool: PooledSample) -> T
 
 
 @lru_cache(maxsize=1)
-def _together(dataset: Dataset, bits: bytes, validation: float, seed: int) -> TrainingSamples:
-    """As they are stored, which for images is a quarter of what a model takes."""
+def _pooled(dataset: Dataset, bits: bytes, validation: float, seed: int) -> TrainingSamples:
+    """Return the users' samples as stored, which for images is a quarter of what a model takes."""
     users = among(dataset.users, from_bits(bits, len(dataset.users)))
     return joined([_stored(dataset, user, validation, seed) for user in users])
 
@@ -179,3 +192,24 @@ def _for_model(
         by_class = np.array(class_weights, np.float32)[y]
         weights = by_class if weights is None else weights * by_class
     return Samples(x, y) if weights is None else WeightedSamples(x, y, weights)
+
+
+def user_stats(dataset: Dataset, setup: SetupRequest) -> tuple[LabelStats, Weights]:
+    """Return the label statistics and the arrays that go with a `SetupResponse`."""
+    sizes, digests, labels = dataset.statistics(indices := _indices(dataset, setup.users))
+    held = held_out_sizes(dataset, indices, sizes[:, 0], setup.validation, setup.seed)
+    grouped = np.zeros((len(sizes), len(setup.class_groups)), np.int64)
+    for column, classes in enumerate(setup.class_groups):
+        owners = np.repeat(np.arange(len(sizes)), sizes[:, 0])[np.isin(labels, classes)]
+        grouped[:, column] = np.bincount(owners, minlength=len(sizes))
+    compared = dataset.statistics(_indices(dataset, setup.compare)).digests
+    stats = UserStats(sizes, digests, grouped, held[:, None])
+    targets = task_of(dataset.schema).summarise(labels)
+    if setup.balances_classes and targets.counts and dataset.schema.roles.weight:
+        sums = np.bincount(labels, dataset.annotation(WEIGHT, indices))
+        targets = targets.model_copy(update={"weights": dict(enumerate(sums.tolist()))})
+    return targets, [*stats, compared]
+
+
+def _indices(dataset: Dataset, bits: bytes) -> Indices:
+    return np.flatnonzero(from_bits(bits, len(dataset.users)))

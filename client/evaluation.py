@@ -1,4 +1,4 @@
-"""Scoring users on a node. Only sums and counts come out."""
+"""Scoring users on a node, and fine-tuning before that. Only sums and counts leave."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,7 +8,7 @@ from fedpace.client.training import train
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
-from fedpace.common.model.partition import WeightPartition
+from fedpace.common.model.partition import personal_model
 from fedpace.common.model.weights import Weights
 from fedpace.common.protocol.evaluation import (
     EvaluateRequest,
@@ -26,6 +26,7 @@ from fedpace.common.tasks.registry import task_of
 
 
 def evaluate(engine: Engine, dataset: Dataset, task: EvaluateRequest, weights: Weights) -> Scores:
+    """Return the users' test and validation scores under those weights."""
     validating = task.users if task.validation else []
     held = (validation_samples(dataset, task, user) for user in validating)
     tested, schema = (dataset.read(user, "test") for user in task.users), dataset.schema
@@ -39,17 +40,19 @@ def evaluate(engine: Engine, dataset: Dataset, task: EvaluateRequest, weights: W
     )
 
 
-def evaluate_own_models(
-    engine: Engine, dataset: Dataset, task: PersonalEvaluateRequest, question: Request
+def evaluate_personal(
+    engine: Engine, dataset: Dataset, task: PersonalEvaluateRequest, request: Request
 ) -> Scores:
-    """One model is in memory at a time."""
-    sharing, found, untrained = WeightPartition(engine.trainable, task.model.personal), [], []
+    """Return each user's scores under its personal model. One model is in memory at a time."""
+    found, untrained = [], []
     for user in task.users:
-        weights = sharing.with_own(question.weights, question.client_state.get(user))
+        weights = personal_model(
+            request.weights, task.model.personal, request.client_state.get(user)
+        )
         if task.fine_tuning:
             samples = training_samples(dataset, task, user, task.fine_tuning.like.class_weights)
             weights = fine_tune(engine, weights, task.fine_tuning, user, samples)
-        untrained += [user] * (weights is question.weights)
+        untrained += [user] * (weights is request.weights)
         found.append(evaluate(engine, dataset, task.model_copy(update={"users": [user]}), weights))
     return Scores(
         test={user: score for each in found for user, score in each.test.items()},
@@ -65,35 +68,39 @@ def score_users(
     weights: Weights,
     users: Iterable[Samples],
     schema: Schema,
-    asked: EvaluateRequest,
+    request: EvaluateRequest,
 ) -> tuple[list[Score], MetricState]:
-    """The labels are as they are stored."""
+    """Return each user's score and their summed counts. The labels are given as stored."""
     task, seen = task_of(schema), []
 
-    def noted() -> Iterator[Samples]:
+    def recorded() -> Iterator[Samples]:
         for x, y in users:
-            wanted = len(y) and task.needs_outputs(asked.metric)
+            wanted = len(y) and task.needs_outputs(request.metric)
             seen.append((engine.outputs(weights, x) if wanted else None, y))
             yield Samples(x, schema.model_targets(y))
 
-    scores, tallies = [], []
-    for sums, (outputs, y) in zip(engine.score(weights, noted()), seen, strict=True):
-        is_compiled = len(y) and asked.metric not in METRICS
-        value = engine.metric_values(sums.counters)[asked.metric] if is_compiled else None
+    scores, states = [], []
+    for sums, (outputs, y) in zip(engine.score(weights, recorded()), seen, strict=True):
+        is_compiled = len(y) and request.metric not in METRICS
+        value = engine.metric_values(sums.counters)[request.metric] if is_compiled else None
         score = Score(samples=len(y), correct=sums.correct, loss_sum=sums.loss, value=value)
         if len(y):
-            score, own = task.assess(asked.metric, score, outputs, y, asked.guess)
-            tallies.append(own.model_copy(update={"counters": metrics.exact(sums.counters)}))
+            score, extra = task.assess(request.metric, score, outputs, y, request.guess)
+            states.append(extra.model_copy(update={"counters": metrics.exact(sums.counters)}))
         scores.append(score)
-    return scores, MetricState.of(tallies)
+    return scores, MetricState.of(states)
 
 
 def fine_tune(
-    engine: Engine, weights: Weights, how: FineTuning, user: str, samples: TrainingSamples
+    engine: Engine, weights: Weights, settings: FineTuning, user: str, samples: TrainingSamples
 ) -> Weights:
+    """Return the weights after a user has trained them on its own data."""
     if not (count := len(samples.y)):
         return weights
-    batch_size = count if how.batch_size == "full" else min(how.batch_size, count)
-    sizes = {"batch_size": batch_size, "steps": how.epochs * steps_per_epoch(count, batch_size)}
-    own = {"user": user, "padding": Padding(rows=padded_rows(how.batch_size, count))}
-    return train(engine, weights, samples, how.like.model_copy(update=sizes | own))[0]
+    batch_size = count if settings.batch_size == "full" else min(settings.batch_size, count)
+    sizes = {
+        "batch_size": batch_size,
+        "steps": settings.epochs * steps_per_epoch(count, batch_size),
+    }
+    extra = {"user": user, "padding": Padding(rows=padded_rows(settings.batch_size, count))}
+    return train(engine, weights, samples, settings.like.model_copy(update=sizes | extra))[0]

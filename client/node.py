@@ -1,4 +1,4 @@
-"""A node: one dataset, the models that its operator allows, and a speed."""
+"""A node: one dataset, the code that its operator allows, and a speed."""
 
 import os
 import time
@@ -9,19 +9,19 @@ from functools import partial
 
 import numpy as np
 
-from fedpace.client import census, cohorts, evaluation, secure, uploads
-from fedpace.client.data import StackedSamples, drawn_samples, training_samples
-from fedpace.client.engines import cache
+from fedpace.client import evaluation, secure, trips
+from fedpace.client.data import StackedSamples, drawn_samples, training_samples, user_stats
 from fedpace.client.engines.base import CohortEngine, Engine, EngineMaker
-from fedpace.client.engines.cache import WarmEngine
-from fedpace.client.policy import Permissions
-from fedpace.client.trips import make_trip
+from fedpace.client.engines.cache import PROCESS_CACHE, EngineCache, WarmEngine
+from fedpace.client.parts import CustomPart, parts_for
+from fedpace.client.policy import SitePolicy
+from fedpace.client.trips import Trip
 from fedpace.common.data import user_lists
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import provenance
 from fedpace.common.errors import FedpaceError, InputError, RunError
-from fedpace.common.model.partition import PERSONAL_WEIGHTS, WeightPartition
+from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
 from fedpace.common.model.weights import layout
 from fedpace.common.plugins import wrap_user_errors
 from fedpace.common.protocol.evaluation import (
@@ -47,86 +47,69 @@ _GPU_BUILDS = {"tensorflow": ("TensorFlow", "tensorflow[and-cuda]"), "jax": ("JA
 
 @dataclass(frozen=True)
 class Node:
+    """A holder of users' data, which answers the server's requests."""
+
     name: str
     dataset: Dataset = field(repr=False)
     make_engine: EngineMaker
     builtin_data: bool = False
-    custom_model: str | None = None
-    """With `own_objective`, the only code that this node may load."""
+    policy: SitePolicy = field(default_factory=SitePolicy)
     step_rate: float | None = None
     workers: int = 1
     is_device: bool = False
-    custom_objective: str | None = None
     secret: bytes = field(default_factory=partial(os.urandom, 32), repr=False)
-    """From which its users' keys for secure aggregation follow. It never leaves the node."""
+    """The source of its users' keys for secure aggregation. It never leaves the node."""
+    engines: EngineCache = field(default=PROCESS_CACHE, repr=False)
 
-    def answer(self, question: Request) -> Response:
-        match question.content:
-            case InfoRequest() as greeting:
-                return Response(self._hello(greeting), [user_lists.as_array(self.dataset.users)])
-            case SetupRequest() as assignment:
-                return self._accept(assignment, question)
-            case TrainRequest() as task:
-                with self._engine(task.model, question) as engine:
-                    return self._train(engine, task, question)
-            case KeyRequest() | ShareRequest() | UnmaskRequest() as stage:
-                return Response(secure.answer(self.secret, stage))
-            case LossRequest() as task:
-                with self._engine(task.model, question) as engine:
-                    return Response(self._loss(engine, task, question))
-            case GradientRequest(users=[user]) as task:
-                with self._engine(task.model, question) as engine:
-                    samples = training_samples(self.dataset, task, user, task.class_weights)
-                    return Response(None, [engine.gradient(question.weights, samples)])
-            case PersonalEvaluateRequest() as task:
-                with self._engine(task.model, question) as engine:
-                    return Response(
-                        evaluation.evaluate_own_models(engine, self.dataset, task, question)
-                    )
-            case EvaluateRequest() as task:
-                with self._engine(task.model, question) as engine:
-                    return Response(
-                        evaluation.evaluate(engine, self.dataset, task, question.weights)
-                    )
-        raise InputError(f"A node cannot answer a {type(question.content).__name__}.")
+    def handle(self, request: Request) -> Response:
+        """Return the response to a request, as far as the site's policy lets it leave."""
+        return self.policy.filter_response(request, self._respond(request))
 
-    def handle_batch(self, questions: Sequence[Request]) -> list[Response]:
-        """Takes one of `cohorts.grouped`. Only for a server in this process, as the users' weights
-        may stay on the device."""
-        if not cohorts.wants_lanes(questions[0]):
-            return list(map(self.answer, questions))
-        tasks = [q.content for q in questions if isinstance(q.content, TrainRequest)]
-        task = tasks[0]
-        with self._engine(task.model, questions[0]) as engine:
+    def handle_batch(self, requests: Sequence[Request]) -> list[Response]:
+        """Handle one group of `trips.grouped`. It is only for a server in this process, as the
+        users' weights may stay on the device."""
+        if not trips.wants_lanes(requests[0]):
+            return list(map(self.handle, requests))
+        task = requests[0].content
+        assert isinstance(task, TrainRequest)
+        with self._engine(task.model, requests[0]) as engine:
             assert isinstance(engine, CohortEngine)
-            split = task.validation and (task.validation, task.seed)
-            key = engine, self.dataset, split, tuple(task.class_weights or ())
-            read = partial(training_samples, self.dataset, task, class_weights=task.class_weights)
-            everyone = ((user, read(user)) for user in self.dataset.users)
-            stock = cache.stock(key, partial(engine.keep, everyone)) or StackedSamples.of(
-                [(each.user, read(each.user)) for each in tasks]
-            )
-            trained = cohorts.train_together(engine, stock, tasks, questions)
-            answers, learnt = [], task_of(self.dataset.schema)
-            for each, asked, (resident, result) in zip(tasks, questions, trained, strict=True):
-                samples = partial(read, each.user)
-                result = uploads.measured(engine, learnt, asked, samples, resident.fetch, result)
-                if each.fixed_point:
-                    count, model = len(stock.spans[each.user]), resident.fetch()
-                    answers.append(uploads.masked_upload(asked, model, result, count, self.secret))
-                elif each.compression.method != "none":
-                    sharing = WeightPartition(engine.trainable, None)
-                    answers.append(uploads.upload(sharing, asked, resident.fetch(), result))
-                else:
-                    answers.append(Response(result, resident=resident))
-            return answers
+            responses = self._train_together(engine, task, requests)
+        return list(map(self.policy.filter_response, requests, responses))
 
     def warm_engine(self, model: ModelSpec) -> WarmEngine:
-        allowed = partial(Permissions(self.custom_model, self.custom_objective).grant, model)
-        return cache.warm_engine(self.make_engine, model, self.dataset.schema, allowed)
+        """Return the engine for a model, and build it if this process has none yet."""
+        return self.engines.warm_engine(self.make_engine, model, self.dataset.schema, self.policy)
 
-    def _hello(self, greeting: InfoRequest) -> NodeInfo:
-        if greeting.protocol != PROTOCOL:
+    def _respond(self, request: Request) -> Response:
+        match task := request.content:
+            case InfoRequest():
+                return Response(self._info(task), [user_lists.as_array(self.dataset.users)])
+            case SetupRequest():
+                return self._set_up(task, request)
+            case KeyRequest() | ShareRequest() | UnmaskRequest():
+                return Response(secure.respond(self.secret, task))
+            case TrainRequest() | LossRequest() | EvaluateRequest():
+                with self._engine(task.model, request) as engine:
+                    return self._compute(engine, request)
+        raise InputError(f"A node cannot handle a {type(task).__name__}. Install one release.")
+
+    def _compute(self, engine: Engine, request: Request) -> Response:
+        match task := request.content:
+            case TrainRequest():
+                return self._train(engine, task, request)
+            case LossRequest():
+                return Response(self._loss(engine, task, request))
+            case GradientRequest(users=[user]):
+                samples = training_samples(self.dataset, task, user, task.class_weights)
+                return Response(None, [engine.gradient(request.weights, samples)])
+            case PersonalEvaluateRequest():
+                return Response(evaluation.evaluate_personal(engine, self.dataset, task, request))
+        assert isinstance(task, EvaluateRequest)
+        return Response(evaluation.evaluate(engine, self.dataset, task, request.weights))
+
+    def _info(self, request: InfoRequest) -> NodeInfo:
+        if request.protocol != PROTOCOL:
             raise InputError("Server and node speak different protocols. Install one release.")
         return NodeInfo(
             name=self.name,
@@ -140,53 +123,70 @@ class Node:
             is_device=self.is_device,
         )
 
-    def _accept(self, assignment: SetupRequest, question: Request) -> Response:
-        warm = self.warm_engine(assignment.model)
-        if assignment.gpu and not warm.engine.on_gpu:
-            library, extra = _GPU_BUILDS[assignment.model.engine.name]
+    def _set_up(self, setup: SetupRequest, request: Request) -> Response:
+        warm = self.warm_engine(setup.model)
+        if setup.gpu and not warm.engine.on_gpu:
+            library, extra = _GPU_BUILDS[setup.model.engine.name]
             raise InputError(
                 f"train.device is gpu, and {library} sees none. It needs {extra}, "
                 "and either --on local, --on cluster or a client started with --gpu."
             )
-        if warm.engine.on_gpu and not assignment.gpu:
+        if warm.engine.on_gpu and not setup.gpu:
             raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")
-        with self._engine(assignment.model, question) as engine:
-            padding, lanes = assignment.padding, 1
+        with self._engine(setup.model, request) as engine:
+            padding, lanes = setup.padding, 1
             if padding.lanes > 1 and isinstance(engine, CohortEngine):
-                lanes = engine.lanes_for(padding.lanes, padding.rows, not assignment.fit_lanes)
-            engine.prepare(assignment.recipe, padding.model_copy(update={"lanes": lanes}))
-        targets, arrays = census.take(self.dataset, assignment)
-        survey = SetupResponse(
+                lanes = engine.lanes_for(padding.lanes, padding.rows, not setup.fit_lanes)
+            engine.prepare(setup.recipe, padding.model_copy(update={"lanes": lanes}))
+        targets, arrays = user_stats(self.dataset, setup)
+        response = SetupResponse(
             targets=targets,
             engine=engine.id,
             platform=engine.platform,
-            arithmetic=warm.arithmetic,
+            numerics_digest=warm.numerics_digest,
             repeatable=warm.repeatable,
             keeps_statistics=warm.keeps_statistics,
             lanes=lanes,
             had_frozen=engine is warm.engine,
         )
-        return Response(survey, arrays)
+        return Response(response, arrays)
 
-    def _train(self, engine: Engine, task: TrainRequest, question: Request) -> Response:
+    def _train(self, engine: Engine, task: TrainRequest, request: Request) -> Response:
         samples = (
             drawn_samples(self.dataset, task, task.pool)
             if task.pool
             else training_samples(self.dataset, task, task.user, task.class_weights)
         )
-        return make_trip(
-            engine,
-            task_of(self.dataset.schema),
-            task,
-            question,
-            samples,
-            self.step_rate,
-            self.secret,
+        warm, trip = (
+            self.warm_engine(task.model),
+            Trip(engine, request, lambda: samples, len(samples.y)),
         )
+        custom = CustomPart(warm.part, str(warm.code.part)) if warm.part else None
+        parts = parts_for(task, task_of(self.dataset.schema), custom, self.secret)
+        train = partial(trips.train_in_turn, step_rate=self.step_rate)
+        return trips.run_trips([trip], parts, train)[0]
 
-    def _loss(self, engine: Engine, task: LossRequest, question: Request) -> Loss:
-        sharing = WeightPartition(engine.trainable, task.model.personal)
-        weights = sharing.with_own(question.weights, question.client_state.get(PERSONAL_WEIGHTS))
+    def _train_together(
+        self, engine: CohortEngine, first: TrainRequest, requests: Sequence[Request]
+    ) -> list[Response]:
+        users = [r.content.user for r in requests if isinstance(r.content, TrainRequest)]
+        split = first.validation and (first.validation, first.seed)
+        key = engine, self.dataset, split, tuple(first.class_weights or ())
+        read = partial(training_samples, self.dataset, first, class_weights=first.class_weights)
+        everyone = ((user, read(user)) for user in self.dataset.users)
+        stacked = self.engines.stacked_samples(key, partial(engine.keep, everyone))
+        stacked = stacked or StackedSamples.of([(user, read(user)) for user in users])
+        group = [
+            Trip(engine, request, partial(read, user), len(stacked.spans[user]))
+            for user, request in zip(users, requests, strict=True)
+        ]
+        parts = parts_for(first, task_of(self.dataset.schema), None, self.secret)
+        train = partial(trips.train_together, engine=engine, stacked=stacked)
+        return trips.run_trips(group, parts, train)
+
+    def _loss(self, engine: Engine, task: LossRequest, request: Request) -> Loss:
+        packed = request.client_state.get(PERSONAL_WEIGHTS)
+        weights = personal_model(request.weights, task.model.personal, packed)
         (x, y, *_), start = training_samples(self.dataset, task, task.user), time.monotonic()
         order = stream(task.seed, "poll", task.round, task.user).permutation(len(y))
         rows = np.sort(order[: task.samples])
@@ -196,14 +196,13 @@ class Node:
         return Loss(mean=sums.loss / len(rows))
 
     @contextmanager
-    def _engine(self, model: ModelSpec, question: Request) -> Iterator[Engine]:
-        """An engine runs the model's code, so what it raises is put down to the model."""
+    def _engine(self, model: ModelSpec, request: Request) -> Iterator[Engine]:
+        """Yield the engine. It runs the model's code, so what it raises is the model's error."""
         warm = self.warm_engine(model)
-        if (
-            not isinstance(question.content, SetupRequest)
-            and layout(question.weights) != warm.layout
-        ):
-            raise InputError("The server's weights do not fit the node's model.")
-        name = warm.model_name
+        if not isinstance(request.content, SetupRequest) and layout(request.weights) != warm.layout:
+            raise InputError(
+                "The server's weights do not fit the node's model. Give both the same model."
+            )
+        name = warm.code.model
         with wrap_user_errors(f"The model {name} fails", name, RunError, sparing=(FedpaceError,)):
-            yield cache.with_frozen(warm.engine, model.frozen_sha256, question.frozen)
+            yield self.engines.with_frozen(warm.engine, model.frozen_sha256, request.frozen)

@@ -1,5 +1,6 @@
-"""A node runs only code that its own operator names, and only if the server has the same."""
+"""What a site allows: the code that its node runs, and the responses that leave it."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fedpace.common.errors import InputError
@@ -7,45 +8,72 @@ from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.identity import ModelId
 from fedpace.common.objective import ObjectiveFile
 from fedpace.common.plugins import imports_digest
-from fedpace.common.protocol.messages import ModelSpec, ObjectiveId
+from fedpace.common.protocol.messages import ModelSpec, ObjectiveId, Request, Response
 
 
-class Permissions(NamedTuple):
-    custom_model: str | None
-    custom_objective: str | None
+class AllowedCode(NamedTuple):
+    """The code of a run, by its names on this machine."""
 
-    def grant(self, use: ModelSpec) -> tuple[str, ObjectiveFile | None]:
-        """The model and the objective, by their names on this machine."""
-        model = self._model(use.id)
-        objective = self._objective(use.objective) if use.objective else None
-        if imports_digest(model, objective.name if objective else None) != use.imports_sha256:
+    model: str
+    objective: ObjectiveFile | None
+    part: str | None
+
+
+@dataclass(frozen=True)
+class SitePolicy:
+    """A site's rules. A node runs only the custom code that its operator names here."""
+
+    model: str | None = None
+    objective: str | None = None
+    part: str | None = None
+
+    def allow_code(self, spec: ModelSpec) -> AllowedCode:
+        """Return the node's copies of a run's code. Refuse any that it lacks or that differ."""
+        model = self._model(spec.id)
+        objective = _allowed(self.objective, spec.objective, "objective", "--objective")
+        part = _allowed(self.part, spec.part, "client part", "--part")
+        if imports_digest(model, objective, part) != spec.imports_sha256:
             raise InputError(
                 "The modules that the node's model or objective imports differ from the server's. "
                 "Give both the same files."
             )
-        return model, objective
+        options = dict(spec.objective.options) if spec.objective else {}
+        return AllowedCode(model, ObjectiveFile(objective, options) if objective else None, part)
 
-    def _model(self, model: ModelId) -> str:
-        if model.source_sha256 is None and model.name in ARCHITECTURES:
-            return model.name
-        if self.custom_model is None:
-            form = f"FILE.py:{model.name}" if model.name else "FILE.keras"
-            raise InputError(
-                "The server trains a model from a file, and a node loads only code that its "
-                f"operator names. Start the client with --model {form}."
-            )
-        if ModelId.of(self.custom_model) != model:
-            raise InputError(f"The node's model {self.custom_model} differs from the server's.")
-        return self.custom_model
+    def filter_response(self, request: Request, response: Response) -> Response:
+        """Return what may leave the site. Every response passes here, and by default all of it
+        may leave."""
+        return response
 
-    def _objective(self, wanted: ObjectiveId) -> ObjectiveFile:
-        if self.custom_objective is None:
-            raise InputError(
-                "The server trains by an objective from a file, and a node loads only code that "
-                f"its operator names. Start the client with --objective FILE.py:{wanted.name}."
-            )
-        if ObjectiveId.of(self.custom_objective, options := dict(wanted.options)) != wanted:
-            raise InputError(
-                f"The node's objective {self.custom_objective} differs from the server's."
-            )
-        return ObjectiveFile(self.custom_objective, options)
+    def _model(self, wanted: ModelId) -> str:
+        if wanted.source_sha256 is None and wanted.name in ARCHITECTURES:
+            return wanted.name
+        if self.model is None:
+            form = f"FILE.py:{wanted.name}" if wanted.name else "FILE.keras"
+            raise _not_named("model", f"--model {form}")
+        if ModelId.of(self.model) != wanted:
+            raise _differs("model", self.model)
+        return self.model
+
+
+def _allowed(name: str | None, wanted: ObjectiveId | None, kind: str, flag: str) -> str | None:
+    if wanted is None:
+        return None
+    if name is None:
+        raise _not_named(kind, f"{flag} FILE.py:{wanted.name}")
+    if ObjectiveId.of(name, dict(wanted.options), kind) != wanted:
+        raise _differs(kind, name)
+    return name
+
+
+def _not_named(kind: str, flag: str) -> InputError:
+    return InputError(
+        f"The server uses a custom {kind}, and a node loads only code that its operator names. "
+        f"Start the client with {flag}."
+    )
+
+
+def _differs(kind: str, name: str) -> InputError:
+    return InputError(
+        f"The node's {kind} {name} differs from the server's. Give both the same file."
+    )

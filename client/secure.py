@@ -1,4 +1,4 @@
-"""A user as a party to secure aggregation."""
+"""A user's side of secure aggregation."""
 
 import os
 from typing import Self
@@ -26,7 +26,8 @@ from fedpace.common.secure.primitives import (
 
 
 class SecAggClient:
-    """For one round. Its secrets follow from the node's and a fresh nonce, and are never stored."""
+    """One user's secrets for one round. They follow from the node's secret and a fresh nonce, and
+    are never stored."""
 
     def __init__(self, node_secret: bytes, user: str, nonce: bytes) -> None:
         sealing, self._pairwise_seed, self._own_seed = (
@@ -43,13 +44,15 @@ class SecAggClient:
         )
 
     @classmethod
-    def again(cls, node_secret: bytes, user: str, keys: Keys) -> Self:
-        party = cls(node_secret, user, keys.nonce)
-        if party.keys != keys:
-            raise RunError("The user's keys for this round went with an earlier node.")
-        return party
+    def restore(cls, node_secret: bytes, user: str, keys: Keys) -> Self:
+        """Return the client that made those keys earlier in the round."""
+        client = cls(node_secret, user, keys.nonce)
+        if client.keys != keys:
+            raise RunError("The node has restarted, so the user's keys for this round are lost.")
+        return client
 
     def share(self, threshold: int, holders: dict[str, bytes]) -> dict[str, bytes]:
+        """Split both secrets, and return each holder's shares, encrypted for it."""
         own, pairwise = (
             split(s, threshold, len(holders)) for s in (self._own_seed, self._pairwise_seed)
         )
@@ -59,23 +62,26 @@ class SecAggClient:
         }
 
     def masks(self, neighbours: dict[str, bytes]) -> list[SeededMask]:
+        """Return the self mask and a pairwise mask for each neighbour."""
         return [own_mask(self._own_seed), *self._masking.pairwise(self._user, neighbours)]
 
-    def reveal(self, held: ShareHolder) -> dict[str, bytes]:
-        shares = {}
-        for sender, parcel in held.parcels.items():
-            both = self._sealing.open(parcel.sender_key, sender, self._user, parcel.sealed)
-            shares[sender] = both[:16] if parcel.wanted == "own" else both[16:]
-        return shares
+    def reveal(self, holder: ShareHolder) -> dict[str, bytes]:
+        """Decrypt and return the one wanted share of each sender."""
+        revealed = {}
+        for sender, share in holder.shares.items():
+            both = self._sealing.open(share.sender_key, sender, self._user, share.sealed)
+            revealed[sender] = both[:16] if share.wanted == "own" else both[16:]
+        return revealed
 
 
-def answer(node_secret: bytes, task: KeyRequest | ShareRequest | UnmaskRequest) -> Content:
+def respond(node_secret: bytes, task: KeyRequest | ShareRequest | UnmaskRequest) -> Content:
+    """Return the response to one stage of the protocol, for all the users that it names."""
     if isinstance(task, KeyRequest):
         return KeyResponse(
             keys={u: SecAggClient(node_secret, u, os.urandom(16)).keys for u in task.users}
         )
     parties = {
-        user: SecAggClient.again(node_secret, user, each.keys)
+        user: SecAggClient.restore(node_secret, user, each.keys)
         for user, each in task.parties.items()
     }
     if isinstance(task, ShareRequest):

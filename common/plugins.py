@@ -1,4 +1,5 @@
-"""Things that users define in files of their own, named as file.py:thing."""
+"""Plugins: functions and classes that users define in files of their own, named as
+file.py:thing."""
 
 import ast
 import hashlib
@@ -17,16 +18,20 @@ from typing import Any, Generic, Self, TypeVar
 from fedpace.common.errors import FedpaceError, InputError, gist, suggest
 from fedpace.common.plugin_imports import forget_namesakes, imported_modules
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Plugin:
+    """A member of a user's Python file, or a saved Keras model."""
+
     file: Path
     member: str
-    """Empty for a saved Keras model."""
+    """The function or class. It is empty for a saved Keras model."""
 
     @classmethod
     def named(cls, name: str | None) -> Self | None:
-        """None for any other name, such as that of something built in."""
+        """Return the plugin of that name, or None for any other name, such as a built-in one."""
         if name and name.endswith(".keras"):
             return cls(Path(name), "")
         stem, marker, member = (name or "").rpartition(".py:")
@@ -36,7 +41,7 @@ class Plugin:
         return f"{self.file}:{self.member}" if self.member else str(self.file)
 
     def digest(self, kind: str) -> str:
-        """`kind` says what the file holds, such as "model"."""
+        """Return the SHA-256 of the file. `kind` says what it holds, such as "model"."""
         try:
             return hashlib.sha256(self.file.read_bytes()).hexdigest()
         except OSError as error:
@@ -45,14 +50,16 @@ class Plugin:
             ) from error
 
     def load(self, kind: str) -> Any:
-        """Run the file and give its member, or None if it has none of that name."""
+        """Run the file and return its member, or None if it has none of that name."""
         if not self.member:
             raise InputError(
                 f"{self.file} is a model, and the {kind} must be written file.py:Class."
             )
         self.digest(kind)
         forget_namesakes(self.file)
-        spec = importlib.util.spec_from_file_location(f"fedpace_{kind}_{self.file.stem}", self.file)
+        spec = importlib.util.spec_from_file_location(
+            f"fedpace_{kind.replace(' ', '_')}_{self.file.stem}", self.file
+        )
         assert spec and spec.loader
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         # Last, so that the file finds its neighbours and they shadow nothing.
@@ -66,7 +73,7 @@ class Plugin:
 
 
 def imports_digest(*names: str | None) -> str | None:
-    """Of the user's modules that the files of those names import, if there are any."""
+    """Return a digest of the user's modules that the named files import, if there are any."""
     files = (code.file for code in map(Plugin.named, names) if code and code.member)
     modules = {name: path for file in files for name, path in imported_modules(file).items()}
     parts = [
@@ -76,7 +83,7 @@ def imports_digest(*names: str | None) -> str | None:
 
 
 def short_name(name: str) -> str:
-    """Without the file, if there is one."""
+    """Return a name without its file, if it has one."""
     code = Plugin.named(name)
     return code.member or code.file.stem if code else name
 
@@ -86,10 +93,10 @@ def wrap_user_errors(
     failure: str,
     name: str,
     error_type: type[FedpaceError] = InputError,
-    sparing: tuple[type[Exception], ...] = (),
+    sparing: tuple[type[BaseException], ...] = (),
 ) -> Iterator[None]:
-    """Turn whatever the code called `name` raises, sys.exit included, into an error that starts
-    with `failure`. Those in `sparing` are not its fault, and pass."""
+    """Turn whatever the plugin `name` raises, sys.exit included, into an error that starts with
+    `failure`. Exceptions in `sparing` are not the plugin's fault, and pass."""
     try:
         yield
     except sparing:
@@ -118,22 +125,23 @@ def _describe(error: BaseException) -> str:
     return f"{gist(error).rstrip('. ')}."
 
 
-T = TypeVar("T")
-
-
 @dataclass(frozen=True)
 class PluginType(Generic[T]):
+    """A base class that users may derive from, with checks that their code is all used."""
+
     kind: str
-    """Such as "algorithm"."""
+    """What messages call it, such as "algorithm"."""
     base: type[T]
     hooks: tuple[str, ...]
     options_key: str
 
     def digest(self, name: str | None) -> str | None:
+        """Return the SHA-256 of the named plugin's file, or None for a built-in name."""
         code = Plugin.named(name)
         return code.digest(self.kind) if code else None
 
     def load(self, name: str) -> T:
+        """Return an instance of the named class, which must override a hook."""
         code = Plugin.named(name)
         assert code
         found = code.load(self.kind)
@@ -143,33 +151,37 @@ class PluginType(Generic[T]):
                 f"fedpace.{self.base.__name__}."
             )
         with wrap_user_errors(f"The {self.kind} {code} cannot be made", name):
-            made = found()
+            instance = found()
         if all(getattr(found, hook) is getattr(self.base, hook) for hook in self.hooks):
             refusal = f"{code} defines none of the hooks {', '.join(self.hooks)}."
-            raise InputError(" ".join([refusal, *self.uncalled(made, name)]))
-        return made
+            raise InputError(" ".join([refusal, *self.uncalled(instance, name)]))
+        return instance
 
-    def check_use(self, made: T, name: str, options: Iterable[str], has_begun: bool) -> list[str]:
-        """Refuses a method or an option that would do nothing. It gives warnings instead where the
-        run has begun so, and for options where the code may read them under computed names."""
-        title, mentioned = Path(name).name, self.names_in(made)
-        methods = self.uncalled(made, name)
+    def check_use(
+        self, instance: T, name: str, options: Iterable[str], has_begun: bool
+    ) -> list[str]:
+        """Refuse a method or an option that would do nothing. Return warnings instead if the run
+        has already started, and for options that the code may read under computed names."""
+        title, mentioned = Path(name).name, self.names_in(instance)
+        methods = self.uncalled(instance, name)
         unread = [
-            f"{self.options_key}.{option} is set, and {title} never mentions {option!r}."
+            f"{self.options_key}.{option} is set, and {title} never mentions {option!r}. "
+            "Remove it, or correct its name."
             for option in options
             if option not in mentioned
         ]
-        is_certain = all(map(_reads_options_by_name, self._trees(made)))
+        is_certain = all(map(_reads_options_by_name, self._trees(instance)))
         if (refusals := methods + unread * is_certain) and not has_begun:
             raise InputError(" ".join(refusals))
         return methods + unread
 
-    def uncalled(self, made: T, name: str) -> list[str]:
-        """A sentence for each public method that is no hook and that the code never mentions."""
-        mentioned = self.names_in(made)
+    def uncalled(self, instance: T, name: str) -> list[str]:
+        """Return a sentence for each public method that is no hook and that the code never
+        mentions."""
+        mentioned = self.names_in(instance)
         methods = dict.fromkeys(
             method
-            for kind in self._classes(made)
+            for kind in self._classes(instance)
             for method, value in vars(kind).items()
             if inspect.isroutine(value)
             and not (method.startswith("_") or hasattr(self.base, method))
@@ -181,23 +193,23 @@ class PluginType(Generic[T]):
             if method not in mentioned
         ]
 
-    def names_in(self, made: T) -> set[str]:
-        """Every name and text in the files that define it."""
-        return {name for tree in self._trees(made) for name in _mentions(tree)}
+    def names_in(self, instance: T) -> set[str]:
+        """Return every name and string in the files that define the instance's class."""
+        return {name for tree in self._trees(instance) for name in _mentions(tree)}
 
-    def _trees(self, made: T) -> Iterator[ast.AST]:
-        modules = map(inspect.getmodule, self._classes(made))
+    def _trees(self, instance: T) -> Iterator[ast.AST]:
+        modules = map(inspect.getmodule, self._classes(instance))
         for file in {getattr(module, "__file__", None) or "" for module in modules}:
             if file.endswith(".py"):
                 with tokenize.open(file) as source:
                     yield ast.parse(source.read())
 
-    def _classes(self, made: T) -> list[type]:
-        return [kind for kind in type(made).__mro__ if kind not in self.base.__mro__]
+    def _classes(self, instance: T) -> list[type]:
+        return [kind for kind in type(instance).__mro__ if kind not in self.base.__mro__]
 
 
 def _reads_options_by_name(tree: ast.AST) -> bool:
-    """Whether it does so only as `options["name"]` or `options.get("name")`."""
+    """Return whether the code reads options only as `options["name"]` or `options.get("name")`."""
     others = 0
     for node in ast.walk(tree):
         match node:

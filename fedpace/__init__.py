@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from fedpace.api.training import run, study
     from fedpace.common.errors import FedpaceError, InputError, RunError
     from fedpace.common.objective import Batch, Objective
+    from fedpace.common.parts import ClientPart, LocalTrip, Need
+    from fedpace.conformance import check_part
     from fedpace.report.table import Table
     from fedpace.runtimes.flower_apps import client_app, server_app
     from fedpace.server.algorithms.base import AlgorithmPart, Work
-    from fedpace.server.flower.strategy import (
+    from fedpace.server.flower.presets import (
         FedAdagrad,
         FedAdam,
         FedAvg,
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AlgorithmPart",
     "Batch",
+    "ClientPart",
     "Data",
     "FedAdagrad",
     "FedAdam",
@@ -45,6 +48,8 @@ __all__ = [
     "FedYogi",
     "FedpaceError",
     "InputError",
+    "LocalTrip",
+    "Need",
     "Objective",
     "Run",
     "RunError",
@@ -54,6 +59,7 @@ __all__ = [
     "Study",
     "Table",
     "Work",
+    "check_part",
     "client_app",
     "load",
     "prepare",
@@ -63,6 +69,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "fedpace.common.parts": ("ClientPart", "LocalTrip", "Need"),
+    "fedpace.conformance": ("check_part",),
     "fedpace.common.errors": ("FedpaceError", "InputError", "RunError"),
     "fedpace.common.objective": ("Batch", "Objective"),
     "fedpace.api.data": ("Data", "prepare"),
@@ -73,7 +81,7 @@ _HOMES = {
     "fedpace.server.algorithms.base": ("AlgorithmPart", "Work"),
     "fedpace.server.selection.base": ("Selector",),
     "fedpace.server.state": ("Seen",),
-    "fedpace.server.flower.strategy": (
+    "fedpace.server.flower.presets": (
         "FedAdagrad",
         "FedAdam",
         "FedAvg",

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import fedpace
-from fedpace.server.flower.strategy import Preset
+from fedpace.server.flower.presets import Preset
 from manual.docstrings import of_attributes
 from manual.markdown import code, page_of, table
 

@@ -1,1 +1,1 @@
-"""The server. `rounds/play.py` says what a round does, and `run/loop.py` plays a run's rounds."""
+"""The server. `schedules/synchronous.py` has a round, and `assembly.py` chooses its parts."""

@@ -1,4 +1,4 @@
-"""A run's users, as their nodes described them, and the slot that serves each."""
+"""A run's users, as their nodes described them, and the shard that holds each."""
 
 import hashlib
 import json
@@ -14,10 +14,11 @@ from fedpace.common.data.samples import DIGEST_BYTES
 from fedpace.common.data.schema import Schema
 from fedpace.common.data.user_lists import Indices, Mask, among, as_bits, index_of
 from fedpace.common.model.global_model import GlobalModel
-from fedpace.common.model.partition import WeightPartition
+from fedpace.common.model.partition import ModelView, shared_view
 from fedpace.common.model.weights import layout, size_in_bytes
 from fedpace.common.protocol.handshake import NodeInfo, SetupResponse, UserStats
 from fedpace.common.protocol.messages import ModelSpec
+from fedpace.common.seeding import stream
 
 V = TypeVar("V")
 W = TypeVar("W")
@@ -25,19 +26,19 @@ USERS_AT_ONCE = 2**14
 
 
 class ByUser(Mapping[str, V], Generic[V]):
-    """One of a few values for each user, in far less time and memory than a dictionary takes."""
+    """A mapping from users to one of a few values, in far less time and memory than a dict."""
 
     def __init__(self, users: list[str], choices: Sequence[V], numbers: Indices) -> None:
-        """The users are sorted, and each has a number among the choices."""
+        """Take the sorted users, and the number of each one's value among the choices."""
         self.users, self.choices, self.numbers = users, choices, numbers
 
     def __getitem__(self, user: str) -> V:
-        if (place := index_of(self.users, user)) is None:
+        if (index := index_of(self.users, user)) is None:
             raise KeyError(user)
-        return self.choices[int(self.numbers[place])]
+        return self.choices[int(self.numbers[index])]
 
     def column(self, pick: Callable[[V], W]) -> Iterator[W]:
-        """Something of each user's value, in order."""
+        """Yield something of each user's value, in order."""
         return map(list(map(pick, self.choices)).__getitem__, self.numbers.tolist())
 
     def __iter__(self) -> Iterator[str]:
@@ -49,91 +50,118 @@ class ByUser(Mapping[str, V], Generic[V]):
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """A share of the users, with what its first node said. Another node may fill it later."""
+    """The users that one node serves, with what that node said. Another node may take it over."""
 
     name: str
-    hello: NodeInfo
-    survey: SetupResponse
+    info: NodeInfo
+    setup: SetupResponse
     held: list[str]
-    """All of that node's users."""
-    dealt: Mask
+    """All the users that the node holds."""
+    assigned: Mask
     """Which of them it serves."""
 
 
 @dataclass(frozen=True, eq=False)
 class Population:
-    slot_of: ByUser[Shard]
-    census: UserStats
-    """In the order of `users`."""
+    """A run's users, their data's schema, and the model that they train."""
+
+    shard_of: ByUser[Shard]
+    stats: UserStats
+    """The users' sizes and digests, in the order of `users`."""
     schema: Schema
     model_name: str
     model: GlobalModel
-    use: ModelSpec
+    spec: ModelSpec
     class_weights: list[float] | None
 
     @property
     def users(self) -> list[str]:
-        return self.slot_of.users
+        """All users, sorted."""
+        return self.shard_of.users
 
     @property
-    def slots(self) -> Sequence[Shard]:
-        return self.slot_of.choices
+    def shards(self) -> Sequence[Shard]:
+        """A shard for each node with which the run started."""
+        return self.shard_of.choices
 
-    def served_by(self, slot: Shard) -> Mask:
-        return np.asarray(self.slot_of.numbers == self.slots.index(slot))
+    def served_by(self, shard: Shard) -> Mask:
+        """Return which users are in a shard."""
+        return np.asarray(self.shard_of.numbers == self.shards.index(shard))
 
     @property
     def held_out(self) -> NDArray[np.int64]:
         """Each user's number of validation samples."""
-        return np.asarray(self.census.held_out[:, 0])
+        return np.asarray(self.stats.held_out[:, 0])
 
     @cached_property
     def trains(self) -> Mask:
-        return np.asarray(self.census.sizes[:, 0] > self.held_out)
+        """Which users have samples to train on."""
+        return np.asarray(self.stats.sizes[:, 0] > self.held_out)
 
     @cached_property
     def trainable(self) -> list[str]:
+        """The users who have samples to train on."""
         return among(self.users, self.trains)
 
     @cached_property
     def sizes(self) -> dict[str, int]:
-        """Samples to train on, for those who have any."""
-        sizes = (self.census.sizes[:, 0] - self.held_out)[self.trains]
+        """Their numbers of such samples."""
+        sizes = (self.stats.sizes[:, 0] - self.held_out)[self.trains]
         return dict(zip(self.trainable, sizes.tolist(), strict=True))
 
     @cached_property
-    def sharing(self) -> WeightPartition:
-        return WeightPartition(self.model.trainable, self.use.personal)
+    def view(self) -> ModelView:
+        """The weights that all users share."""
+        return shared_view(self.model.trainable, self.spec.personal)
 
     @cached_property
     def model_bytes(self) -> int:
-        """Of what a user has to download."""
-        return size_in_bytes(layout(self.sharing.shared(self.model.initial_weights())))
+        """The size of what a user downloads."""
+        return size_in_bytes(layout(self.view.extract(self.model.initial_weights())))
 
     @cached_property
     def holder_of_all(self) -> tuple[Shard, bytes] | None:
-        """With a bit for each user that it holds, which says whether that one trains."""
-        for slot in self.slots:
-            if len(slot.held) >= len(self.users) and set(slot.held).issuperset(self.users):
-                return slot, as_bits(np.fromiter(map(self.sizes.__contains__, slot.held), bool))
+        """A shard whose node holds every user, if any, and a bit for each of those that trains."""
+        for shard in self.shards:
+            if len(shard.held) >= len(self.users) and set(shard.held).issuperset(self.users):
+                return shard, as_bits(np.fromiter(map(self.sizes.__contains__, shard.held), bool))
         return None
 
     @cached_property
     def lanes(self) -> int:
-        """The same on every node, since a user's low bits may depend on it."""
-        return min(slot.survey.lanes for slot in self.slots)
+        """The users in one call. It is the same on every node, since low bits may depend on it."""
+        return min(shard.setup.lanes for shard in self.shards)
 
     @property
     def on_real_devices(self) -> bool:
-        return all(slot.hello.is_device for slot in self.slots)
+        """Whether every node is a process of its own, whose times mean something."""
+        return all(shard.info.is_device for shard in self.shards)
+
+    def sample_for_evaluation(self, count: int | None, seed: int) -> dict[Shard, list[str]]:
+        """Return so many users with test data, or all users, sorted and under their shards."""
+        chosen = np.full(len(self.users), not count)
+        if count:
+            order, tests = (
+                stream(seed, "panel").permutation(len(chosen)),
+                self.stats.sizes[:, 1] > 0,
+            )
+            # Where users are held out whole, the validation samples are other users'.
+            validating = order[self.held_out[order] > 0][:count]
+            chosen[order[tests[order]][:count]] = chosen[validating[~tests[validating]]] = True
+        found: dict[Shard, list[str]] = {shard: [] for shard in self.shards}
+        numbers = self.shard_of.numbers[chosen].tolist()
+        for user, number in zip(among(self.users, chosen), numbers, strict=True):
+            found[self.shards[number]].append(user)
+        return found
 
     def fingerprint(self) -> str:
-        return fingerprint(self.schema, self.users, self.census.digests)
+        """Return the digest of the users' data."""
+        return fingerprint(self.schema, self.users, self.stats.digests)
 
 
 def fingerprint(schema: Schema, users: list[str], digests: NDArray[np.uint8]) -> str:
-    """Of the content, so it is the same however the users are spread over files. It is the digest
-    of the JSON of [meaning, {user: digest}], made a piece at a time."""
+    """Return a digest of the data's content, which is the same however users are spread over files.
+    It is that of the JSON of [meaning, {user: digest}], made a piece at a time."""
     meaning: list[object] = [
         schema.shape,
         schema.classes,
@@ -142,11 +170,11 @@ def fingerprint(schema: Schema, users: list[str], digests: NDArray[np.uint8]) ->
     ]
     if schema.task != "classification":
         meaning.append(repr(schema.target_scaling))
-    whole = hashlib.sha256(f"[{json.dumps(meaning)}, {{".encode())
+    digest = hashlib.sha256(f"[{json.dumps(meaning)}, {{".encode())
     for start in range(0, len(users), USERS_AT_ONCE):
         part = slice(start, start + USERS_AT_ONCE)
         texts = digests[part].tobytes().hex(" ", DIGEST_BYTES).split()
         members = json.dumps(dict(zip(users[part], texts, strict=True)))[1:-1]
-        whole.update(f"{', ' * bool(start)}{members}".encode())
-    whole.update(b"}]")
-    return whole.hexdigest()
+        digest.update(f"{', ' * bool(start)}{members}".encode())
+    digest.update(b"}]")
+    return digest.hexdigest()

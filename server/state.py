@@ -1,4 +1,4 @@
-"""Ending a run early, by its validation score or its budget of time."""
+"""All that changes from round to round. Random streams follow from the round's number."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpace.common.config.sections import Stop
+from fedpace.common.errors import RunError
 from fedpace.common.model.weights import Weights
 from fedpace.common.tasks.metrics import Metric
 
@@ -15,12 +16,15 @@ Reason = Literal["target", "converged", "time"]
 
 
 class EarlyStoppingState(NamedTuple):
+    """The best validation score so far, and why the run has stopped early, if it has."""
+
     best: float | None = None
     stale: int = 0
     """Evaluations since one beat the best by more than the tolerance."""
     stopped: Reason | None = None
 
     def after(self, score: float | None, stop: Stop, metric: Metric) -> "EarlyStoppingState":
+        """Return the state after an evaluation with that score."""
         if score is None or not stop.early or self.stopped == "time":
             return self
         improved = (
@@ -33,80 +37,95 @@ class EarlyStoppingState(NamedTuple):
 
 
 class PartState(NamedTuple):
-    """What one part of the algorithm remembers."""
+    """What one part remembers between rounds."""
 
     arrays: dict[str, NDArray[Any]]
     user_rounds: dict[str, int]
-    """When each user's array on disk was last written."""
+    """The round in which each user's array on disk was last written."""
 
     @classmethod
     def of(cls, state: Mapping[Any, Any], user_rounds: Mapping[str, int]) -> "PartState":
+        """Return a copy of a part's `state`."""
         return cls({str(key): np.array(value) for key, value in state.items()}, dict(user_rounds))
 
-    def thawed(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, Any]:
+        """Return a copy for a part to change, with plain numbers for scalars."""
         return {key: v.copy() if v.ndim else v.item() for key, v in self.arrays.items()}
 
-    def unfit(self) -> list[str]:
-        """The keys whose values a checkpoint cannot hold."""
-        return [key for key, array in self.arrays.items() if array.dtype.kind not in "biuf"]
+    def check(self, owner: str) -> None:
+        """Refuse values that a checkpoint cannot hold."""
+        for key, array in self.arrays.items():
+            if array.dtype.kind not in "biuf":
+                raise RunError(f"{owner}: state[{key!r}] is no array or number. Store only those.")
+
+    def equals(self, other: "PartState") -> bool:
+        """Return whether both hold the same bytes."""
+        return (self.user_rounds, self.arrays.keys()) == (
+            other.user_rounds,
+            other.arrays.keys(),
+        ) and all(
+            array.tobytes() == other.arrays[key].tobytes() for key, array in self.arrays.items()
+        )
 
 
 class Seen(NamedTuple):
-    """What the server knows of a user from its trips."""
+    """What the server knows of a user from its earlier trips."""
 
     round: int
-    """Of the last one, as are `status` and `seconds`."""
+    """The round in which its last trip ended."""
     trips: int
-    """How often it has been asked."""
+    """How often it has been asked to train."""
     status: str
-    """As in the ledger."""
+    """The last trip's status, as in the ledger."""
     seconds: float | None
-    """Until its reply came, or the server gave up on it. None where times mean nothing."""
+    """The time until its last reply came or the server gave up. It is None without a clock."""
     samples: int = 0
-    """That it trained on in its last work that counted, of which the losses are too."""
+    """The samples that it trained on in its last accepted trip, which the losses are also from."""
     loss: float | None = None
-    """Its mean during the steps."""
+    """Its mean loss during those steps. It is None under secure aggregation."""
     loss_rms: float | None = None
     """The root mean square of its samples' losses, if the selector `wants_loss_rms`."""
 
 
 class PendingTrip(NamedTuple):
-    """A trip that is under way while the server steps."""
+    """An asynchronous trip that is under way while the server steps. Checkpoints store the fields
+    in this order."""
 
     due: float
-    """When it ends, as far as that is known. In a replay, its row of the ledger."""
+    """When it ends, as far as that is known. In a replay, it is the index of its ledger row."""
     user: str
     round: int
-    """It starts from the model that this round began with."""
+    """The round whose model it starts from."""
     repeat: int
     start: float
-    counts: bool
-    """Unless its node fails or it grows too stale."""
+    accepted: bool
+    """Whether it will be accepted, unless its node fails or it grows too stale."""
     mu: float
     bytes_down: int
 
     @property
     def key(self) -> tuple[int, str, int]:
+        """What identifies the trip in the ledger."""
         return self.round, self.user, self.repeat
 
 
 @dataclass(frozen=True)
 class ServerState:
-    """A checkpoint is exactly this."""
+    """The server between two rounds. A checkpoint is exactly this."""
 
     round: int
-    """The last one played."""
+    """The last round that was run."""
     weights: Weights
-    """Without the frozen ones."""
+    """The global model, without its frozen weights."""
     parts: dict[str, PartState] = field(default_factory=dict)
-    """The algorithm's, the selector's, and the shelves of arrays on disk."""
-    watch: EarlyStoppingState = field(default_factory=EarlyStoppingState)
+    """The state of the algorithm's parts and the selector, and the versions of arrays on disk."""
+    stopping: EarlyStoppingState = field(default_factory=EarlyStoppingState)
     faulty_rounds: int = 0
-    """In a row, those in which replies were faulty and none was usable."""
+    """The latest rounds in a row in which replies were faulty and none was accepted."""
     ledger_rows: int = 0
-    """In all rounds so far, by which a ledger that has lost some is noticed."""
+    """The rows of all rounds so far, by which a ledger that has lost some is noticed."""
     clock: float = 0
     """The fleet's time so far."""
-    flights: tuple[PendingTrip, ...] = ()
+    pending: tuple[PendingTrip, ...] = ()
     seen: dict[str, Seen] = field(default_factory=dict)
-    """Only for a selector that goes by it."""
+    """Users' histories, which are kept only for a selector that reads them."""

@@ -1,4 +1,4 @@
-"""Building an engine and trying it out, before any user's clock runs."""
+"""Building an engine and trying it before any user's clock runs, once for each process."""
 
 import threading
 from collections.abc import Callable
@@ -8,98 +8,104 @@ import numpy as np
 
 from fedpace.client.data import StackedSamples
 from fedpace.client.engines.base import Engine, EngineMaker
+from fedpace.client.policy import AllowedCode, SitePolicy
 from fedpace.client.training import train
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
 from fedpace.common.model.weights import Layout, Weights, layout, sha256
-from fedpace.common.objective import ObjectiveFile
+from fedpace.common.parts import CUSTOM_CLIENT_PART, ClientPart
 from fedpace.common.plugins import wrap_user_errors
-from fedpace.common.protocol.messages import EngineId, ModelSpec, Padding, StepSpec
+from fedpace.common.protocol.messages import ModelSpec, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 from fedpace.common.seeding import stream
 
 
 @dataclass(frozen=True)
 class WarmEngine:
+    """An engine that has taken a trial step, with what that showed and the run's custom code."""
+
     engine: Engine
-    model_name: str
-    arithmetic: str
+    code: AllowedCode
+    part: ClientPart | None
+    numerics_digest: str
     repeatable: bool
     keeps_statistics: bool
     layout: Layout
 
 
-def warm_up(
-    make_engine: EngineMaker,
-    name: str,
-    schema: Schema,
-    wanted: EngineId,
-    objective: ObjectiveFile | None,
-) -> WarmEngine:
-    """Take the same step twice. That readies the engine, shows up a layer with unseeded
-    randomness, and gives a digest by which to compare nodes' arithmetic."""
-    engine, rng = make_engine(name, schema, wanted, objective), stream(0, "trial")
+class EngineCache:
+    """Compiled engines and data on the device, which any number of nodes and threads may share."""
+
+    def __init__(self) -> None:
+        self._warm: dict[object, WarmEngine] = {}
+        # Only the latest of these two is kept, since each may fill much of the memory.
+        self._with_frozen: dict[object, Engine] = {}
+        self.stacked: dict[object, StackedSamples | None] = {}
+        self._lock = threading.Lock()
+
+    def warm_engine(
+        self, make: EngineMaker, spec: ModelSpec, schema: Schema, policy: SitePolicy
+    ) -> WarmEngine:
+        """Return the engine for a model, and build it the first time if the policy allows."""
+        key = make, spec.id, spec.engine, spec.objective, spec.part, spec.imports_sha256, schema
+        with self._lock:
+            if key not in self._warm:
+                self._warm[key] = _warm_up(make, spec, schema, policy.allow_code(spec))
+            return self._warm[key]
+
+    def with_frozen(self, engine: Engine, digest: str | None, arrays: Weights) -> Engine:
+        """Return the engine with those frozen weights, whose arrays are needed only once."""
+        if digest == engine.frozen_sha256:
+            return engine
+        with self._lock:
+            if (engine, digest) not in self._with_frozen:
+                if not (arrays and digest):
+                    raise InputError(
+                        "The node lacks the frozen weights of the server's model. Restart it."
+                    )
+                self._with_frozen = {(engine, digest): engine.with_frozen(arrays, digest)}
+            return self._with_frozen[engine, digest]
+
+    def stacked_samples(
+        self, key: object, make: Callable[[], StackedSamples | None]
+    ) -> StackedSamples | None:
+        """Return all users' samples on the device, or None if they do not fit."""
+        with self._lock:
+            if key not in self.stacked:
+                self.stacked.clear()
+                self.stacked[key] = make()
+            return self.stacked[key]
+
+
+# Flower may make a new node for each message, and simulated nodes share their processes.
+PROCESS_CACHE = EngineCache()
+
+
+def _warm_up(make: EngineMaker, spec: ModelSpec, schema: Schema, code: AllowedCode) -> WarmEngine:
+    """Take the same step twice. That compiles the engine, reveals unseeded randomness, and gives a
+    digest by which to compare nodes' numerics."""
+    name, objective = code.model, code.objective
+    engine, rng = make(name, schema, spec.engine, objective), stream(0, "trial")
     # Values in [0, 1) are valid pixels, features and, rounded down, tokens.
     x = rng.random((8, *schema.input_shape)).astype(schema.input_dtype)
-    samples = Samples(
-        x, rng.integers(schema.classes, size=8, dtype=np.int32).astype(schema.target_dtype)
-    )
-    task = TrainRequest.trial(StepSpec(), Padding())
+    y = rng.integers(schema.classes, size=8, dtype=np.int32).astype(schema.target_dtype)
+    samples, task = Samples(x, y), TrainRequest.trial(StepSpec(), Padding())
     by = f" by {objective.name}, which must keep to keras.ops" if objective else ""
     with wrap_user_errors(f"The model {name} cannot train on {schema}{by}", name):
         weights = engine.trial_weights()
         first, second = (train(engine, weights, samples, task)[0] for _ in range(2))
         engine.score(weights, [samples])
-    others = engine.trainable.others
+    part, others = None, engine.trainable.others
+    if code.part and spec.part:
+        part = CUSTOM_CLIENT_PART.load(code.part)
+        part.options = dict(spec.part.options)
     return WarmEngine(
         engine,
-        name,
-        arithmetic=sha256(first)[:16],
+        code,
+        part,
+        numerics_digest=sha256(first)[:16],
         repeatable=sha256(first) == sha256(second),
         keeps_statistics=sha256(others(first)) != sha256(others(weights)),
         layout=layout(weights),
     )
-
-
-_warm: dict[object, WarmEngine] = {}
-# Only the latest, since each holds a copy of most of a model.
-_refrozen: dict[object, Engine] = {}
-# Likewise, as each may fill much of a device.
-_stocks: dict[object, StackedSamples | None] = {}
-_lock = threading.Lock()
-
-
-def warm_engine(
-    make: EngineMaker,
-    use: ModelSpec,
-    schema: Schema,
-    allowed: Callable[[], tuple[str, ObjectiveFile | None]],
-) -> WarmEngine:
-    key = make, use.id, use.engine, use.objective, use.imports_sha256, schema
-    with _lock:
-        if key not in _warm:
-            name, objective = allowed()
-            _warm[key] = warm_up(make, name, schema, use.engine, objective)
-        return _warm[key]
-
-
-def with_frozen(engine: Engine, sha256: str | None, arrays: Weights) -> Engine:
-    """The arrays are needed only the first time."""
-    if sha256 == engine.frozen_sha256:
-        return engine
-    with _lock:
-        if (engine, sha256) not in _refrozen:
-            if not (arrays and sha256):
-                raise InputError("The node lacks the frozen weights of the server's model.")
-            _refrozen.clear()
-            _refrozen[engine, sha256] = engine.with_frozen(arrays, sha256)
-        return _refrozen[engine, sha256]
-
-
-def stock(key: object, make: Callable[[], StackedSamples | None]) -> StackedSamples | None:
-    with _lock:
-        if key not in _stocks:
-            _stocks.clear()
-            _stocks[key] = make()
-        return _stocks[key]

@@ -1,4 +1,4 @@
-"""The rules that span several tables. Each raises ValueError with the reason."""
+"""Checks of values that span several tables. Conflicts between parts are in server/assembly.py."""
 
 import math
 from operator import attrgetter
@@ -16,24 +16,19 @@ if TYPE_CHECKING:
 
 
 def check(config: "Config") -> None:
-    for rule in (_tables_agree, _schedule_fits, _a_baseline_federates_nothing, _a_sum_is_enough):
+    """Raise ValueError, with the reason, if the config's tables do not fit together."""
+    for rule in (_tables_agree, _schedule_fits, _baseline_fits, _secure_aggregation_fits):
         rule(config)
 
 
 def _tables_agree(config: "Config") -> None:
     if config.stragglers.share and config.stragglers.unit == "epoch" and config.train.steps:
-        raise ValueError('stragglers.unit = "epoch" needs train.epochs, not train.steps.')
-    if config.stragglers.share and config.fleet.members:
-        raise ValueError("stragglers.share draws stragglers and a fleet models them. Keep one.")
-    if config.privacy.clip and (leak := _privacy_leak(config)):
-        raise ValueError(f"The privacy guarantee would not hold: {leak}.")
-    optimizer, lr = config.train.optimizer, config.train.lr
-    # Without a rate, the model has yet to say which optimiser it is.
-    if optimizer != "sgd" and lr and (name := _needs_sgd(config)):
         raise ValueError(
-            f"{name} takes a user's change for a sum of its gradients, which it is not under "
-            f"train.optimizer = {optimizer}. Set train.optimizer=sgd."
+            'stragglers.unit = "epoch" needs train.epochs. Set that in place of train.steps.'
         )
+    if config.privacy.clip and (leak := _privacy_leak(config)):
+        raise ValueError(f"The privacy guarantee would not hold: {leak}. Change that setting.")
+    optimizer, lr = config.train.optimizer, config.train.lr
     if optimizer == "sgd" and (lr or 0) * (config.algorithm.ditto_lambda or 0) > 2:
         raise ValueError(
             "algorithm.ditto_lambda times train.lr is over 2, so users' own models would "
@@ -49,7 +44,7 @@ def _tables_agree(config: "Config") -> None:
             raise ValueError(cause)
     if config.stop.early and not config.eval.validation:
         raise ValueError(
-            "Stopping early goes by validation data, never test. Set eval.validation, such as 0.1."
+            "stop.target and stop.patience need validation data. Set eval.validation, such as 0.1."
         )
 
 
@@ -71,7 +66,9 @@ def _schedule_fits(config: "Config") -> None:
             "anything aside. Raise train.clients_per_round."
         )
     if (config.selection.candidates or math.inf) < config.cohort:
-        raise ValueError(f"selection.candidates is fewer than the {config.cohort} to be chosen.")
+        raise ValueError(
+            f"selection.candidates is fewer than the {config.cohort} to be chosen. Raise it."
+        )
     if train.lr_decay_rounds == ROUND_LIMIT:
         raise ValueError(
             "The number of rounds within stop.fleet_seconds is not known beforehand, so "
@@ -79,60 +76,43 @@ def _schedule_fits(config: "Config") -> None:
         )
 
 
-def _a_baseline_federates_nothing(config: "Config") -> None:
+def _baseline_fits(config: "Config") -> None:
     baseline, defaults = config.algorithm.baseline, Algorithm().model_dump()
-    if config.measure.inexactness and (config.train.objective or baseline):
-        raise ValueError("measure.inexactness is that of FedProx's objective, and no other.")
     if not baseline:
         return
-    own = ["name", "partial_work", "schedule" if baseline == "central" else "personal"]
-    settings = config.algorithm.model_dump(exclude=set(own))
-    idle = [f"algorithm.{key}" for key, value in settings.items() if value != defaults[key]]
+    defining = ["name", "partial_work", "schedule" if baseline == "central" else "personal"]
+    settings = config.algorithm.model_dump(exclude=set(defining))
+    unused = [f"algorithm.{key}" for key, value in settings.items() if value != defaults[key]]
     others = {
-        "An algorithm of your own": config.algorithm.is_custom,
+        "A custom algorithm": config.algorithm.is_custom,
+        "train.part": config.train.part,
+        "measure.inexactness": config.measure.inexactness,
+        "privacy.secure_aggregation": config.privacy.secure_aggregation,
         "privacy.clip": config.privacy.clip,
         "compression.method": config.compression.method != "none",
         "selection.name": baseline == "central" and config.selection.name != "uniform",
     }
-    for key in [*(key for key, is_set in others.items() if is_set), *idle]:
-        raise ValueError(f"{key} has no meaning for {baseline}, which federates nothing.")
+    for key in [*(key for key, is_set in others.items() if is_set), *unused]:
+        raise ValueError(
+            f"{key} has no meaning for {baseline}, which federates nothing. Remove it."
+        )
     if baseline == "central" and config.stop.fleet_seconds:
         raise ValueError(
             'central has no devices to time. Give it rounds, and stop.fleet_seconds = "".'
         )
 
 
-def _a_sum_is_enough(config: "Config") -> None:
-    algorithm = config.algorithm
-    needs_single_updates = {
-        "The median or the trimmed mean": algorithm.aggregate != "mean",
-        "SCAFFOLD (algorithm.correction)": algorithm.correction != "none",
-        "FedNova (algorithm.normalize)": algorithm.normalize,
-        f"algorithm.schedule = {algorithm.schedule}": algorithm.schedule != "synchronous",
-        "algorithm.personal, whose weights the server keeps,": algorithm.personal != "none",
-        "compression.method": config.compression.method != "none",
-        "selection.name": config.selection.name != "uniform",
-        "measure.dissimilarity": config.measure.dissimilarity,
-        "measure.inexactness": config.measure.inexactness,
-        "A cohort of 1": config.train.clients_per_round < 2,
-    }
-    for name, is_set in needs_single_updates.items():
-        if is_set and config.privacy.secure_aggregation:
-            raise ValueError(
-                f"{name} would need single users' work, and under privacy.secure_aggregation "
-                "the server sees only the sum."
-            )
+def _secure_aggregation_fits(config: "Config") -> None:
+    if config.privacy.secure_aggregation and config.train.clients_per_round < 2:
+        raise ValueError(
+            "privacy.secure_aggregation hides nothing in a cohort of 1, although the server sees "
+            "only the sum. Raise train.clients_per_round."
+        )
     if config.privacy.neighbours and config.needs_complete_graph:
         raise ValueError(
             "With privacy.clip, and work that may be dropped for a user's size, all users are "
             "neighbours. Leave out privacy.neighbours, or set train.steps."
         )
-
-
-def _needs_sgd(config: "Config") -> str | None:
-    if config.algorithm.correction == "scaffold":
-        return "SCAFFOLD (algorithm.correction)"
-    return "FedNova (algorithm.normalize)" if config.algorithm.normalize else None
 
 
 def _privacy_leak(config: "Config") -> str | None:

@@ -1,4 +1,4 @@
-"""All the tables together."""
+"""The whole config, with the defaults that one table takes from another."""
 
 import math
 from typing import Annotated, Any, Self
@@ -31,11 +31,14 @@ FEDSGD = {"epochs": None, "steps": 1, "batch_size": "full"}
 
 
 class Config(Section):
+    """An experiment's settings."""
+
     seed: Annotated[int, Field(ge=0)] = 0
-    """It decides the initial model, cohorts, batches, dropout, drawn stragglers and dealing."""
+    """The seed of the initial model, cohorts, batches, dropout, drawn stragglers and the assignment
+    of users to nodes."""
     rounds: Annotated[int, Field(ge=0, le=ROUND_LIMIT)] = ROUNDS
-    """With 0, the untrained model is written. Under `stop.fleet_seconds` there is no limit by
-    default."""
+    """The number of rounds. With 0, the untrained model is written. Under `stop.fleet_seconds`
+    there is no limit by default."""
     data: Data = Data()
     model: Model = Model()
     algorithm: Algorithm = Algorithm()
@@ -89,26 +92,34 @@ class Config(Section):
 
     @property
     def needs_complete_graph(self) -> bool:
-        """Under differential privacy, a user's data must not decide whether the others hang
-        together. It could where its size decides whether its work is dropped."""
+        """Whether all users must be neighbours in secure aggregation. Under differential privacy a
+        user's data must not decide whether the others stay connected, which it could if its size
+        decides whether its update is dropped."""
         is_dropped = self.stragglers.deadline and self.algorithm.partial_work == "drop"
         is_sized = not self.train.steps and (is_dropped or self.stragglers.share)
         return bool(self.privacy.clip and is_sized)
 
     @property
     def has_personal_models(self) -> bool:
-        """Whether users are also scored with models of their own."""
+        """Whether users are also scored with personal models."""
         return self.algorithm.personal != "none" or self.eval.finetune_epochs > 0
 
     @property
+    def draw_seed(self) -> int | None:
+        """The seed of draws among users, or None if they are secret. Sampling adds to privacy only
+        while nobody can work out who was drawn."""
+        return None if self.privacy.noise == "secret" else self.seed
+
+    @property
     def cohort(self) -> int:
-        """How many users a synchronous round asks."""
+        """The number of users that a synchronous round asks."""
         return math.ceil(self.train.clients_per_round * (1 + self.fleet.over_selection) - 1e-9)
 
     def with_values(self, **tables: dict[str, Any]) -> Self:
-        """For values that need no check, such as a default that has become known."""
+        """Return a copy with values that need no check, such as a default that has become known."""
         changed = {name: getattr(self, name).model_copy(update=new) for name, new in tables.items()}
         return self.model_copy(update=changed)
 
     def evaluates(self, round_number: int) -> bool:
+        """Return whether that round is due for an evaluation."""
         return round_number in (1, self.rounds) or round_number % self.eval.every == 0

@@ -8,14 +8,19 @@ from fedpace.common.plugins import Plugin
 
 
 class OnReplay(Enum):
+    """What changing a key means for a replay."""
+
     FIXED = auto()
-    """The ledger holds only for these very cohorts, planned steps and stragglers."""
+    """It cannot change: the ledger holds only for the same cohorts, planned steps and
+    stragglers."""
     RETRAINS = auto()
     HARMLESS = auto()
     """It leaves every round's model as it is."""
 
 
 class OnResume(Enum):
+    """Whether a key may change when a run resumes."""
+
     FIXED = auto()
     MOVES = auto()
     """A path may change, as the run checks what it leads to."""
@@ -24,10 +29,13 @@ class OnResume(Enum):
 
 
 Leak = Callable[[Any], str | None]
-"""Takes the key's value, and says why it would void the privacy guarantee, if it would."""
+"""A function that takes a key's value and returns why it would void the privacy guarantee, or
+None."""
 
 
 class Rule(NamedTuple):
+    """What one key means for replay, resume and privacy."""
+
     replay: OnReplay
     resume: OnResume
     leak: Leak
@@ -41,13 +49,15 @@ def _unless(allowed: Any, reason: str) -> Leak:
     return lambda value: None if value == allowed else reason.format(value)
 
 
-def _own_algorithm(name: str) -> str | None:
-    reason = "an algorithm of your own sees users' updates without noise"
+def _custom_algorithm(name: str) -> str | None:
+    reason = "a custom algorithm (algorithm.name) sees users' updates without noise"
     return reason if Plugin.named(name) else None
 
 
 def _personal(kind: str) -> str | None:
-    reason = f"under {kind}, a user's own layers carry its data into its later updates"
+    reason = (
+        f"under algorithm.personal = {kind}, a user's own layers carry its data into later updates"
+    )
     return None if kind in ("none", "ditto") else reason
 
 
@@ -68,7 +78,7 @@ _SCAFFOLD = _unless("none", "SCAFFOLD (algorithm.correction) keeps users' update
 _ADAPTIVE_MU = _unless("fixed", "algorithm.mu_rule = {} follows users' losses")
 _STOPPING = _unless(None, "stop.target and stop.patience follow users' validation data")
 _OVER_SELECTION = _unless(0, "fleet.over_selection favours quick users over a uniform sample")
-_SCHEDULE = _unless("synchronous", "{} takes no uniform sample, but quick users more often")
+_SCHEDULE = _unless("synchronous", "algorithm.schedule = {} samples quick users more often")
 _SELECTION = _unless("uniform", "selection.name = {} draws no uniform sample of users")
 _TRACE = _unless(None, "fleet.trace makes the sample of users uneven")
 _BUDGET = _unless(None, "stop.fleet_seconds makes the number of rounds follow users' data")
@@ -80,7 +90,7 @@ KEY_RULES = {
     "data.path": Rule(OnReplay.HARMLESS, OnResume.MOVES, _safe),
     "model.name": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
     "model.weights": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
-    "algorithm.name": Rule(OnReplay.RETRAINS, OnResume.MOVES, _own_algorithm),
+    "algorithm.name": Rule(OnReplay.RETRAINS, OnResume.MOVES, _custom_algorithm),
     "algorithm.mu": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "algorithm.mu_rule": Rule(OnReplay.RETRAINS, OnResume.FIXED, _ADAPTIVE_MU),
     "algorithm.partial_work": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
@@ -121,6 +131,8 @@ KEY_RULES = {
     "train.class_weight": Rule(OnReplay.RETRAINS, OnResume.FIXED, _class_weight),
     "train.objective": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
     "train.options": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.part": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
+    "train.part_options": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.device": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.engine": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.lanes": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
@@ -177,5 +189,5 @@ KEY_RULES = {
 
 
 def rule_of(key: str) -> Rule:
-    """A key within a table of options has that table's rule."""
+    """Return a key's rule. A key within a table of options has that table's."""
     return KEY_RULES[".".join(key.split(".")[:2])]

@@ -26,8 +26,8 @@ _LONG_KEY = re.compile(
 
 
 def check_nesting(value: Any, source: str = "The config", depth: int = 0) -> None:
-    """Whatever takes settings from a user calls this first, so that nothing later runs out of
-    stack on them."""
+    """Refuse settings that are nested too deeply. Whatever takes settings from a user calls this
+    first, so that nothing later runs out of stack."""
     if depth > NESTING_LIMIT:
         raise InputError(f"{source} has {_TOO_DEEP}.")
     if isinstance(value, Mapping | list | tuple):
@@ -36,6 +36,7 @@ def check_nesting(value: Any, source: str = "The config", depth: int = 0) -> Non
 
 
 def flatten(tables: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Return nested tables as dotted keys."""
     flat: Settings = {}
     for key, value in tables.items():
         is_table = isinstance(value, Mapping)
@@ -44,7 +45,12 @@ def flatten(tables: Mapping[str, Any], prefix: str = "") -> Settings:
 
 
 KEYS = list(flatten(Config().model_dump()))
-OWN_OPTIONS = ("algorithm.options.", "selection.options.", "train.options.")
+CUSTOM_OPTIONS = (
+    "algorithm.options.",
+    "selection.options.",
+    "train.options.",
+    "train.part_options.",
+)
 _CLASS_WEIGHTS = "train.class_weight."
 # Setting one of these takes the place of the other.
 ALTERNATIVES = (
@@ -53,10 +59,11 @@ ALTERNATIVES = (
     {"privacy.epsilon", "privacy.noise_multiplier"},
 )
 PATH_KEYS = ("data.path", "fleet.file", "fleet.trace", "model.weights")
-CODE_KEYS = ("model.name", "algorithm.name", "selection.name", "train.objective")
+CODE_KEYS = ("model.name", "algorithm.name", "selection.name", "train.objective", "train.part")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Return the tables of a TOML file."""
     if _LONG_KEY.search(text := read_text(path, TOML_BYTES)):
         raise InputError(f"{path} has {_TOO_DEEP}.")
     try:
@@ -70,11 +77,12 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def from_file(path: Path) -> Settings:
+    """Return a config file's settings, with paths relative to the file made absolute."""
     return anchor_paths(flatten(read_toml(path)), path.parent)
 
 
 def from_words(words: Iterable[str]) -> Settings:
-    """An empty value stands for the key's default."""
+    """Return the settings of KEY=VALUE words. An empty value stands for the key's default."""
     settings: Settings = {}
     for word in words:
         key, equals, value = (part.strip() for part in word.partition("="))
@@ -86,7 +94,7 @@ def from_words(words: Iterable[str]) -> Settings:
 
 
 def from_arguments(arguments: list[str]) -> Settings:
-    """A command's `[CONFIG.toml] [KEY=VALUE ...]`."""
+    """Return the settings of a command's `[CONFIG.toml] [KEY=VALUE ...]`."""
     if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
         return override(from_file(Path(arguments[0])), from_words(arguments[1:]))
     return from_words(arguments)
@@ -105,6 +113,7 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
 
 
 def override(base: Settings, changes: Settings) -> Settings:
+    """Return the settings with those changes, each of which replaces its alternatives too."""
     replaced = {key for pair in ALTERNATIVES if pair & changes.keys() for key in pair}
     if any(f"{key}.".startswith(_CLASS_WEIGHTS) for key in changes):
         replaced |= {key for key in base if f"{key}.".startswith(_CLASS_WEIGHTS)}
@@ -112,9 +121,10 @@ def override(base: Settings, changes: Settings) -> Settings:
 
 
 def to_config(settings: Settings) -> Config:
+    """Return the checked config, or raise an error that names the key."""
     tables: dict[str, Any] = {}
     for key, value in settings.items():
-        if key not in KEYS and not key.startswith((*OWN_OPTIONS, _CLASS_WEIGHTS)):
+        if key not in KEYS and not key.startswith((*CUSTOM_OPTIONS, _CLASS_WEIGHTS)):
             raise InputError(f"Unknown key {key}. {_suggest_key(key)}")
         # TOML has no null, so an empty text stands for the default.
         if value not in (None, ""):
@@ -135,23 +145,23 @@ def to_config(settings: Settings) -> Config:
 
 
 def differences(before: Config, after: Config) -> list[str]:
-    """The keys whose values differ."""
+    """Return the keys whose values differ."""
     old, new = flatten(before.model_dump()), flatten(after.model_dump())
     return [key for key in old | new if old.get(key) != new.get(key)]
 
 
 def _explain(error: Mapping[str, Any]) -> str:
-    place = error["loc"]
-    key = ".".join(map(str, place[: 3 if "options" in place else 2]))
-    if key == "fleet.devices" and len(place) > 3:
-        key = f"Device {place[2] + 1} of fleet.devices: {place[3]}"
+    location = error["loc"]
+    key = ".".join(map(str, location[: 3 if {"options", "part_options"} & set(location) else 2]))
+    if key == "fleet.devices" and len(location) > 3:
+        key = f"Device {location[2] + 1} of fleet.devices: {location[3]}"
         if error["type"] == "missing":
             return f"{key} is missing."
         if error["type"] == "extra_forbidden":
-            return f"{key} is unknown. {suggest(place[3], Device.model_fields)}"
+            return f"{key} is unknown. {suggest(location[3], Device.model_fields)}"
     elif key == "fleet.devices" and error["type"] != "too_long":
         return "Write each device as a table [[fleet.devices]], or give a CSV file as fleet.file."
-    elif key not in KEYS and not key.startswith(OWN_OPTIONS):
+    elif key not in KEYS and not key.startswith(CUSTOM_OPTIONS):
         return cause_of(error)
     return f"{key} = {repr(error['input'])[:200]} {cause_of(error)}"
 

@@ -1,4 +1,4 @@
-"""The table [train]: a user's local work."""
+"""The table [train]: how each user trains."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -29,30 +29,32 @@ SCHEDULES: dict[str, dict[str, Any]] = {
 
 
 class Train(Section):
+    """The settings of local training."""
+
     clients_per_round: Count = 10
-    """Users drawn each round from those with training data, or all if they are fewer. On an
-    asynchronous schedule it is the buffer, which for `fedasync` is 1 by default."""
+    """The number of users drawn each round, or all users with training data if they are fewer. On
+    an asynchronous schedule it is the size of the buffer, which for `fedasync` is 1 by default."""
     concurrency: Annotated[Count, Field(le=10**6)] | None = None
-    """Users in training at once, on an asynchronous schedule. By default it is 20."""
+    """The number of users that train at once on an asynchronous schedule. By default it is 20."""
     epochs: Count | None = None
-    """Passes over a user's data."""
+    """The number of passes over a user's data."""
     steps: Count | None = None
-    """In place of epochs, the same number of steps for every user."""
+    """The same number of steps for every user, in place of epochs."""
     batch_size: Count | Literal["full"] = 20
-    """An epoch's last short batch is kept."""
+    """The samples in a batch, or `full`. An epoch's last batch may be shorter."""
     optimizer: Literal["sgd", "adam", "compiled"] = "sgd"
-    """The users' optimiser. For a model of your own it is `compiled` by default, unless a rate or a
-    momentum is set. That is the one that the model was compiled with, or `sgd` if it has none."""
+    """The users' optimiser. `compiled` is the one that the model was compiled with, or `sgd` if it
+    has none. That is the default for a custom model, unless a rate or a momentum is set."""
     lr: Positive | None = SGD_LR
     """The users' learning rate. By default it is 0.001 for Adam, and a compiled optimiser's own."""
     lr_schedule: Literal["constant", "exponential", "step", "cosine"] = "constant"
     """How that rate changes from round to round."""
     lr_decay: Share | None = None
-    """The share to which the schedule falls. By default it is 0.1."""
+    """The share of the rate to which the schedule falls. By default it is 0.1."""
     lr_decay_rounds: Count | None = None
-    """In how many rounds it does. By default it is `rounds`."""
+    """The number of rounds that the fall takes. By default it is `rounds`."""
     momentum: BelowOne = 0.0
-    """Of SGD. It starts each round at zero."""
+    """The momentum of SGD. The velocity starts each round at zero."""
     weight_decay: NonNegative = 0.0
     """This much of each weight is added to its gradient, or under Adam taken off the weight."""
     clip: Positive | None = None
@@ -63,13 +65,17 @@ class Train(Section):
     """What multiplies the training loss of each class: `balanced`, a weight for each in order as in
     `1,5`, or some by name as in `yes:5`."""
     objective: str | None = None
-    """A local loss of your own, as `file.py:Class`."""
+    """A custom local loss, as `file.py:Class`."""
     options: dict[str, Option] = Field(default_factory=dict)
     """A number or a text for that objective."""
+    part: str | None = None
+    """A custom client part, as `file.py:Class`, which runs on the node around training."""
+    part_options: dict[str, Option] = Field(default_factory=dict)
+    """A number or a text for that part."""
     device: Literal["cpu", "gpu"] = "cpu"
-    """Where users train."""
+    """The device on which users train."""
     engine: Literal["tensorflow", "jax"] = "tensorflow"
-    """What trains them."""
+    """The library that trains them."""
     lanes: Annotated[Count, Field(le=4096)] | None = None
     """How many users the JAX engine trains in one call. By default it is what suits the card."""
 
@@ -111,17 +117,22 @@ class Train(Section):
     def _nothing_goes_unused(self) -> Self:
         if self.momentum and self.optimizer != "sgd":
             raise ValueError(
-                f"train.momentum does nothing while train.optimizer is {self.optimizer}."
+                f"train.momentum does nothing while train.optimizer is {self.optimizer}. "
+                "Remove it, or use sgd."
             )
-        if self.objective and not Plugin.named(self.objective):
-            raise ValueError("train.objective is a class of your own, written file.py:Class.")
-        if self.options and not self.objective:
-            raise ValueError("train.options do nothing without train.objective.")
+        for key, options in (("objective", "options"), ("part", "part_options")):
+            if (name := getattr(self, key)) and not Plugin.named(name):
+                raise ValueError(f"train.{key} = {name} names no class. Write it as file.py:Class.")
+            if getattr(self, options) and not name:
+                raise ValueError(
+                    f"train.{options} do nothing without train.{key}. Set that, or remove them."
+                )
         if self.lanes and self.engine != "jax":
-            raise ValueError("train.lanes needs train.engine=jax.")
+            raise ValueError("train.lanes needs train.engine=jax. Set that, or remove train.lanes.")
         return self
 
     def lr_in(self, round_number: int) -> float:
+        """Return the users' learning rate in that round."""
         assert self.lr, "the model settles it before any round"
         if not (self.lr_decay and self.lr_decay_rounds):
             return self.lr

@@ -1,4 +1,4 @@
-"""Which of a model's weights all users share, and which each has of its own."""
+"""How a model's weights divide into shared, personal and frozen ones."""
 
 import hashlib
 from collections.abc import Collection
@@ -9,58 +9,75 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
-from fedpace.common.model.weights import Trainable, Vector, Weights, join, pack, sha256, unpack
+from fedpace.common.model.weights import Trainable, Weights, sha256, unpack
 from fedpace.common.protocol.messages import Personal
 
-# Among a user's belongings, the bytes of its own weights.
+# The name of a user's personal weights in its client state, where they are packed as bytes.
 PERSONAL_WEIGHTS = "personal"
 
 
 class Layer(NamedTuple):
+    """A layer of the model and the weights that it owns."""
+
     name: str
     positions: list[int]
-    """Of its weights, among those that are not frozen."""
+    """The positions of its weights among those that are not frozen."""
     is_leaf: bool = True
-    """Otherwise its weights are all those of the layers within it."""
+    """False if its weights are all those of the layers within it."""
     is_batchnorm: bool = False
 
 
-class WeightPartition:
-    def __init__(self, whole: Trainable, personal: Personal | None) -> None:
-        self._whole, self._own = whole, personal.positions if personal else []
-        # Under Ditto a user has a whole model of its own, beside the shared one.
-        self._apart = self._own if personal and personal.pull is None else []
-        self._shared = sorted(set(range(whole.count)) - set(self._apart))
-        self.trainable = whole.among(self._shared) if self._apart else whole
-        """Of the shared weights."""
+class ModelView:
+    """The part of the model that the server sends and aggregates. This base is the whole model."""
 
-    def shared(self, weights: Weights) -> Weights:
-        return [weights[position] for position in self._shared] if self._apart else weights
+    def __init__(self, trainable: Trainable) -> None:
+        self.trainable = trainable
+        """The trainable weights within the view."""
 
-    def with_shared(self, weights: Weights, shared: Weights) -> Weights:
-        return _replaced(weights, self._shared, shared) if self._apart else shared
+    def extract(self, weights: Weights) -> Weights:
+        """Return the view's arrays of a model."""
+        return weights
 
-    def own(self, weights: Weights) -> NDArray[np.uint8]:
-        return pack([weights[position] for position in self._own])
-
-    def with_own(self, weights: Weights, own: NDArray[Any] | None) -> Weights:
-        """A user who has never trained has the global model."""
-        if own is None:
-            return weights
-        return _replaced(weights, self._own, unpack(own, [weights[p] for p in self._own]))
-
-    def widened(self, correction: Vector | None) -> Vector | None:
-        """From the shared trainable weights to all, with zeros for the rest."""
-        if correction is None or not self._apart:
-            return correction
-        terms, zeros = iter(self.trainable.split(correction)), np.zeros(self._whole.size)
-        pairs = zip(self._whole.positions, self._whole.split(zeros), strict=True)
-        return join([zero if position in self._apart else next(terms) for position, zero in pairs])
+    def embed(self, weights: Weights, arrays: Weights) -> Weights:
+        """Return the model with the view's arrays replaced."""
+        return arrays
 
 
-def _replaced(weights: Weights, positions: list[int], arrays: Weights) -> Weights:
-    new = dict(zip(positions, arrays, strict=True))
+class LayerView(ModelView):
+    """A view of only some of the model's arrays."""
+
+    def __init__(self, trainable: Trainable, positions: list[int]) -> None:
+        super().__init__(trainable.among(positions))
+        self._positions = positions
+
+    @override
+    def extract(self, weights: Weights) -> Weights:
+        return [weights[position] for position in self._positions]
+
+    @override
+    def embed(self, weights: Weights, arrays: Weights) -> Weights:
+        new = dict(zip(self._positions, arrays, strict=True))
+        return [new.get(position, array) for position, array in enumerate(weights)]
+
+
+def shared_view(trainable: Trainable, personal: Personal | None) -> ModelView:
+    """Return the view of the weights that all users share."""
+    # Under Ditto a user has a second, whole model, so all of the first is shared.
+    if not personal or personal.pull is not None:
+        return ModelView(trainable)
+    return LayerView(trainable, sorted(set(range(trainable.count)) - set(personal.positions)))
+
+
+def personal_model(
+    weights: Weights, personal: Personal | None, packed: NDArray[Any] | None
+) -> Weights:
+    """Return the global model with a user's personal weights, if it has any yet."""
+    if personal is None or packed is None:
+        return weights
+    arrays = unpack(packed, [weights[position] for position in personal.positions])
+    new = dict(zip(personal.positions, arrays, strict=True))
     return [new.get(position, array) for position, array in enumerate(weights)]
 
 
@@ -70,30 +87,38 @@ REHASHED_BYTES = 2**20
 
 @dataclass(frozen=True, eq=False)
 class Frozen:
+    """The weights that training never changes. Rounds and checkpoints hold only the others."""
+
     by_position: dict[int, NDArray[Any]] = field(default_factory=dict)
-    """Among all of the model's weights, in order."""
+    """The arrays, by their positions among all of the model's weights."""
 
     @classmethod
     def among(cls, weights: Weights, positions: Collection[int]) -> Self:
+        """Return the frozen weights at those positions of a full model."""
         return cls({position: weights[position] for position in sorted(positions)})
 
     @cached_property
     def arrays(self) -> Weights:
+        """The frozen arrays, in order."""
         return list(self.by_position.values())
 
     @cached_property
     def sha256(self) -> str | None:
+        """The digest of the frozen arrays, or None if there are none."""
         return sha256(self.arrays) if self.arrays else None
 
     def live(self, weights: Weights) -> Weights:
+        """Return a full model's weights without the frozen ones."""
         return [array for position, array in enumerate(weights) if position not in self.by_position]
 
     def whole(self, live: Weights) -> Weights:
+        """Return the full model, given the weights that are not frozen."""
         return _interleaved(self.by_position, live)
 
     def model_digest(self, live: Weights) -> str:
-        """That of the whole model, in a time that follows the live weights alone. Where much is
-        frozen behind a live array, each such array has to count by its own digest."""
+        """Return a digest of the full model, in a time that depends only on the weights that are
+        not frozen. If more than REHASHED_BYTES are frozen after the first of those, each such array
+        counts by its own digest."""
         leading, digest, stand_ins = self._prepared
         digest = digest.copy()
         for array in _interleaved(stand_ins, live)[leading:]:

@@ -13,24 +13,29 @@ from fedpace.common.tasks import metrics
 
 
 class EvaluateRequest(Content):
+    """The request to score the global model on some users."""
+
     model: ModelSpec
     seed: int
     users: list[str]
     validation: float
     metric: str = "accuracy"
     guess: float | None = None
-    """A constant prediction, to be scored beside the model's."""
+    """The baseline's constant prediction, which is scored beside the model's."""
 
 
 class FineTuning(Content):
+    """How a user trains a copy of its model before it is scored."""
+
     epochs: PositiveInt
     batch_size: PositiveInt | Literal["full"]
     like: TrainRequest
-    """All but the user and its sizes."""
+    """The training request, but for the user and its sizes."""
 
     @classmethod
     def of(cls, config: Config, model: ModelSpec, class_weights: list[float] | None) -> Self | None:
-        """As of round 0, so that a user's batches are the same at every evaluation."""
+        """Return the config's fine-tuning, if any. It uses round 0, so that a user's batches are
+        the same at every evaluation."""
         if not (epochs := config.eval.finetune_epochs):
             return None
         lr = config.eval.finetune_lr or config.train.lr
@@ -48,44 +53,48 @@ class FineTuning(Content):
 
 
 class PersonalEvaluateRequest(EvaluateRequest):
-    """Each user is scored with its own model, whose weights are the belongings under its id."""
+    """The request to score users' personal models, whose weights are the client state under each
+    id."""
 
     fine_tuning: FineTuning | None = None
 
 
 class GradientRequest(EvaluateRequest):
-    """For one user. The answer is one array and no content."""
+    """The request for one user's full gradient. The response is one array and no content."""
 
     class_weights: list[float] | None = None
 
 
 class Errors(Content):
+    """Sums of a regression's errors."""
+
     absolute: float
     squared: float
 
 
 class Score(Content):
-    """One user's."""
+    """One user's sums over its samples."""
 
     samples: NonNegativeInt
     correct: NonNegativeInt
     loss_sum: float
     value: float | None = None
-    """Of a metric that does not follow from the sums."""
+    """The value of a metric that does not follow from the sums."""
     errors: Errors | None = None
     guess_errors: Errors | None = None
 
 
 class MetricState(Content):
-    """Counts over all the users of a task, which add up exactly."""
+    """Counts over many users, which add up exactly."""
 
     cells: dict[int, NonNegativeInt] = {}
     guessed: NonNegativeInt = 0
     counters: list[int | None] = []
-    """Of the model's compiled metrics."""
+    """The counters of the model's compiled metrics."""
 
     @classmethod
     def of(cls, parts: Iterable["MetricState"]) -> Self:
+        """Return the sum of several states."""
         cells, guessed, counted = Counter[int](), 0, metrics.Exact()
         for part in parts:
             cells.update(part.cells)
@@ -95,9 +104,11 @@ class MetricState(Content):
 
 
 class Scores(Content):
+    """The response to an `EvaluateRequest`."""
+
     test: dict[str, Score]
     validation: dict[str, Score]
     test_tally: MetricState = MetricState()
     validation_tally: MetricState = MetricState()
     untrained: list[str] | None = None
-    """For a `PersonalEvaluateRequest`: the users whose model is just the global one."""
+    """For personal models, the users who have only the global one so far."""

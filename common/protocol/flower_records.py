@@ -1,4 +1,4 @@
-"""Questions and answers in and out of Flower's messages."""
+"""Requests and responses as Flower's messages."""
 
 import math
 from collections.abc import Mapping
@@ -28,8 +28,10 @@ R = TypeVar("R", ArrayRecord, ConfigRecord)
 
 
 class Route(NamedTuple):
+    """The Flower message type of a request, and the content of its response."""
+
     message_type: str
-    answer: type[Content] | None
+    response: type[Content] | None
 
 
 ROUTES: dict[type[Content], Route] = {
@@ -47,6 +49,7 @@ ROUTES: dict[type[Content], Route] = {
 
 
 def pack(content: Content | None, **arrays: ArrayRecord | None) -> RecordDict:
+    """Return the records of a message with that content and those arrays."""
     packed = RecordDict({name: record for name, record in arrays.items() if record})
     if content is not None:
         packed["fedpace"] = ConfigRecord({"json": content.model_dump_json()})
@@ -54,26 +57,28 @@ def pack(content: Content | None, **arrays: ArrayRecord | None) -> RecordDict:
 
 
 def request_in(message: Message, kind: type[Content]) -> Request:
-    """Raises ValueError for anything else than the expected content."""
+    """Return the request in a message. Raise ValueError unless it has the expected content."""
     weights, correction, frozen = (
         _weights_in(message, name) for name in ("arrays", "correction", "frozen")
     )
-    content, own = _content_in(message, kind), _client_state_in(message)
-    return Request(content, weights, next(iter(correction), None), frozen, own)
+    content, state = _content_in(message, kind), _client_state_in(message)
+    return Request(content, weights, next(iter(correction), None), frozen, state)
 
 
-def reply_with(answer: Response | RpcFailure, message: Message) -> Message:
-    if isinstance(answer, RpcFailure):
-        return Message(Error(APP_RAISED, answer.reason), reply_to=message)
-    arrays, own = to_record(answer.arrays), named_record(answer.client_state)
-    return Message(pack(answer.content, arrays=arrays, client_state=own), reply_to=message)
+def reply_with(response: Response | RpcFailure, message: Message) -> Message:
+    """Return the Flower reply to a message."""
+    if isinstance(response, RpcFailure):
+        return Message(Error(APP_RAISED, response.reason), reply_to=message)
+    arrays, state = to_record(response.arrays), named_record(response.client_state)
+    return Message(pack(response.content, arrays=arrays, client_state=state), reply_to=message)
 
 
 def response_in(reply: Message, asked: type[Content]) -> Response | RpcFailure:
+    """Return the response in a reply, or the reason why it has none."""
     if reply.has_error():
         gone = reply.error.code == NODE_UNAVAILABLE
         return RpcFailure("gone" if gone else "raised", reason_for(reply))
-    kind = ROUTES[asked].answer
+    kind = ROUTES[asked].response
     try:
         content = _content_in(reply, kind) if kind else None
         return Response(content, _weights_in(reply, "arrays"), client_state=_client_state_in(reply))
@@ -82,12 +87,14 @@ def response_in(reply: Message, asked: type[Content]) -> Response | RpcFailure:
 
 
 def reason_for(reply: Message) -> str:
+    """Return the reason that an error reply gives."""
     return one_line(reply.error.reason or "no reason given")
 
 
 def records(message: Message, kind: type[R]) -> dict[str, R]:
-    """Flower's `array_records` and its like make a reference cycle, which would keep the weights
-    in memory until the next full garbage collection."""
+    """Return a message's records of one type. Flower's `array_records` and its like make a
+    reference cycle, which would keep the weights in memory until the next full garbage
+    collection."""
     return {name: record for name, record in message.content.items() if isinstance(record, kind)}
 
 
@@ -106,15 +113,17 @@ def _client_state_in(message: Message) -> ClientState:
 
 
 def to_record(weights: Weights) -> ArrayRecord:
+    """Return weights as a record."""
     return named_record({str(index): array for index, array in enumerate(weights)})
 
 
 def named_record(arrays: Mapping[str, NDArray[Any]]) -> ArrayRecord:
+    """Return named arrays as a record."""
     return ArrayRecord({name: _array(values) for name, values in arrays.items()})
 
 
 def _array(values: NDArray[Any]) -> Array:
-    """What `Array(values)` holds, in one copy where `np.save` makes several."""
+    """Return what `Array(values)` holds, in one copy where `np.save` makes several."""
     values, header = np.asarray(values, order="C"), BytesIO()
     np.lib.format.write_array_header_1_0(header, np.lib.format.header_data_from_array_1_0(values))
     data = header.getvalue() + values.reshape(-1).view(np.uint8).data
@@ -122,11 +131,12 @@ def _array(values: NDArray[Any]) -> Array:
 
 
 def to_weights(record: ArrayRecord) -> Weights:
+    """Return a record's arrays, without copying them."""
     return [_view(array) for array in record.values()]
 
 
 def _view(array: Array) -> NDArray[Any]:
-    """Unlike `Array.numpy`, this copies nothing and evaluates nothing in the .npy header."""
+    """Return the array without copying it, and without evaluating its .npy header."""
     start = 10 + int.from_bytes(array.data[8:10], "little")
     order: Any = "F" if b"'fortran_order': True" in array.data[:start] else "C"
     try:

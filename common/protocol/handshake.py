@@ -1,4 +1,4 @@
-"""What is said while a node joins a run."""
+"""The messages by which a node joins a run: first its description, then its setup."""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -12,11 +12,14 @@ PROTOCOL = 6
 
 
 class InfoRequest(Content):
+    """The server's first request, which asks a node to describe itself."""
+
     protocol: int = PROTOCOL
 
 
 class NodeInfo(Content):
-    """Its users come beside it, as the one array that `user_lists.as_array` makes."""
+    """A node's description of itself. Its users come with it, as the array of
+    `user_lists.as_array`."""
 
     name: Annotated[str, Field(pattern=r"^[^\p{C}]{1,200}$")]
     data_schema: Schema
@@ -27,19 +30,21 @@ class NodeInfo(Content):
     workers: PositiveInt
     step_rate: float | None
     is_device: bool
-    """A process of its own, whose times mean something."""
+    """Whether it is a process of its own, whose times mean something."""
 
 
 class SetupRequest(Content):
+    """The request that gives a node its users, and the model and steps to compile."""
+
     model: ModelSpec
     users: bytes = b""
-    """A bit for each of the node's users."""
+    """A bit for each of the node's users, set for those that it is to serve."""
     recipe: StepSpec = StepSpec()
     padding: Padding = Padding()
     fit_lanes: bool = False
     """Whether the node may take fewer lanes, to suit its device."""
     compare: bytes = b""
-    """Likewise, those whom another node serves. Only their digests are wanted."""
+    """The same for the users that another node serves. Only their digests are wanted."""
     class_groups: list[list[int]] = []
     gpu: bool = False
     validation: float = 0
@@ -48,20 +53,20 @@ class SetupRequest(Content):
 
 
 class UserStats(NamedTuple):
-    """A row for each of some users, in order. They go beside a `SetupResponse`, and the
-    digests of those to compare follow them."""
+    """Sizes and digests, with a row for each user. These arrays come with a `SetupResponse`,
+    followed by the digests of the users to compare."""
 
     sizes: NDArray[Any]
-    """Of train and test."""
+    """The numbers of training and test samples."""
     digests: NDArray[Any]
     grouped: NDArray[Any]
-    """Training samples in each of the groups of classes that the server asked about."""
+    """The training samples in each group of classes that the server asked about."""
     held_out: NDArray[Any]
     """One column: how many of the training samples are for validation."""
 
 
 class LabelStats(Content):
-    """All of a node's training labels, from which the server works out the best guess."""
+    """A summary of a node's training labels, from which the server works out the baseline."""
 
     samples: NonNegativeInt = 0
     counts: dict[int, NonNegativeInt] = {}
@@ -71,11 +76,13 @@ class LabelStats(Content):
 
 
 class SetupResponse(Content):
+    """What a node found when it built the model and read its users."""
+
     targets: LabelStats = LabelStats()
     engine: EngineId = EngineId()
     platform: str
-    arithmetic: str
-    """A digest of one trial step: nodes that differ here will give other low bits."""
+    numerics_digest: str
+    """A digest of one trial step. Nodes that differ here give other low bits."""
     repeatable: bool
     keeps_statistics: bool
     """Whether training changes weights that are not trainable, as BatchNorm does."""

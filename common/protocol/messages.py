@@ -1,4 +1,4 @@
-"""What all messages have in common."""
+"""Requests and responses, whatever carries them, and how they name a model and its steps."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +15,8 @@ from fedpace.common.plugins import Plugin
 
 
 class Content(BaseModel):
+    """The base of every message's content, which travels as JSON."""
+
     # NaN must arrive, so that the server can say why it rejects a reply.
     model_config = ConfigDict(
         frozen=True, ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64"
@@ -22,36 +24,43 @@ class Content(BaseModel):
 
 
 ClientState = Mapping[str, NDArray[Any]]
-"""What a user keeps from one trip to the next, by name. A real device would hold it. Here the run's
-folder does, so that it outlives any node, and it travels free of charge to the clock."""
+"""The arrays that a user keeps from one trip to the next, by name. A real device would hold them.
+Here the run folder does, so that they outlive any node, and the clock is not charged for them."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """A message from the server to a node, with its arrays."""
+
     content: Content
     weights: Weights = field(default_factory=list)
     correction: Vector | None = None
     frozen: Weights = field(default_factory=list)
-    """Sent with an assignment, and never again."""
+    """The frozen weights, which are sent only with a `SetupRequest`."""
     client_state: ClientState = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Response:
+    """A node's answer to a request, with its arrays."""
+
     content: Content | None
     arrays: Weights = field(default_factory=list)
     resident: DeviceUpdate | None = None
-    """In place of the arrays, only where node and server share a process."""
+    """The weights on a device, in place of `arrays`, where node and server share a process."""
     client_state: ClientState = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class RpcFailure:
+    """The reason why a request got no usable response."""
+
     cause: Literal["raised", "malformed", "gone", "late"]
     reason: str
 
     @classmethod
     def because_of(cls, error: Exception) -> Self:
+        """Return the failure for an exception that a node raised."""
         return cls(
             "raised", one_line(str(error) if isinstance(error, FedpaceError) else gist(error))
         )
@@ -61,60 +70,60 @@ MALFORMED = RpcFailure("malformed", "the reply is malformed")
 TIMED_OUT = RpcFailure("late", "no reply before the cut-off")
 
 
-# Raised whenever a change to an engine changes a result's bytes. The earlier ones stay, for the
-# runs that recorded them. 1 takes any model's outputs for logits, and sends its frozen weights.
-# 2 trains dense models op by op. 3 gives BatchNorm batches of any size.
+# Raised whenever a change to an engine changes a result's bytes. Nodes must have the server's.
 NUMERICS_VERSION = 4
 
 
 class EngineId(Content):
-    """The defaults are those of every run from before engines had names."""
+    """An engine and the version of its numerics."""
 
     name: str = "tensorflow"
-    arithmetic: int = 1
+    arithmetic: int = NUMERICS_VERSION
 
     def __str__(self) -> str:
-        return f"{self.name} (arithmetic {self.arithmetic})"
+        return f"{self.name} (numerics version {self.arithmetic})"
 
 
 class ObjectiveId(Content):
-    """As with a model, never a path that a node would open."""
+    """A custom objective or client part, by digest. It is never a path that a node would open."""
 
     name: str
     source_sha256: str
     options: tuple[tuple[str, float | str], ...] = ()
 
     @classmethod
-    def of(cls, name: str, options: Mapping[str, float | str]) -> Self:
+    def of(cls, name: str, options: Mapping[str, float | str], kind: str = "objective") -> Self:
+        """Return the id of the class `file.py:Class`, with its options."""
         if not (code := Plugin.named(name)):
-            raise InputError(f"An objective is written file.py:Class, not {name}.")
-        digest, pairs = code.digest("objective"), tuple(sorted(options.items()))
+            raise InputError(f"The {kind} {name} names no class. Write it as file.py:Class.")
+        digest, pairs = code.digest(kind), tuple(sorted(options.items()))
         return cls(name=code.member, source_sha256=digest, options=pairs)
 
 
 class Personal(Content):
-    """The weights of which each user has its own."""
+    """The weights of which each user has its own copy."""
 
     positions: list[NonNegativeInt]
     pull: float | None = None
-    """Ditto's lambda. With one, they are a second model beside the shared one."""
+    """Ditto's lambda. If it is set, the weights are a second model beside the shared one."""
 
 
 class ModelSpec(Content):
-    """All that a node must know to compute with a model. Every task says it, since some runtimes
-    give each task to another process."""
+    """All that a node must know to compute with a model. Every request carries it, since some
+    runtimes give each request to another process."""
 
     id: ModelId
-    engine: EngineId = EngineId(arithmetic=NUMERICS_VERSION)
+    engine: EngineId = EngineId()
     frozen_sha256: str | None = None
     objective: ObjectiveId | None = None
+    part: ObjectiveId | None = None
     personal: Personal | None = None
     imports_sha256: str | None = None
-    """Of the user's modules that the model's and the objective's files import."""
+    """A digest of the user's modules that the custom code imports."""
 
 
 class StepSpec(Content):
-    """Which terms a local step has. Each recipe is one graph, without the terms that it lacks."""
+    """The terms that a local step has. Each spec is compiled without the terms that it lacks."""
 
     proximal: bool = False
     momentum: bool = False
@@ -123,16 +132,16 @@ class StepSpec(Content):
     correction: bool = False
     adam: bool = False
     compiled: bool = False
-    """The model's own optimiser makes the update."""
+    """Whether the model's compiled optimiser makes the update."""
     weighted: bool = False
     small_batch: bool = False
-    """The user has too few samples for BatchNorm to go by."""
+    """Whether the user has too few samples for BatchNorm's batch statistics."""
 
 
 class Padding(Content):
-    """The shape to which an engine may fill up its calls, so that it compiles few of them."""
+    """The shape to which an engine may pad its calls, so that it compiles few of them."""
 
     lanes: PositiveInt = 1
-    """Users side by side."""
+    """The users in one call."""
     rows: PositiveInt = 20
-    """Of a batch."""
+    """The rows of a batch."""

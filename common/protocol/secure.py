@@ -18,74 +18,94 @@ Sealed = Annotated[bytes, Field(min_length=SEALED_BYTES, max_length=SEALED_BYTES
 
 
 class Keys(Content):
-    """One party's for one round, all public."""
+    """One user's public keys for one round."""
 
     nonce: Secret
     sealing: Key
     masking: Key
     commitment: Key
-    """To the seed of its own mask, by which a wrong reconstruction shows."""
+    """A commitment to the seed of its self mask, which reveals a wrong reconstruction."""
 
 
 class KeyRequest(Content):
+    """The first stage: the request for users' public keys."""
+
     users: list[str]
 
 
 class KeyResponse(Content):
+    """Those keys, by user."""
+
     keys: dict[str, Keys]
 
 
 class Sharer(Content):
+    """A user who is to split its secrets, and the holders of the shares."""
+
     keys: Keys
     holders: dict[str, Key]
-    """Its neighbours' sealing keys and its own. The nth in order of id gets share number n."""
+    """The encryption keys of its neighbours and itself. The nth in order of id gets share n."""
 
 
 class ShareRequest(Content):
+    """The second stage: the request that users split their secrets."""
+
     threshold: PositiveInt
     parties: dict[str, Sharer]
 
 
 class ShareResponse(Content):
+    """The encrypted shares."""
+
     sealed: dict[str, dict[str, Sealed]]
     """By sender, and then by the holder who alone can open it."""
 
 
 class Masks(Content):
+    """What a user needs to mask its update."""
+
     keys: Keys
     neighbours: dict[str, Key]
-    """The masking keys of those who have shared."""
+    """The masking keys of the neighbours who have shared their secrets."""
 
 
 class FixedPoint(Content):
-    """How a user's weighted change becomes integers whose sum over the cohort fits 32 bits."""
+    """How a user's weighted delta becomes integers whose sum over the cohort fits 32 bits."""
 
     weighting: str
     total_weight: PositiveInt
     users: PositiveInt
     range: float
     clip: float | None
-    """Of the change's norm, under differential privacy."""
+    """The bound on the delta's norm, under differential privacy."""
 
 
 class EncryptedShare(Content):
+    """One sender's two shares for one holder, and which of them to reveal."""
+
     sender_key: Key
     sealed: Sealed
     wanted: Literal["own", "pairwise"]
-    """The share for the sender's own mask if its work is summed, or else for those that it has
-    with its neighbours. A holder so cannot be asked for both."""
+    """The share of the sender's self mask if its update is summed, or else that of its pairwise
+    masks. A holder can therefore not be asked for both."""
 
 
 class ShareHolder(Content):
+    """A user who is to reveal shares that it holds."""
+
     keys: Keys
-    parcels: dict[str, EncryptedShare]
-    """By sender."""
+    shares: dict[str, EncryptedShare]
+    """The shares, by sender."""
 
 
 class UnmaskRequest(Content):
+    """The last stage: the request that holders reveal their shares."""
+
     parties: dict[str, ShareHolder]
 
 
 class UnmaskResponse(Content):
+    """The revealed shares."""
+
     shares: dict[str, dict[str, Secret]]
     """By holder, and then by sender."""

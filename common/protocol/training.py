@@ -1,4 +1,4 @@
-"""The messages of a user's trip."""
+"""The messages of a user's trip, and the counting on which server and nodes must agree."""
 
 import math
 from typing import Any, Self
@@ -14,7 +14,7 @@ from fedpace.common.seeding import stream
 
 
 class Throttle(Content):
-    """A modelled device, for a node to imitate. The times are seconds."""
+    """A modelled device for a node to imitate. The times are in seconds."""
 
     step_rate: float
     latency: float
@@ -22,11 +22,12 @@ class Throttle(Content):
     upload: float
 
     def link_seconds(self, uploads: bool) -> float:
+        """Return the time on the link, with or without an upload."""
         return 2 * self.latency + self.download + self.upload * uploads
 
 
 class PooledSample(Content):
-    """In place of one user's samples, so many drawn from all of these users'."""
+    """Samples drawn from many users' data, in place of one user's."""
 
     users: bytes
     """A bit for each of the node's users."""
@@ -34,6 +35,8 @@ class PooledSample(Content):
 
 
 class TrainRequest(Content):
+    """The request that one user train for some steps."""
+
     model: ModelSpec
     seed: int
     round: int
@@ -56,7 +59,7 @@ class TrainRequest(Content):
     inexactness: bool = False
     padding: Padding = Padding()
     repeat: NonNegativeInt = 0
-    """How often the user has set out from this round's model before."""
+    """How many trips the user has already started from this round's model."""
     loss_rms: bool = False
     pool: PooledSample | None = None
     fixed_point: FixedPoint | None = None
@@ -64,7 +67,8 @@ class TrainRequest(Content):
 
     @classmethod
     def of(cls, config: Config, model: ModelSpec, **rest: Any) -> Self:
-        """With the config's optimiser, and no clock, pull or compression unless they are given."""
+        """Return a request with the config's optimiser. It has no deadline, proximal term or
+        compression unless they are given."""
         train = config.train
         shared = {"model": model, "seed": config.seed, "validation": config.eval.validation}
         shared |= train.model_dump(include={"momentum", "weight_decay", "clip"})
@@ -73,7 +77,7 @@ class TrainRequest(Content):
 
     @classmethod
     def trial(cls, recipe: StepSpec, padding: Padding) -> "TrainRequest":
-        """One step of nobody's."""
+        """Return a request for one step by no user, with which an engine is tried."""
         return cls(
             model=ModelSpec(id=ModelId(name="")),
             seed=0,
@@ -95,12 +99,15 @@ class TrainRequest(Content):
 
     @property
     def is_timed(self) -> bool:
+        """Whether the node must keep a deadline or imitate a device."""
         return bool(self.deadline or self.throttle)
 
     def stream(self, purpose: str) -> np.random.Generator:
+        """Return this trip's random stream for a purpose."""
         return stream(self.seed, purpose, self.round, self.user, self.repeat)
 
     def recipe(self, correction: bool) -> StepSpec:
+        """Return the terms that this trip's steps have."""
         return StepSpec(
             proximal=self.mu > 0,
             momentum=self.momentum > 0,
@@ -113,17 +120,19 @@ class TrainRequest(Content):
 
 
 class TrainResult(Content):
+    """What a node reports of a user's training."""
+
     steps: int
     loss: float
     seconds: float
     inexactness: float | None = None
     loss_rms: float | None = None
-    """Of the model that the user was given, over the samples that it trained on."""
+    """The root mean square of the given model's losses, over the samples that it trained on."""
     measuring_seconds: float = 0
 
 
 class LossRequest(Content):
-    """What the model loses on one user's training data."""
+    """The request for the model's loss on one user's training data."""
 
     model: ModelSpec
     seed: int
@@ -131,12 +140,14 @@ class LossRequest(Content):
     user: str
     validation: float
     samples: PositiveInt
-    """How many of them to draw."""
+    """How many of the user's samples to draw."""
     steps: float
     """The steps of training that would take as long."""
 
 
 class Loss(Content):
+    """The response to a `LossRequest`."""
+
     mean: float
 
 
@@ -145,26 +156,30 @@ FEWEST_FOR_BATCHNORM = 4
 
 
 def steps_per_epoch(samples: int, batch_size: int) -> int:
+    """Return the batches in one pass, a short last one included."""
     return -(-samples // batch_size)
 
 
 def examples_seen(steps: int, samples: int, batch_size: int) -> int:
+    """Return the samples that so many steps process, counting repeats."""
     epochs, further_steps = divmod(steps, steps_per_epoch(samples, batch_size))
     return epochs * samples + further_steps * batch_size
 
 
 def weight_of(weighting: str, steps: int, samples: int, batch_size: int) -> int:
+    """Return a user's weight in the mean, by algorithm.weighting."""
     if weighting == "work":
         return examples_seen(steps, samples, batch_size)
     return samples if weighting == "samples" else 1
 
 
 def steps_within(seconds: float, step_rate: float) -> int:
+    """Return the whole steps that fit into that time."""
     # Nudged, since 0.29 * 100 is a little under 29.
     return math.floor(step_rate * seconds * (1 + 1e-12))
 
 
 def padded_rows(batch_size: int | str, samples: int) -> int:
-    """The config's batch size, or for a much smaller user the next power of two from 32."""
+    """Return the config's batch size, or for a much smaller user the next power of two from 32."""
     enough = max(32, 1 << (samples - 1).bit_length())
     return enough if isinstance(batch_size, str) else min(batch_size, enough)

@@ -30,7 +30,7 @@ from fedpace.runs.starts import Starts
 from fedpace.runs.worker_pool import RunJob, WorkerPool
 from fedpace.runs.worker_progress import Tracker
 from fedpace.runtimes.limits import NODE_LIMIT
-from fedpace.server.run.checks import pin_own_code
+from fedpace.server.run.checks import pin_custom_code
 from fedpace.server.storage import run_record
 from fedpace.server.storage.events import log_finished
 from fedpace.server.storage.run_record import RunRecord, Runtime
@@ -116,7 +116,7 @@ def _see_through(task: RunJob, folder: Path) -> None:
 
 
 def _check_unchanged(record: RunRecord, folder: Path) -> None:
-    pin_own_code(record)
+    pin_custom_code(record)
     with WorkerPool(1) as pool:
         if Starts(pool).other_than(record, record.config):
             raise InputError(f"{folder} holds a run from other initial weights. Choose another.")

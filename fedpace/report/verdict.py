@@ -221,7 +221,7 @@ def _privacy(scenario: Scenario) -> Iterator[str]:
     if seeded := [str(arm) for arm in scenario.arms if arm.chosen.values("epsilon_if_secret")]:
         yield f"There is no privacy guarantee for {listing(seeded)}, with seeded noise."
     records = (trial.record for trial in scenario.trials if trial.record)
-    if any(record.privacy and record.privacy_rules < 2 for record in records):
+    if any(record.privacy and record.privacy_unverified for record in records):
         yield "Some runs' schemas and devices were never checked, so their epsilon is unproven."
 
 
@@ -238,7 +238,7 @@ def _caveats(analysis: Analysis) -> Iterator[str]:
     records = [trial.record for trial in analysis.trials if trial.record]
     if any(trial.entry.is_tuning for trial in analysis.trials):
         yield "These are the tuning runs. Those that are to be reported have yet to run."
-    if any(record.has_superseded_algorithm for record in records):
+    if any(record.earlier_methods for record in records):
         yield "Some runs have an earlier release's adaptive mu or FedNova. New ones would differ."
     stops = any(record.stopped == "target" for record in records)
     if stops and not analysis.is_run:

@@ -14,8 +14,7 @@ from fedpace.common.objective import CUSTOM_OBJECTIVE
 from fedpace.common.tasks.registry import check_metric
 from fedpace.runtimes import local
 from fedpace.runtimes.nodes import open_dataset
-from fedpace.server.algorithms.pipeline import parts_for
-from fedpace.server.federation import check_selection
+from fedpace.server import assembly
 from fedpace.server.nodes.transport import Transport
 from fedpace.server.run.loop import run_to_end
 from fedpace.server.storage.events import check_available
@@ -24,7 +23,8 @@ from fedpace.server.storage.run_record import RunRecord, Runtime
 
 
 def connect(record: RunRecord) -> AbstractContextManager[Transport]:
-    """Checks at once what can be checked quickly. Nothing starts until the `with`."""
+    """Check at once what can be checked quickly, and return the run's transport. Nothing starts
+    until the `with`."""
     config, runtime = record.config, record.runtime
     if config.model.name:
         ModelId.of(config.model.name)
@@ -33,9 +33,7 @@ def connect(record: RunRecord) -> AbstractContextManager[Transport]:
         weights_file(config.model.weights)
     check_available(config)
     check_installed(config.train.engine)
-    parts_for(config)
-    if not record.replay_of:
-        check_selection(config)
+    assembly.load(config, is_replay=bool(record.replay_of))
     if runtime.on != "server":
         # The nodes would find these mistakes too, but only once they have all started.
         schema = open_dataset(config.data.path).schema
@@ -45,12 +43,14 @@ def connect(record: RunRecord) -> AbstractContextManager[Transport]:
 
 
 def play(run: RunFolder, transport: Transport) -> None:
+    """Take a run to its end over a transport that is open."""
     # Now, while the nodes are starting too.
     load_backend(run.record.config.train.engine)
     run_to_end(run, transport, KerasModel)
 
 
 def finish(run: RunFolder, greeting: str | None = None) -> None:
+    """Start a run's runtime, and take the run to its end."""
     with run:
         connection = connect(run.record)
         if greeting:

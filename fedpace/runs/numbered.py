@@ -8,7 +8,7 @@ from fedpace.common.errors import InputError
 from fedpace.runs.launch import connect, play
 from fedpace.runs.resuming import adopt, other_settings
 from fedpace.runtimes.protection import check_no_weaker
-from fedpace.server.run.checks import OtherDataError, OtherStartError, pin_own_code
+from fedpace.server.run.checks import OtherDataError, OtherStartError, pin_custom_code
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 
@@ -50,7 +50,7 @@ def _continues(path: Path, wanted: RunRecord) -> bool:
         earlier = RunRecord.read(path)
         if earlier.finished or other_settings(earlier, wanted.config):
             return False
-        pin_own_code(earlier)
+        pin_custom_code(earlier)
     except InputError:
         return False
     return earlier.runtime.nodes == wanted.runtime.nodes

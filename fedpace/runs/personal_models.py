@@ -1,4 +1,4 @@
-"""A finished run's users' own models, as its last evaluation had them."""
+"""A finished run's personal models, as its last evaluation had them."""
 
 from bisect import bisect_left
 from functools import cached_property, lru_cache
@@ -18,34 +18,38 @@ from fedpace.common.model.backends import load_backend, loaded_backend
 from fedpace.common.model.global_model import BuildOptions
 from fedpace.common.model.identity import ModelId
 from fedpace.common.model.keras_model import KerasModel
-from fedpace.common.model.partition import PERSONAL_WEIGHTS, WeightPartition
+from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
 from fedpace.common.model.weights import Weights, all_finite
 from fedpace.common.objective import CUSTOM_OBJECTIVE, ObjectiveFile
 from fedpace.common.plugins import wrap_user_errors
 from fedpace.common.protocol.evaluation import FineTuning
-from fedpace.common.protocol.messages import ModelSpec
+from fedpace.common.protocol.messages import EngineId, ModelSpec
 from fedpace.data_prep.source import Array
 from fedpace.runtimes.nodes import open_dataset
 from fedpace.server.population import fingerprint
 from fedpace.server.storage import checkpoint, user_table
-from fedpace.server.storage.arrays import FOLDER_NAME, Shelves
+from fedpace.server.storage.arrays import FOLDER_NAME, ArrayStores
+from fedpace.server.storage.migrations import without_frozen
 from fedpace.server.storage.run_record import RunRecord
 
 OWN, UNTRAINED, SHARED = "own", "untrained", "shared"
 
 
 class PersonalModels:
+    """The personal models of a run's users, which are made one at a time."""
+
     def __init__(self, run: Path, record: RunRecord, schema: Schema, data: str | None) -> None:
         self._run, self._record, self._schema = run, record, schema
         self._data, self._name = data or record.config.data.path, str(record.config.model.name)
         self._users = sorted(row.user for row in user_table.read(run))
         self._known = set(self._users)
-        self._state = checkpoint.read(run / checkpoint.FILE_NAME, lambda _: 0)
-        self._shelf = Shelves(run / FOLDER_NAME, self._state)[PERSONAL_WEIGHTS]
+        self._state = checkpoint.read(run / checkpoint.FILE_NAME)
+        self._store = ArrayStores(run / FOLDER_NAME, self._state)[PERSONAL_WEIGHTS]
         self._weights_of = lru_cache(maxsize=1)(self._make_weights)
 
     def outputs(self, x: Array, users: list[str], strict: bool) -> tuple[Array, list[str]]:
-        """Also says which model each had. Unless `strict`, a stranger gets the shared one."""
+        """Return each sample's outputs under its user's model, and which kind of model that was.
+        Unless `strict`, an unknown user gets the shared one."""
         names, parts, kinds = np.array(users, object), {}, {}
         for user in dict.fromkeys(users):
             if strict and user not in self._known:
@@ -55,25 +59,32 @@ class PersonalModels:
                     f"The run has no user {user!r}. {suggest(user, near)} --shared takes "
                     "the global model for all samples."
                 )
-            weights = self._weights_of(user) if user in self._known else self._state.weights
-            is_custom = weights is not self._state.weights
-            kinds[user] = OWN if is_custom else UNTRAINED if user in self._known else SHARED
+            weights = self._weights_of(user) if user in self._known else self._shared
+            is_personal = weights is not self._shared
+            kinds[user] = OWN if is_personal else UNTRAINED if user in self._known else SHARED
             with wrap_user_errors(f"The model {self._name} fails", self._name):
                 parts[user] = iter(self._engine.outputs(weights, x[names == user]))
         return np.array([next(parts[user]) for user in users]), [kinds[user] for user in users]
 
     def _make_weights(self, user: str) -> Weights:
-        sharing = WeightPartition(self._engine.trainable, self._record.personal)
-        weights = sharing.with_own(self._state.weights, self._shelf.get(user))
+        weights = personal_model(self._shared, self._record.personal, self._store.get(user))
         config, class_weights = self._record.config, self._record.class_weights
-        if not (how := FineTuning.of(config, ModelSpec(id=ModelId(name="")), class_weights)):
+        if not (tuning := FineTuning.of(config, ModelSpec(id=ModelId(name="")), class_weights)):
             return weights
-        samples = training_samples(self._dataset, how.like, user, class_weights)
-        if not all_finite(weights := fine_tune(self._engine, weights, how, user, samples)):
+        samples = training_samples(self._dataset, tuning.like, user, class_weights)
+        if not all_finite(weights := fine_tune(self._engine, weights, tuning, user, samples)):
             raise InputError(
-                f"The fine-tuning of {user!r} diverges, so its model predicts nothing."
+                f"The fine-tuning of {user!r} diverges, so its model predicts nothing. Use "
+                "--shared."
             )
         return weights
+
+    @cached_property
+    def _shared(self) -> Weights:
+        if len(self._state.weights) == (count := self._engine.trainable.count):
+            return self._state.weights
+        options = BuildOptions(self._name, self._schema, self._record.config, self._engine.id)
+        return without_frozen(self._state, KerasModel(options).frozen, count).weights
 
     @cached_property
     def _engine(self) -> Engine:
@@ -81,19 +92,24 @@ class PersonalModels:
         objective = train.objective if record.config.eval.finetune_epochs else None
         if ModelId.of(self._name) != record.model:
             raise InputError(
-                f"The model {self._name} has changed since the run, and is needed here."
+                f"The model {self._name} has changed since the run, and is needed here. Put it "
+                "back."
             )
         if objective and CUSTOM_OBJECTIVE.digest(objective) != record.objective_sha256:
-            raise InputError(f"The objective {objective} has changed since the run, and is needed.")
+            raise InputError(
+                f"The objective {objective} has changed since the run, and is needed. Put it back."
+            )
         load_backend(backend := loaded_backend() or train.engine)
-        wanted = record.engine.model_copy(update={"name": backend})
+        wanted = EngineId(name=backend)
         file = ObjectiveFile(objective, train.options) if objective else None
         engine = keras_engine(self._name, self._schema, wanted, file)
         if record.frozen_sha256 in (None, engine.frozen_sha256):
             return engine
         frozen = KerasModel(BuildOptions(self._name, self._schema, record.config, wanted)).frozen
         if frozen.sha256 != record.frozen_sha256:
-            raise InputError(f"The frozen weights of {self._name} are not those of the run.")
+            raise InputError(
+                f"The frozen weights of {self._name} are not those of the run. Put them back."
+            )
         return engine.with_frozen(frozen.arrays, str(frozen.sha256))
 
     @cached_property

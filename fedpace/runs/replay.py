@@ -10,11 +10,11 @@ from fedpace.common.config.settings import CODE_KEYS, Settings
 from fedpace.common.errors import InputError
 from fedpace.common.model.identity import ModelId
 from fedpace.common.plugins import short_name
-from fedpace.common.protocol.messages import ObjectiveId
+from fedpace.common.protocol.messages import EngineId, ObjectiveId
 from fedpace.server.local_training import follows_model
 from fedpace.server.storage import tables
 from fedpace.server.storage.run_folder import RunFolder
-from fedpace.server.storage.run_record import PRIVACY_RULES, RunRecord
+from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import RoundRow
 
 # Another choice brings its own values for these, not those resolved for the first one.
@@ -36,12 +36,17 @@ FOLLOWERS = {
 
 @dataclass(frozen=True)
 class Replay:
+    """A replay that is ready to run."""
+
     original: Path
     run: RunFolder
     changes: list[str]
     """The overrides that change the training. With none, every round should match."""
+    began_earlier: bool
+    """Whether the run had an earlier release's rules or numerics, so that it need not match."""
 
     def first_difference(self) -> int | None:
+        """Return the first round whose model differs from the original's, if any."""
         rounds = self.run.record.rounds_done
         then, now = (tables.read_rounds(path, rounds) for path in (self.original, self.run.path))
         pairs = zip(then, now, strict=True)
@@ -51,7 +56,7 @@ class Replay:
 
 
 def _differ(then: RoundRow, now: RoundRow, scored_alike: bool) -> bool:
-    """Users' own models have no digest, so their loss stands for them."""
+    """Compare two rounds. Personal models have no digest, so their loss stands for them."""
     losses = [getattr(row, "personal_loss", None) for row in (then, now)]
     is_comparable = scored_alike and None not in losses and then.test_samples == now.test_samples
     return then.model_sha256 != now.model_sha256 or (
@@ -60,11 +65,15 @@ def _differ(then: RoundRow, now: RoundRow, scored_alike: bool) -> bool:
 
 
 def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
+    """Check the overrides, and make the folder in which a run is to be replayed."""
     earlier = RunRecord.read(original)
     if earlier.dataset is None or (earlier.config.rounds and not earlier.rounds_done):
-        raise InputError(f"{original} has no finished round to replay.")
+        raise InputError(f"{original} has no finished round to replay. Resume it first.")
     if earlier.config.privacy.noise == "secret":
-        raise InputError(f"{original} drew secret noise and cohorts, so it cannot be replayed.")
+        raise InputError(
+            f"{original} drew secret noise and cohorts, so it cannot be replayed. Only a run with "
+            "privacy.noise=seeded can."
+        )
     before = settings.flatten(earlier.config.model_dump()) | {"rounds": earlier.rounds_done}
     if overrides.get("privacy.clip"):
         # The ledger's cohorts follow from the seed, so secret noise could not give a guarantee.
@@ -85,8 +94,8 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
             )
     if config.algorithm.is_asynchronous and "algorithm.partial_work" in changed:
         raise InputError(
-            "A replay of an asynchronous run cannot change algorithm.partial_work: other work "
-            "would fill the buffer, and the server would step at other moments."
+            "A replay of an asynchronous run cannot change algorithm.partial_work: other updates "
+            "would fill the buffer, and the server would step at other times. Start a new run."
         )
     if config.algorithm.passes != earlier.config.algorithm.passes and _is_timed(original, earlier):
         raise InputError(
@@ -94,7 +103,9 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
             "for both runs. Start a new run instead."
         )
     if config.rounds > earlier.rounds_done:
-        raise InputError(f"The ledger has only {earlier.rounds_done} rounds to replay.")
+        raise InputError(
+            f"The ledger has only {earlier.rounds_done} rounds to replay. Lower rounds."
+        )
     if config.data.path and not Path(config.data.path).exists():
         raise InputError(f"The run's data is not at {config.data.path}. Give it with --data.")
     changes = [key for key in changed if rule_of(key).replay is key_rules.OnReplay.RETRAINS]
@@ -108,17 +119,13 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         replay_of=str(original.resolve()),
         dataset=earlier.dataset,
         model=model,
-        engine=earlier.engine,
-        draws_by_trial=earlier.draws_by_trial,
-    )
-    record.privacy_rules = earlier.privacy_rules if earlier.config.privacy.clip else PRIVACY_RULES
-    record.algorithm_rules = (
-        1 if earlier.has_superseded_algorithm else max(2, earlier.algorithm_rules)
+        engine=EngineId(
+            name=config.train.engine if "train.engine" in changes else earlier.engine.name
+        ),
+        privacy_unverified=earlier.privacy_unverified,
     )
     if config.privacy.epsilon and "privacy.epsilon" not in changed:
         record.noise_multiplier = earlier.noise_multiplier
-    if "train.engine" in changes:
-        record.engine = RunRecord(config=config).wanted_engine
     if not {"model.name", "train.engine", "train.device", "train.lanes"} & set(changes):
         record.lanes = earlier.lanes
     if not {"model.name", "model.weights", "train.engine"} & set(changes):
@@ -127,19 +134,20 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         record.imports_sha256 = earlier.imports_sha256
     if "algorithm.name" not in changed:
         record.algorithm_sha256 = earlier.algorithm_sha256
-    if "train.objective" in changed and config.train.objective and earlier.config.train.objective:
-        moved = ObjectiveId.of(config.train.objective, {})
-        is_same = moved.name == short_name(earlier.config.train.objective)
-        if is_same and moved.source_sha256 == earlier.objective_sha256:
-            changes.remove("train.objective")
-    if "train.objective" not in changes:
-        record.objective_sha256 = earlier.objective_sha256
+    for key, field in (("objective", "objective_sha256"), ("part", "part_sha256")):
+        old, new = getattr(earlier.config.train, key), getattr(config.train, key)
+        if f"train.{key}" in changed and old and new:
+            moved = ObjectiveId.of(new, {}, key)
+            if (moved.name, moved.source_sha256) == (short_name(old), getattr(earlier, field)):
+                changes.remove(f"train.{key}")
+        if f"train.{key}" not in changes:
+            setattr(record, field, getattr(earlier, field))
     if not any(
         key.startswith(("model.name", "train.objective", "train.options")) for key in changes
     ):
-        # So that other arithmetic than the original's is noted.
+        # So that other numerics than the original's are noted.
         record.nodes = earlier.nodes
-    return Replay(original, RunFolder(out, record), changes)
+    return Replay(original, RunFolder(out, record), changes, earlier.began_earlier)
 
 
 def _is_another_model(earlier: RunRecord, overrides: Settings) -> bool:
@@ -157,9 +165,12 @@ def _overridden(before: Settings, overrides: Settings) -> Config:
     for switch, keys in FOLLOWERS.items():
         if str(overrides.get(switch, before[switch])).lower() != str(before[switch]).lower():
             stale += keys
-    objectives = (given.get("train.objective") for given in (before, before | overrides))
-    if len({short_name(name or "") for name in objectives}) > 1:
-        stale += ("train.options.",)
+    for key, options in (
+        ("train.objective", "train.options."),
+        ("train.part", "train.part_options."),
+    ):
+        if len({short_name(given.get(key) or "") for given in (before, before | overrides)}) > 1:
+            stale += (options,)
     kept = {key: value for key, value in before.items() if not key.startswith(stale)}
     if str(overrides.get("algorithm.name")).lower() == "fedsgd":
         # It brings its own steps, which the ledger then has to fit.

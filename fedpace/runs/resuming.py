@@ -21,7 +21,7 @@ from fedpace.server.storage.run_record import RunRecord
 
 
 def other_settings(earlier: RunRecord, wanted: Config) -> list[str]:
-    """The keys that make it another experiment, paths included."""
+    """Return the keys that would make it another experiment, paths included."""
     if wanted.model.name is None and earlier.dataset:
         wanted = wanted.with_values(model={"name": earlier.dataset.default_model})
     wanted = with_optimizer(wanted, earlier.optimizer_keys if earlier.dataset else {})
@@ -30,7 +30,7 @@ def other_settings(earlier: RunRecord, wanted: Config) -> list[str]:
 
 
 def with_changes(record: RunRecord, changes: Settings) -> Config:
-    """The run's config as `resume` is asked to change it."""
+    """Return the run's config as `resume` is asked to change it."""
     before = flatten(record.config.model_dump())
     wanted, train = to_config(override(before, changes)), record.config.train
     follows_rounds = train.lr_decay_rounds == max(1, record.config.rounds)
@@ -41,7 +41,8 @@ def with_changes(record: RunRecord, changes: Settings) -> Config:
 
 
 def adopt(record: RunRecord, wanted: Config) -> None:
-    """Files may have moved, since the run checks their content when it starts."""
+    """Give the record the wanted config, or refuse it. Files may have moved, since the run checks
+    their content when it starts."""
     changed = other_settings(record, wanted)
     if "rounds" in changed and (cause := why_not_further(record, wanted)):
         raise InputError(f"The run cannot go on to {wanted.rounds} rounds: {cause}")
@@ -53,7 +54,8 @@ def adopt(record: RunRecord, wanted: Config) -> None:
 
 
 def why_not_further(record: RunRecord, wanted: Config) -> str | None:
-    """Why its rounds so far are not those of a run that had the wanted rounds from the start."""
+    """Return why its rounds so far are not those of a run that had the wanted rounds from the
+    start."""
     before = record.config
     if record.stopped == "time" or before.rounds == ROUND_LIMIT:
         return "it ends when stop.fleet_seconds is spent, and that cannot be raised."

@@ -15,17 +15,17 @@ from fedpace.common.errors import FedpaceError, InputError, gist
 from fedpace.common.model.backends import load_backend, withhold_keras_extras
 from fedpace.common.model.global_model import BuildOptions
 from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.protocol.messages import EngineId
 from fedpace.common.tasks.registry import metric_for
 from fedpace.runs import launch
 from fedpace.runs.resuming import adopt
 from fedpace.runs.worker_pool import JobResult, RunJob
 from fedpace.runtimes.nodes import open_dataset
-from fedpace.server.local_training import settled
+from fedpace.server.local_training import personal_weights, settled
 from fedpace.server.run.checks import initial_digest
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
-from fedpace.server.views import personal_weights
 
 
 def main() -> NoReturn:
@@ -67,7 +67,7 @@ def _attempt(task: RunJob) -> JobResult:
 
 
 def _initial_digest(config: Config) -> str | None:
-    schema, engine = open_dataset(config.data.path).schema, RunRecord(config=config).wanted_engine
+    schema, engine = open_dataset(config.data.path).schema, EngineId(name=config.train.engine)
     blueprint = BuildOptions(config.model.name or schema.default_model, schema, config, engine)
     model = KerasModel(blueprint)
     metric_for(config.eval, schema, model.metrics)

@@ -20,9 +20,8 @@ from fedpace.common.protocol.messages import ObjectiveId
 from fedpace.common.seeding import stream
 from fedpace.data_prep.subset import write_subset
 from fedpace.runtimes import credentials
-from fedpace.server.algorithms.pipeline import parts_for
-from fedpace.server.federation import check_selection
-from fedpace.server.nodes.sharding import deal
+from fedpace.server import assembly
+from fedpace.server.nodes.sharding import users_by_node
 
 CLIENT_WAIT_SECONDS = 600
 MODULES = "modules"
@@ -52,8 +51,7 @@ def write_project(
     hands = _partitions(dataset, len(devices), users_each, config.seed)
     name = config.model.name or dataset.schema.default_model
     ModelId.of(name)
-    parts_for(config)
-    check_selection(config)
+    assembly.load(config)
     check_kind(name, dataset.schema)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".fedpace-", dir=out.parent) as scratch:
@@ -117,7 +115,7 @@ def _partitions(dataset: Dataset, count: int, users_each: int | None, seed: int)
         users = [
             users[i] for i in stream(seed, "compose").choice(len(users), needed, replace=False)
         ]
-    return deal([sorted(users)] * count, seed)
+    return users_by_node([sorted(users)] * count, seed)
 
 
 def _service(side: str, code: dict[str, str], command: list[str], *mounts: str) -> dict[str, Any]:

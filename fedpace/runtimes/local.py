@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from fedpace.client.cohorts import grouped
 from fedpace.client.node import Node
+from fedpace.client.trips import grouped
 from fedpace.common.config import Config
 from fedpace.common.environment import cores
 from fedpace.common.errors import FedpaceError, InputError, RunError, gist
@@ -22,32 +22,40 @@ from fedpace.server.storage.run_record import Runtime
 
 
 class LocalTransport:
+    """A `Transport` to one node in this process."""
+
     def __init__(self, node: Node, threads: ThreadPoolExecutor) -> None:
-        self._node, self._threads, self._tickets = node, threads, map(str, itertools.count())
-        self._answered: dict[str, Delivery] = {}
+        self._node, self._threads, self._ids = node, threads, map(str, itertools.count())
+        self._arrived: dict[str, Delivery] = {}
         self._arrival = threading.Condition()
         self._failures: dict[str, Exception] = {}
 
     def connected(self) -> set[int]:
+        """Return the one node."""
         return {0}
 
-    def send(self, questions: Sequence[tuple[int, Request]]) -> list[str]:
-        tickets, asked = [next(self._tickets) for _ in questions], [q for _, q in questions]
+    def send(self, requests: Sequence[tuple[int, Request]]) -> list[str]:
+        """Give the requests to the node's threads, in groups that can share a call."""
+        request_ids, asked = [next(self._ids) for _ in requests], [q for _, q in requests]
         for group in grouped(asked):
-            self._threads.submit(self._answer, {tickets[place]: asked[place] for place in group})
-        return tickets
+            self._threads.submit(
+                self._handle, {request_ids[index]: asked[index] for index in group}
+            )
+        return request_ids
 
-    def receive(self, tickets: Collection[str]) -> list[Delivery]:
+    def receive(self, request_ids: Collection[str]) -> list[Delivery]:
+        """Return the replies that are ready, and raise if the node failed on one."""
+
         def ready() -> list[str]:
-            return [ticket for ticket in self._answered if ticket in tickets]
+            return [request_id for request_id in self._arrived if request_id in request_ids]
 
         with self._arrival:
-            found = list(map(self._answered.pop, self._arrival.wait_for(ready, POLL_SECONDS)))
-        for error in filter(None, (self._failures.get(each.ticket) for each in found)):
+            found = list(map(self._arrived.pop, self._arrival.wait_for(ready, POLL_SECONDS)))
+        for error in filter(None, (self._failures.get(each.request_id) for each in found)):
             raise RunError(_with_traceback(error)) from error
         return found
 
-    def _answer(self, asked: dict[str, Request]) -> None:
+    def _handle(self, asked: dict[str, Request]) -> None:
         bodies: Sequence[Response | RpcFailure]
         try:
             bodies = self._node.handle_batch(list(asked.values()))
@@ -58,13 +66,13 @@ class LocalTransport:
             bodies = [RpcFailure.because_of(error)] * len(asked)
         # All at once, so that the server fills a whole call again.
         with self._arrival:
-            for place, ticket in enumerate(asked):
-                self._answered[ticket] = Delivery(ticket, bodies[place], time.monotonic())
+            for index, request_id in enumerate(asked):
+                self._arrived[request_id] = Delivery(request_id, bodies[index], time.monotonic())
             self._arrival.notify_all()
 
 
 def _with_traceback(error: Exception) -> str:
-    """Its message, after the frames of whatever was raised in code that is not fedpace's."""
+    """Return an error's message, after the frames of whatever was raised outside fedpace."""
     cause = error.__cause__ if isinstance(error, FedpaceError) else error
     if isinstance(error, InputError) or cause is None:
         return str(error)
@@ -74,11 +82,17 @@ def _with_traceback(error: Exception) -> str:
 
 @contextmanager
 def open_transport(config: Config, runtime: Runtime) -> Iterator[LocalTransport]:
+    """Yield a transport to a new node that holds the run's data."""
     load_backend(config.train.engine, gpu := config.train.device == "gpu")
     # One call already fills the card.
     workers = runtime.threads or (1 if gpu and config.train.engine == "jax" else cores())
     node = make_node(
-        "local", config.data.path, config.model.name, config.train.objective, workers=workers
+        "local",
+        config.data.path,
+        config.model.name,
+        config.train.objective,
+        config.train.part,
+        workers=workers,
     )
     threads = ThreadPoolExecutor(workers)
     try:

@@ -76,7 +76,7 @@ def _inventory(config: Config) -> Inventory:
             f"objective {objective}": use.objective,
         },
         f"{environment.cpu()}, {environment.versions()}",
-        warm.arithmetic if warm.repeatable else None,
+        warm.numerics_digest if warm.repeatable else None,
     )
 
 

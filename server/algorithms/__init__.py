@@ -1,1 +1,1 @@
-"""The independent parts of which the server's side of an algorithm is made."""
+"""The server parts of algorithms, and the pipeline that calls them."""

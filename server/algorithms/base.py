@@ -1,4 +1,4 @@
-"""What a part of an algorithm may do, and what it is given."""
+"""The interface of a server part of an algorithm."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,18 +7,19 @@ import numpy as np
 
 from fedpace.common.config import Config
 from fedpace.common.model.weights import Trainable, Vector, Weights
+from fedpace.common.parts import Part
 from fedpace.common.plugins import PluginType
-from fedpace.server.storage.arrays import UserStates
+from fedpace.server.storage.arrays import ArrayStore
 
 
 @dataclass(frozen=True)
 class Work:
-    """One user's kept work in a round."""
+    """The facts about one user's accepted update."""
 
     user: str
-    """Its id."""
+    """The user's id."""
     samples: int
-    """Its training samples."""
+    """The number of its training samples."""
     steps: int
     """The steps that it took."""
     effective_steps: float
@@ -29,63 +30,77 @@ class Work:
     loss: float
     """Its mean loss during those steps."""
     staleness: int = 0
-    """The steps that the server took while the user worked."""
+    """The steps that the server took while the user trained."""
 
 
-class AlgorithmPart:
-    """Override any of the hooks. They see the trainable weights as one float vector.
+class AlgorithmPart(Part):
+    """A part of an algorithm that runs on the server.
 
-    A run resumes exactly if all that a part remembers between rounds is in `state` and
-    `user_state`, which are checkpointed.
-    """
+    Override any of the hooks. They see the trainable weights as one float vector. A run resumes
+    exactly if all that a part remembers between rounds is in `state` and `user_state`, which are
+    checkpointed."""
 
     config: Config
     """The run's settings."""
     sizes: dict[str, int]
-    """Training samples, for every user that can be drawn."""
+    """The number of training samples of every user who can be drawn."""
     state: dict[str, Any]
-    """NumPy arrays and numbers."""
-    user_state: UserStates
-    """An array for each user, kept on disk: `get(user)`, and `[user] = array`."""
+    """What the part remembers, as NumPy arrays and numbers."""
+    user_state: ArrayStore
+    """An array for each user, kept on disk. Read it with `get(user)`, and write it with `[user] =
+    array`."""
     round: int
-    """Counting from 1."""
+    """The round, counting from 1."""
     lr: float
-    """The clients' rate in this round."""
+    """The users' learning rate in this round."""
     weights: Vector
-    """The global model that this round began with. Read-only."""
+    """The global model that this round started with. It is read-only."""
     kept: list[Work]
-    """This round's, so far."""
+    """The updates that this round has accepted so far."""
     _trainable: Trainable
 
     def mu(self, mu: float) -> float:
-        """This round's proximal strength, given the setting."""
+        """Return the strength of this round's proximal term, given the setting."""
         return mu
 
     def correction(self, user: str) -> Vector | None:
-        """What the user adds to each of its gradients."""
+        """Return what the user adds to each of its gradients, or None."""
         return None
 
     def contribution(self, work: Work, change: Vector) -> Vector:
-        """What enters the aggregate for a user's change to the weights. Called largest user
-        first, whatever order the replies came in, or asynchronously in the order of arrival."""
+        """Return what enters the aggregate for one user's change to the weights. It is called for
+        the largest user first, whatever order the replies came in, or on an asynchronous schedule
+        in the order of arrival."""
         return change
 
     def step(self, change: Vector) -> Vector:
-        """What to add to the global weights, given the aggregate."""
+        """Return what to add to the global weights, given the aggregate."""
         return change
 
+    def probes(self) -> list[str]:
+        """Return the users to ask for the new model's training loss, after each step."""
+        return []
+
+    def observe(self, loss: float) -> None:
+        """Receive the mean loss of the users in `probes`, weighted by their samples. It is called
+        only if all of them answer, and in an asynchronous run on real nodes some rounds later."""
+
     def layers(self, vector: Vector) -> Weights:
-        """Views of a vector in the shapes of the model's trainable variables."""
+        """Return views of a vector in the shapes of the model's trainable variables."""
         return self._trainable.split(vector)
 
 
 CUSTOM_ALGORITHM = PluginType(
-    "algorithm", AlgorithmPart, ("mu", "correction", "contribution", "step"), "algorithm.options"
+    "algorithm",
+    AlgorithmPart,
+    ("mu", "correction", "contribution", "step", "probes", "observe"),
+    "algorithm.options",
 )
 
 
 def effective_steps(steps: int, lr: float, mu: float, momentum: float) -> float:
+    """Return how far those steps would carry a constant gradient, in units of the learning rate."""
     # One local step on (velocity, distance, gradient).
-    pull = lr * mu
-    step = np.array([[momentum, -pull, 1], [momentum, 1 - pull, 1], [0, 0, 1]])
+    proximal = lr * mu
+    step = np.array([[momentum, -proximal, 1], [momentum, 1 - proximal, 1], [0, 0, 1]])
     return float(np.linalg.matrix_power(step, steps)[1, 2])

@@ -1,58 +1,66 @@
 """Parts that counter unequal data and unequal amounts of local work."""
 
 import math
-from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from typing_extensions import override
 
 from fedpace.common.config.algorithm import MU_CEILING
 from fedpace.common.model.weights import Vector
+from fedpace.common.parts import Need
+from fedpace.common.seeding import stream
 from fedpace.server.algorithms.base import AlgorithmPart, Work, effective_steps
 
 MU_STEP, FALLS_BEFORE_LOWERING = 0.1, 5
+# As many as the FedProx paper's Synthetic has, on which it tries an adaptive mu.
+PROBED_USERS = 30
 
 
 class FedNova(AlgorithmPart):
-    """Wang et al. 2020, arXiv:2007.07481: average the change for each step, so that a user who
-    took more steps pulls no harder."""
+    """FedNova, which averages the delta per step, so that a user who took more steps pulls no
+    harder: Wang et al. 2020, arXiv:2007.07481."""
 
+    needs = frozenset({Need.DELTAS, Need.PLAIN_SGD})
+
+    @override
     def contribution(self, work: Work, change: Vector) -> Vector:
         return change / work.effective_steps
 
+    @override
     def step(self, change: Vector) -> Vector:
         steps, weights = list(map(self._steps, self.kept)), [work.weight for work in self.kept]
         return change * float(np.average(steps, weights=weights))
 
     def _steps(self, work: Work) -> float:
-        """Without mu, as the authors' code has it."""
+        """Return the effective steps without mu, as the authors' code has it."""
         return effective_steps(work.steps, self.lr, 0, self.config.train.momentum)
 
 
-class FedNovaOfRules1(FedNova):
-    def _steps(self, work: Work) -> float:
-        return work.effective_steps
-
-
 class Scaffold(AlgorithmPart):
-    """Karimireddy et al. 2020, arXiv:1910.06378, with option II. A user's new control variate
-    follows from its change, so the server works it out and the user need not send it."""
+    """SCAFFOLD's control variates, with option II: Karimireddy et al. 2020, arXiv:1910.06378. A
+    user's new variate follows from its delta, so the server works it out and the user need not send
+    it."""
 
+    needs = frozenset({Need.SYNCHRONOUS_ROUNDS, Need.PLAIN_SGD})
+
+    @override
     def correction(self, user: str) -> Vector:
-        own = self.user_state.get(user)
-        return self._control() if own is None else self._control() - own
+        variate = self.user_state.get(user)
+        return self._control() if variate is None else self._control() - variate
 
+    @override
     def contribution(self, work: Work, change: Vector) -> Vector:
         shift = -self._control() - change / (self.lr * work.effective_steps)
-        own = self.user_state.get(work.user)
-        self.user_state[work.user] = shift if own is None else own + shift
+        variate = self.user_state.get(work.user)
+        self.user_state[work.user] = shift if variate is None else variate + shift
         # The global variate stays the mean of everyone's, weighted as the objective is.
         uniform = self.config.algorithm.weighting == "uniform"
         share = 1 / len(self.sizes) if uniform else work.samples / self._samples
         self.state["shift"] = self.state.get("shift", 0.0) + share * shift
         return change
 
+    @override
     def step(self, change: Vector) -> Vector:
         self.state["control"] = self._control() + self.state.pop("shift")
         return change
@@ -66,26 +74,29 @@ class Scaffold(AlgorithmPart):
 
 
 class AdaptiveMu(AlgorithmPart):
-    """Li et al. 2020, arXiv:1812.06127, section 5.3.2. The round gives `follow` its losses."""
+    """A mu that follows the training loss: Li et al. 2020, arXiv:1812.06127, section 5.3.2."""
 
+    @override
     def mu(self, mu: float) -> float:
         return float(self.state.get("mu", mu))
 
+    @override
+    def probes(self) -> list[str]:
+        return self._users
 
-class AdaptiveMuOfRules1(AdaptiveMu):
-    def step(self, change: Vector) -> Vector:
-        losses, weights = zip(*((work.loss, work.weight) for work in self.kept), strict=True)
-        loss = float(np.average(losses, weights=weights))
-        self.state = follow(self.state, self.config.algorithm.mu, loss)
-        return change
+    @override
+    def observe(self, loss: float) -> None:
+        mu, before = self.mu(self.config.algorithm.mu), self.state.get("loss", math.nan)
+        falls = self.state.get("falls", 0) + 1 if loss < before else 0
+        if loss > before:
+            mu += MU_STEP
+        elif falls == FALLS_BEFORE_LOWERING:
+            mu, falls = mu - MU_STEP, 0
+        self.state = {"mu": round(min(max(mu, 0.0), MU_CEILING), 10), "loss": loss, "falls": falls}
 
-
-def follow(state: Mapping[str, Any], first_mu: float, loss: float) -> dict[str, float]:
-    """An adaptive mu's next state."""
-    mu, before = float(state.get("mu", first_mu)), state.get("loss", math.nan)
-    falls = state.get("falls", 0) + 1 if loss < before else 0
-    if loss > before:
-        mu += MU_STEP
-    elif falls == FALLS_BEFORE_LOWERING:
-        mu, falls = mu - MU_STEP, 0
-    return {"mu": round(min(max(mu, 0.0), MU_CEILING), 10), "loss": loss, "falls": falls}
+    @cached_property
+    def _users(self) -> list[str]:
+        """Always the same users, since a cohort's loss would rise and fall with who is in it."""
+        users, rng = list(self.sizes), stream(self.config.seed, "loss panel")
+        indices = rng.choice(len(users), min(len(users), PROBED_USERS), replace=False)
+        return [users[index] for index in sorted(indices)]

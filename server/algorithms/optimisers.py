@@ -1,19 +1,24 @@
-"""The server's own step, which treats the aggregate as a negative gradient."""
+"""The server's optimisers, which treat the aggregate as a negative gradient."""
 
 import numpy as np
+from typing_extensions import override
 
 from fedpace.common.model.weights import Vector
 from fedpace.server.algorithms.base import AlgorithmPart
 
 
 class ServerSGD(AlgorithmPart):
+    """A learning rate on the server."""
+
+    @override
     def step(self, change: Vector) -> Vector:
         return self.config.algorithm.server_lr * change
 
 
 class ServerMomentum(AlgorithmPart):
-    """FedAvgM: Hsu, Qi and Brown 2019, arXiv:1909.06335."""
+    """Momentum on the server, as in FedAvgM: Hsu, Qi and Brown 2019, arXiv:1909.06335."""
 
+    @override
     def step(self, change: Vector) -> Vector:
         settings = self.config.algorithm
         velocity: Vector = self.state.get("velocity", 0.0) * settings.beta1 + change
@@ -25,6 +30,7 @@ class AdaptiveServer(AlgorithmPart):
     """FedAdagrad, FedAdam and FedYogi: Reddi et al. 2021, arXiv:2003.00295, Algorithm 2, which
     has no bias correction."""
 
+    @override
     def step(self, change: Vector) -> Vector:
         settings = self.config.algorithm
         beta1, beta2, tau = settings.beta1 or 0.0, settings.beta2 or 0.0, settings.tau or 0.0

@@ -1,155 +1,124 @@
-"""The parts that a config asks for, called in turn."""
+"""Calling an algorithm's parts in order, and checking what they return."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedpace.common.config import Config
 from fedpace.common.errors import RunError
-from fedpace.common.model.partition import WeightPartition
 from fedpace.common.model.weights import Vector
 from fedpace.common.plugins import wrap_user_errors
-from fedpace.server.algorithms.base import CUSTOM_ALGORITHM, AlgorithmPart, Work
-from fedpace.server.algorithms.drift import (
-    AdaptiveMu,
-    AdaptiveMuOfRules1,
-    FedNova,
-    FedNovaOfRules1,
-    Scaffold,
-)
-from fedpace.server.algorithms.optimisers import AdaptiveServer, ServerMomentum, ServerSGD
-from fedpace.server.algorithms.privacy import ClipAndNoise
-from fedpace.server.state import PartState
-from fedpace.server.storage.arrays import StorageError, UserStates
-from fedpace.server.storage.run_record import ALGORITHM_RULES
+from fedpace.server.algorithms.base import AlgorithmPart, Work
+from fedpace.server.population import Population
+from fedpace.server.state import PartState, ServerState
+from fedpace.server.storage.arrays import ArrayStores, StorageError
 
-OWN_PART, MU_PART = "own", "adaptive-mu"
+# The name under which checkpoints know a custom part.
+CUSTOM_PART = "own"
 
 
-def parts_for(config: Config, rules: int = ALGORITHM_RULES) -> dict[str, AlgorithmPart]:
-    """In the order of their calls, by the names that checkpoints know them under."""
-    algorithm = config.algorithm
-    wanted: dict[str, tuple[object, Callable[[], AlgorithmPart]]] = {
-        MU_PART: (algorithm.mu_rule == "adaptive", AdaptiveMu if rules > 1 else AdaptiveMuOfRules1),
-        "scaffold": (algorithm.correction == "scaffold", Scaffold),
-        "fednova": (algorithm.normalize, FedNova if rules > 1 else FedNovaOfRules1),
-        OWN_PART: (algorithm.is_custom, lambda: CUSTOM_ALGORITHM.load(algorithm.name)),
-        "privacy": (config.privacy.clip, ClipAndNoise),
-        "sgd": (algorithm.server == "sgd" and algorithm.server_lr != 1, ServerSGD),
-        "momentum": (algorithm.server == "momentum", ServerMomentum),
-        "adaptive": (algorithm.server not in ("sgd", "momentum"), AdaptiveServer),
-    }
-    return {name: make() for name, (is_wanted, make) in wanted.items() if is_wanted}
-
-
-@dataclass(frozen=True)
-class ServerAlgorithm:
-    """What the parts remember is not here: each round hands it to them from the server's state."""
-
-    config: Config
-    parts: dict[str, AlgorithmPart]
-    sharing: WeightPartition
-    sizes: dict[str, int]
-    user_states: Path
+def overrides(part: AlgorithmPart, hook: str) -> bool:
+    """Return whether a part defines that hook."""
+    return getattr(type(part), hook) is not getattr(AlgorithmPart, hook)
 
 
 class AlgorithmPipeline:
-    """The parts during one round."""
+    """The parts during one round. It gives each its state from the checkpoint."""
 
     def __init__(
-        self, algorithm: ServerAlgorithm, saved: dict[str, PartState], number: int, weights: Vector
+        self,
+        parts: dict[str, AlgorithmPart],
+        config: Config,
+        population: Population,
+        state: ServerState,
+        stores: ArrayStores,
+        weights: Vector,
     ) -> None:
-        self._config, self._parts = algorithm.config, algorithm.parts
-        self._size = algorithm.sharing.trainable.size
-        self._kept: list[Work] = []
+        self._config, self._parts, self._sizes = config, parts, population.sizes
+        self._size, round_number = population.view.trainable.size, state.round + 1
+        self.accepted: list[Work] = []
         weights.flags.writeable = False
-        for name, part in self._parts.items():
-            state = saved.get(name, PartState({}, {}))
-            with self._blaming(name, "cannot be given its attributes"):
-                part.config, part.sizes = algorithm.config, algorithm.sizes
-                part._trainable, part.weights, part.kept = (
-                    algorithm.sharing.trainable,
-                    weights,
-                    self._kept,
-                )
-                part.round, part.lr = number, algorithm.config.train.lr_in(number)
-                part.state = state.thawed()
-                part.user_state = UserStates(algorithm.user_states, name, state.user_rounds, number)
-
-    @property
-    def corrects(self) -> bool:
-        return any(type(p).correction is not AlgorithmPart.correction for p in self._parts.values())
-
-    @property
-    def own_part_sees_users(self) -> bool:
-        part = self._parts.get(OWN_PART, AlgorithmPart())
-        return type(part).contribution is not AlgorithmPart.contribution
-
-    def count(self, kept: list[Work]) -> None:
-        """In place of `contribution`, for work of which only the sum is known."""
-        self._kept += kept
+        for name, part in parts.items():
+            with self._errors_of(name, "cannot be given its attributes"):
+                part.config, part.sizes, part.kept = config, population.sizes, self.accepted
+                part._trainable, part.weights = population.view.trainable, weights
+                part.round, part.lr = round_number, config.train.lr_in(round_number)
+                part.state = state.parts.get(name, PartState({}, {})).as_dict()
+                part.user_state = stores[name]
 
     def mu(self) -> float:
+        """Return the round's mu."""
         mu = self._config.algorithm.mu
         for name in self._parts:
-            mu = self._call(name, "mu", (), mu)
+            mu = self._numeric(name, "mu", (), mu)
         return float(mu)
 
     def correction(self, user: str) -> Vector | None:
-        given = (self._call(name, "correction", None, user) for name in self._parts)
-        terms = [term for term in given if term is not None]
+        """Return the sum of the parts' corrections for a user, if any part has one."""
+        terms = []
+        for name in self._parts:
+            if (term := self._call(name, "correction", user)) is not None:
+                terms.append(self._checked(name, "correction", (self._size,), term))
         return np.sum(terms, axis=0, dtype=np.float32) if terms else None
 
-    def contribution(self, work: Work, change: Vector) -> Vector:
-        self._kept.append(work)
+    def contribution(self, work: Work, delta: Vector) -> Vector:
+        """Return a user's delta after every part has transformed it."""
+        self.accepted.append(work)
         for name in self._parts:
-            change = self._call(name, "contribution", change.shape, work, change)
-        return change
+            delta = self._numeric(name, "contribution", delta.shape, work, delta)
+        return delta
 
-    def step(self, change: Vector) -> Vector:
+    def step(self, delta: Vector) -> Vector:
+        """Return the aggregate after every part has transformed it."""
         for name in self._parts:
-            change = self._call(name, "step", change.shape, change)
-        return change
+            delta = self._numeric(name, "step", delta.shape, delta)
+        return delta
+
+    def probes(self) -> dict[str, list[str]]:
+        """Return the users whose losses each part wants, for the parts that want any."""
+        wanted = {name: self._call(name, "probes") for name in self._parts}
+        for name, users in wanted.items():
+            if not (isinstance(users, list) and all(str(user) in self._sizes for user in users)):
+                raise RunError(
+                    f"{self._subject(name)}: probes must return a list of users in `sizes`."
+                )
+        return {name: list(map(str, users)) for name, users in wanted.items() if users}
+
+    def observe(self, losses: dict[str, float]) -> None:
+        """Give each named part the loss that it asked for."""
+        for name in losses.keys() & self._parts.keys():
+            self._call(name, "observe", losses[name])
 
     def snapshot(self) -> dict[str, PartState]:
+        """Return a copy of every part's state."""
         states = {}
         for name, part in self._parts.items():
-            with self._blaming(name, "has a state that cannot be saved"):
+            with self._errors_of(name, "has a state that cannot be saved"):
                 states[name] = PartState.of(part.state, part.user_state.rounds)
-            if odd := states[name].unfit():
-                raise RunError(f"{self._subject(name)}: state[{odd[0]!r}] is no array or number.")
+            states[name].check(self._subject(name))
         return states
 
-    def _call(self, name: str, hook: str, shape: tuple[int, ...] | None, *arguments: Any) -> Any:
-        """Without a `shape`, the hook gives a whole vector or nothing."""
+    def _call(self, name: str, hook: str, *arguments: Any) -> Any:
         method = f"{type(self._parts[name]).__name__}.{hook}"
         # An overflow shows as a diverged run.
-        with self._blaming(name, f"stops, as {method} fails"), np.errstate(all="ignore"):
-            result = getattr(self._parts[name], hook)(*arguments)
-        if result is None and shape is None:
-            return None
-        expected = (self._size,) if shape is None else shape
-        is_numeric = isinstance(result, np.ndarray | np.number | float | int)
-        if (
-            not is_numeric
-            or np.shape(result) != expected
-            or np.asarray(result).dtype.kind not in "biuf"
-        ):
-            wanted = f"a vector of {self._size} values" if expected else "a number"
-            raise RunError(f"{self._subject(name)}: {method} must return {wanted}.")
-        return result
+        with self._errors_of(name, f"stops, as {method} fails"), np.errstate(all="ignore"):
+            return getattr(self._parts[name], hook)(*arguments)
+
+    def _numeric(self, name: str, hook: str, shape: tuple[int, ...], *arguments: Any) -> Any:
+        return self._checked(name, hook, shape, self._call(name, hook, *arguments))
+
+    def _checked(self, name: str, hook: str, shape: tuple[int, ...], result: Any) -> Any:
+        is_number = isinstance(result, np.ndarray | np.number | float | int)
+        if is_number and np.shape(result) == shape and np.asarray(result).dtype.kind in "biuf":
+            return result
+        wanted = f"a vector of {self._size} values" if shape else "a number"
+        method = f"{type(self._parts[name]).__name__}.{hook}"
+        raise RunError(f"{self._subject(name)}: {method} must return {wanted}.")
 
     def _subject(self, name: str) -> str:
-        return (
-            f"The algorithm {self._config.algorithm.name}" if name == OWN_PART else "The algorithm"
-        )
+        return "The algorithm" + f" {self._config.algorithm.name}" * (name == CUSTOM_PART)
 
-    def _blaming(self, name: str, failure: str) -> AbstractContextManager[None]:
+    def _errors_of(self, name: str, failure: str) -> AbstractContextManager[None]:
         code = self._config.algorithm.name
-        return wrap_user_errors(
-            f"{self._subject(name)} {failure}", code, RunError, sparing=(StorageError,)
-        )
+        return wrap_user_errors(f"{self._subject(name)} {failure}", code, RunError, (StorageError,))

@@ -1,1 +1,1 @@
-"""The core as Flower knows it: a ServerApp, strategies and a Grid as its transport."""
+"""Adapters to Flower: a ServerApp, strategies, and a Grid as the transport."""

@@ -14,6 +14,7 @@ from fedpace.server.storage.run_folder import RunFolder
 
 
 def create_app(open_run: Callable[[Context], AbstractContextManager[RunFolder]]) -> ServerApp:
+    """Return a ServerApp that takes the run of its context to the end."""
     app = ServerApp()
 
     @app.main()

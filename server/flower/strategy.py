@@ -1,18 +1,18 @@
-"""The core's round as a Flower strategy, whose loop sends the messages itself."""
+"""The algorithms as Flower strategies, for a ServerApp of one's own."""
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
+from typing_extensions import override
 
-from fedpace.common.config import Algorithm, Config
-from fedpace.common.config.settings import anchor_paths, check_nesting, flatten, to_config
+from fedpace.common.config import Config
 from fedpace.common.console import WarningLog, err
 from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import BuildOptions, ModelMaker
@@ -21,286 +21,258 @@ from fedpace.common.model.partition import Frozen
 from fedpace.common.model.weights import Weights
 from fedpace.common.protocol.flower_records import response_in, to_record, to_weights
 from fedpace.common.protocol.messages import TIMED_OUT
-from fedpace.server import guarantee
-from fedpace.server.algorithms.pipeline import parts_for
-from fedpace.server.federation import Federation
+from fedpace.server import assembly, privacy
 from fedpace.server.flower.transport import GridTransport
-from fedpace.server.local_training import settled
-from fedpace.server.nodes.courier import Reply
+from fedpace.server.ledger import Evaluation, RoundResult
+from fedpace.server.local_training import check_batch_size, settled
+from fedpace.server.nodes.dispatcher import Reply
 from fedpace.server.nodes.enrolment import enrol
 from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
-from fedpace.server.own_parts import check_own_parts
 from fedpace.server.population import Population
 from fedpace.server.rounds import evaluation
-from fedpace.server.rounds.evaluation import Evaluation
-from fedpace.server.rounds.ledger import Training
-from fedpace.server.rounds.round import Round
-from fedpace.server.schedules.synchronous import Cohort
-from fedpace.server.state import PartState, ServerState
-from fedpace.server.storage.arrays import files_of
-from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.rounds.round import Parts
+from fedpace.server.schedules.base import Schedule
+from fedpace.server.schedules.synchronous import CohortRound
+from fedpace.server.state import ServerState
+from fedpace.server.storage.arrays import files_of, keep_only
+
+_HOOKS = "configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate"
+EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
 
 
-@dataclass(frozen=True)
-class TrainingOutcome(Training):
+@dataclass(frozen=True, kw_only=True)
+class TrainingOutcome(RoundResult):
+    """A round's result with its new model."""
+
     arrays: ArrayRecord | None
-    """None if the model stays as it was."""
+    """The new model, or None if it stays as it was."""
 
 
-@dataclass(frozen=True)
-class _Connection:
+class _Connection(NamedTuple):
     transport: GridTransport
     population: Population
-    roster: NodeRegistry
+    nodes: NodeRegistry
 
-    def messages(self, requests: Sequence[NodeRequest], number: int) -> list[Message]:
+    def messages(self, requests: Sequence[NodeRequest], round_number: int) -> list[Message]:
         # The round is part of the group, so a reply to an earlier round matches nothing.
-        addressed = enumerate(self.roster.addressed(requests))
-        return [self.transport.message(*each, f"{number}.{index}") for index, each in addressed]
+        return [
+            self.transport.message(
+                self.nodes.node_of(r.shard), r.build(), f"{round_number}.{index}"
+            )
+            for index, r in enumerate(requests)
+        ]
 
 
 class FederatedStrategy(Strategy):
-    """Its nodes run fedpace's ClientApp. `outcome` and `evaluation` are the latest round's."""
+    """A strategy whose nodes run fedpace's ClientApp. `outcome` and `evaluation` are the latest
+    round's."""
 
     outcome: TrainingOutcome
     evaluation: Evaluation
-    patience: float
-    """Seconds to wait for each reply to the latest training messages."""
 
     def __init__(self, config: Config, num_nodes: int | None = None) -> None:
-        if config.algorithm.schedule != "synchronous":
-            raise InputError(
-                f"Flower's loop plays synchronous rounds, and not {config.algorithm.schedule}. "
-                "Use fedpace.server_app, or `fedpace run`."
-            )
-        if config.stop.fleet_seconds:
-            raise InputError("Flower's loop ends after num_rounds, so stop.fleet_seconds cannot.")
-        self.config, self._num_nodes, self._notes = config, num_nodes, WarningLog()
+        assembly.load(config)
+        self.config, self._num_nodes, self._warnings = config, num_nodes, WarningLog()
         self._connection: _Connection | None = None
-        self._federation: Federation | None = None
-
-    def connect(self, grid: Grid) -> _Connection:
-        """Shake hands with a grid's nodes, once."""
-        if self._connection is None or self._connection.transport.grid is not grid:
-            return self._enrol(grid, KerasModel)
-        return self._connection
+        self._assembled: tuple[Parts, Schedule] | None = None
+        self._state = ServerState(0, [])
+        # There is no run folder here for users' state.
+        self._scratch = tempfile.TemporaryDirectory(prefix="fedpace-")
 
     def build_model(self, grid: Grid) -> Any:
-        """The seeded, untrained Keras model for the nodes' data."""
-        population = self.connect(grid).population
-        name, engine = population.model_name, population.use.engine
+        """Return the seeded, untrained Keras model for the nodes' data."""
+        population = self._connect(grid).population
+        name, engine = population.model_name, population.spec.engine
         return KerasModel(BuildOptions(name, population.schema, self.config, engine)).model
 
     def initial_arrays(self, grid: Grid) -> ArrayRecord:
-        model = self.connect(grid).population.model
+        """Return that model's weights."""
+        model = self._connect(grid).population.model
         return to_record(model.frozen.whole(model.initial_weights()))
 
-    def restore(self, grid: Grid, folder: Path, saved: dict[str, PartState]) -> None:
-        """Put the algorithm into a saved state, or its first. Users' state goes in `folder`."""
-        population, parts = self.connect(grid).population, parts_for(self.config)
-        guarantee.check(self.config, population)
-        guarantee.check_delta(self.config, len(population.trainable))
-        config = guarantee.with_noise(
-            settled(self.config, population.model), len(population.trainable)
-        )
-        self._notes.add(*guarantee.forecast(config, len(population.trainable)))
-        self._federation = Federation.assemble(config, population, parts, folder)
-        self._notes.add(*check_own_parts(self._federation, parts))
-        self._state = ServerState(0, [], saved)
-
+    @override
     def start(
         self,
         grid: Grid,
         initial_arrays: ArrayRecord,
         num_rounds: int = 3,
-        *args: Any,
-        **kwargs: Any,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: EvaluateFn | None = None,
     ) -> Result:
-        """Flower's own loop, told which round is the last."""
-        self.config, self._federation = self._config_for(num_rounds), None
-        if self.config.stop.early:
-            self._notes.add("Flower's loop cannot stop early, so stop.* has no effect here.")
+        self.config, self._assembled = self._config_for(num_rounds), None
+        self._state = ServerState(0, [])
         if self.config.log.tensorboard:
-            self._notes.add(
-                "Flower's loop has no run folder, so log.tensorboard has no effect here."
-            )
-        result = super().start(grid, initial_arrays, num_rounds, *args, **kwargs)
+            self._warnings.add("A strategy has no run folder, so log.tensorboard has no effect.")
+        if self._needs_own_loop():
+            nodes = {"timeout": min(timeout, self.config.nodes.timeout)}
+            self.config = self.config.with_values(nodes=nodes)
+            result = self._run_schedule(grid, initial_arrays, evaluate_fn)
+        else:
+            rest = timeout, train_config, evaluate_config, evaluate_fn
+            result = super().start(grid, initial_arrays, num_rounds, *rest)
         result.arrays = result.arrays or initial_arrays
         return result
 
+    @override
     def summary(self) -> None:
         err.print(str(self.config.algorithm))
 
+    @override
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        weights = self._live(grid, arrays)
-        connection, federation = self.connect(grid), self._federate(grid)
-        connection.roster.wait_for_anyone()
+        if self.config.algorithm.schedule != "synchronous":
+            raise InputError(
+                f"algorithm.schedule = {self.config.algorithm.schedule} has no rounds that "
+                "configure_train could send. Call `start`."
+            )
+        weights, (parts, _) = self._without_frozen(grid, arrays), self._assemble(grid)
+        parts.federation.nodes.wait_for_any()
         self._state = replace(self._state, round=server_round - 1, weights=weights)
-        self._plan = Cohort(Round(federation, self._state, connection.roster))
-        self.patience = self._plan.patience
-        return connection.messages(self._plan.requests, server_round)
+        self._round = CohortRound(parts, self._state)
+        self._requests = self._round.plan(self._round.select())
+        return self._connect(grid).messages(self._requests, server_round)
 
+    @override
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        assert self._federation
-        before, matched = self._state, _matched(replies, self._plan.requests, server_round)
-        self._state, training = self._plan.merge(matched)
-        del self._plan  # It holds the old model and the sums.
-        for name in files_of(before) - files_of(self._state):
-            (self._federation.algorithm.user_states / name).unlink()
-        self._notes.add(*training.warnings)
-        whole = self._federation.population.model.frozen.whole(self._state.weights)
-        arrays = None if self._state.weights is before.weights else to_record(whole)
-        self.outcome = TrainingOutcome(
-            training.ledger, training.metrics, training.faults, arrays, notes=training.notes
-        )
-        statuses = Counter[str](row.status for row in training.ledger)
-        return arrays, MetricRecord({**statuses, **training.metrics})
+        cohort, matched = self._round, _matched(replies, self._requests, server_round)
+        del self._round, self._requests  # They hold the old model and the sums.
+        cohort.step(*cohort.aggregate(cohort.validate(matched)))
+        cohort.probe()
+        return self._advance(*cohort.record())
 
+    @override
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         if not self.config.evaluates(server_round):
             return []
-        weights = self._live(grid, arrays)
-        connection, federation = self.connect(grid), self._federate(grid)
-        connection.roster.look_around()
-        self._measured = evaluation.measures(federation, weights, connection.roster)
-        self._scoring = evaluation.requests(
-            federation, replace(self._state, weights=weights), connection.roster
-        )
-        return connection.messages(self._scoring, server_round)
+        weights, federation = self._without_frozen(grid, arrays), self._assemble(grid)[0].federation
+        federation.nodes.refresh()
+        self._measured = federation.nodes.run(evaluation.measures(federation, weights))
+        self._requests = evaluation.requests(federation, replace(self._state, weights=weights))
+        return self._connect(grid).messages(self._requests, server_round)
 
+    @override
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
         if not self.config.evaluates(server_round):
-            self.evaluation = Evaluation({}, {})
-            return None
-        assert self._federation
-        matched = _matched(replies, self._scoring, server_round)
-        self.evaluation = evaluation.pool(self._federation, matched, self._measured)
-        self._notes.add(*self.evaluation.warnings)
-        return MetricRecord(dict(self.evaluation.metrics))
+            return self._scored(None)
+        assert self._assembled
+        matched = _matched(replies, self._requests, server_round)
+        return self._scored(evaluation.pool(self._assembled[0].federation, matched, self._measured))
+
+    def _needs_own_loop(self) -> bool:
+        """Return whether the config needs more than Flower's fixed number of synchronous rounds."""
+        config, ours = self.config, FederatedStrategy
+        is_required = config.algorithm.schedule != "synchronous" or config.stop.fleet_seconds
+        hooks = [hook for hook in _HOOKS if getattr(type(self), hook) is not getattr(ours, hook)]
+        if hooks and is_required:
+            raise InputError(
+                f"Only Flower's loop calls your {hooks[0]}, and it cannot follow "
+                "stop.fleet_seconds "
+                "or another algorithm.schedule. Remove the method or the setting."
+            )
+        if hooks and config.stop.early:
+            self._warnings.add(
+                f"Flower's loop, which calls your {hooks[0]}, cannot stop early, so stop.target "
+                "and stop.patience have no effect."
+            )
+        return bool(is_required or config.stop.early) and not hooks
+
+    def _run_schedule(self, grid: Grid, arrays: ArrayRecord, evaluate: EvaluateFn | None) -> Result:
+        """Fill in a result as Flower's loop would, from fedpace's own schedule."""
+        self.summary()
+        self._state = ServerState(0, self._without_frozen(grid, arrays))
+        (parts, schedule), result = self._assemble(grid), Result()
+        if self.config.stop.fleet_seconds and parts.federation.timing.now(0) is None:
+            raise InputError("stop.fleet_seconds needs a clock. Set a fleet, or use real nodes.")
+        if evaluate and (scores := evaluate(0, arrays)) is not None:
+            result.evaluate_metrics_serverapp[0] = scores
+        for state, found, _, is_checkpoint in schedule.rounds(self._state):
+            # Live training may be rounds ahead, and then keeps only the models that are evaluated.
+            known = state if is_checkpoint else replace(self._state, round=state.round)
+            new, result.train_metrics_clientapp[state.round] = self._advance(known, found)
+            arrays = result.arrays = new or arrays
+            if (scores := self._scored(found.evaluation)) is not None:
+                result.evaluate_metrics_clientapp[state.round] = scores
+            if is_checkpoint and evaluate and (scores := evaluate(state.round, arrays)) is not None:
+                result.evaluate_metrics_serverapp[state.round] = scores
+        parts.federation.nodes.dispatcher.drain()
+        return result
+
+    def _advance(
+        self, state: ServerState, result: RoundResult
+    ) -> tuple[ArrayRecord | None, MetricRecord]:
+        assert self._assembled
+        federation, before, self._state = self._assembled[0].federation, self._state, state
+        if state.parts is not before.parts:
+            keep_only(federation.state_folder, files_of(state), state.round)
+        self._warnings.add(*result.warnings)
+        full = federation.population.model.frozen.whole(state.weights)
+        arrays = None if state.weights is before.weights else to_record(full)
+        self.outcome = TrainingOutcome(**vars(result), arrays=arrays)
+        statuses = Counter[str](row.status for row in result.ledger)
+        return arrays, MetricRecord({**statuses, **result.metrics})
+
+    def _scored(self, scores: Evaluation | None) -> MetricRecord | None:
+        self.evaluation = scores or Evaluation({}, {})
+        self._warnings.add(*self.evaluation.warnings)
+        return MetricRecord(dict(scores.metrics)) if scores else None
 
     def _config_for(self, rounds: int) -> Config:
         return self.config.model_copy(update={"rounds": rounds})
 
-    def _enrol(self, grid: Grid, make_model: ModelMaker) -> _Connection:
-        transport, engine = GridTransport(grid), RunRecord(config=self.config).wanted_engine
-        enrolled = enrol(transport, self.config, make_model, engine, self._notes, self._num_nodes)
-        self._connection, self._federation = _Connection(transport, *enrolled), None
-        self._notes.add(*self._connection.population.model.warnings)
+    def _connect(self, grid: Grid) -> _Connection:
+        if self._connection is None or self._connection.transport.grid is not grid:
+            self._state = ServerState(0, [])
+            return self._enrol(grid, KerasModel)
         return self._connection
 
-    def _live(self, grid: Grid, arrays: ArrayRecord) -> Weights:
-        """Flower's loop holds whole models, so its caller may bring other frozen weights."""
-        model, weights = self.connect(grid).population.model, to_weights(arrays)
+    def _enrol(self, grid: Grid, make_model: ModelMaker) -> _Connection:
+        transport = GridTransport(grid)
+        enrolled = enrol(transport, self.config, make_model, self._warnings, self._num_nodes)
+        self._connection, self._assembled = _Connection(transport, *enrolled), None
+        check_batch_size(self.config, self._connection.population.model)
+        self._warnings.add(*self._connection.population.model.warnings)
+        return self._connection
+
+    def _without_frozen(self, grid: Grid, arrays: ArrayRecord) -> Weights:
+        """Flower's loop holds full models, so its caller may bring other frozen weights."""
+        model, weights = self._connect(grid).population.model, to_weights(arrays)
         given = Frozen.among(weights, model.frozen.by_position)
         if given.sha256 != model.frozen.sha256:
-            model.frozen, before = given, self._federation
-            population = self._enrol(grid, lambda _: model).population
-            self._federation = before and replace(before, population=population)
+            model.frozen = given
+            self._enrol(grid, lambda _: model)
         return given.live(weights)
 
-    def _federate(self, grid: Grid) -> Federation:
-        self.connect(grid)
-        if self._federation is None:
-            # In a ServerApp of one's own there is no run folder.
-            self._scratch = tempfile.TemporaryDirectory(prefix="fedpace-")
-            self.restore(grid, Path(self._scratch.name), {})
-        assert self._federation
-        return self._federation
+    def _assemble(self, grid: Grid) -> tuple[Parts, Schedule]:
+        _, population, nodes = self._connect(grid)
+        if self._assembled is None:
+            plugins, users = assembly.load(self.config), len(population.trainable)
+            privacy.check(self.config, population)
+            privacy.check_delta(self.config, users)
+            config = privacy.with_noise(
+                settled(self.config, population.model), plugins.selector, users
+            )
+            self._warnings.add(*privacy.forecast(config, plugins.selector, users))
+            folder = Path(self._scratch.name) / "state"
+            self._assembled = assembly.assemble(config, plugins, population, nodes, folder)
+            self._warnings.add(*assembly.check_custom_code(self._assembled[0], plugins, False))
+        return self._assembled
 
 
 def _matched(
-    replies: Iterable[Message], requests: Sequence[NodeRequest], number: int
+    replies: Iterable[Message], requests: Sequence[NodeRequest], round_number: int
 ) -> Iterator[Reply]:
-    """One reply for each request. Flower's loop does not say how long each took."""
-    open_requests = {f"{number}.{position}": position for position in range(len(requests))}
+    """Yield one reply for each request. Flower's loop does not say how long each took."""
+    waiting = {f"{round_number}.{index}": index for index in range(len(requests))}
     for reply in replies:
-        if (position := open_requests.pop(reply.metadata.group_id, None)) is not None:
-            yield Reply(position, response_in(reply, type(requests[position].question.content)))
-    yield from (Reply(position, TIMED_OUT) for position in open_requests.values())
-
-
-class Preset(FederatedStrategy):
-    name: ClassVar[str]
-
-    def __init__(self, *, num_nodes: int | None = None, **settings: Any) -> None:
-        """A strategy takes the keys of [algorithm] directly, and other tables as dictionaries:
-        `FedProx(mu=0.1, seed=3, train={"lr": 0.01})`. It waits for `num_nodes` nodes."""
-        check_nesting(settings)
-        flat = {
-            f"algorithm.{key}" if key in Algorithm.model_fields else key: value
-            for key, value in flatten(settings).items()
-        }
-        self._given = anchor_paths(flat, Path.cwd()) | {"algorithm.name": self.name}
-        super().__init__(to_config(self._given), num_nodes)
-
-    def _config_for(self, rounds: int) -> Config:
-        config, given = super()._config_for(rounds), self._given
-        if given.get("rounds") is not None:
-            if int(given["rounds"]) != rounds:
-                self._notes.add(f"rounds is {given['rounds']}, and num_rounds={rounds} decides.")
-        elif config.train.lr_decay_rounds and not given.get("train.lr_decay_rounds"):
-            train = config.train.model_copy(update={"lr_decay_rounds": max(1, rounds)})
-            return config.model_copy(update={"train": train})
-        return config
-
-
-class FedAvg(Preset):
-    """McMahan et al. 2017: no proximal term, and partial work is dropped."""
-
-    name = "fedavg"
-
-
-class FedProx(Preset):
-    """Li et al. 2020: a proximal term, and partial work is kept."""
-
-    name = "fedprox"
-
-
-class FedSGD(Preset):
-    """McMahan et al. 2017: one full-batch step for each user."""
-
-    name = "fedsgd"
-
-
-class FedAvgM(Preset):
-    """Hsu, Qi and Brown 2019: momentum on the server."""
-
-    name = "fedavgm"
-
-
-class FedAdam(Preset):
-    """Reddi et al. 2021: Adam on the server."""
-
-    name = "fedadam"
-
-
-class FedYogi(Preset):
-    """Reddi et al. 2021: Yogi on the server."""
-
-    name = "fedyogi"
-
-
-class FedAdagrad(Preset):
-    """Reddi et al. 2021: Adagrad on the server."""
-
-    name = "fedadagrad"
-
-
-class FedNova(Preset):
-    """Wang et al. 2020: each change is divided by its steps, and partial work is kept."""
-
-    name = "fednova"
-
-
-class Scaffold(Preset):
-    """Karimireddy et al. 2020: control variates, and partial work is kept."""
-
-    name = "scaffold"
+        if (index := waiting.pop(reply.metadata.group_id, None)) is not None:
+            yield Reply(index, response_in(reply, type(requests[index].request.content)))
+    yield from (Reply(index, TIMED_OUT) for index in waiting.values())

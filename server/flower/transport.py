@@ -21,12 +21,16 @@ from fedpace.server.nodes.transport import POLL_SECONDS, Delivery
 
 @runtime_checkable
 class TimesArrivals(Protocol):
-    """Our own grids. Flower's do not say when a reply came, so there it counts when we look."""
+    """One of fedpace's grids. Flower's do not say when a reply came, so there it counts when it is
+    read."""
 
-    def pull_timed(self, message_ids: Collection[str]) -> list[tuple[Message, float]]: ...
+    def pull_timed(self, message_ids: Collection[str]) -> list[tuple[Message, float]]:
+        """Return the replies that have come, each with its time of arrival."""
 
 
 class GridTransport:
+    """A `Transport` over a Flower Grid."""
+
     def __init__(self, grid: Grid) -> None:
         self.grid = grid
         self._pull = grid.pull_timed if isinstance(grid, TimesArrivals) else self._pull_untimed
@@ -34,35 +38,39 @@ class GridTransport:
         self._encoded: tuple[Weights, ArrayRecord] = [], ArrayRecord()
 
     def connected(self) -> set[int]:
+        """Return the nodes that are connected now."""
         return set(self.grid.get_node_ids())
 
-    def send(self, questions: Sequence[tuple[int, Request]]) -> list[str]:
-        tickets = list(self.grid.push_messages([self.message(*each) for each in questions]))
-        self._asked.update(zip(tickets, (type(q.content) for _, q in questions), strict=False))
-        return tickets
+    def send(self, requests: Sequence[tuple[int, Request]]) -> list[str]:
+        """Push each request to its node, and return the messages' ids."""
+        request_ids = list(self.grid.push_messages([self.message(*each) for each in requests]))
+        self._asked.update(zip(request_ids, (type(q.content) for _, q in requests), strict=False))
+        return request_ids
 
-    def receive(self, tickets: Collection[str]) -> list[Delivery]:
+    def receive(self, request_ids: Collection[str]) -> list[Delivery]:
+        """Return the replies that have come, after a short wait if there are none."""
         end, deliveries = time.monotonic() + POLL_SECONDS, []
-        for reply, arrived in self._pull(tickets):
-            ticket = reply.metadata.reply_to_message_id
-            if asked := self._asked.pop(ticket, None):
-                deliveries.append(Delivery(ticket, response_in(reply, asked), arrived))
+        for reply, arrived in self._pull(request_ids):
+            request_id = reply.metadata.reply_to_message_id
+            if asked := self._asked.pop(request_id, None):
+                deliveries.append(Delivery(request_id, response_in(reply, asked), arrived))
         if not deliveries:
             # Our own grids have waited already. Flower's return at once.
             time.sleep(max(0, end - time.monotonic()))
         return deliveries
 
-    def message(self, node: int, question: Request, group: str | None = None) -> Message:
-        correction = None if question.correction is None else to_record([question.correction])
-        arrays, frozen = (self.record_of(each) for each in (question.weights, question.frozen))
-        own = named_record(question.client_state)
+    def message(self, node: int, request: Request, group: str | None = None) -> Message:
+        """Return a request as a Flower message."""
+        correction = None if request.correction is None else to_record([request.correction])
+        arrays, frozen = (self.record_of(each) for each in (request.weights, request.frozen))
+        state = named_record(request.client_state)
         content = pack(
-            question.content, arrays=arrays, correction=correction, frozen=frozen, client_state=own
+            request.content, arrays=arrays, correction=correction, frozen=frozen, client_state=state
         )
-        return Message(content, node, ROUTES[type(question.content)].message_type, group_id=group)
+        return Message(content, node, ROUTES[type(request.content)].message_type, group_id=group)
 
     def record_of(self, weights: Weights) -> ArrayRecord | None:
-        """Every message with one model shares one copy of it."""
+        """Return weights as a record. All messages with one model share one copy of it."""
         if not weights:
             return None
         if self._encoded[0] is not weights:

@@ -1,1 +1,1 @@
-"""Reaching the nodes: who is there, whom they serve, and sending to them."""
+"""Reaching the nodes: which are there, which users they serve, and sending to them."""

@@ -1,107 +1,238 @@
-"""Which node fills each slot now. It is neither fixed for a run nor part of a checkpoint."""
+"""Which node serves each shard now, and sending requests to shards."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from fedpace.common.config import Config
-from fedpace.common.console import WarningLog
+from fedpace.common.console import WarningLog, err
 from fedpace.common.errors import RunError
+from fedpace.common.protocol.handshake import NodeInfo
 from fedpace.common.protocol.messages import Request
-from fedpace.server.nodes.courier import Courier, Reply
-from fedpace.server.nodes.lobby import Lobby
-from fedpace.server.nodes.post import Post
-from fedpace.server.nodes.replacements import Replacements
-from fedpace.server.nodes.transport import POLL_SECONDS, Transport
+from fedpace.server.nodes.dispatcher import Call, Dispatcher, Reply
+from fedpace.server.nodes.handshake import NewNode, NewNodes, NodeSetup, setup_in, setup_request
+from fedpace.server.nodes.transport import POLL_SECONDS
 from fedpace.server.population import Population, Shard
 from fedpace.server.storage.arrays import SpilledArrays
+from fedpace.server.trips import Failure
+
+T = TypeVar("T")
 
 
 class NodeRequest(NamedTuple):
-    slot: Shard
-    question: Request
-    correction: SpilledArrays | None = None
-    """The question's, where a whole cohort's are worked out before any is sent."""
+    """A request for whichever node serves a shard."""
 
-    def complete(self) -> Request:
-        """Once only."""
+    shard: Shard
+    request: Request
+    timeout: float
+    correction: SpilledArrays | None = None
+    """The request's correction, where a whole cohort's are worked out before any is sent."""
+
+    def build(self) -> Request:
+        """Return the whole request. It may be called only once."""
         if self.correction is None:
-            return self.question
-        return replace(self.question, correction=self.correction.take()[0])
+            return self.request
+        return replace(self.request, correction=self.correction.take()[0])
+
+
+Query = Generator[list[NodeRequest], list[Reply], T]
+"""A computation that needs nodes. It yields requests and is sent their replies, in the same order,
+so one function serves both a server that waits for it and one that does not."""
+
+
+class _Joining(NamedTuple):
+    node: int
+    info: NodeInfo
+    shard: Shard
 
 
 class NodeRegistry:
+    """The run's nodes. A node that arrives in mid-run is set up for a vacant shard while the
+    rounds go on."""
+
     def __init__(
         self,
-        transport: Transport,
-        courier: Courier,
-        lobby: Lobby,
+        dispatcher: Dispatcher,
+        new_nodes: NewNodes,
         config: Config,
         population: Population,
-        seats: dict[str, int],
-        notes: WarningLog,
+        node_of: dict[Shard, int],
+        warnings: WarningLog,
     ) -> None:
-        """`seats` has the node in each slot, by the slot's name."""
-        self._transport, self._courier, self._lobby = transport, courier, lobby
-        self._slots, self._seats, self._notes = population.slots, seats, notes
-        self._wait, self._lanes = config.nodes.wait, population.lanes
-        self._replacements = Replacements(transport, lobby, config, population, notes)
+        self.dispatcher, self._new_nodes, self._warnings = dispatcher, new_nodes, warnings
+        self._config, self._population, self._node_of = config, population, node_of
+        self._joining: dict[int, _Joining] = {}
         self._busy: set[int] = set()
-        self.post = Post(transport, courier)
+        self._queries: list[BackgroundQuery[Any]] = []
 
-    def absence(self, slot: Shard) -> Literal["vacant", "busy"] | None:
-        """Why a slot's users cannot be asked now. Not waiting for it keeps rounds quick."""
-        if slot.name not in self._seats:
-            return "vacant"
-        return "busy" if self._seats[slot.name] in self._busy else None
+    def absence(self, shard: Shard) -> Failure | None:
+        """Return why a shard's users cannot be asked now. Not waiting for it keeps rounds quick."""
+        if shard not in self._node_of:
+            return Failure("lost", "the node is not connected")
+        if self._node_of[shard] in self._busy:
+            return Failure("late", "the node is busy with an earlier round")
+        return None
 
-    def addressed(self, requests: Sequence[NodeRequest]) -> list[tuple[int, Request]]:
-        """None of them may be for a slot that is absent."""
-        return [(self._seats[request.slot.name], request.complete()) for request in requests]
+    def node_of(self, shard: Shard) -> int:
+        """Return the node that serves a shard, which must not be absent."""
+        return self._node_of[shard]
 
-    def exchange(self, requests: Sequence[NodeRequest], patience: float) -> Iterator[Reply]:
-        # One call's questions more than a node has workers, so that none of them waits for us.
-        # Only a node in this process fills its lanes.
-        windows = {
-            self._seats[slot.name]: (slot.hello.workers + 1)
-            * (1 if slot.hello.is_device else self._lanes)
-            for slot, *_ in requests
-        }
-        nodes = [self._seats[request.slot.name] for request in requests]
-        return self._courier.exchange(nodes, lambda at: requests[at].complete(), patience, windows)
+    def exchange(self, requests: Sequence[NodeRequest]) -> Iterator[Reply]:
+        """Send requests to shards that are not absent. Yield the replies as they come, each with
+        its request's index as its id."""
+        ids = self.dispatcher.submit(
+            self._call(each, self._window(each.shard)) for each in requests
+        )
+        return (reply._replace(id=reply.id - ids[0]) for reply in self.dispatcher.as_completed(ids))
 
-    def send(self, request: NodeRequest, patience: float) -> int:
-        """By `post`, which gives the receipt. The slot may not be absent."""
-        ((node, question),) = self.addressed([request])
-        return self.post.send(node, question, patience, 3 * request.slot.hello.workers)
+    def submit(self, requests: Sequence[NodeRequest]) -> list[int]:
+        """Send requests without waiting, and return the ids of their replies in the dispatcher.
+        Each worker gets several, so that it has work while the server steps."""
+        return self.dispatcher.submit(self._call(r, 3 * r.shard.info.workers) for r in requests)
 
-    def anyone_connected(self) -> bool:
-        return not self._transport.connected().isdisjoint(self._seats.values())
+    def start(self, query: Query[T]) -> "BackgroundQuery[T]":
+        """Start a query that advances whenever the server polls."""
+        self._queries.append(started := BackgroundQuery(query, self))
+        return started
 
-    def wait_for_anyone(self) -> None:
-        """Look around, and wait only if nobody at all can work."""
-        give_up = time.monotonic() + self._wait
-        self.look_around()
-        while all(map(self.absence, self._slots)):
-            if time.monotonic() > give_up and not self._replacements.warming:
-                raise RunError(f"Every node is gone, and none came back within {self._wait:g} s.")
+    def run(self, query: Query[T]) -> T:
+        """Wait for a query's result."""
+        started = BackgroundQuery(query, self)
+        while not started.advance():
+            self.poll()
+        return started.result
+
+    def poll(self) -> None:
+        """Wait a moment or until a reply comes, and advance the queries."""
+        self.dispatcher.poll()
+        self._queries = [query for query in self._queries if not query.advance()]
+
+    def any_connected(self) -> bool:
+        """Return whether any shard's node is connected."""
+        return not self.dispatcher.connected().isdisjoint(self._node_of.values())
+
+    def wait_for_any(self) -> None:
+        """Refresh, and wait only if no node at all can work."""
+        wait = self._config.nodes.wait
+        give_up = time.monotonic() + wait
+        self.refresh()
+        while all(map(self.absence, self._population.shards)):
+            if time.monotonic() > give_up and not self._joining:
+                raise RunError(
+                    f"Every node is gone, and none came back within {wait:g} s. Start them again, "
+                    "or raise nodes.wait."
+                )
             time.sleep(POLL_SECONDS)
-            self.look_around()
+            self.refresh()
 
-    def look_around(self) -> None:
-        """Notice who left, who came back and who is still busy."""
-        # First, or a node that leaves meanwhile would seem to be there and free.
-        self._busy = self._courier.busy_nodes()
-        connected = self._transport.connected()
-        for name, node in list(self._seats.items()):
-            if node not in connected:
-                del self._seats[name]
-                self._notes.add(f"The node {name} left. Its users are lost until it returns.")
-        self._notes.add(*self._lobby.update(connected))
-        vacant = [slot for slot in self._slots if slot.name not in self._seats]
-        for node, newcomer in list(self._lobby.waiting.items()):
-            # Otherwise it stays in line: after a network cut its old connection may still be up.
-            if self._replacements.offer(node, newcomer, vacant):
-                del self._lobby.waiting[node]
-        self._seats |= self._replacements.ready(connected)
+    def refresh(self) -> None:
+        """Notice which nodes have left, which have come, and which are still busy."""
+        # This comes first, or a node that leaves meanwhile would seem to be there and free.
+        if self.dispatcher.busy_nodes or self._new_nodes.asked or self._joining:
+            self.dispatcher.poll()
+        self._busy, connected = self.dispatcher.busy_nodes, self.dispatcher.connected()
+        for shard in [shard for shard, node in self._node_of.items() if node not in connected]:
+            del self._node_of[shard]
+            self._warnings.add(f"The node {shard.name} left. Its users are lost until it returns.")
+        self._new_nodes.ask(connected)
+        self._warnings.add(*self._new_nodes.collect())
+        for call_id, joining in list(self._joining.items()):
+            if joining.node not in connected:
+                self.dispatcher.cancel([call_id])
+                del self._joining[call_id]
+            elif reply := self.dispatcher.replies.pop(call_id, None):
+                self._admit(self._joining.pop(call_id), reply)
+        for node, new in list(self._new_nodes.waiting.items()):
+            self._offer(node, new)
+
+    def _call(self, request: NodeRequest, window: int) -> Call:
+        return Call(self._node_of[request.shard], request.build, request.timeout, window)
+
+    def _window(self, shard: Shard) -> int:
+        """Return one call's requests more than the node has workers, so that none of them waits.
+        Only a node in this process fills its lanes."""
+        return (shard.info.workers + 1) * (1 if shard.info.is_device else self._population.lanes)
+
+    def _offer(self, node: int, new: NewNode) -> None:
+        taken = self._node_of.keys() | {joining.shard for joining in self._joining.values()}
+        fitting = [
+            shard
+            for shard in self._population.shards
+            if shard not in taken
+            and (shard.held, shard.info.data_schema) == (new.users, new.info.data_schema)
+        ]
+        if not fitting:
+            # It keeps waiting, since after a network cut its old connection may still be up.
+            self._warnings.add(
+                f"The node {new.info.name} waits, as no shard of its data is vacant."
+            )
+            return
+        shard = min(
+            fitting,
+            key=lambda s: (s.info.name != new.info.name, s.info.step_rate != new.info.step_rate),
+        )
+        call = Call(node, lambda: self._setup_request(shard), self._config.nodes.timeout)
+        self._joining[self.dispatcher.submit([call])[0]] = _Joining(node, new.info, shard)
+        del self._new_nodes.waiting[node]
+
+    def _setup_request(self, shard: Shard) -> Request:
+        population, frozen = self._population, self._population.model.frozen.arrays
+        return setup_request(
+            self._config,
+            population.spec,
+            population.schema,
+            frozen,
+            population.lanes,
+            shard.assigned,
+        )
+
+    def _admit(self, joining: _Joining, reply: Reply) -> None:
+        node, info, shard = joining
+        setup = setup_in(reply.body, self._setup_request(shard))
+        known = (column[self._population.served_by(shard)] for column in self._population.stats)
+        if not isinstance(setup, NodeSetup):
+            reason = setup or "It gave no answer."
+        elif not all(map(np.array_equal, setup.stats, known)):
+            reason = "Its data has changed."
+        elif setup.response.engine != shard.setup.engine:
+            reason = (
+                f"It trains with {setup.response.engine}, and the run with {shard.setup.engine}."
+            )
+        else:
+            if setup.response.numerics_digest != shard.setup.numerics_digest:
+                self._warnings.add(
+                    f"The node {info.name} came back with other numerics, so replay will not be "
+                    "exact."
+                )
+            err.print(f"The node {info.name} serves the users of {shard.name} again.")
+            self._node_of[shard] = node
+            return
+        self._warnings.add(f"The node {info.name} cannot serve the users of {shard.name}. {reason}")
+        self._new_nodes.retry(node)
+
+
+class BackgroundQuery(Generic[T]):
+    """A query under way. It has a `result` once `advance` has returned True."""
+
+    result: T
+
+    def __init__(self, query: Query[T], nodes: NodeRegistry) -> None:
+        self._query, self._nodes = query, nodes
+        self._ids: list[int] | None = None
+        self._send(None)
+
+    def advance(self) -> bool:
+        """Give the query any complete set of replies, and return whether it has finished."""
+        replies = self._nodes.dispatcher.replies
+        while self._ids is not None and all(call_id in replies for call_id in self._ids):
+            self._send(list(map(replies.pop, self._ids)))
+        return self._ids is None
+
+    def _send(self, replies: Any) -> None:
+        try:
+            self._ids = self._nodes.submit(self._query.send(replies))
+        except StopIteration as stop:
+            self._ids, self.result = None, stop.value

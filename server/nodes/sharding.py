@@ -1,4 +1,4 @@
-"""Dealing users among the nodes that hold them."""
+"""Assigning each user to one of the nodes that hold it."""
 
 from collections.abc import Sequence, Set
 from typing import NamedTuple
@@ -11,45 +11,49 @@ from fedpace.common.errors import InputError
 from fedpace.common.protocol.handshake import NodeInfo
 from fedpace.common.seeding import stream
 
-NOBODY = -1
+UNASSIGNED = -1
 
 
-class Deal(NamedTuple):
+class ShardAssignment(NamedTuple):
+    """Which node serves each user. Nodes are numbered as holders, from 0."""
+
     users: list[str]
-    """Everyone whom any holder has, sorted."""
+    """All users that any node holds, sorted."""
     held: list[Indices]
-    """For each holder, its users' places among those."""
+    """For each holder, the indices of its users among those."""
     owners: Indices
-    """For each user, the holder to whom it is dealt."""
+    """For each user, the holder that serves it."""
 
-    def dealt(self, holder: int) -> Mask:
-        """Of that holder's own users."""
+    def assigned(self, holder: int) -> Mask:
+        """Return which of a holder's users it serves."""
         return np.asarray(self.owners[self.held[holder]] == holder)
 
 
-def deal_out(holdings: Sequence[list[str]], seed: int, only: Set[str] | None = None) -> Deal:
+def assign_shards(
+    holdings: Sequence[list[str]], seed: int, only: Set[str] | None = None
+) -> ShardAssignment:
     """Give each user to exactly one of its holders, evenly among those with the same users."""
     users, held = _union(holdings)
     wanted = np.ones(len(users), bool)
     if only is not None:
         wanted = np.fromiter(map(only.__contains__, users), bool, len(users))
-    # A deck is the users who have the same holders.
-    deck_of, holders = np.zeros(len(users), np.intp), [list[int]()]
-    for holder, places in enumerate(own[wanted[own]] for own in held):
-        before = np.flatnonzero(np.bincount(deck_of[places]))
-        deck_of[places] = len(holders) + np.searchsorted(before, deck_of[places])
-        holders += [[*holders[deck], holder] for deck in before]
-    owners, order = np.full(len(users), NOBODY), np.argsort(deck_of, kind="stable")
-    for deck in np.split(order, 1 + np.flatnonzero(np.diff(deck_of[order]))):
-        if len(deck) and (turns := holders[deck_of[deck[0]]]):
-            shuffled = deck[stream(seed, "dealing").permutation(len(deck))]
-            owners[shuffled] = np.take(turns, np.arange(len(deck)) % len(turns))
-    return Deal(users, held, owners)
+    # Users who have the same holders form a group.
+    group_of, holders = np.zeros(len(users), np.intp), [list[int]()]
+    for holder, indices in enumerate(indices_held[wanted[indices_held]] for indices_held in held):
+        before = np.flatnonzero(np.bincount(group_of[indices]))
+        group_of[indices] = len(holders) + np.searchsorted(before, group_of[indices])
+        holders += [[*holders[group], holder] for group in before]
+    owners, order = np.full(len(users), UNASSIGNED), np.argsort(group_of, kind="stable")
+    for group in np.split(order, 1 + np.flatnonzero(np.diff(group_of[order]))):
+        if len(group) and (members := holders[group_of[group[0]]]):
+            shuffled = group[stream(seed, "dealing").permutation(len(group))]
+            owners[shuffled] = np.take(members, np.arange(len(group)) % len(members))
+    return ShardAssignment(users, held, owners)
 
 
-def deal(holdings: Sequence[list[str]], seed: int) -> list[list[str]]:
-    """Each holder's hand, by name."""
-    found = deal_out(holdings, seed)
+def users_by_node(holdings: Sequence[list[str]], seed: int) -> list[list[str]]:
+    """Return the users that each holder serves, by name."""
+    found = assign_shards(holdings, seed)
     return [among(found.users, found.owners == holder) for holder in range(len(holdings))]
 
 
@@ -57,35 +61,40 @@ def _union(holdings: Sequence[list[str]]) -> tuple[list[str], list[Indices]]:
     if all(users is holdings[0] for users in holdings):
         return holdings[0], [np.arange(len(holdings[0]))] * len(holdings)
     everyone = sorted(dict.fromkeys(user for users in holdings for user in users))
-    places = dict(zip(everyone, range(len(everyone)), strict=True))
-    return everyone, [np.fromiter(map(places.__getitem__, users), np.intp) for users in holdings]
+    indices = dict(zip(everyone, range(len(everyone)), strict=True))
+    return everyone, [np.fromiter(map(indices.__getitem__, users), np.intp) for users in holdings]
 
 
-def to_compare(deal: Deal, hellos: Sequence[NodeInfo], holder: int) -> Mask:
-    """Of that node's users, those who were dealt to a node with other files."""
-    is_other = np.array([hello.data_stamp != hellos[holder].data_stamp for hello in hellos])
-    owners = deal.owners[deal.held[holder]]
-    return np.asarray(is_other[owners] & (owners != NOBODY))
+def to_compare(assignment: ShardAssignment, infos: Sequence[NodeInfo], holder: int) -> Mask:
+    """Return which of a node's users are served by a node with other files."""
+    is_other = np.array([info.data_stamp != infos[holder].data_stamp for info in infos])
+    owners = assignment.owners[assignment.held[holder]]
+    return np.asarray(is_other[owners] & (owners != UNASSIGNED))
 
 
 def check_agreement(
-    deal: Deal,
-    hellos: Sequence[NodeInfo],
+    assignment: ShardAssignment,
+    infos: Sequence[NodeInfo],
     served: NDArray[np.uint8],
     compared: Sequence[NDArray[np.uint8]],
 ) -> None:
-    """Takes every user's digest from the node that serves it, and each node's of the others."""
+    """Refuse nodes that hold different samples under one user id. `served` has every user's digest
+    from the node that serves it, and `compared` each node's digests of `to_compare`."""
     for holder, digests in enumerate(compared):
-        places = deal.held[holder][to_compare(deal, hellos, holder)]
-        if len(clashes := places[(served[places] != digests).any(axis=1)]):
-            other = deal.owners[clashes[0]]
-            theirs = deal.held[other][to_compare(deal, hellos, other)]
+        indices = assignment.held[holder][to_compare(assignment, infos, holder)]
+        if len(clashes := indices[(served[indices] != digests).any(axis=1)]):
+            other = assignment.owners[clashes[0]]
+            theirs = assignment.held[other][to_compare(assignment, infos, other)]
             back = theirs[(served[theirs] != compared[other]).any(axis=1)]
-            both = np.r_[clashes[deal.owners[clashes] == other], back[deal.owners[back] == holder]]
-            first, second = sorted(hellos[each].name for each in (holder, other))
+            both = np.r_[
+                clashes[assignment.owners[clashes] == other],
+                back[assignment.owners[back] == holder],
+            ]
+            first, second = sorted(infos[each].name for each in (holder, other))
             more = f" and {len(both) - 1:,} more" * (len(both) > 1)
             raise InputError(
                 f"The nodes {first} and {second} hold different data under the user id "
-                f"{deal.users[both.min()]!r}{more}. Prepare each site's data with a --user-prefix "
+                f"{assignment.users[both.min()]!r}{more}. Prepare each site's data with a "
+                "--user-prefix "
                 "of its own."
             )

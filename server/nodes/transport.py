@@ -9,26 +9,23 @@ POLL_SECONDS = 0.05
 
 
 class Delivery(NamedTuple):
-    ticket: str
+    """A reply that has reached the server."""
+
+    request_id: str
     body: Response | RpcFailure
     arrived: float
-    """By `time.monotonic`. It may have lain there since."""
+    """When it did, by `time.monotonic`, which may be well before it is read."""
 
 
 class Transport(Protocol):
-    """Nodes have numbers. One that reconnects gets a new one."""
+    """A carrier of requests to numbered nodes. A node that reconnects gets a new number."""
 
-    def connected(self) -> set[int]: ...
+    def connected(self) -> set[int]:
+        """Return the nodes that are connected now."""
 
-    def send(self, questions: Sequence[tuple[int, Request]]) -> list[str]:
-        """Start each on its way to its node, and give a ticket for each."""
+    def send(self, requests: Sequence[tuple[int, Request]]) -> list[str]:
+        """Send each request to its node, and return an id for each."""
 
-    def receive(self, tickets: Collection[str]) -> list[Delivery]:
-        """Those that have come. If none has, wait about POLL_SECONDS for one."""
-
-
-def arrivals(transport: Transport, tickets: Collection[str]) -> list[Delivery]:
-    """In order, and each once, however often it was delivered."""
-    deliveries = transport.receive(tickets) if tickets else []
-    awaited = {each.ticket: each for each in deliveries if each.ticket in tickets}
-    return sorted(awaited.values(), key=lambda delivery: delivery.arrived)
+    def receive(self, request_ids: Collection[str]) -> list[Delivery]:
+        """Return the replies to those requests that have come. If none has, wait about POLL_SECONDS
+        for one."""

@@ -1,1 +1,1 @@
-"""One round, from choosing its users to scoring the new model."""
+"""The steps of a round, which every schedule shares."""

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
-from fedpace.common.model.weights import Weights
+from fedpace.common.model.partition import PERSONAL_WEIGHTS
+from fedpace.common.model.weights import Weights, size_in_bytes
 from fedpace.common.protocol.evaluation import (
     EvaluateRequest,
     FineTuning,
@@ -20,142 +21,129 @@ from fedpace.common.tasks import metrics
 from fedpace.common.tasks.base import Pooled
 from fedpace.common.tasks.metrics import ACCURACY, PERCENTILES, Metric, column
 from fedpace.server.federation import Federation
-from fedpace.server.nodes.courier import Reply
-from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
-from fedpace.server.rounds.client_state import Lockers
-from fedpace.server.rounds.dissimilarity import dissimilarity
+from fedpace.server.ledger import Evaluation
+from fedpace.server.nodes.dispatcher import Reply
+from fedpace.server.nodes.registry import NodeRequest, Query
+from fedpace.server.rounds.probes import dissimilarity
 from fedpace.server.state import ServerState
-from fedpace.server.storage.arrays import Shelves
 from fedpace.server.storage.tables import UNTRAINED
 
-# Of users' own weights, in one message.
-CARRIED_BYTES = 2**24
-USERS_A_MESSAGE = 10_000
+# The bytes of personal weights in one message.
+PERSONAL_BYTES = 2**24
+USERS_PER_MESSAGE = 10_000
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: dict[str, float]
-    """Under their names in rounds.csv."""
-    users: dict[str, dict[str, float]]
-    """Each user's own scores, under their names in users.csv."""
-    warnings: list[str] = field(default_factory=list)
-    guess: float | None = None
-    """What always guessing the commonest class, or the mean, scores on the test samples."""
-    resolution: float | None = None
-
-    @property
-    def user_accuracy(self) -> dict[str, float]:
-        return _column(self.users, ACCURACY)
+def evaluate(federation: Federation, state: ServerState) -> Query[Evaluation]:
+    """Score the model on the nodes, and take the measures that the config asks for."""
+    replies = yield requests(federation, state)
+    return pool(federation, replies, (yield from measures(federation, state.weights)))
 
 
-def evaluate(federation: Federation, state: ServerState, roster: NodeRegistry) -> Evaluation:
-    measured = measures(federation, state.weights, roster)
-    asked = requests(federation, state, roster)
-    return pool(federation, roster.exchange(asked, federation.config.nodes.timeout), measured)
-
-
-def measures(federation: Federation, weights: Weights, roster: NodeRegistry) -> dict[str, float]:
-    """Those that the config asks for, which take questions of their own."""
-    wanted = federation.config.measure.dissimilarity
-    value = dissimilarity(federation, weights, roster) if wanted else None
+def measures(federation: Federation, weights: Weights) -> Query[dict[str, float]]:
+    """Take the measures that need requests of their own."""
+    if not federation.config.measure.dissimilarity:
+        return {}
+    value = yield from dissimilarity(federation, weights)
     return {} if value is None else {"dissimilarity": value}
 
 
-def requests(federation: Federation, state: ServerState, roster: NodeRegistry) -> list[NodeRequest]:
-    """One for each worker of each node that is there, and more for many users or own models."""
+def requests(federation: Federation, state: ServerState) -> list[NodeRequest]:
+    """Return a request for each worker of each node that is there, and more for many users or for
+    personal models."""
     config, population, found = federation.config, federation.population, []
-    guess = federation.task.best_guess([slot.survey.targets for slot in population.slots])
-    for slot, users in federation.panel.items():
-        shares = max(slot.hello.workers, math.ceil(len(users) / USERS_A_MESSAGE))
-        for share in range(0 if roster.absence(slot) else min(shares, len(users))):
+    guess = federation.task.best_guess([shard.setup.targets for shard in population.shards])
+    for shard, users in federation.eval_users.items():
+        shares = max(shard.info.workers, math.ceil(len(users) / USERS_PER_MESSAGE))
+        for share in range(0 if federation.nodes.absence(shard) else min(shares, len(users))):
             task = EvaluateRequest(
-                model=population.use,
+                model=population.spec,
                 seed=config.seed,
                 users=users[share::shares],
                 validation=config.eval.validation,
                 metric=federation.metric.name,
                 guess=guess,
             )
-            found.append(NodeRequest(slot, Request(task, state.weights)))
-            found += [NodeRequest(slot, each) for each in _for_own_models(federation, state, task)]
+            both = Request(task, state.weights), *_personal_requests(federation, state, task)
+            found += [NodeRequest(shard, request, config.nodes.timeout) for request in both]
     return found
 
 
 def pool(
     federation: Federation, replies: Iterable[Reply], measured: dict[str, float]
 ) -> Evaluation:
-    answers, warnings = [], []
+    """Return the evaluation that those replies add up to, with the `measured` values."""
+    responses, warnings = [], []
     for _, body, _ in replies:
         if isinstance(body, Response):
             assert isinstance(body.content, Scores)
-            answers.append(body.content)
+            responses.append(body.content)
         else:
             warnings.append(f"A node did not evaluate: {body.reason}")
-    shared = [answer for answer in answers if answer.untrained is None]
-    own = [answer for answer in answers if answer.untrained is not None]
+    shared = [response for response in responses if response.untrained is None]
+    personal = [response for response in responses if response.untrained is not None]
     if federation.config.has_personal_models:
         # Both kinds of score cover the same users, whichever reply is missing.
-        shared = _covered(shared, own)
-        own = _covered(own, shared)
-    found = _together(federation, shared)
+        shared = _covered(shared, personal)
+        personal = _covered(personal, shared)
+    found = _combined(federation, shared)
     found = replace(found, metrics=found.metrics | measured, warnings=warnings + found.warnings)
     if not federation.config.has_personal_models:
         return found
-    return _with_own_models(federation, found, own)
+    return _with_personal(federation, found, personal)
 
 
-def _covered(answers: list[Scores], others: list[Scores]) -> list[Scores]:
+def _covered(responses: list[Scores], others: list[Scores]) -> list[Scores]:
     users = {user for other in others for user in other.test}
-    return [answer for answer in answers if users.issuperset(answer.test)]
+    return [response for response in responses if users.issuperset(response.test)]
 
 
-def _for_own_models(
+def _personal_requests(
     federation: Federation, state: ServerState, task: EvaluateRequest
 ) -> Iterator[Request]:
     if not federation.config.has_personal_models:
         return
-    lockers = Lockers(federation, Shelves(federation.algorithm.user_states, state))
-    how, size = (
-        FineTuning.of(federation.config, task.model, federation.population.class_weights),
-        max(1, CARRIED_BYTES // max(1, lockers.own_bytes)),
-    )
-    for start in range(0, len(task.users), size):
-        users = task.users[start : start + size]
-        own = PersonalEvaluateRequest.model_validate(
-            dict(task) | {"users": users, "fine_tuning": how}
-        )
-        yield Request(own, state.weights, client_state=lockers.own_weights(users))
+    store, config = federation.client_states(state), federation.config
+    tuning = FineTuning.of(config, task.model, federation.population.class_weights)
+    each = size_in_bytes(federation.client_state_layouts.get(PERSONAL_WEIGHTS, []))
+    for start in range(0, len(task.users), count := max(1, PERSONAL_BYTES // max(1, each))):
+        users = task.users[start : start + count]
+        fields = dict(task) | {"users": users, "fine_tuning": tuning}
+        content = PersonalEvaluateRequest.model_validate(fields)
+        yield Request(content, state.weights, client_state=store.by_user(PERSONAL_WEIGHTS, users))
 
 
-def _with_own_models(
-    federation: Federation, shared: Evaluation, answers: list[Scores]
+def _with_personal(
+    federation: Federation, shared: Evaluation, responses: list[Scores]
 ) -> Evaluation:
     def renamed(scores: dict[str, float]) -> dict[str, float]:
         return {column(k, personal=True): v for k, v in scores.items() if k != "test_samples"}
 
-    own = _together(federation, answers)
-    untrained = {user for answer in answers for user in answer.untrained or []}
+    personal = _combined(federation, responses)
+    untrained = {user for response in responses for user in response.untrained or []}
     users = dict(shared.users)
-    for user, scores in own.users.items():
+    for user, scores in personal.users.items():
         users[user] = users.get(user, {}) | renamed(scores) | {UNTRAINED: int(user in untrained)}
-    counted = {UNTRAINED: len(untrained & own.users.keys())} if own.users else {}
-    metrics = shared.metrics | renamed(own.metrics) | counted
-    return replace(shared, metrics=metrics, users=users, warnings=shared.warnings + own.warnings)
+    counted = {UNTRAINED: len(untrained & personal.users.keys())} if personal.users else {}
+    metrics = shared.metrics | renamed(personal.metrics) | counted
+    return replace(
+        shared, metrics=metrics, users=users, warnings=shared.warnings + personal.warnings
+    )
 
 
-def _together(federation: Federation, answers: list[Scores]) -> Evaluation:
+def _combined(federation: Federation, responses: list[Scores]) -> Evaluation:
     warnings = []
     task, metric = federation.task, federation.metric
-    test = {user: score for answer in answers for user, score in answer.test.items()}
-    if len(test) < sum(map(len, federation.panel.values())):
+    test = {user: score for response in responses for user, score in response.test.items()}
+    if len(test) < sum(map(len, federation.eval_users.values())):
         warnings.append(
             "Some evaluations miss users. The column test_samples says what each covered."
         )
-    held = {user: score for answer in answers for user, score in answer.validation.items()}
+    held = {user: score for response in responses for user, score in response.validation.items()}
     pooled = {
-        "test": _pooled(federation, test, [answer.test_tally for answer in answers]),
-        "validation": _pooled(federation, held, [answer.validation_tally for answer in answers]),
+        "test": _pooled(federation, test, [response.test_tally for response in responses]),
+        "validation": _pooled(
+            federation, held, [response.validation_tally for response in responses]
+        ),
     }
     metrics = {
         f"{split}_{k}": v for split, found in pooled.items() for k, v in found.values.items()
@@ -173,9 +161,9 @@ def _together(federation: Federation, answers: list[Scores]) -> Evaluation:
     if users:
         metrics["test_samples"] = sum(score.samples for score in test.values())
     for each in {ACCURACY, metric}:
-        if own := list(_column(users, each).values()):
+        if values := list(_column(users, each).values()):
             with np.errstate(all="ignore"):
-                spread = [float(np.percentile(own, percent)) for percent in PERCENTILES]
+                spread = [float(np.percentile(values, percent)) for percent in PERCENTILES]
             metrics |= dict(zip(each.percentiles, spread, strict=True))
     if fleet := federation.fleet:
         for name, is_slow in zip(metric.groups, (True, False), strict=True):
@@ -186,17 +174,17 @@ def _together(federation: Federation, answers: list[Scores]) -> Evaluation:
     return Evaluation(metrics, users, warnings, guess, resolution)
 
 
-def _pooled(federation: Federation, scores: dict[str, Score], tallies: list[MetricState]) -> Pooled:
+def _pooled(federation: Federation, scores: dict[str, Score], states: list[MetricState]) -> Pooled:
     # Sorted, so the sums do not depend on which node answered first.
     ordered = [scores[user] for user in sorted(scores) if scores[user].samples]
-    tally = MetricState.of(tallies)
+    state = MetricState.of(states)
     if not ordered:
         return Pooled({})
-    found = federation.task.pool(federation.metric, ordered, tally)
-    if total := tally.counters:
+    found = federation.task.pool(federation.metric, ordered, state)
+    if total := state.counters:
         found.values.update(federation.population.model.metric_values(metrics.rounded(total)))
     return found
 
 
 def _column(users: dict[str, dict[str, float]], metric: Metric) -> dict[str, float]:
-    return {user: own[metric.test] for user, own in users.items() if metric.test in own}
+    return {user: row[metric.test] for user, row in users.items() if metric.test in row}

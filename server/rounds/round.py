@@ -1,122 +1,167 @@
-"""The server during one round, on any schedule: it sends work out, takes it in and steps."""
+"""The server during one round, on any schedule."""
 
 import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from fedpace.common.model.weights import Vector, Weights
 from fedpace.common.protocol.messages import Padding, Request
 from fedpace.common.protocol.training import TrainRequest, padded_rows
-from fedpace.server.algorithms.buffer import Buffer
-from fedpace.server.algorithms.masked_sum import MaskedSum
-from fedpace.server.algorithms.merging import Merger
+from fedpace.server.aggregation.base import Aggregator
+from fedpace.server.aggregation.codecs import Codec
+from fedpace.server.algorithms.base import AlgorithmPart
+from fedpace.server.algorithms.pipeline import AlgorithmPipeline
 from fedpace.server.federation import Federation
-from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
-from fedpace.server.rounds.adapting import adapted
-from fedpace.server.rounds.choosing import Choosing
-from fedpace.server.rounds.client_state import Lockers
-from fedpace.server.rounds.inspection import Errand, Inspector, Returned
-from fedpace.server.rounds.ledger import LedgerBuilder, Training
+from fedpace.server.ledger import LedgerBuilder, RoundResult
+from fedpace.server.nodes.dispatcher import Reply
+from fedpace.server.nodes.registry import NodeRequest
+from fedpace.server.rounds.probes import Prober
+from fedpace.server.rounds.selection import SelectionContext
+from fedpace.server.rounds.validation import validate_response
+from fedpace.server.selection.base import Selector
 from fedpace.server.state import ServerState
-from fedpace.server.storage.arrays import Shelves
-from fedpace.server.timing.base import Allotment, Failure, TripResult
+from fedpace.server.storage.arrays import SpillBuffer
+from fedpace.server.trips import TripPlan, TripResult
 
-_ABSENCES = {
-    "vacant": Failure("lost", "the node is not connected"),
-    "busy": Failure("late", "the node is busy with an earlier round"),
-}
+
+@dataclass(frozen=True)
+class Parts:
+    """The parts of which a run's rounds are made, as `assembly.py` chose them."""
+
+    federation: Federation
+    selector: Selector
+    selection: Callable[[Federation, Selector, ServerState], SelectionContext]
+    algorithm: dict[str, AlgorithmPart]
+    codec: type[Codec]
+    aggregator: Callable[["Round"], Aggregator]
+    prober: Prober
 
 
 class Round:
-    """It leaves the state that it starts from as it was, so a round can be played again."""
+    """One round's steps. It leaves the state that it starts from as it was, so a round can be run
+    again. Making one sends nothing."""
 
-    def __init__(self, federation: Federation, state: ServerState, roster: NodeRegistry) -> None:
-        self.federation, self.state, self.roster = federation, state, roster
-        self.config, self.number = federation.config, state.round + 1
-        kind = Buffer if self.config.algorithm.is_asynchronous else Merger
-        kind = MaskedSum if self.config.privacy.secure_aggregation else kind
-        self.merger = kind(federation.algorithm, state)
-        self.choosing = Choosing(federation, state, roster)
-        self.shelves = Shelves(federation.algorithm.user_states, state)
-        self.lockers = Lockers(federation, self.shelves)
-        self.inspector = Inspector(federation, self.merger, self.lockers)
-        self.books = LedgerBuilder(federation, self.number)
+    def __init__(self, parts: Parts, state: ServerState) -> None:
+        federation, config = parts.federation, parts.federation.config
+        self._parts, self.federation, self.config = parts, federation, config
+        self.state, self.number = state, state.round + 1
+        self.spill = SpillBuffer(federation.state_folder.parent)
+        self.client_states = federation.client_states(state)
+        self.stores = self.client_states.stores
+        self.codec = parts.codec(config, federation.population.view, state.weights)
+        self.pipeline = AlgorithmPipeline(
+            parts.algorithm, config, federation.population, state, self.stores, self.codec.vector
+        )
+        self.mu = self.pipeline.mu()
+        self.aggregator = parts.aggregator(self)
+        self.selection = parts.selection(federation, parts.selector, state)
+        self.ledger = LedgerBuilder(config, federation.population, self.number)
+        self._next = replace(state, round=self.number)
+
+    def bytes_down(self, correction: Vector | None) -> int:
+        """Return the size of the model and any correction that a user downloads."""
+        return self.codec.bytes_down + (0 if correction is None else correction.nbytes)
 
     def unless_absent(self, trip: TripResult) -> TripResult:
-        absence = self.roster.absence(self.federation.population.slot_of[trip.job.user])
-        return trip.failed(_ABSENCES[absence]) if absence else trip
+        """Return an expected trip, as failed if its node cannot be asked."""
+        absence = self.federation.nodes.absence(self.federation.population.shard_of[trip.plan.user])
+        return trip.failed(absence) if absence else trip
 
-    def errand(
-        self, allotment: Allotment, weights: Weights, mu: float, correction: Vector | None
-    ) -> Errand:
-        task = self.task(allotment, mu)
-        question = Request(task, weights, correction, client_state=self.lockers.of(task.user))
-        request = NodeRequest(self.federation.population.slot_of[task.user], question)
-        link = task.throttle.link_seconds(True) if task.throttle else 0
-        grace, timeout = self.config.stragglers.grace, self.config.nodes.timeout
-        patience = link + (task.deadline + grace if task.deadline else timeout)
-        return Errand(allotment.expected, task, request, patience)
-
-    def take(self, returned: Returned) -> bool:
-        """Whether it counts. Its row is final first, so the ledger is true of the model."""
-        if work := self.books.enter(returned):
-            self.merger.add(work, returned.arrays, returned.start)
-            self.lockers.put(work.user, returned.client_state)
-        return work is not None
-
-    def close(
-        self, seconds: float | None, selecting: float = 0, waited: float = math.inf
-    ) -> tuple[ServerState, Training]:
-        """Takes the round's fleet time, of which `selecting` passed before users set out, and
-        `waited` after. If the run's time ends first, the model stays as it was at that moment."""
-        state, polled, loss = self.state, self.choosing.polled, None
-        left = round((self.config.stop.fleet_seconds or math.inf) - state.clock, 6)
-        if seconds is not None and seconds > left:
-            self.books.void(round(state.clock + left, 6))
-            seconds, selecting = left, min(left, selecting)
-        else:
-            weights, parts = self.merger.finish()
-            selector, seen = self.choosing.close(self.books.entries, waited)
-            parts = state.parts | parts | selector | self.shelves.snapshot()
-            state = replace(state, weights=weights, parts=parts, seen=seen)
-            if weights is not self.state.weights:
-                state, loss = adapted(self.federation, state, self.roster, self.number)
-        costs = {"fleet_seconds": seconds, "selection_seconds": selecting or None}
-        metrics = {"mu": self.merger.mu, "panel_loss": loss, "polled": polled or None} | costs
-        known = {name: value for name, value in metrics.items() if value is not None}
-        training = self.books.close(known, polled * self.merger.model_bytes)
-        after = replace(
-            state,
-            round=self.number,
-            clock=round(state.clock + (seconds or 0), 6),
-            watch=state.watch._replace(stopped="time") if seconds == left else state.watch,
-            faulty_rounds=0 if training.kept_any else state.faulty_rounds + bool(training.faults),
-            ledger_rows=state.ledger_rows + len(training.ledger),
+    def request(
+        self, trip: TripResult, weights: Weights, mu: float, correction: Vector | None = None
+    ) -> NodeRequest:
+        """Return the request for an expected trip."""
+        plan, config = trip.plan, self.config
+        state = self.client_states.get(plan.user)
+        request = Request(
+            self.content(plan, trip.steps, mu), weights, correction, client_state=state
         )
-        return after, training
+        link = plan.throttle.link_seconds(True) if plan.throttle else 0
+        limit = plan.node_deadline and plan.node_deadline + config.stragglers.grace
+        shard = self.federation.population.shard_of[plan.user]
+        return NodeRequest(shard, request, link + (limit or config.nodes.timeout))
 
-    def task(self, allotment: Allotment, mu: float) -> TrainRequest:
-        config, train, job = self.config, self.config.train, allotment.expected.job
-        population = self.federation.population
-        # Which round an asynchronous trip will end in is not known yet.
-        may_be_evaluated = config.algorithm.is_asynchronous or config.evaluates(job.round)
+    def content(self, plan: TripPlan, steps: int, mu: float) -> TrainRequest:
+        """Return what a node is told of a trip."""
+        config, train, population = self.config, self.config.train, self.federation.population
+        # The round in which an asynchronous trip will end is not known yet.
+        may_be_evaluated = config.algorithm.is_asynchronous or config.evaluates(plan.round)
         return TrainRequest.of(
             config,
-            population.use,
-            round=job.round,
-            user=job.user,
-            repeat=job.repeat,
-            steps=allotment.expected.steps,
-            batch_size=job.batch_size,
-            lr=train.lr_in(job.round),
+            population.spec,
+            round=plan.round,
+            user=plan.user,
+            repeat=plan.repeat,
+            steps=steps,
+            batch_size=plan.batch_size,
+            lr=train.lr_in(plan.round),
             mu=mu,
-            deadline=allotment.deadline,
-            send_partial=config.algorithm.partial_work == "keep",
-            throttle=allotment.throttle,
+            deadline=plan.node_deadline,
+            send_partial=plan.keeps_partial,
+            throttle=plan.throttle,
             class_weights=population.class_weights,
             compression=config.compression,
             inexactness=config.measure.inexactness and may_be_evaluated,
-            loss_rms=bool(self.federation.selector.wants_loss_rms),
+            loss_rms=bool(self._parts.selector.wants_loss_rms),
             padding=Padding(
-                lanes=population.lanes, rows=padded_rows(train.batch_size, job.samples)
+                lanes=population.lanes, rows=padded_rows(train.batch_size, plan.samples)
             ),
+            fixed_point=plan.fixed_point,
+            masks=plan.masks,
         )
+
+    def validate_one(self, expected: TripResult, request: NodeRequest, reply: Reply) -> TripResult:
+        """Return how a trip went, given its reply."""
+        return validate_response(self.federation, self.codec, expected, request.request, reply)
+
+    def add(self, trip: TripResult) -> None:
+        """Enter a trip, and aggregate its update if it is accepted. Both go by the one result, so
+        the ledger is always true of the model."""
+        self.ledger.add(trip)
+        if trip.accepted:
+            assert trip.update
+            work = replace(trip.update.work, staleness=self.number - trip.plan.round)
+            self.aggregator.add(replace(trip.update, work=work))
+            self.client_states.put(work.user, trip.update.client_state)
+
+    def step(self, seconds: float | None, selecting: float = 0, waited: float = math.inf) -> None:
+        """Move the model by the aggregate. The round took `seconds` of the clock, of which
+        `selecting` passed before users started, and `waited` after. If the run's time ends first,
+        the model stays as it was."""
+        state, budget = self._next, self.config.stop.fleet_seconds or math.inf
+        left = round(budget - state.clock, 6)
+        if seconds is not None and seconds > left:
+            self.ledger.cut_off(round(state.clock + left, 6))
+            seconds, selecting = left, min(left, selecting)
+        else:
+            selector, seen = self.selection.record(self.ledger.trips, waited)
+            if aggregate := self.aggregator.result():
+                state = replace(state, weights=self.codec.apply(aggregate, self.pipeline.step))
+            parts = state.parts | selector | self.stores.snapshot() | self.pipeline.snapshot()
+            state = replace(state, parts=parts, seen=seen)
+        if seconds == left:
+            state = replace(state, stopping=state.stopping._replace(stopped="time"))
+        self._next = replace(state, clock=round(state.clock + (seconds or 0), 6))
+        self.ledger.totals |= {"fleet_seconds": seconds, "selection_seconds": selecting or None}
+
+    def probe(self) -> None:
+        """Let the algorithm's parts observe the losses that they want of a new model."""
+        if self._next.weights is self.state.weights or not (wanted := self.pipeline.probes()):
+            return
+        self._next, observation = self._parts.prober.probe(self._next, wanted)
+        if observation:
+            self.pipeline.observe(observation.losses)
+            self._next = replace(self._next, parts=self._next.parts | self.pipeline.snapshot())
+            self.ledger.totals["panel_loss"] = next(iter(observation.losses.values()))
+            if observation.round != self.number:
+                self.ledger.totals["panel_round"] = observation.round
+
+    def record(self) -> tuple[ServerState, RoundResult]:
+        """Return the next state, and the round's rows and totals."""
+        probed, state = self.selection.probed, self._next
+        self.ledger.totals |= {"mu": self.mu, "polled": probed or None}
+        result = self.ledger.result(probed * self.codec.bytes_down)
+        is_useful = any(row.weight for row in result.ledger)
+        faulty_rounds = 0 if is_useful else state.faulty_rounds + bool(result.faults)
+        rows = state.ledger_rows + len(result.ledger)
+        return replace(state, faulty_rounds=faulty_rounds, ledger_rows=rows), result

@@ -1,1 +1,1 @@
-"""A whole run in its folder: starting or resuming it, playing its rounds and ending it."""
+"""A whole run in its folder: starting or resuming it, running its rounds and ending it."""

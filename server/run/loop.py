@@ -1,133 +1,107 @@
 """A run from its last checkpoint, or its start, to its end."""
 
-from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from fedpace.common.data.schema_file import write_schema
-from fedpace.common.errors import InputError, RunError
+from fedpace.common.errors import RunError
 from fedpace.common.model.global_model import ModelMaker
-from fedpace.common.model.weights import layout, sha256
-from fedpace.server import accounting, guarantee
-from fedpace.server.algorithms.pipeline import parts_for
+from fedpace.common.model.weights import sha256
+from fedpace.server import assembly, privacy
 from fedpace.server.federation import Federation
 from fedpace.server.local_training import settled
 from fedpace.server.nodes.enrolment import enrol
-from fedpace.server.nodes.registry import NodeRegistry
 from fedpace.server.nodes.transport import Transport
-from fedpace.server.own_parts import check_own_parts
-from fedpace.server.run.checks import pin_initial_weights, pin_own_code, register
-from fedpace.server.run.divergence import diagnose
+from fedpace.server.replay import History
+from fedpace.server.rounds.round import Parts
+from fedpace.server.run import diagnostics
+from fedpace.server.run.checks import pin_custom_code, pin_initial_weights, register
 from fedpace.server.run.progress import progress
-from fedpace.server.run.remarks import announce, left_out
-from fedpace.server.schedules.choice import rounds_from
-from fedpace.server.schedules.interface import is_over
+from fedpace.server.schedules.base import Schedule
 from fedpace.server.state import ServerState
 from fedpace.server.storage.events import check_available
-from fedpace.server.storage.history import History
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.user_table import UserColumns
 
 
 def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> None:
-    federation, roster = _set_up(run, transport, make_model)
-    model = federation.population.model
-    state, divergence = _play(run, federation, roster, _first_state(run, federation))
+    """Run the rounds that are left, and save the model and how the run ended."""
+    parts, schedule = _set_up(run, transport, make_model)
+    federation, population = parts.federation, parts.federation.population
+    state = run.rewind(population.model)
+    write_schema(run.path, population.schema)
+    if not state.round:
+        run.write_users(_user_table(federation, {}))
+    state, divergence = _run_rounds(run, federation, schedule, state)
     run.save_checkpoint(last=True)
-    roster.post.settle()
-    run.notes.add(*left_out(run, federation, state))
-    run.save_model(model, state.weights)
+    federation.nodes.dispatcher.drain()
+    run.warnings.add(*diagnostics.missing_updates(run, federation, state))
+    run.save_model(population.model, state.weights)
     run.save_progress(
         state,
         status="diverged" if divergence else "complete",
-        stopped=state.watch.stopped,
-        privacy=accounting.spent(
-            federation.config, len(federation.population.trainable), state.round
+        stopped=state.stopping.stopped,
+        privacy=privacy.spent(
+            federation.config, parts.selector, len(population.sizes), state.round
         ),
-        model_sha256=sha256(model.frozen.whole(state.weights)),
+        model_sha256=sha256(population.model.frozen.whole(state.weights)),
         error=divergence,
     )
     if divergence:
         raise RunError(divergence)
 
 
-def _set_up(
-    run: RunFolder, transport: Transport, make_model: ModelMaker
-) -> tuple[Federation, NodeRegistry]:
-    """Writes nothing, so that a refusal leaves the folder as it was."""
-    record, config = run.record, run.record.config
-    pin_own_code(record)
+def _set_up(run: RunFolder, transport: Transport, make_model: ModelMaker) -> tuple[Parts, Schedule]:
+    """Check everything and write nothing, so that a refusal leaves the folder as it was."""
+    record, config, warnings = run.record, run.record.config, run.warnings
+    pin_custom_code(record)
     check_available(config)
-    rules = record.wanted_rules
-    parts = parts_for(config, rules.algorithm)
-    replayed = History.read(Path(record.replay_of), config.rounds) if record.replay_of else None
-    only = replayed.users if replayed else None
-    engine, nodes = record.wanted_engine, record.runtime.nodes
-    population, roster = enrol(
-        transport, config, make_model, engine, run.notes, nodes, only, record.lanes
-    )
-    users = len(population.trainable)
+    plugins = assembly.load(config, is_replay=bool(record.replay_of))
+    history = History.read(Path(record.replay_of), config.rounds) if record.replay_of else None
+    only, expected = history.users if history else None, record.runtime.nodes
+    population, nodes = enrol(transport, config, make_model, warnings, expected, only, record.lanes)
     register(run, population)
-    config = settled(config, population.model)
-    run.notes.add(*guarantee.check(config, population, began_unchecked=rules.privacy < 2))
-    run.notes.add(*guarantee.check_delta(config, users, has_begun=bool(record.rounds_done)))
-    config = guarantee.with_noise(config, users, record.noise_multiplier)
-    run.notes.add(*guarantee.forecast(config, users))
-    run.record.privacy_rules, run.record.algorithm_rules = rules.privacy, rules.algorithm
+    config, users = settled(config, population.model), len(population.trainable)
+    warnings.add(*privacy.check(config, population, record.privacy_unverified))
+    warnings.add(*privacy.check_delta(config, users, has_started=bool(record.rounds_done)))
+    config = privacy.with_noise(config, plugins.selector, users, record.noise_multiplier)
+    warnings.add(*privacy.forecast(config, plugins.selector, users))
     run.record.noise_multiplier = config.privacy.epsilon and config.privacy.noise_multiplier
     pin_initial_weights(run, population, make_model)
-    federation = Federation.assemble(config, population, parts, run.user_states, replayed, rules)
-    run.record.draws_by_trial = bool(federation.rules.draws_by_trial)
-    run.notes.add(*check_own_parts(federation, parts, bool(record.rounds_done or replayed)))
-    return federation, roster
+    parts, schedule = assembly.assemble(
+        config, plugins, population, nodes, run.user_states, history
+    )
+    warnings.add(*assembly.check_custom_code(parts, plugins, bool(record.rounds_done or history)))
+    return parts, schedule
 
 
-def _first_state(run: RunFolder, federation: Federation) -> ServerState:
-    model = federation.population.model
-    start = ServerState(0, model.initial_weights())
-    state = run.rewind(start, model.frozen, partial(_users_drawn, federation))
-    if layout(state.weights) != layout(start.weights):
-        raise InputError(f"The checkpoint in {run.path} does not fit the run's model.")
-    write_schema(run.path, federation.population.schema)
-    if not state.round:
-        run.write_users(_user_table(federation, {}))
-    return state
-
-
-def _play(
-    run: RunFolder, federation: Federation, roster: NodeRegistry, state: ServerState
+def _run_rounds(
+    run: RunFolder, federation: Federation, schedule: Schedule, state: ServerState
 ) -> tuple[ServerState, str | None]:
-    """Gives the last state, and why the run diverged if it did."""
-    config, divergence = federation.config, None
-    announce(run.record, federation)
-    rounds = rounds_from(federation, state, roster, run.notes)
-    with progress(config, state, federation.metric) as show:
-        for state, outcome, digest, is_whole in rounds:
-            row, ledger = outcome.row(state.round, digest), outcome.training.ledger
-            run.notes.add(*outcome.warnings)
-            if found := outcome.evaluation:
-                run.record.guess, run.record.resolution = found.guess, found.resolution
-            divergence = diagnose(federation, state, outcome, run.notes)
-            if divergence or is_over(federation, state):
-                run.write_users(_user_table(federation, found.users if found else {}))
+    """Return the last state, and why the run diverged if it did."""
+    diagnostics.announce(run.record, federation)
+    with progress(federation.config, state, federation.metric) as show:
+        for state, result, digest, is_checkpoint in schedule.rounds(state):  # noqa: B020
+            row, scores = result.row(state.round, digest), result.evaluation
+            run.warnings.add(*result.warnings, *(scores.warnings if scores else []))
+            if scores:
+                run.record.guess, run.record.resolution = scores.baseline, scores.resolution
+            divergence = diagnostics.divergence(federation, state, result, run.warnings)
+            if divergence or schedule.is_over(state):
+                run.write_users(_user_table(federation, scores.users if scores else {}))
             # A resumed run must meet the divergence again, so that round is no checkpoint.
-            run.commit(ledger, row, state if is_whole and not divergence else None)
-            show(row, ledger, state.clock)
+            run.commit(result.ledger, row, state if is_checkpoint and not divergence else None)
+            show(row, result.ledger, state.clock)
             if divergence:
-                break
-    return state, divergence
-
-
-def _users_drawn(federation: Federation, rounds: int) -> int:
-    cohort, numbers = federation.config.cohort, range(1, rounds + 1)
-    return sum(federation.crowd(number, 0).at_most(cohort) for number in numbers)
+                return state, divergence
+    return state, None
 
 
 def _user_table(federation: Federation, scores: dict[str, dict[str, Any]]) -> UserColumns:
     population, fleet = federation.population, federation.fleet
-    nodes = population.slot_of.column(lambda slot: slot.name)
+    nodes = population.shard_of.column(lambda shard: shard.name)
     devices = fleet.devices.column(lambda device: device.name) if fleet else repeat("")
     slow = fleet.devices.column(lambda d: d.step_rate <= fleet.slow_rate) if fleet else repeat(None)
-    train, test = population.census.sizes.T.tolist()
+    train, test = population.stats.sizes.T.tolist()
     return UserColumns(population.users, nodes, train, test, devices, slow, scores)

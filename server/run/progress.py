@@ -17,7 +17,7 @@ from fedpace.server.storage.tables import LedgerRow, RoundRow
 
 
 def share_done(config: Config, rounds: int, clock: float) -> float:
-    """Of the rounds or of the time, whichever will run out first."""
+    """Return the share that is done of the rounds or of the time, whichever will run out first."""
     return max(rounds / max(1, config.rounds), clock / (config.stop.fleet_seconds or math.inf))
 
 
@@ -25,6 +25,7 @@ def share_done(config: Config, rounds: int, clock: float) -> float:
 def progress(
     config: Config, first: ServerState, metric: Metric
 ) -> Iterator[Callable[[RoundRow, list[LedgerRow], float], None]]:
+    """Yield a function that shows a finished round, given its rows and the clock."""
     start, score, before = time.monotonic(), "-", share_done(config, first.round, first.clock)
     title = f"personal {metric.title}" if config.has_personal_models else metric.title
     columns = BarColumn(bar_width=14), TextColumn("{task.description}", markup=False)

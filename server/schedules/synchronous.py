@@ -1,128 +1,163 @@
-"""A synchronous round: choose a cohort, give each user its steps, and step once all have come."""
+"""Synchronous rounds, and the baseline that trains on all the data in one place."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from fedpace.common.config import Config
-from fedpace.common.model.weights import DeviceUpdate
-from fedpace.server.federation import Federation
-from fedpace.server.nodes.courier import Reply
-from fedpace.server.nodes.registry import NodeRegistry
-from fedpace.server.rounds.inspection import Returned
-from fedpace.server.rounds.ledger import Training
-from fedpace.server.rounds.round import Round
-from fedpace.server.secure.concealment import concealment
+from typing_extensions import override
+
+from fedpace.common.protocol.messages import Request
+from fedpace.common.protocol.training import PooledSample, examples_seen, steps_per_epoch
+from fedpace.server.ledger import RoundResult
+from fedpace.server.nodes.dispatcher import Reply
+from fedpace.server.nodes.registry import NodeRequest
+from fedpace.server.rounds.round import Parts, Round
+from fedpace.server.schedules.base import Schedule
+from fedpace.server.selection.candidates import CandidatePool
 from fedpace.server.state import ServerState
-from fedpace.server.storage.arrays import SpillBuffer, SpilledArrays
-from fedpace.server.timing.base import cut_surplus, plan_jobs
+from fedpace.server.storage.arrays import SpilledArrays
+from fedpace.server.trips import Failure, TripPlan, TripResult, cut_surplus, plan_trips
 
-Placed = tuple[int, Returned]
-"""With its place in the summing order."""
-
-
-def train_cohort(
-    federation: Federation, roster: NodeRegistry, state: ServerState
-) -> tuple[ServerState, Training]:
-    cohort = Cohort(Round(federation, state, roster))
-    return cohort.merge(roster.exchange(cohort.requests, cohort.patience))
+EVERYBODY = "(all users)"
 
 
-class Cohort:
-    """Who is asked for how many steps. Work that is sure not to count is never sent out."""
+class Synchronous(Schedule):
+    """The server steps once a whole cohort has replied."""
 
-    def __init__(self, now: Round) -> None:
-        self._now, config, merger = now, now.config, now.merger
+    @override
+    def run_round(self, state: ServerState) -> tuple[ServerState, RoundResult]:
+        cohort = CohortRound(self._parts, state)
+        users = cohort.select()
+        requests = cohort.plan(users)
+        replies = cohort.dispatch(requests)
+        trips = cohort.validate(replies)
+        seconds = cohort.aggregate(trips)
+        cohort.step(*seconds)
+        cohort.probe()
+        return cohort.record()
 
-        # The selector says who trains, and the config how much each of them should do.
-        users, self._selecting = now.choosing.cohort()
-        jobs = plan_jobs(config, now.number, users, now.federation.population.sizes)
-        self._veil = concealment(now, jobs)
 
-        # The algorithm says what travels: the model and any correction down, and a change up.
-        self._start = start = round(now.state.clock + self._selecting + self._veil.seconds, 6)
+class CohortRound(Round):
+    """A synchronous round. Replies stream from `dispatch` to `aggregate`, so few are in memory."""
+
+    def __init__(self, parts: Parts, state: ServerState) -> None:
+        super().__init__(parts, state)
+        self._selecting = self._start = 0.0
+        self._expected: list[TripResult] = []
+        self._sent: list[tuple[int, NodeRequest]] = []
+
+    def select(self) -> list[str]:
+        """Return the users who are asked to train."""
+        users, self._selecting = self.selection.cohort()
+        return users
+
+    def plan(self, users: list[str]) -> list[NodeRequest]:
+        """Decide each user's steps, and return the requests of those who may be accepted."""
+        # A replay's last round is empty if the time ran out before anybody was available.
+        if not (
+            plans := plan_trips(self.config, self.number, users, self.federation.population.sizes)
+        ):
+            return []
+        self._start = round(self.state.clock + self._selecting + self.aggregator.begin(plans), 6)
         corrections: list[SpilledArrays | None] = []
-        for place, job in enumerate(jobs):
-            term = merger.correction(job.user)
-            down = merger.bytes_down(term)
-            jobs[place] = replace(job, bytes_down=down, bytes_up=merger.bytes_up, start=start)
-            corrections.append(None if term is None else merger.overflow.park([term]))
-
-        # The timing says how many of those steps each gets. Where it also knows when they will
-        # arrive, those that an over-selected round would not wait for are known already.
-        allotments = now.federation.timing.allot(jobs) if jobs else []
-        trips = [self._veil.admitted(now.unless_absent(each.expected)) for each in allotments]
-        self._trips = cut_surplus(config, trips, config.train.clients_per_round)
-        self._errands = {
-            place: self._veil.prepared(
-                now.errand(allotments[place], now.state.weights, merger.mu, None)
-            )
-            for place, trip in enumerate(self._trips)
-            if trip.counts(config)
-        }
-        self.requests = [
-            errand.request._replace(correction=corrections[place])
-            for place, errand in self._errands.items()
-        ]
-        self.patience = max((e.patience for e in self._errands.values()), default=0)
-
-    def merge(self, replies: Iterable[Reply]) -> tuple[ServerState, Training]:
-        """Replies are summed as they come."""
-        now, returns = self._now, self._returns(replies)
-        if len(self.requests) > now.config.train.clients_per_round:
-            returns = _first_to_arrive(now.config, returns, now.merger.overflow)
-        for returned in in_summing_order(returns, now.merger.overflow):
-            now.take(returned)
-        # A replay's last round is empty if the time ran out before anybody was there.
-        rows = now.books.rows
-        waited = now.federation.timing.round_seconds(rows) if rows else 0
-        self._veil.lift(self._start + (waited or 0))
-        if waited is None:
-            return now.close(None)
-        return now.close(
-            round(self._selecting + waited + self._veil.seconds, 6), self._selecting, waited
+        for index, plan in enumerate(plans):
+            correction = self.pipeline.correction(plan.user)
+            down, up = self.bytes_down(correction), self.codec.bytes_up
+            plans[index] = replace(plan, bytes_down=down, bytes_up=up, start=self._start)
+            corrections.append(None if correction is None else self.spill.put([correction]))
+        trips = map(
+            self.aggregator.admit, map(self.unless_absent, self.federation.timing.plan(plans))
         )
+        # Where the timing knows when they will arrive, the surplus is known already.
+        self._expected = cut_surplus(list(trips), self.config.train.clients_per_round)
+        self._sent = [
+            (index, self.request(trip, self.state.weights, self.mu)._replace(correction=correction))
+            for index, (trip, correction) in enumerate(
+                zip(self._expected, corrections, strict=True)
+            )
+            if trip.accepted
+        ]
+        return [request for _, request in self._sent]
 
-    def _returns(self, replies: Iterable[Reply]) -> Iterator[Placed]:
-        """One for each of the cohort, asked or not."""
-        yield from ((i, Returned(t)) for i, t in enumerate(self._trips) if i not in self._errands)
-        places = list(self._errands)
+    def dispatch(self, requests: list[NodeRequest]) -> Iterator[Reply]:
+        """Send the requests, and yield their replies as they come."""
+        return self.federation.nodes.exchange(requests)
+
+    def validate(self, replies: Iterable[Reply]) -> Iterator[TripResult]:
+        """Yield how each trip went, in summing order, so that no byte depends on arrival."""
+        results, wanted = self._results(replies), self.config.train.clients_per_round
+        if len(self._sent) > wanted:
+            # Real devices share nodes, so which were first is known only once all have come.
+            held = {index: self._hold(trip) for index, trip in results}
+            final = cut_surplus([held[index][0] for index in range(len(held))], wanted)
+            for index, trip in enumerate(final):
+                yield replace(held.pop(index)[1](), failure=trip.failure)
+            return
+        early, turn = {}, 0
+        for index, trip in results:
+            if index > turn:
+                early[index] = self._hold(trip)[1]
+                continue
+            yield trip
+            while (turn := turn + 1) in early:
+                yield early.pop(turn)()
+
+    def aggregate(self, trips: Iterable[TripResult]) -> tuple[float | None, float, float]:
+        """Enter the trips and sum their updates. Return the round's times, as `step` takes them."""
+        for trip in trips:
+            self.add(trip)
+        if not self.ledger.trips:
+            return self._selecting, self._selecting, 0
+        waited = self.federation.timing.round_seconds(self.ledger.trips)
+        extra = self.aggregator.end(self.ledger, self._start + (waited or 0))
+        if waited is None:
+            return None, 0, math.inf
+        return round(self._selecting + waited + extra, 6), self._selecting, waited
+
+    def _results(self, replies: Iterable[Reply]) -> Iterator[tuple[int, TripResult]]:
+        yield from ((i, trip) for i, trip in enumerate(self._expected) if not trip.accepted)
         for reply in replies:
-            place = places[reply.position]
-            yield place, self._now.inspector.judge(self._errands[place], reply)
+            index, request = self._sent[reply.id]
+            yield index, self.validate_one(self._expected[index], request, reply)
+
+    def _hold(self, trip: TripResult) -> tuple[TripResult, Callable[[], TripResult]]:
+        """Return a trip without its update, and a function that gives the whole trip back."""
+        bare, restore = replace(trip, update=None), trip.update and trip.update.spill(self.spill)
+        return bare, lambda: replace(bare, update=restore and restore())
 
 
-class _Waiting:
-    """A reply whose turn has not come."""
+class Central(Schedule):
+    """One node trains on everybody's data. A round sees as many samples as a federated one of the
+    same config plans to."""
 
-    def __init__(self, returned: Returned, overflow: SpillBuffer) -> None:
-        arrays = [] if isinstance(returned.arrays, DeviceUpdate) else returned.arrays
-        self._names = list(returned.client_state)
-        self._parked = overflow.park([*returned.client_state.values(), *arrays])
-        self.bare = replace(returned, arrays=[] if arrays else returned.arrays, client_state={})
+    @override
+    def run_round(self, state: ServerState) -> tuple[ServerState, RoundResult]:
+        assert self._federation.population.holder_of_all
+        round_, (shard, users) = (
+            Round(self._parts, state),
+            self._federation.population.holder_of_all,
+        )
+        (trip,) = self._federation.timing.plan([self._plan(round_)])
+        trip = replace(trip, node=trip.node or shard.name)
+        if self._nodes.absence(shard):
+            trip = trip.failed(Failure("lost", "the node that holds everything is away"))
+        if trip.accepted:
+            pool = PooledSample(users=users, samples=trip.plan.samples)
+            content = round_.content(trip.plan, trip.steps, 0).model_copy(update={"pool": pool})
+            request = NodeRequest(
+                shard, Request(content, state.weights), self._config.nodes.timeout
+            )
+            trip = round_.validate_one(trip, request, *self._nodes.exchange([request]))
+        round_.add(trip)
+        round_.step(None)
+        return round_.record()
 
-    def take(self) -> Returned:
-        arrays = self._parked.take()
-        own = dict(zip(self._names, arrays, strict=False))
-        return replace(self.bare, arrays=arrays[len(own) :] or self.bare.arrays, client_state=own)
-
-
-def _first_to_arrive(
-    config: Config, returns: Iterable[Placed], overflow: SpillBuffer
-) -> Iterator[Placed]:
-    """Real devices share nodes, so which of them was first is known only once all have come."""
-    held = {place: _Waiting(returned, overflow) for place, returned in returns}
-    trips = [held[place].bare.trip for place in range(len(held))]
-    for place, trip in enumerate(cut_surplus(config, trips, config.train.clients_per_round)):
-        yield place, replace(held.pop(place).take(), trip=trip)
-
-
-def in_summing_order(returns: Iterable[Placed], overflow: SpillBuffer) -> Iterator[Returned]:
-    """So that no byte depends on the order of arrival. An early one is held only until its turn."""
-    early, turn = {}, 0
-    for place, returned in returns:
-        if place > turn:
-            early[place] = _Waiting(returned, overflow)
-            continue
-        yield returned
-        while (turn := turn + 1) in early:
-            yield early.pop(turn).take()
+    def _plan(self, round_: Round) -> TripPlan:
+        train, population = self._config.train, self._federation.population
+        everybody = CandidatePool(population.trainable)
+        cohort, _ = round_.selection.choose(everybody, train.clients_per_round, 0)
+        plans = plan_trips(self._config, round_.number, cohort, population.sizes)
+        samples = sum(examples_seen(p.steps_planned, p.samples, p.batch_size) for p in plans)
+        size = sum(p.samples for p in plans) if train.batch_size == "full" else train.batch_size
+        size = min(size, samples)
+        return TripPlan(round_.number, EVERYBODY, samples, size, steps_per_epoch(samples, size))

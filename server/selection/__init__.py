@@ -1,1 +1,1 @@
-"""Who trains in a round."""
+"""Choosing the users who train."""

@@ -16,64 +16,73 @@ from numpy.typing import NDArray
 from fedpace.common.data.user_lists import Indices, Mask, among, index_of
 
 # Beyond these, so few are there that listing them is quicker.
-TRIALS, TRIALS_A_USER = 2000, 200
+TRIALS, TRIALS_PER_USER = 2000, 200
 
 
-class AvailabilityMask(Protocol):
-    def everyone(self) -> Mask: ...
+class Available(Protocol):
+    """Which users' devices are available, by the users' indices."""
 
-    def has(self, place: int) -> bool: ...
+    def everyone(self) -> Mask:
+        """Return the whole mask."""
+
+    def has(self, index: int) -> bool:
+        """Return one entry of it."""
 
 
 @dataclass(frozen=True, eq=False)
 class CandidatePool:
+    """The users who can be asked to train at one moment."""
+
     users: list[str]
-    """All who train, sorted."""
-    presence: AvailabilityMask | None = None
+    """All users who train, sorted."""
+    available: Available | None = None
     is_free: Callable[[str], bool] | None = None
-    by_trial: bool = False
+    rejection_sampling: bool = False
 
     @property
     def is_everybody(self) -> bool:
-        return not (self.presence or self.is_free)
+        """Whether every user is a candidate."""
+        return not (self.available or self.is_free)
 
     @cached_property
     def listed(self) -> list[str]:
-        present = among(self.users, self._present) if self.presence else self.users
+        """The candidates, sorted."""
+        present = among(self.users, self._present) if self.available else self.users
         return list(filter(self.is_free, present)) if self.is_free else present
 
     def at_most(self, count: int) -> int:
-        """That count, or how many are there if they are fewer."""
-        if self.by_trial and not self.is_everybody:
-            step = max(1, len(self.users) // (TRIALS + TRIALS_A_USER * count))
+        """Return that count, or the number of candidates if they are fewer."""
+        if self.rejection_sampling and not self.is_everybody:
+            step = max(1, len(self.users) // (TRIALS + TRIALS_PER_USER * count))
             found = filter(self._has, range(0, len(self.users), step))
             if len(list(islice(found, count))) == count:
                 return count
         return min(count, len(self.listed))
 
     def __contains__(self, user: str) -> bool:
-        place = index_of(self.users, user)
-        return place is not None and self._has(place)
+        index = index_of(self.users, user)
+        return index is not None and self._has(index)
 
     def sample(
         self, rng: np.random.Generator, count: int, totals: NDArray[np.int64] | None = None
     ) -> list[str]:
-        """That many different ones, or all. `totals` are the running sums of users' weights."""
+        """Return that many different candidates, or all. `totals` are the running sums of users'
+        weights."""
         found: dict[int, None] = {}
-        for place in islice(self._tries(rng, count, totals), TRIALS + TRIALS_A_USER * count):
-            if place not in found and self._has(place):
-                found[place] = None
+        for index in islice(self._tries(rng, count, totals), TRIALS + TRIALS_PER_USER * count):
+            if index not in found and self._has(index):
+                found[index] = None
                 if len(found) == count:
-                    return [self.users[place] for place in found]
+                    return [self.users[index] for index in found]
         drawn = [*found, *self._from_list(rng, count - len(found), totals, list(found))]
-        return [self.users[place] for place in drawn]
+        return [self.users[index] for index in drawn]
 
     def _tries(
         self, rng: np.random.Generator, count: int, totals: NDArray[np.int64] | None
     ) -> Iterator[int]:
         while True:
-            lots = rng.integers(len(self.users) if totals is None else totals[-1], size=4 * count)
-            yield from (lots if totals is None else totals.searchsorted(lots, "right")).tolist()
+            draws = rng.integers(len(self.users) if totals is None else totals[-1], size=4 * count)
+            yield from (draws if totals is None else totals.searchsorted(draws, "right")).tolist()
 
     def _from_list(
         self,
@@ -82,18 +91,18 @@ class CandidatePool:
         totals: NDArray[np.int64] | None,
         taken: list[int],
     ) -> Indices:
-        places = np.setdiff1d(np.flatnonzero(self._present), taken, assume_unique=True)
+        indices = np.setdiff1d(np.flatnonzero(self._present), taken, assume_unique=True)
         if self.is_free:
-            places = places[np.fromiter((self.is_free(self.users[p]) for p in places), bool)]
-        if len(places) <= count:
-            return places
-        weights = np.ones(len(places)) if totals is None else np.diff(totals, prepend=0)[places]
-        return rng.choice(places, count, False, weights / weights.sum())
+            indices = indices[np.fromiter((self.is_free(self.users[p]) for p in indices), bool)]
+        if len(indices) <= count:
+            return indices
+        weights = np.ones(len(indices)) if totals is None else np.diff(totals, prepend=0)[indices]
+        return rng.choice(indices, count, False, weights / weights.sum())
 
     @cached_property
     def _present(self) -> Mask:
-        return self.presence.everyone() if self.presence else np.ones(len(self.users), bool)
+        return self.available.everyone() if self.available else np.ones(len(self.users), bool)
 
-    def _has(self, place: int) -> bool:
-        is_present = not self.presence or self.presence.has(place)
-        return is_present and (not self.is_free or self.is_free(self.users[place]))
+    def _has(self, index: int) -> bool:
+        is_present = not self.available or self.available.has(index)
+        return is_present and (not self.is_free or self.is_free(self.users[index]))

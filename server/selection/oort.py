@@ -3,49 +3,49 @@ told every device's speed. Here an unseen user is taken to be as quick as the me
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
 from statistics import fmean, median
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
-from fedpace.common.config import Config
-from fedpace.server.selection.base import Selector
+from fedpace.server.selection.base import PoolSelector
 from fedpace.server.selection.candidates import CandidatePool
 from fedpace.server.state import Seen
 from fedpace.server.storage.tables import KEPT
 
-CAP_QUANTILE, CUT_OFF, EXPLORED_A_PLACE = 0.98, 0.7, 5
+CAP_QUANTILE, CUT_OFF, EXPLORED_PER_USER = 0.98, 0.7, 5
 PACER_ROUNDS, PACER_STEP, FLAT, STEEP = 20, 0.05, 0.1, 5
 
-# Of a large population, it looks at so many, and at all whom it knows.
-SAMPLED, SAMPLED_A_PLACE = 200, 50
+# In a large population it considers a sample of this size, and all users that it has seen.
+SAMPLED, SAMPLED_PER_USER = 200, 50
 Floats = NDArray[np.float64]
 
 
-@dataclass
-class Oort(Selector):
-    config: Config
-    caps_sizes: bool = True
+class Oort(PoolSelector):
+    """A selector that prefers users with a high loss, and penalises slow ones."""
+
     wants_loss_rms = True
 
+    @override
     def select(self, candidates: list[str], count: int) -> list[str]:
         return self._select(candidates, count, self.sizes)
 
-    def _from_crowd(self, crowd: CandidatePool, count: int) -> list[str]:
-        if not crowd.by_trial:
-            return self.select(crowd.listed, count)
-        sample = crowd.sample(self.rng, max(SAMPLED, SAMPLED_A_PLACE * count))
-        known = [user for user in self.seen if user in crowd]
+    @override
+    def select_from(self, pool: CandidatePool, count: int) -> list[str]:
+        if not pool.rejection_sampling:
+            return self.select(pool.listed, count)
+        sample = pool.sample(self.rng, max(SAMPLED, SAMPLED_PER_USER * count))
+        known = [user for user in self.seen if user in pool]
         return self._select(sorted({*sample, *known}), count, sample)
 
     def _select(self, candidates: list[str], count: int, everybody: Collection[str]) -> list[str]:
-        """`everybody` may be a sample that stands for all."""
+        """Choose among the candidates. `everybody` may be a sample that stands for all users."""
         settings = self.config.selection
         known = [user for user in candidates if user in self.seen]
         unknown = [user for user in candidates if user not in self.seen]
         share = (settings.explore or 0) * (settings.explore_decay or 1) ** (self.round - 1)
-        # Rounded by lot, so that the share holds where one place is filled at a time.
+        # Rounded at random, so that the share holds where users are chosen one at a time.
         exploring = math.floor(count * max(share, settings.explore_floor or 0) + self.rng.random())
         exploiting = min(len(known), count - min(exploring, len(unknown)))
         penalties = self._penalties(self._pace(), candidates, everybody)
@@ -54,7 +54,8 @@ class Oort(Selector):
         )
 
     def scores(self, users: list[str]) -> Floats:
-        """Before the penalty for slowness. A user whose work never counted has the mean utility."""
+        """Return users' scores before the penalty for slowness. A user with no accepted trip has
+        the mean utility."""
         given = [_utility(self.seen[user]) for user in users]
         usual = fmean([value for value in given if value is not None] or [0])
         utilities = np.array([usual if value is None else value for value in given])
@@ -76,23 +77,28 @@ class Oort(Selector):
         scores = np.array([self._used(user) * penalties.get(user, 1) for user in users], float)
         # Shuffled, or users of one size would be explored in the order of their names.
         order = self.rng.permutation(len(users))
-        best = order[np.argsort(-scores[order], kind="stable")[: EXPLORED_A_PLACE * count]]
+        best = order[np.argsort(-scores[order], kind="stable")[: EXPLORED_PER_USER * count]]
         return self._draw(users, scores, best, count)
 
     def _used(self, user: str) -> int:
-        """The user's samples, up to as many as it would train on."""
+        """Return the user's samples, up to as many as it would train on."""
         train, size = self.config.train, self.sizes[user]
-        is_capped = self.caps_sizes and train.steps and train.batch_size != "full"
+        is_capped = train.steps and train.batch_size != "full"
         return min(size, int(train.steps or 0) * int(train.batch_size)) if is_capped else size
 
-    def _draw(self, users: list[str], scores: Floats, pool: NDArray[np.intp], n: int) -> list[str]:
-        weights = np.maximum(scores[pool], 1e-100)
-        return [users[index] for index in self.rng.choice(pool, n, False, weights / weights.sum())]
+    def _draw(
+        self, users: list[str], scores: Floats, indices: NDArray[np.intp], n: int
+    ) -> list[str]:
+        weights = np.maximum(scores[indices], 1e-100)
+        return [
+            users[index] for index in self.rng.choice(indices, n, False, weights / weights.sum())
+        ]
 
     def _penalties(
         self, pace: float, candidates: list[str], everybody: Collection[str]
     ) -> dict[str, float]:
-        """For those who take longer than the quickest share `pace` of all users do."""
+        """Return a factor for each user who takes longer than the quickest share `pace` of all
+        do."""
         timed = {user: seen.seconds for user, seen in self.seen.items() if seen.seconds}
         if not timed or pace >= 1:
             return {}
@@ -105,7 +111,8 @@ class Oort(Selector):
         return {user: (preferred / d) ** power for user, d in durations.items() if d > preferred}
 
     def _pace(self) -> float:
-        """It waits for slower users once the utility of those whom it picks again has flattened."""
+        """Return the pace, which admits slower users once the utility of repeated ones has
+        flattened."""
         state = self.state
         state.setdefault("pace", self.config.selection.pace)
         if not self.turn:

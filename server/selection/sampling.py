@@ -1,46 +1,57 @@
-"""Every candidate has the same chance."""
+"""Selectors that sample users: uniformly, or by power of choice."""
 
 import math
-from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
-from fedpace.common.config import Config
-from fedpace.server.draws import draw
-from fedpace.server.selection.base import Selector
+from fedpace.common.seeding import draw
+from fedpace.server.selection.base import PoolSelector
 from fedpace.server.selection.candidates import CandidatePool
 
 
-@dataclass
-class Uniform(Selector):
-    config: Config
+class Uniform(PoolSelector):
+    """A selector that gives every candidate the same chance."""
 
+    needs, reads_history = frozenset(), False
+
+    @override
     def select(self, candidates: list[str], count: int) -> list[str]:
-        drawn = draw(self.config, "cohort", self.round, len(candidates), count, self.turn)
+        drawn = draw(self.config.draw_seed, "cohort", self.round, len(candidates), count, self.turn)
         return [candidates[index] for index in drawn]
 
-    def _from_crowd(self, crowd: CandidatePool, count: int) -> list[str]:
-        if crowd.by_trial and not crowd.is_everybody:
-            return crowd.sample(self.rng, count)
-        return self.select(crowd.listed, count)
+    @override
+    def select_from(self, pool: CandidatePool, count: int) -> list[str]:
+        if pool.rejection_sampling and not pool.is_everybody:
+            return pool.sample(self.rng, count)
+        return self.select(pool.listed, count)
+
+    @override
+    def dp_event(self, noise: Any, users: int, cohort: int) -> Any:
+        from dp_accounting import SampledWithoutReplacementDpEvent
+
+        return SampledWithoutReplacementDpEvent(users, cohort, noise)
 
 
-@dataclass
-class PowerOfChoice(Selector):
-    config: Config
+class PowerOfChoice(PoolSelector):
+    """A selector that draws candidates by size and takes those with the highest loss: Cho, Wang and
+    Joshi 2020, arXiv:2010.01243."""
 
+    @override
     def select(self, candidates: list[str], count: int) -> list[str]:
         sizes = np.array([self.sizes[user] for user in candidates])
         wanted = min(self._wanted(count), len(sizes))
         picks = self.rng.choice(len(sizes), wanted, False, sizes / sizes.sum())
         return self._worst([candidates[index] for index in picks], count)
 
-    def _from_crowd(self, crowd: CandidatePool, count: int) -> list[str]:
-        if not crowd.by_trial:
-            return self.select(crowd.listed, count)
-        return self._worst(crowd.sample(self.rng, self._wanted(count), self._totals), count)
+    @override
+    def select_from(self, pool: CandidatePool, count: int) -> list[str]:
+        if not pool.rejection_sampling:
+            return self.select(pool.listed, count)
+        return self._worst(pool.sample(self.rng, self._wanted(count), self._totals), count)
 
     @cached_property
     def _totals(self) -> NDArray[np.int64]:

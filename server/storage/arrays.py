@@ -1,15 +1,14 @@
-"""An array for each user, on disk, so that memory does not grow with the users.
+"""Arrays on disk, so that memory grows neither with the users nor with the cohort.
 
-A file is named for the round that wrote it and never changed in a later one. A checkpoint lists
-the files that count, so a crash between checkpoints spoils nothing.
-"""
+A user's file is named for the round that wrote it, and never changes in a later one. A checkpoint
+lists the files that are valid, so a crash between checkpoints spoils nothing."""
 
 import hashlib
 import math
 import os
 import tempfile
 import weakref
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from functools import cached_property
 from pathlib import Path
 from tokenize import TokenError
@@ -20,24 +19,28 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedpace.common.errors import RunError
 from fedpace.common.model.weights import Weights
+from fedpace.common.protocol.messages import ClientState
 from fedpace.server.state import PartState, ServerState
 
 FOLDER_NAME = "user-states"
 
 
 class StorageError(RunError):
-    """The fault of a file or of the disk, and not of the algorithm that asked for it."""
+    """A fault of a file or of the disk, and not of the algorithm that asked for it."""
 
 
-class UserStates:
-    """One part's, during one round."""
+class ArrayStore:
+    """A versioned array for each user, as one round finds and changes it."""
 
-    def __init__(self, folder: Path, part: str, rounds: Mapping[str, int], number: int) -> None:
-        self._folder, self._part, self.round = folder, part, number
+    def __init__(
+        self, folder: Path, part: str, rounds: Mapping[str, int], round_number: int
+    ) -> None:
+        self._folder, self._part, self.round = folder, part, round_number
         self.rounds = dict(rounds)
-        """When each user's array was last written."""
+        """The round in which each user's array was last written."""
 
     def get(self, user: str) -> NDArray[Any] | None:
+        """Return a user's array, or None if it has none."""
         return _load(self._path(user)) if user in self.rounds else None
 
     def __setitem__(self, user: str, array: ArrayLike) -> None:
@@ -50,44 +53,92 @@ class UserStates:
             raise StorageError(f"Cannot write to {self._folder}: {cause}.") from error
 
     def keep_only(self, users: Set[str]) -> None:
-        self.rounds = {user: number for user, number in self.rounds.items() if user in users}
+        """Forget the arrays of all other users."""
+        self.rounds = {
+            user: round_number for user, round_number in self.rounds.items() if user in users
+        }
 
     def _path(self, user: str) -> Path:
         return self._folder / _file_name(self._part, user, self.rounds[user])
 
 
-class Shelves(dict[str, UserStates]):
-    """The server's own arrays on disk during one round, by the name of their kind."""
+class ArrayStores(dict[str, ArrayStore]):
+    """One round's array stores, by name. Each is opened when it is first used."""
 
     def __init__(self, folder: Path, state: ServerState) -> None:
         self._folder, self._state = folder, state
 
-    def __missing__(self, name: str) -> UserStates:
+    def __missing__(self, name: str) -> ArrayStore:
         rounds = self._state.parts.get(name, PartState({}, {})).user_rounds
-        return self.setdefault(name, UserStates(self._folder, name, rounds, self._state.round + 1))
+        return self.setdefault(name, ArrayStore(self._folder, name, rounds, self._state.round + 1))
 
     def snapshot(self) -> dict[str, PartState]:
-        return {name: PartState({}, shelf.rounds) for name, shelf in self.items()}
+        """Return the versions of every opened store's arrays, for the server's state."""
+        return {name: PartState({}, store.rounds) for name, store in self.items()}
+
+
+class _Stored(Mapping[str, NDArray[Any]]):
+    """Arrays that are read only as they are sent, so that queued requests hold none."""
+
+    def __init__(self, keys: dict[str, tuple[ArrayStore, str]]) -> None:
+        self._keys = {name: (s, user) for name, (s, user) in keys.items() if user in s.rounds}
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        store, user = self._keys[name]
+        return np.asarray(store.get(user))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+
+class ClientStateStore:
+    """What the client parts keep for each user between trips, as one round finds and changes it."""
+
+    def __init__(self, stores: ArrayStores, names: Iterable[str]) -> None:
+        self.stores, self.names = stores, list(names)
+
+    def get(self, user: str, names: Iterable[str] | None = None) -> ClientState:
+        """Return all of a user's arrays, or the named ones. A new user has none."""
+        return _Stored(
+            {n: (self.stores[n], user) for n in (self.names if names is None else names)}
+        )
+
+    def by_user(self, name: str, users: list[str]) -> ClientState:
+        """Return one array of each of those users who have it, under their ids."""
+        return _Stored({user: (self.stores[name], user) for user in users})
+
+    def put(self, user: str, state: ClientState) -> None:
+        """Write a new version of a user's arrays. It counts once the round's state is saved."""
+        for name, array in state.items():
+            self.stores[name][user] = array
 
 
 def files_of(state: ServerState) -> set[str]:
+    """Return the names of the files that a state refers to."""
     return {
-        _file_name(name, user, number)
+        _file_name(name, user, round_number)
         for name, part in state.parts.items()
-        for user, number in part.user_rounds.items()
+        for user, round_number in part.user_rounds.items()
     }
 
 
 def check_whole(folder: Path, names: Set[str]) -> None:
-    """Mapping a file compares its size with its header, and reads no more."""
+    """Raise StorageError for a missing or cut file. Mapping one compares its size with its header,
+    and reads no more."""
     for name in sorted(names):
         _load(folder / name, mmap_mode="r")
 
 
 def keep_only(folder: Path, names: Set[str], up_to_round: float) -> None:
+    """Delete the other files, except those written after that round."""
     for file in folder.glob("*.npy"):
-        number = file.stem.rpartition("-")[2]
-        if file.name not in names and not (number.isdecimal() and int(number) > up_to_round):
+        round_number = file.stem.rpartition("-")[2]
+        if file.name not in names and not (
+            round_number.isdecimal() and int(round_number) > up_to_round
+        ):
             file.unlink()
 
 
@@ -109,22 +160,25 @@ ROOM_BYTES = 2**25
 
 
 class SpillBuffer:
-    """The first few stay in memory, and the rest go to a file in that folder."""
+    """Arrays that must wait within a round. The first few stay in memory, and the rest go to a
+    temporary file in that folder."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self.room = folder, ROOM_BYTES
 
-    def park(self, arrays: Weights) -> "SpilledArrays":
+    def put(self, arrays: Weights) -> "SpilledArrays":
+        """Hold arrays until they are taken."""
         return SpilledArrays(self, arrays)
 
     def write(self, array: NDArray[Any]) -> int:
-        """Gives where it starts."""
+        """Append an array to the file, and return where it starts."""
         start, rest = self._file.seek(0, os.SEEK_END), array.ravel().view(np.uint8).data
         while rest:
             rest = rest[self._file.write(rest) :]
         return start
 
     def read(self, start: int, dtype: np.dtype[Any], count: int) -> NDArray[Any]:
+        """Return values from the file."""
         self._file.seek(start)
         return np.frombuffer(self._file.read(count * dtype.itemsize), dtype, count)
 
@@ -137,25 +191,27 @@ class SpillBuffer:
 
 
 class SpilledArrays:
-    def __init__(self, overflow: SpillBuffer, arrays: Weights) -> None:
-        self._overflow, self._bytes = overflow, sum(array.nbytes for array in arrays)
+    """Some arrays in a `SpillBuffer`."""
+
+    def __init__(self, buffer: SpillBuffer, arrays: Weights) -> None:
+        self._buffer, self._bytes = buffer, sum(array.nbytes for array in arrays)
         self.shapes, self._dtypes = [a.shape for a in arrays], [a.dtype for a in arrays]
-        self._held = arrays if self._bytes <= overflow.room else None
-        self._starts = list(map(overflow.write, arrays)) if self._held is None else []
-        overflow.room -= 0 if self._held is None else self._bytes
+        self._held = arrays if self._bytes <= buffer.room else None
+        self._starts = list(map(buffer.write, arrays)) if self._held is None else []
+        buffer.room -= 0 if self._held is None else self._bytes
 
     def part(self, position: int, values: range) -> NDArray[Any]:
-        """Of one of the arrays, as if it were flat."""
+        """Return some values of one array, as if it were flat."""
         if self._held is not None:
             return self._held[position].reshape(-1)[values.start : values.stop]
         dtype = self._dtypes[position]
         start = self._starts[position] + values.start * dtype.itemsize
-        return self._overflow.read(start, dtype, len(values))
+        return self._buffer.read(start, dtype, len(values))
 
     def take(self) -> Weights:
-        """Once only."""
+        """Return the arrays. It may be called only once."""
         if (held := self._held) is not None:
-            self._held, self._overflow.room = None, self._overflow.room + self._bytes
+            self._held, self._buffer.room = None, self._buffer.room + self._bytes
             return held
         shapes = enumerate(self.shapes)
         return [self.part(at, range(math.prod(shape))).reshape(shape) for at, shape in shapes]

@@ -2,7 +2,7 @@
 
 import json
 import zipfile
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,23 +11,25 @@ from pydantic_core import from_json
 from fedpace.common.errors import InputError
 from fedpace.common.files import check_format
 from fedpace.server.state import EarlyStoppingState, PartState, PendingTrip, Seen, ServerState
+from fedpace.server.storage.migrations import first_release_rows, upgrade_checkpoint_facts
+from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.tables import read_ledger
 
-# In format 1 the weights included the frozen ones, as they still do under arithmetic 1.
-# Format 2 had no clock, no flights and nothing for a selector.
-FORMAT = 3
+FORMAT = 4
 FILE_NAME = "checkpoint.npz"
 
 
 def write(state: ServerState, path: Path) -> None:
+    """Write a state to that path."""
     facts = {
         "format": FORMAT,
         "round": state.round,
         "faulty_rounds": state.faulty_rounds,
         "ledger_rows": state.ledger_rows,
         "parts": {name: [list(p.arrays), p.user_rounds] for name, p in state.parts.items()},
-        "watch": state.watch._asdict(),
+        "watch": state.stopping._asdict(),
         "clock": state.clock,
-        "flights": state.flights,
+        "flights": state.pending,
         "seen": state.seen,
     }
     arrays = {f"{n}.{k}": v for n, part in state.parts.items() for k, v in part.arrays.items()}
@@ -35,8 +37,8 @@ def write(state: ServerState, path: Path) -> None:
         np.savez(file, *state.weights, state=json.dumps(facts), allow_pickle=False, **arrays)
 
 
-def read(path: Path, count_ledger_rows: Callable[[int], int]) -> ServerState:
-    """The first release did not count the ledger's rows, so the function works them out."""
+def read(path: Path) -> ServerState:
+    """Return the state in a checkpoint of any released format."""
     try:
         with np.load(path, allow_pickle=False) as arrays:
             facts = from_json(str(arrays["state"]))
@@ -47,20 +49,24 @@ def read(path: Path, count_ledger_rows: Callable[[int], int]) -> ServerState:
                 name: PartState({key: arrays[f"{name}.{key}"] for key in keys}, user_rounds)
                 for name, (keys, user_rounds) in facts.get("parts", {}).items()
             }
+        facts = upgrade_checkpoint_facts(facts, partial(_count_rows, path.parent))
         return ServerState(
             round=facts["round"],
             weights=weights,
             parts=parts,
-            watch=EarlyStoppingState(**facts.get("watch", {})),
+            stopping=EarlyStoppingState(**facts["watch"]),
             faulty_rounds=facts["faulty_rounds"],
-            ledger_rows=facts["ledger_rows"]
-            if "ledger_rows" in facts
-            else count_ledger_rows(facts["round"]),
-            clock=facts.get("clock", 0),
-            flights=tuple(PendingTrip(*flight) for flight in facts.get("flights", [])),
-            seen={user: Seen(*seen) for user, seen in facts.get("seen", {}).items()},
+            ledger_rows=facts["ledger_rows"],
+            clock=facts["clock"],
+            pending=tuple(PendingTrip(*trip) for trip in facts["flights"]),
+            seen={user: Seen(*seen) for user, seen in facts["seen"].items()},
         )
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{path} is damaged. Remove it to run again from the first round."
         ) from error
+
+
+def _count_rows(folder: Path, last: int) -> int:
+    rounds = [row.round for row in read_ledger(folder, last, None)]
+    return first_release_rows(RunRecord.read(folder).config, rounds, last)

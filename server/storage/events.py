@@ -16,20 +16,24 @@ _GROUPS = ("test", "validation", "personal", "train", "bytes")
 
 
 def check_available(config: Config) -> None:
+    """Refuse log.tensorboard if TensorBoard is not installed."""
     if config.log.tensorboard and find_spec("tensorboard") is None:
         raise InputError("log.tensorboard needs fedpace's extra [tensorboard]. Install it.")
 
 
 def log_finished(folder: Path, record: RunRecord) -> None:
+    """Write the event file of a finished run that has none."""
     check_available(record.config.with_values(log={"tensorboard": True}))
     if not any(folder.glob(f"{PREFIX}*.fedpace")):
         Events(folder, read_rounds(folder, record.rounds_done))
 
 
 class Events:
+    """A run's event file."""
+
     def __init__(self, folder: Path, rounds: Iterable[RoundRow]) -> None:
-        """In place of any earlier file, which may hold rounds that a crash has undone. The name is
-        new, as a running TensorBoard would read on in the old one from where it was."""
+        """Replace any earlier file, which may hold rounds that a crash has undone. The name is new,
+        as a running TensorBoard would read on in the old one from where it was."""
         for stale in folder.glob(f"{PREFIX}*.fedpace"):
             stale.unlink()
         self._path = folder / f"{PREFIX}{time.time():.6f}.fedpace"
@@ -41,6 +45,7 @@ class Events:
         self._append(events)
 
     def add(self, row: RoundRow) -> None:
+        """Append a round."""
         self._append([_event(row, time.time())])
 
     def _append(self, events: list[dict[str, Any]]) -> None:

@@ -4,8 +4,9 @@ import math
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -16,12 +17,13 @@ from fedpace.common.data import schema_file
 from fedpace.common.errors import FinalError, InputError, RunError
 from fedpace.common.files import lock_folder, remove_drafts, sync, write_atomically, write_record
 from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE, GlobalModel
-from fedpace.common.model.partition import Frozen
-from fedpace.common.model.weights import Weights
-from fedpace.server.state import ServerState
-from fedpace.server.storage import arrays, checkpoint, run_record, tables, user_table
+from fedpace.common.model.weights import Weights, layout, sha256
+from fedpace.common.plugins import Plugin
+from fedpace.common.protocol.messages import NUMERICS_VERSION
+from fedpace.common.tasks.metrics import column
+from fedpace.server.state import EarlyStoppingState, ServerState
+from fedpace.server.storage import arrays, checkpoint, migrations, run_record, tables, user_table
 from fedpace.server.storage.arrays import StorageError
-from fedpace.server.storage.endings import as_if_unended
 from fedpace.server.storage.events import Events
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import LedgerRow, RoundRow, Row
@@ -40,10 +42,12 @@ FILES += [LedgerRow.file_name, RoundRow.file_name, user_table.FILE_NAME]
 # Checkpoints follow every round unless that would take more than this share of the time.
 CHECKPOINT_SHARE = 0.03
 CHECKPOINT_GAP_LIMIT = 10.0
+_EVALUATION_COLUMNS = (*tables.SCORE_PREFIXES, "eval_seconds", "dissimilarity", "inexactness")
 
 
 class RunFolder:
-    """Use it in a `with`, whose end records why an unfinished run stopped."""
+    """A run's folder, locked. Use it in a `with`, whose end records why an unfinished run
+    stopped."""
 
     def __init__(self, path: Path, new: RunRecord | None = None) -> None:
         """Start the `new` run there, or else open the run that is there."""
@@ -68,7 +72,7 @@ class RunFolder:
                 f"`{self._resume_command()}`."
             )
         self.record = new or RunRecord.read(self.path)
-        self.notes = WarningLog(self.record.notes)
+        self.warnings = WarningLog(self.record.notes)
         if new:
             try:
                 self.save_record()
@@ -87,38 +91,48 @@ class RunFolder:
         finally:
             os.close(self._lock)
 
-    def rewind(
-        self, start: ServerState, frozen: Frozen, count_ledger_rows: Callable[[int], int]
-    ) -> ServerState:
-        """The checkpoint, or else `start`, with the tables cut back to its round."""
-        path = self.path / checkpoint.FILE_NAME
-        state = checkpoint.read(path, count_ledger_rows) if path.exists() else start
+    def rewind(self, model: GlobalModel) -> ServerState:
+        """Return the checkpoint's state, or else the first, with the tables cut back to its
+        round."""
+        path, first = self.path / checkpoint.FILE_NAME, ServerState(0, model.initial_weights())
+        state = checkpoint.read(path) if path.exists() else first
+        state = migrations.without_frozen(state, model.frozen, len(first.weights))
+        if layout(state.weights) != layout(first.weights):
+            raise InputError(f"{path} does not fit the run's model. Put the run's own file back.")
         self._safe_files = arrays.files_of(state)
         try:
             arrays.check_whole(self.user_states, self._safe_files)
             rounds = tables.read_rounds(self.path, state.round)
             ledger = tables.read_ledger(self.path, state.round, state.ledger_rows)
-            if rounds and rounds[-1].model_sha256 != frozen.model_digest(state.weights):
+            # Under numerics version 1, a row has the plain digest of the full model.
+            digests = (
+                model.frozen.model_digest(state.weights),
+                sha256(model.frozen.whole(state.weights)),
+            )
+            if rounds and rounds[-1].model_sha256 not in digests:
                 raise InputError(f"{path} is not the model that {RoundRow.file_name} describes.")
         except (InputError, StorageError) as error:
             raise InputError(
                 f"{error} Put the file back, or remove {path} to run again from the first round."
             ) from error
+        if self.record.began_earlier and self.record.migrated_at_round is None:
+            state = self._migrate(state, rounds, model)
         for name in FILES:
             remove_drafts(self.path / name)
         arrays.keep_only(self.user_states, self._safe_files, math.inf)
         # First, so that a crash cannot leave a finished run that has lost its ending.
         ending = dict.fromkeys(["error", "stopped", "privacy", "model_sha256"])
-        self.save_progress(state, status="running", format=run_record.FORMAT, **ending)
+        self.save_progress(state, status="running", **ending)
         for name in (MODEL_FILE, WEIGHTS_FILE):
             (self.path / name).unlink(missing_ok=True)
-        state, rounds = as_if_unended(self.record, state, rounds)
+        state, rounds = _as_if_unfinished(self.record, state, rounds)
         self.write_table(LedgerRow, ledger)
         self.write_table(RoundRow, rounds)
         self._events = Events(self.path, rounds) if self.record.config.log.tensorboard else None
         return state
 
     def commit(self, ledger: list[LedgerRow], row: RoundRow, state: ServerState | None) -> None:
+        """Append a round's rows, and save a checkpoint of `state` if one is due."""
         self._append(LedgerRow, ledger)
         self._append(RoundRow, [row])
         if self._events:
@@ -130,7 +144,8 @@ class RunFolder:
             self._next_checkpoint = start + min(gap, CHECKPOINT_GAP_LIMIT)
 
     def save_checkpoint(self, last: bool = False) -> None:
-        """Unless it is the `last`, later rounds may be under way, whose files must stay."""
+        """Save the latest state. Unless it is the `last`, later rounds may be under way, whose
+        files must stay."""
         if state := self._latest:
             # The tables reach the disk first, so they are never behind a checkpoint.
             for kind in TABLES:
@@ -144,24 +159,54 @@ class RunFolder:
             self.save_progress(state)
 
     def save_progress(self, state: ServerState, **changes: Any) -> None:
+        """Write run.json with a state's progress and any other changes."""
         if self.record.config.stop.fleet_seconds:
             changes["fleet_seconds"] = state.clock
         self.save_record(rounds_done=state.round, ledger_rows=state.ledger_rows, **changes)
 
     def save_record(self, **changes: Any) -> None:
-        changed = self.record.model_copy(update=changes | {"notes": self.notes.texts})
+        """Write run.json with those changes."""
+        changed = self.record.model_copy(update=changes | {"notes": self.warnings.texts})
         write_record(self.path / run_record.FILE_NAME, changed)
         self.record = changed
 
     def save_model(self, model: GlobalModel, weights: Weights) -> None:
+        """Write the model with those weights."""
         write_atomically(self.path / model.file_name, partial(model.save, weights))
 
     def write_table(self, kind: type[Row], rows: Iterable[Row]) -> None:
+        """Replace the ledger or rounds.csv."""
         write_atomically(self.path / kind.file_name, self._encode(kind, rows, header=True))
 
     def write_users(self, table: UserColumns) -> None:
+        """Replace users.csv."""
         write = partial(user_table.write, self.record, table)
         write_atomically(self.path / user_table.FILE_NAME, write)
+
+    def _migrate(
+        self, state: ServerState, rounds: list[RoundRow], model: GlobalModel
+    ) -> ServerState:
+        """Go on under today's rules. The checkpoint is written here and run.json later, so a crash
+        between the two only leads to the same migration again."""
+        record, is_custom = self.record, bool(Plugin.named(self.record.config.model.name))
+        changes = [
+            *record.earlier_methods,
+            *migrations.numerics_changes(record.engine, is_custom, model),
+        ]
+        if not any(row.panel_loss is not None for row in rounds):
+            state = migrations.without_cohort_losses(state)
+        if state.round:
+            write_atomically(self.path / checkpoint.FILE_NAME, partial(checkpoint.write, state))
+        if state.round and changes:
+            self.warnings.add(
+                f"An earlier release ran the first {state.round} round(s), and the rest follow "
+                f"today's rules. {' '.join(changes)}"
+            )
+            record.migrated_at_round = state.round
+        else:
+            record.earlier_methods = []
+        record.engine = record.engine.model_copy(update={"arithmetic": NUMERICS_VERSION})
+        return state
 
     def _append(self, kind: type[Row], rows: Iterable[Row]) -> None:
         with (self.path / kind.file_name).open("ab") as file:
@@ -172,7 +217,7 @@ class RunFolder:
         return tables.encode(rows, columns, header=header)
 
     def _undo(self) -> None:
-        """Bad input found before the first round leaves the folder as it was."""
+        """Leave the folder as it was, after bad input that was found before the first round."""
         if self._is_new:
             for name in FILES:
                 (self.path / name).unlink(missing_ok=True)
@@ -197,3 +242,23 @@ class RunFolder:
 
     def _resume_command(self) -> str:
         return shlex.join(["fedpace", "resume", str(self.path)])
+
+
+def _as_if_unfinished(
+    record: RunRecord, state: ServerState, rounds: list[RoundRow]
+) -> tuple[ServerState, list[RoundRow]]:
+    """Take back the evaluation that a round had only for being the last, and what early stopping
+    made of it, once `rounds` has been raised."""
+    if state.stopping.stopped == "time":
+        return state, rounds
+    config, metric, stopping = record.config, record.score, EarlyStoppingState()
+    if rounds and not config.evaluates(rounds[-1].round):
+        cells = rounds[-1].model_dump()
+        kept = {
+            key: value for key, value in cells.items() if not key.startswith(_EVALUATION_COLUMNS)
+        }
+        rounds = [*rounds[:-1], RoundRow.model_validate(kept)]
+    watched = column(metric.validation, config.has_personal_models)
+    for row in rounds:
+        stopping = stopping.after(getattr(row, watched, None), config.stop, metric)
+    return replace(state, stopping=stopping), rounds

@@ -1,7 +1,7 @@
 """run.json: what was run, where, and how it ended."""
 
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -15,30 +15,14 @@ from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId, Persona
 from fedpace.common.tasks.metrics import METRICS, CompiledMetric, Metric
 from fedpace.server.local_training import PLAIN_SGD
 from fedpace.server.state import Reason
+from fedpace.server.storage.migrations import RUN_FORMAT, upgrade_record
 
-FORMAT = 4
+FORMAT = RUN_FORMAT
 FILE_NAME = "run.json"
-# 1 took any schema and any fleet for public, and drew stragglers by users' places in order of size.
-PRIVACY_RULES = 2
-# Under 1, an adaptive mu followed each cohort's own loss, and mu shortened FedNova's step.
-# Up to 2, Oort explored by a user's whole size, and a secure sum clipped what passed its range.
-ALGORITHM_RULES = 3
-
-
-class Rules(NamedTuple):
-    """What later releases do otherwise, and a run keeps to as it began."""
-
-    privacy: int = PRIVACY_RULES
-    algorithm: int = ALGORITHM_RULES
-    draws_by_trial: bool | None = None
-    """None until the number of users decides it."""
-
-
-NEWEST_RULES = Rules()
 
 
 class Runtime(BaseModel):
-    """Enough to start the same runtime again. It holds no secret, only where one is."""
+    """What is needed to start the same runtime again. It holds no secret, only where one is."""
 
     on: Literal["local", "cluster", "simulation", "server", "flower"] = "local"
     nodes: int | None = 1
@@ -54,6 +38,8 @@ class Runtime(BaseModel):
 
 
 class DatasetRecord(BaseModel):
+    """The data that a run was trained on."""
+
     fingerprint: str
     users: int
     train_samples: int
@@ -62,20 +48,25 @@ class DatasetRecord(BaseModel):
     default_model: str
     task: TaskName = "classification"
     user_column: str | None = None
-    """Of the table that it came from, if that was named."""
+    """The column of the source table that named the users, if any."""
 
 
 class NodeRecord(BaseModel):
+    """A node with which a run started."""
+
     name: str
     users: int
     step_rate: float | None
     platform: str
     arithmetic: str
+    """The digest of its numerics."""
 
 
 class PrivacyRecord(BaseModel):
+    """The privacy that a run has spent."""
+
     epsilon: float | None
-    """None where there is no guarantee."""
+    """Its epsilon, or None where there is no guarantee."""
     delta: float
     sampling: str
     noise: Literal["seeded", "secret"]
@@ -90,6 +81,8 @@ class PrivacyRecord(BaseModel):
 
 
 class RunRecord(BaseModel):
+    """The content of run.json."""
+
     format: int = FORMAT
     status: Literal["running", "complete", "interrupted", "failed", "diverged"] = "running"
     config: Config
@@ -97,21 +90,24 @@ class RunRecord(BaseModel):
     replay_of: str | None = None
     rounds_done: int = 0
     ledger_rows: int | None = None
-    """In those rounds. The first release did not count them."""
+    """The ledger's rows in those rounds. Format 1 did not count them."""
     fleet_seconds: float | None = None
-    """Of `stop.fleet_seconds`, those that the rounds have used."""
+    """How much of `stop.fleet_seconds` the rounds have used."""
     metric: str = "accuracy"
     compiled_metrics: list[CompiledMetric] = []
     guess: float | None = None
-    """What always guessing the commonest class, or the mean, scores on the test samples."""
+    """The baseline: what always predicting the commonest class, or the mean, scores on the test
+    samples."""
     resolution: float | None = None
     """The least step of the score that the test samples can show."""
     stopped: Reason | None = None
     privacy: PrivacyRecord | None = None
-    privacy_rules: int = 1
-    algorithm_rules: int = 1
-    draws_by_trial: bool = False
-    """Whether cohorts are found without listing the available users, which gives other ones."""
+    privacy_unverified: bool = False
+    """Whether it began before the checks of the guarantee, so that its epsilon is unproven."""
+    earlier_methods: list[str] = []
+    """What an earlier release computed for it differently from this one."""
+    migrated_at_round: int | None = None
+    """The last round that an earlier release ran, if this one went on under other rules."""
     noise_multiplier: float | None = None
     """What `privacy.epsilon` came to."""
     model_sha256: str | None = None
@@ -119,22 +115,23 @@ class RunRecord(BaseModel):
     outputs: Literal["logits", "softmax", "sigmoids", "logit", "sigmoid", "value"] | None = None
     """What the model gives."""
     initial_sha256: str | None = None
-    """Of the weights with which the run began, wherever they came from."""
+    """The digest of the weights with which the run began, wherever they came from."""
     frozen_sha256: str | None = None
     algorithm_sha256: str | None = None
-    """Of the file, for an algorithm of one's own."""
+    """The digest of a custom algorithm's file. The next four are those of other files."""
     selector_sha256: str | None = None
     objective_sha256: str | None = None
+    part_sha256: str | None = None
     trace_sha256: str | None = None
     imports_sha256: str | None = None
-    """Of the user's modules that any of those files import."""
+    """The digest of the user's modules that any of those files import."""
     optimizer_keys: dict[str, Any] = PLAIN_SGD
     """What the model's compiled optimiser stands for in [train], whether or not it was used."""
     class_weights: list[float] | None = None
     """What `train.class_weight` came to."""
     personal: Personal | None = None
     personal_layers: list[str] = []
-    """The names of those weights' layers, unless all are."""
+    """The names of the personal layers, unless all are personal."""
     dataset: DatasetRecord | None = None
     engine: EngineId = EngineId()
     lanes: int | None = None
@@ -147,35 +144,30 @@ class RunRecord(BaseModel):
 
     @property
     def finished(self) -> bool:
+        """Whether the run has ended for good."""
         return self.status in ("complete", "diverged")
 
     @property
     def score(self) -> Metric:
+        """The metric by which the run is judged."""
         rises = any(each.rises for each in self.compiled_metrics if each.name == self.metric)
         rises = self.config.eval.better == "higher" if self.config.eval.better else rises
         return METRICS.get(self.metric) or Metric(self.metric, self.metric, rises)
 
     @property
-    def wanted_engine(self) -> EngineId:
-        """Once a run has met its data, it keeps to the arithmetic that it began with."""
-        newest = EngineId(name=self.config.train.engine, arithmetic=NUMERICS_VERSION)
-        return self.engine if self.dataset else newest
+    def began_earlier(self) -> bool:
+        """Whether an earlier release's rules or numerics had a part in it."""
+        is_old = self.earlier_methods or self.engine.arithmetic < NUMERICS_VERSION
+        return bool(is_old or self.migrated_at_round)
 
-    @property
-    def wanted_rules(self) -> Rules:
-        if not self.dataset:
-            return Rules(PRIVACY_RULES, ALGORITHM_RULES)
-        return Rules(self.privacy_rules, self.algorithm_rules, self.draws_by_trial)
-
-    @property
-    def has_superseded_algorithm(self) -> bool:
-        """Whether a new run of its config would compute something else."""
-        algorithm = self.config.algorithm
-        differs = algorithm.mu_rule == "adaptive" or (algorithm.normalize and algorithm.mu > 0)
-        return bool(self.dataset) and differs and self.algorithm_rules < 2
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, fields: Any) -> Any:
+        return upgrade_record(fields) if fields.get("format", FORMAT) < FORMAT else fields
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Read a run's record, in whichever released format."""
         record = read_record(folder / FILE_NAME, cls, FORMAT, "run")
         # A model that was given from Python lies in the folder, which may have moved.
         if (code := Plugin.named(record.config.model.name)) and not code.file.exists():

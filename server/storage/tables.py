@@ -19,11 +19,15 @@ SCORE_PREFIXES = ("test_", "validation_", "personal_")
 
 
 class Row(BaseModel):
+    """A row of one of a run's tables."""
+
     model_config = ConfigDict(frozen=True)
     file_name: ClassVar[str]
 
 
 class LedgerRow(Row):
+    """A trip, in ledger.csv."""
+
     file_name = "ledger.csv"
 
     round: int
@@ -42,12 +46,13 @@ class LedgerRow(Row):
 
     @property
     def key(self) -> tuple[int, str, int]:
-        """Of its trip, by the round in which that began."""
+        """What identifies its trip: the round in which that started, the user and the repeat."""
         return self.round - self.staleness, self.user, self.repeat
 
 
 class RoundRow(Row):
-    """A run whose metric is not accuracy has more columns, which `columns_of` names."""
+    """A round, in rounds.csv. A run whose metric is not accuracy has more columns, which
+    `columns_of` names."""
 
     model_config = ConfigDict(extra="allow")
     __pydantic_extra__: dict[str, float]
@@ -80,8 +85,10 @@ class RoundRow(Row):
     clipped_values: int | None = None
     """Only runs in formats 1 to 3 have any."""
     panel_loss: float | None = None
+    panel_round: int | None = None
+    """The earlier round whose model `panel_loss` is of, if the server did not wait for it."""
     personal_untrained: int | None = None
-    """How many of the scored users have no model of their own yet."""
+    """How many of the scored users have no personal model yet."""
 
 
 R = TypeVar("R", bound=Row)
@@ -91,10 +98,12 @@ _FORMULA_STARTS = tuple("=+-@\t\r'")
 
 
 def as_cell(value: Any) -> Any:
+    """Return a value that a spreadsheet will not run as a formula."""
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
 def columns_of(kind: type[Row], record: RunRecord) -> list[str]:
+    """Return the columns that a table has in that run."""
     if kind is not RoundRow:
         return list(kind.model_fields)
     metric, is_regression = record.score, record.dataset and record.dataset.task == "regression"
@@ -103,18 +112,20 @@ def columns_of(kind: type[Row], record: RunRecord) -> list[str]:
     more = [f"{split}_{name}" for split in ("test", "validation") for name in names]
     more += [*metric.percentiles, *metric.groups * bool(record.config.fleet.members)]
     columns = [name for name in dict.fromkeys([*kind.model_fields, *more]) if name != UNTRAINED]
-    return with_own_models(columns, record)
+    return with_personal_columns(columns, record)
 
 
-def with_own_models(columns: list[str], record: RunRecord) -> list[str]:
+def with_personal_columns(columns: list[str], record: RunRecord) -> list[str]:
+    """Return the columns with their personal twins, if the run has personal models."""
     if not record.config.has_personal_models:
         return columns
     scores = (name for name in columns if name.startswith(("test_", "validation_")))
-    own = [column(name, personal=True) for name in scores if name != "test_samples"]
-    return [*columns, *own, UNTRAINED]
+    personal_columns = [column(name, personal=True) for name in scores if name != "test_samples"]
+    return [*columns, *personal_columns, UNTRAINED]
 
 
 def encode(rows: Iterable[Row], columns: list[str], *, header: bool) -> bytes:
+    """Return rows as CSV."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerows([columns] if header else [])
@@ -126,7 +137,8 @@ def encode(rows: Iterable[Row], columns: list[str], *, header: bool) -> bytes:
 def read(
     folder: Path, kind: type[R], last_round: int | None = None, may_end_sooner: bool = False
 ) -> list[R]:
-    """With `last_round`, whatever follows that round is ignored: a crash may have torn it."""
+    """Return a table's rows. Whatever follows `last_round` is ignored, as a crash may have torn
+    it."""
     path = folder / kind.file_name
     try:
         with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
@@ -143,7 +155,9 @@ def read(
             break
         reached = is_last
         if cells and None in line.values():
-            raise InputError(f"{path} is damaged at row {number}, which is cut short.")
+            raise InputError(
+                f"{path} is damaged at row {number}, which is cut short. Put the original back."
+            )
         try:
             rows += [kind.model_validate(cells)] if cells else []
         except ValidationError as errors:
@@ -157,6 +171,7 @@ def read(
 
 
 def read_rounds(folder: Path, last: int) -> list[RoundRow]:
+    """Return rounds.csv up to a round, and refuse it if one is missing."""
     rows = read(folder, RoundRow, last) if last else []
     for number, row in enumerate(rows, start=1):
         if row.round != number:
@@ -168,7 +183,8 @@ def read_rounds(folder: Path, last: int) -> list[RoundRow]:
 
 
 def read_ledger(folder: Path, last: int, count: int | None) -> list[LedgerRow]:
-    """`count` is the number of rows that those rounds wrote, if it is known."""
+    """Return the ledger up to a round. `count` is the number of rows that those rounds wrote, if it
+    is known."""
     # The time may be up before anybody has a row in the last round.
     rows = read(folder, LedgerRow, last, may_end_sooner=count is not None) if last else []
     if count not in (None, len(rows)):

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedpace.common.errors import InputError
 from fedpace.server.storage.run_record import RunRecord
-from fedpace.server.storage.tables import SCORE_PREFIXES, UNTRAINED, as_cell, with_own_models
+from fedpace.server.storage.tables import SCORE_PREFIXES, UNTRAINED, as_cell, with_personal_columns
 
 FILE_NAME = "users.csv"
 ROWS_AT_ONCE = 2**9
@@ -23,6 +23,8 @@ _UNSCORED: Mapping[str, float] = {}
 
 
 class UserRow(NamedTuple):
+    """A user, in users.csv."""
+
     user: str
     node: str
     train_samples: int
@@ -30,16 +32,17 @@ class UserRow(NamedTuple):
     device: str
     slow: bool | None
     scores: Mapping[str, float]
-    """By their columns. Empty for a user who was not scored."""
+    """The user's scores by column, which are none if it was not scored."""
 
     def cells(self) -> dict[str, Any]:
+        """Return the row by column."""
         counts = dict(zip(_NEEDED, self, strict=False))
         known = {"test_accuracy": None, "device": self.device, "slow": self.slow, UNTRAINED: None}
         return counts | known | dict(self.scores)
 
 
 class UserColumns(NamedTuple):
-    """The same by column, so that writing builds no object for a row. It can be written once."""
+    """The table by column, so that writing builds no object for a row. It can be written once."""
 
     users: list[str]
     nodes: Iterable[str]
@@ -48,13 +51,17 @@ class UserColumns(NamedTuple):
     devices: Iterable[str]
     slow: Iterable[bool | None]
     scores: Mapping[str, Mapping[str, float]]
-    """Of the users who were scored."""
+    """The scores of the users who have any."""
 
 
 def write(record: RunRecord, table: UserColumns, path: Path) -> None:
-    names = with_own_models(list(dict.fromkeys(["test_accuracy", record.score.test])), record)
+    """Write the table to that path."""
+    names = with_personal_columns(list(dict.fromkeys(["test_accuracy", record.score.test])), record)
     first, *rest = (
-        map({user: own.get(name) for user, own in table.scores.items()}.get, table.users)
+        map(
+            {user: row_scores.get(name) for user, row_scores in table.scores.items()}.get,
+            table.users,
+        )
         for name in names
     )
     nodes, devices = (map(cache(as_cell), texts) for texts in (table.nodes, table.devices))
@@ -66,6 +73,7 @@ def write(record: RunRecord, table: UserColumns, path: Path) -> None:
 
 
 def read(folder: Path) -> Iterator[UserRow]:
+    """Yield a run's users."""
     path = folder / FILE_NAME
     try:
         with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:

@@ -1,1 +1,1 @@
-"""How many steps each user gets, and when its work arrives."""
+"""How many steps each user gets, and when its update arrives."""

@@ -19,15 +19,18 @@ COLUMNS = ("user", "name", "step_rate", "jitter", "latency", "up_mbps", "dropout
 
 
 class Fit(NamedTuple):
+    """Devices that were fitted to a run."""
+
     devices: list[Device]
     """One for each node, or for each class of a fleet that was enforced."""
     users: list[UserRow]
-    """The `device` of each names its own."""
+    """The users, each with the name of its device."""
     with_hosts: bool
-    """Whether it matters that a node's users take turns, as it does where nobody is waited for."""
+    """Whether it matters that a node's users take turns, as it does on an asynchronous schedule."""
 
 
 def fit(run: Path) -> Fit:
+    """Fit a device to each node of a run on real nodes."""
     record = RunRecord.read(run)
     ledger = tables.read_ledger(run, record.rounds_done, record.ledger_rows)
     modelled = record.config.fleet.is_virtual
@@ -57,6 +60,7 @@ def fit(run: Path) -> Fit:
 
 
 def as_csv(fitted: Fit) -> str:
+    """Return the fitted devices as a fleet file."""
     devices, users, columns = fitted.devices, fitted.users, COLUMNS + ("host",) * fitted.with_hosts
     by_name, text = {device.name: device.model_dump() for device in devices}, io.StringIO()
     writer = csv.writer(text)
@@ -68,8 +72,8 @@ def as_csv(fitted: Fit) -> str:
 
 
 def _with_pauses(ledger: list[LedgerRow]) -> list[LedgerRow]:
-    """A node that always has work pauses between trips only while the server steps and saves. The
-    virtual clock knows no server, so that pause is counted as the link's."""
+    """Count the server's pauses between a node's trips as the link's time. A node that always has
+    work pauses only while the server steps and saves, and the virtual clock knows no server."""
     found, next_start = [], dict[str, float | None]()
     for row in reversed(ledger):
         cycle = (next_start.get(row.node) or 0) - (row.start_seconds or 0)

@@ -32,7 +32,8 @@ def test_names():
     assert [short_name(name) for name in ("fedavg", "a/b.py:Mine")] == ["fedavg", "Mine"]
 
 
-def test_a_model_file_that_parses_arguments(toy_data, tmp_path):
+def test_a_model_file_that_parses_arguments(toy_data, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["fedpace", "run"])
     (file := tmp_path / "mine.py").write_text(ARGPARSE)
     words = toy.words(toy_data, model__name=f"{file}:build")
     said = command("run", *words, "-o", tmp_path / "run", code=2).stderr

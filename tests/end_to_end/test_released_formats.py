@@ -1,14 +1,21 @@
-"""Files as the first release wrote them. Never regenerate these; add a folder for a new format."""
+"""Files as earlier releases wrote them. Never regenerate these; add a folder for a new format."""
 
 import itertools
 import json
 import shutil
+from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
+from fedpace.client.data import BatchOrder
 from fedpace.common.data.dataset import Dataset
-from tests.support.helpers import ROOT, command, record, table
+from fedpace.common.seeding import stream
+from fedpace.server.storage import checkpoint
+from fedpace.server.storage.run_folder import RunFolder
+from tests.support.helpers import ROOT, command, record, saved_weights, table
 from tests.support.processes import timeless
 
 RELEASED = ROOT / "tests/fixtures/format-1"
@@ -37,16 +44,23 @@ def test_a_format_1_run_resumes_and_replays(name, tmp_path):
     interrupted, complete = RELEASED / name / "interrupted", RELEASED / name / "complete"
     run = shutil.copytree(interrupted, tmp_path / "run")
     command("resume", run, "--data", DATA)
-    assert record(run)["status"] == "complete"
-    assert ("unproven" in str(record(run)["notes"])) == (name == "private")
+    facts = record(run)
+    assert (facts["status"], facts["format"], facts["migrated_at_round"]) == ("complete", 4, 2)
+    assert ("unproven" in str(facts["notes"])) == facts["privacy_unverified"] == (name == "private")
+    assert ("adaptive mu followed" in str(facts["notes"])) == (name == "scaffold")
     assert_holds(table(run, "rounds")[:2], table(interrupted, "rounds"))
     assert_holds(table(run, "ledger"), timeless(complete, "ledger"))
 
-    # With an override, since another CPU than the one that wrote them gives other low bits.
     again = tmp_path / "again"
-    command("replay", complete, "train.lr=0.1000001", "--data", DATA, "-o", again)
-    losses = [float(table(r, "rounds")[-1]["test_loss"]) for r in (complete, run, again)]
-    assert losses == pytest.approx([losses[0]] * 3, rel=1e-4)
+    command("replay", complete, "--data", DATA, "-o", again)
+    # An adaptive mu goes on from its value, by today's rule, so only the next round is as it was.
+    same = 2 if name == "scaffold" else -1
+    then, now = (table(each, "rounds")[same] for each in (complete, run))
+    assert now["mu"] == then["mu"]
+    assert float(now["train_loss"]) == pytest.approx(float(then["train_loss"]), rel=1e-4)
+    if name != "scaffold":
+        losses = [float(table(r, "rounds")[-1]["test_loss"]) for r in (complete, run, again)]
+        assert losses == pytest.approx([losses[0]] * 3, rel=1e-4)
 
 
 def test_a_format_1_study_gives_the_same_summary(tmp_path):
@@ -56,16 +70,71 @@ def test_a_format_1_study_gives_the_same_summary(tmp_path):
     assert_holds(table(study, "summary"), table(RELEASED / "study", "summary"))
 
 
-@pytest.mark.parametrize("arithmetic", [1, 2])
-def test_a_run_of_an_own_model_goes_on_by_its_own_arithmetic(arithmetic, tmp_path):
-    """The first takes the model's softmax for logits, and sends and averages its frozen layer."""
-    folder = ROOT / "tests/fixtures/run-format-2"
-    run = shutil.copytree(folder / f"arithmetic-{arithmetic}", tmp_path / "run")
-    moved = f"model.name={folder / 'model.py'}:build"
-    command("resume", run, "rounds=4", moved, "--data", DATA)
-    ours, expected = table(run, "rounds")[-1], table(folder, f"ending-{arithmetic}")[-1]
+CUSTOM = ROOT / "tests/fixtures/run-format-2"
+MOVED = f"model.name={CUSTOM / 'model.py'}:build", "--data", DATA
+
+
+def test_a_format_2_run_of_a_custom_model_goes_on_as_it_would_have(tmp_path):
+    run = shutil.copytree(CUSTOM / "arithmetic-2", tmp_path / "run")
+    command("resume", run, "rounds=4", *MOVED)
+    ours, expected = table(run, "rounds")[-1], table(CUSTOM, "ending-2")[-1]
     for column in expected.keys() - {"seconds", "eval_seconds", "model_sha256"}:
         assert float(ours[column] or 0) == pytest.approx(float(expected[column] or 0), rel=1e-4)
+
+
+def test_a_run_that_sent_its_frozen_layer_goes_on_without_it(tmp_path):
+    """It also took its model's softmax for logits."""
+    old, run = CUSTOM / "arithmetic-1", tmp_path / "run"
+    with np.load(old / "checkpoint.npz") as arrays:
+        before = [arrays[f"arr_{index}"] for index in range(4)]
+    done = record(shutil.copytree(old, run))["rounds_done"]
+    assert "outputs for logits" in command("resume", run, f"rounds={done + 1}", *MOVED).stderr
+    assert [array.shape for array in checkpoint.read(run / "checkpoint.npz").weights] == [
+        (4, 3),
+        (3,),
+    ]
+    assert all(map(np.array_equal, saved_weights(run)[:2], before[:2]))
+    sent = [
+        int(rows[done]["bytes_up"]) for rows in (table(run, "rounds"), table(CUSTOM, "ending-1"))
+    ]
+    assert sent[0] / sent[1] == 15 / 35
+    assert_holds(table(run, "ledger")[: len(table(old, "ledger"))], table(old, "ledger"))
+
+    # The frozen layer is the identity, so the round is that of a linear model under cross-entropy.
+    config, dataset, ends, sizes = record(run)["config"], Dataset.open(DATA), [], []
+    for row in (
+        row for row in table(run, "ledger") if int(row["round"]) > done and int(row["weight"])
+    ):
+        (x, y), w, b = dataset.read(row["user"], "train"), *before[2:]
+        order = BatchOrder(
+            len(y),
+            min(len(y), config["train"]["batch_size"]),
+            stream(config["seed"], "batches", done + 1, row["user"]),
+        )
+        for rows, _ in (order.take(1) for _ in range(int(row["steps_done"]))):
+            error = (softmax(x[rows] @ w + b, axis=1) - np.eye(3)[y[rows]]) / len(rows)
+            w, b = (
+                w - config["train"]["lr"] * x[rows].T @ error,
+                b - config["train"]["lr"] * error.sum(axis=0),
+            )
+        ends.append(w)
+        sizes.append(int(row["weight"]))
+    np.testing.assert_allclose(saved_weights(run)[2], np.average(ends, 0, sizes), atol=1e-5)
+    assert "earlier release" in command("replay", run, "--data", DATA).stdout
+
+
+def test_a_crash_between_the_migrations_two_writes_is_harmless(tmp_path, monkeypatch):
+    whole, crashed = (shutil.copytree(CUSTOM / "arithmetic-1", tmp_path / name) for name in "ab")
+    command("resume", whole, "rounds=4", *MOVED)
+    with monkeypatch.context() as full_disk:
+        full_disk.setattr(RunFolder, "save_record", Mock(side_effect=OSError(28, "No space")))
+        with suppress(AssertionError, OSError):
+            command("resume", crashed, "rounds=4", *MOVED)
+    assert record(crashed)["format"] == 1
+    assert len(checkpoint.read(crashed / "checkpoint.npz").weights) == 2
+    command("resume", crashed, "rounds=4", *MOVED)
+    assert timeless(crashed, "rounds") == timeless(whole, "rounds")
+    assert record(crashed)["notes"] == record(whole)["notes"]
 
 
 def test_an_asynchronous_run_goes_on_with_its_work_in_flight(tmp_path):

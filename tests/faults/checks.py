@@ -26,7 +26,7 @@ def assert_sound(run):
     assert len(table(run, "ledger")) == facts["ledger_rows"]
     np.testing.assert_allclose(weights_of(run), expected_weights(run), atol=1e-4)
 
-    needed = arrays.files_of(checkpoint.read(run / checkpoint.FILE_NAME, len))
+    needed = arrays.files_of(checkpoint.read(run / checkpoint.FILE_NAME))
     assert {path.name for path in run.glob("user-states/*")} == needed
     assert not list(run.glob(".*"))
 

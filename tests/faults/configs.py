@@ -45,7 +45,7 @@ def random_settings(rng, data, clocks=CLOCKS):
         keys["algorithm.personal"] = rng.choice(["none", "none", "ditto"])
         keys["selection.name"] = rng.choice(["uniform", "uniform", "oort", "power-of-choice"])
         if keys["selection.name"] == "power-of-choice":
-            keys["selection.loss"] = "last" if is_async and clock != "virtual" else "full"
+            keys["selection.loss"] = "full"
     return toy.settings(data) | keys | _timing(rng, clock, family)
 
 

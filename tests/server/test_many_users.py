@@ -33,12 +33,12 @@ def settings(data, **changes):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_round_lists_the_users(quick, many_users, monkeypatch, kind):
-    def listed(crowd):
-        assert crowd.is_everybody
-        return crowd.users
+    def listed(pool):
+        assert pool.is_everybody
+        return pool.users
 
     monkeypatch.setattr(CandidatePool, "listed", property(listed))
-    monkeypatch.setattr("fedpace.server.timing.presence.AvailabilityMask.everyone", None)
+    monkeypatch.setattr("fedpace.server.timing.availability.AvailabilityMask.everyone", None)
     run = quick(settings(many_users) | KINDS[kind], memory.devices(many_users, None, 50))
     assert [row["status"] for row in table(run, "ledger")] == ["complete"] * 20
     assert memory.replays_exactly(run)
@@ -51,16 +51,13 @@ def test_no_round_lists_the_users(quick, many_users, monkeypatch, kind):
         assert_same(memory.finish(longer, memory.devices(many_users, None, 50)), run)
 
 
-def test_a_run_that_listed_its_many_users_goes_on_so(quick, many_users, monkeypatch):
+def test_a_run_that_listed_its_many_users_replays_from_its_ledger(quick, many_users, monkeypatch):
     keys = settings(many_users) | {"fleet.devices": DEVICES}
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("fedpace.server.federation.MANY_USERS", 10**9)
         listed = quick(keys)
     assert table(listed, "ledger") != table(quick(keys), "ledger")
     assert memory.replays_exactly(listed)
-    before = table(listed, "ledger")
-    (listed / "checkpoint.npz").unlink()
-    assert table(memory.finish(RunFolder(listed)), "ledger") == before
 
 
 def test_a_start_reads_no_sample_and_has_the_released_fingerprint(quick, many_users, monkeypatch):
@@ -80,10 +77,8 @@ def test_a_start_reads_no_sample_and_has_the_released_fingerprint(quick, many_us
 def test_the_sample_is_fixed_and_scored_as_numpy_scores_it(quick, many_users):
     asked = []
 
-    def note(transport, node, question, answer):
-        asked.extend(
-            question.content.users if isinstance(question.content, EvaluateRequest) else []
-        )
+    def note(transport, node, request, response):
+        asked.extend(request.content.users if isinstance(request.content, EvaluateRequest) else [])
 
     run = quick(settings(many_users, eval__every=1), memory.devices(many_users, None, None), note)
     scored = {row["user"]: row for row in table(run, "users") if row["test_accuracy"]}
@@ -116,5 +111,5 @@ def test_a_sample_has_test_and_validation_data_where_users_are_held_out(quick, t
 
 def test_an_evaluation_in_many_messages_is_the_same(quick, toy_data, monkeypatch):
     whole = quick(toy.settings(toy_data, eval__validation=0.2))
-    monkeypatch.setattr("fedpace.server.rounds.evaluation.USERS_A_MESSAGE", 2)
+    monkeypatch.setattr("fedpace.server.rounds.evaluation.USERS_PER_MESSAGE", 2)
     assert_same(quick(toy.settings(toy_data, eval__validation=0.2)), whole)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from fedpace.client.node import Node
+from fedpace.client.policy import SitePolicy
 from fedpace.common.config.settings import to_config
 from fedpace.common.protocol.messages import RpcFailure
 from fedpace.runs.replay import prepare_replay
@@ -16,12 +17,11 @@ from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
 from tests.support.without_keras.numpy_engine import NumpyEngine, NumpyModel
 
-READERS_OF_TIME = ["fedpace.client.node", "fedpace.client.pace", "fedpace.client.trips"]
+READERS_OF_TIME = [f"fedpace.client.{name}" for name in ("node", "parts", "training", "trips")]
 READERS_OF_TIME += [
-    f"fedpace.server.nodes.{n}"
-    for n in ("courier", "enrolment", "errands", "lobby", "post", "registry")
+    f"fedpace.server.nodes.{name}" for name in ("dispatcher", "enrolment", "handshake", "registry")
 ]
-READERS_OF_TIME += ["fedpace.server.schedules.live", "fedpace.server.secure.stages"]
+READERS_OF_TIME += ["fedpace.server.schedules.live", "fedpace.server.aggregation.secure_protocol"]
 GONE = RpcFailure("gone", "the connection was lost")
 
 
@@ -47,10 +47,10 @@ class Clock:
 
 
 class MemoryTransport:
-    """Nodes work side by side, each on its questions in turn.
+    """Nodes work side by side, each on its requests in turn.
 
-    `meddle(transport, node, question, answer)` runs as a part of the node's work. It may sleep on
-    the clock, make nodes join or leave, and give another answer.
+    `meddle(transport, node, request, response)` runs as a part of the node's work. It may sleep on
+    the clock, make nodes join or leave, and give another response.
     """
 
     def __init__(self, nodes, meddle=None):
@@ -68,34 +68,36 @@ class MemoryTransport:
     def connected(self):
         return set(self.nodes)
 
-    def send(self, questions):
-        tickets = [str(next(self._numbers)) for _ in questions]
-        for ticket, (number, question) in zip(tickets, questions, strict=True):
+    def send(self, requests):
+        request_ids = [str(next(self._numbers)) for _ in requests]
+        for request_id, (number, request) in zip(request_ids, requests, strict=True):
             sent = self.clock.now
             self.clock.now = max(sent, self._free_at.get(number, 0))
-            body = self._answer(number, question)
-            self._under_way[ticket] = Delivery(ticket, body, self.clock.now)
+            body = self._respond(number, request)
+            self._under_way[request_id] = Delivery(request_id, body, self.clock.now)
             self._free_at[number], self.clock.now = self.clock.now, sent
-        return tickets
+        return request_ids
 
-    def receive(self, tickets):
-        awaited = [self._under_way[ticket] for ticket in tickets]
+    def receive(self, request_ids):
+        awaited = [self._under_way[request_id] for request_id in request_ids]
         first = min((delivery.arrived for delivery in awaited), default=math.inf)
         self.clock.sleep(min(max(0, first - self.clock.now), POLL_SECONDS))
-        return [self._under_way.pop(d.ticket) for d in awaited if d.arrived <= self.clock.now]
+        return [self._under_way.pop(d.request_id) for d in awaited if d.arrived <= self.clock.now]
 
-    def _answer(self, number, question):
+    def _respond(self, number, request):
         if not (node := self.nodes.get(number)):
             return GONE
         try:
-            body = node.answer(question)
+            body = node.handle(request)
         except Exception as error:
             body = RpcFailure.because_of(error)
-        body = (self._meddle and self._meddle(self, node, question, body)) or body
+        body = (self._meddle and self._meddle(self, node, request, body)) or body
         return body if number in self.nodes else GONE
 
 
 def node(data, name="local", engine=NumpyEngine, **options):
+    code = (options.pop(f"custom_{kind}", None) for kind in ("model", "objective", "part"))
+    options = {"policy": SitePolicy(*code)} | options
     return Node(name, open_dataset(data and str(data)), engine, not data, **options)
 
 
@@ -111,7 +113,9 @@ def devices(data, *step_rates, **options):
 def finish(run, nodes=None, meddle=None, model=NumpyModel):
     """Take an open run folder to its end, by default on one node that holds the run's data."""
     with run:
-        nodes = nodes or [node(run.record.config.data.path)]
+        nodes = nodes or [
+            node(run.record.config.data.path, custom_part=run.record.config.train.part)
+        ]
         run.record.runtime = Runtime(nodes=len(nodes))
         transport = MemoryTransport(nodes, meddle)
         with transport.clock.installed():

@@ -9,7 +9,7 @@ from scipy.stats import trim_mean
 from fedpace.common.protocol.messages import MALFORMED
 from fedpace.common.protocol.training import LossRequest
 from tests.support import memory, toy
-from tests.support.helpers import on_both_engines, record, table
+from tests.support.helpers import on_both_engines, table
 from tests.support.reference import (
     LR,
     SIZES,
@@ -117,8 +117,8 @@ def test_adaptive_mu(uneven, start):
 def test_an_adaptive_mu_stands_still_without_everyones_loss_and_replays(quick, toy_data):
     asked = itertools.count()
 
-    def meddle(transport, node, question, answer):
-        is_hit = isinstance(question.content, LossRequest) and next(asked) in (11, 17)
+    def meddle(transport, node, request, response):
+        is_hit = isinstance(request.content, LossRequest) and next(asked) in (11, 17)
         return MALFORMED if is_hit else None
 
     keys = toy.settings(toy_data, rounds=8, algorithm__mu_rule="adaptive", train__lr=2)
@@ -127,17 +127,6 @@ def test_an_adaptive_mu_stands_still_without_everyones_loss_and_replays(quick, t
     assert [row["round"] for row in rows if not row["panel_loss"]] == ["3", "4"]
     assert rows[2]["mu"] == rows[3]["mu"] == rows[4]["mu"] != rows[-1]["mu"]
     assert memory.replays_exactly(run)
-
-
-@pytest.mark.parametrize("keys", [{"algorithm__mu_rule": "adaptive"}, {"algorithm__normalize": 1}])
-def test_a_run_of_the_earlier_rules_keeps_to_them(quick, toy_data, monkeypatch, keys):
-    keys = toy.settings(toy_data, rounds=9, train__clients_per_round=2, algorithm__mu=0.5, **keys)
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("fedpace.server.storage.run_record.ALGORITHM_RULES", 1)
-        run = quick(keys)
-    assert table(run, "rounds")[-1]["model_sha256"] != record(quick(keys))["model_sha256"]
-    assert memory.replays_exactly(run)
-    assert "earlier release's" in record(run.with_name(f"{run.name}-replayed"))["notes"][-1]
 
 
 @pytest.mark.parametrize("users", [4, 5])

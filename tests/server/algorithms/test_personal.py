@@ -136,8 +136,8 @@ def test_with_fedbuff_on_real_nodes_a_replay_has_the_same_own_models(
 
 
 def test_own_weights_outlive_their_node(quick, toy_data):
-    def replace_it(transport, node, question, answer):
-        task = question.content
+    def replace_it(transport, node, request, response):
+        task = request.content
         if isinstance(task, TrainRequest) and task.round == 3 and node.name == "local":
             transport.leave("local")
             transport.join(memory.node(toy_data, "another"))
@@ -183,7 +183,7 @@ def test_a_replay_notices_other_own_models(quick, toy_data, tmp_path):
 
 def test_diverged_fine_tuning_is_told(quick, toy_data):
     run = quick(toy.settings(toy_data, eval__finetune_epochs=9, eval__finetune_lr=1e38))
-    assert "own models have diverged" in record(run)["notes"][0]
+    assert "personal models have diverged" in record(run)["notes"][0]
     assert "own models diverged" in fedpace.load(run).verdict
 
 
@@ -195,9 +195,9 @@ def test_held_out_users_cannot_have_own_models(quick, tmp_path):
 
 
 def test_spoilt_own_weights_are_rejected(quick, toy_data):
-    def spoil(transport, node, question, answer):
-        if getattr(question.content, "user", None) == "b":
-            answer.client_state["personal"][:4] = 255
+    def spoil(transport, node, request, response):
+        if getattr(request.content, "user", None) == "b":
+            response.client_state["personal"][:4] = 255
 
     ledger = table(quick(toy.settings(toy_data, algorithm__name="ditto"), None, spoil), "ledger")
     assert {row["status"] for row in ledger if row["user"] == "b"} == {"rejected"}
@@ -206,7 +206,7 @@ def test_spoilt_own_weights_are_rejected(quick, toy_data):
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("algorithm.name=fedbn", "has none that trains"),
+        ("algorithm.name=fedbn", "needs a trainable BatchNormalization"),
         ("algorithm.name=fedper algorithm.personal_layers=bais", "Did you mean bias"),
         ("algorithm.name=fedper algorithm.personal_layers=-3", "The layers are kernel, bias"),
         ("algorithm.name=fedper algorithm.personal_layers=-1,kernel", "nothing would be shared"),

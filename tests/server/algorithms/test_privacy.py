@@ -9,7 +9,8 @@ from fedpace.common.config.settings import from_words, to_config
 from fedpace.common.errors import InputError
 from fedpace.common.seeding import stream
 from fedpace.runs.replay import prepare_replay
-from fedpace.server import accounting
+from fedpace.server import privacy
+from fedpace.server.selection.sampling import Uniform
 from tests.support import memory, toy
 from tests.support.helpers import command, record
 from tests.support.reference import assert_reached, changes, cohorts, weights_of
@@ -45,7 +46,7 @@ def test_epsilon_is_that_of_a_gaussian_with_twice_the_clip(uneven):
 def test_drawing_fewer_users_never_costs_more():
     def epsilon(cohort):
         keys = {"privacy.clip": 1, "privacy.noise_multiplier": 1, "train.clients_per_round": cohort}
-        return accounting.spent(to_config(keys), 30, 50).epsilon
+        return privacy.spent(config := to_config(keys), Uniform(config), 30, 50).epsilon
 
     assert epsilon(29) == epsilon(30)
 
@@ -84,7 +85,7 @@ def test_seeded_noise_shows_no_epsilon(uneven):
 @pytest.mark.parametrize(("users", "delta"), [(5, 1e-5), (10**4, 1e-5), (10**6, 1e-7)])
 def test_delta_suits_the_population(users, delta):
     config = to_config({"privacy.clip": 1, "privacy.noise_multiplier": 1})
-    assert accounting.spent(config, users, 1).delta == pytest.approx(delta)
+    assert privacy.spent(config, Uniform(config), users, 1).delta == pytest.approx(delta)
 
 
 def test_a_delta_that_allows_a_user_to_be_published_is_refused(uneven):

@@ -88,15 +88,42 @@ def test_it_has_selectors_own_models_and_secure_aggregation(train, toy_data, tab
     assert result.evaluate_metrics_clientapp[3]["personal_loss"] == expected
 
 
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"algorithm": {"schedule": "fedbuff"}, "fleet": {"name": "phones"}},
+        {"stop": {"fleet_seconds": 25}, "fleet": {"name": "phones"}},
+        {"stop": {"patience": 1, "tolerance": 1}, "eval": {"validation": 0.3, "every": 1}},
+    ],
+)
+def test_what_flowers_loop_cannot_do_runs_on_our_schedule(train, toy_data, tables):
+    strategy, grid, seen = fedpace.FedAvg(train=TRAIN, **tables), OneNode(toy_data), []
+    result = strategy.start(
+        grid, strategy.initial_arrays(grid), 6, evaluate_fn=lambda number, _: seen.append(number)
+    )
+    run = train(toy.settings(toy_data, rounds=6) | flatten(tables))
+    last = record(run)["rounds_done"]
+    assert sha256(result.arrays.to_numpy_ndarrays()) == record(run)["model_sha256"]
+    assert seen == list(range(last + 1)) and (last < 6) == ("stop" in tables)
+    expected = float(table(run, "rounds")[-1]["test_loss"])
+    assert result.evaluate_metrics_clientapp[last]["test_loss"] == expected
+
+
 def test_settings_that_flowers_loop_overrules_are_named(toy_data, capsys):
-    started(fedpace.FedAvg(rounds=9, stop={"target": 0.1}, eval={"validation": 0.2}), toy_data, 1)
+    class Mine(fedpace.FedAvg):
+        def aggregate_train(self, *arguments):
+            return super().aggregate_train(*arguments)
+
+    started(Mine(rounds=9, stop={"target": 0.1}, eval={"validation": 0.2}), toy_data, 1)
     said = capsys.readouterr().err
     assert "num_rounds=1 decides" in said and "cannot stop early" in said
+    with pytest.raises(InputError, match="Only Flower's loop calls your aggregate_train"):
+        started(Mine(schedule="fedbuff"), toy_data)
 
 
 def test_settings_are_checked():
     assert fedpace.FedProx(mu=0.3, partial_work="drop").config.algorithm.mu == 0.3
     with pytest.raises(InputError, match=r"Did you mean train\.lr"):
         fedpace.FedAvg(lr=0.1)
-    with pytest.raises(InputError, match="plays synchronous rounds"):
-        fedpace.FedAvg(schedule="fedbuff")
+    with pytest.raises(InputError, match="sees only the sum"):
+        fedpace.Scaffold(privacy={"secure_aggregation": True})

@@ -12,19 +12,19 @@ from tests.support.helpers import command, record, table
 
 
 def spoiling(spoil, when):
-    def meddle(transport, node, question, answer):
-        if isinstance(question.content, TrainRequest) and when(question.content):
-            return spoil(answer)
+    def meddle(transport, node, request, response):
+        if isinstance(request.content, TrainRequest) and when(request.content):
+            return spoil(response)
 
     return meddle
 
 
 def bias(array):
-    return lambda answer: Response(answer.content, [answer.arrays[0], array])
+    return lambda response: Response(response.content, [response.arrays[0], array])
 
 
 def result(**changes):
-    return lambda answer: Response(answer.content.model_copy(update=changes), answer.arrays)
+    return lambda response: Response(response.content.model_copy(update=changes), response.arrays)
 
 
 def raising(_):
@@ -86,9 +86,9 @@ def test_a_diverging_run_says_so(tmp_path, toy_data):
 
 
 def test_a_failed_evaluation_covers_the_other_nodes_users(quick, toy_data):
-    def meddle(transport, node, question, answer):
-        if isinstance(question.content, EvaluateRequest) and node.name == "node-2":
-            return raising(answer)
+    def meddle(transport, node, request, response):
+        if isinstance(request.content, EvaluateRequest) and node.name == "node-2":
+            return raising(response)
 
     run = quick(toy.settings(toy_data, rounds=1), memory.devices(toy_data, None, None), meddle)
     covered = sum(int(u["test_samples"]) for u in table(run, "users") if u["node"] == "node-1")

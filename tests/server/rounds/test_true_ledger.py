@@ -64,9 +64,9 @@ def assert_true_of_its_model(run, start):
 def test_a_run_its_replay_and_the_replay_of_that(quick, toy_data, start, tmp_path, seed):
     rng = random.Random(seed)
 
-    def meddle(transport, node, question, answer):
+    def meddle(transport, node, request, response):
         # Every other round is spared, so that no run ends for want of usable replies.
-        if isinstance(task := question.content, TrainRequest) and task.round % 2 == 0:
+        if isinstance(task := request.content, TrainRequest) and task.round % 2 == 0:
             return rng.choice([MALFORMED, RpcFailure("raised", "no"), *[None] * 8])
 
     settings = toy.settings(toy_data) | whole_updates(random_settings(rng))

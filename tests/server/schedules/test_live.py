@@ -1,19 +1,19 @@
 """Asynchronous rounds on nodes with speeds of their own."""
 
 from collections import Counter
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 import pytest
 
-from fedpace.common.errors import InputError
-from fedpace.common.protocol.evaluation import EvaluateRequest
-from fedpace.common.protocol.training import TrainRequest
+from fedpace.common.protocol.evaluation import EvaluateRequest, GradientRequest
+from fedpace.common.protocol.training import LossRequest, TrainRequest
 from fedpace.report.analysis import Analysis
 from fedpace.server.storage import checkpoint
 from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory, reference, toy
 from tests.support.helpers import command, record, table
+from tests.support.processes import timeless
 from tests.support.reference import assert_reached
 
 
@@ -35,26 +35,18 @@ def pauses(run, node):
 
 
 def test_the_ledger_is_true_of_the_model(quick, toy_data, start):
-    run, models = quick(settings(toy_data), nodes(toy_data)), [start]
+    run = quick(settings(toy_data), nodes(toy_data))
     rows = table(run, "ledger")
-    for pair in zip(rows[::2], rows[1::2], strict=True):
-        total = 0
-        for row in pair:
-            assert int(row["round"]) == len(models)
-            staleness, user = int(row["staleness"]), row["user"].lstrip("'")
-            number, repeat = len(models) - staleness, int(row["repeat"])
-            trained = reference.local(models[number - 1], number, user, 4, repeat=repeat)
-            total += (trained - models[number - 1]) / np.sqrt(1 + staleness)
-        models.append(models[-1] + total / 2)
-    assert_reached(run, models[-1])
+    assert [int(row["round"]) for row in rows] == sorted([*range(1, 41)] * 2)
+    assert_reached(run, models_of(run, start)[-1])
     assert max(int(row["staleness"]) for row in rows) >= 6
     assert memory.replays_exactly(run)
     assert "can train only 2 at once" in record(run)["notes"][0]
 
 
 def test_a_quick_node_waits_neither_for_a_slow_one_nor_for_its_evaluation(quick, toy_data):
-    def slow_scoring(transport, node, question, answer):
-        if isinstance(question.content, EvaluateRequest) and node.step_rate == 3:
+    def slow_scoring(transport, node, request, response):
+        if isinstance(request.content, EvaluateRequest) and node.step_rate == 3:
             transport.clock.sleep(0.3)
 
     run = quick(settings(toy_data), nodes(toy_data), slow_scoring)
@@ -90,8 +82,8 @@ def test_it_stops_at_the_round_that_met_the_target(quick, toy_data):
 
 @pytest.mark.parametrize("fate", ["lost", "late"])
 def test_a_node_that_leaves_or_hangs_holds_nobody_up(quick, toy_data, fate):
-    def meddle(transport, node, question, answer):
-        task = question.content
+    def meddle(transport, node, request, response):
+        task = request.content
         if isinstance(task, TrainRequest) and node.step_rate == 3 and task.round == 1:
             transport.leave(node.name) if fate == "lost" else transport.clock.sleep(4)
 
@@ -104,18 +96,18 @@ def test_a_node_that_leaves_or_hangs_holds_nobody_up(quick, toy_data, fate):
 
 
 def test_work_in_flight_is_done_again_after_a_resume(toy_data, tmp_path, feddyn):
-    def interrupt(transport, node, question, answer):
-        if getattr(question.content, "round", 0) == 19:
+    def interrupt(transport, node, request, response):
+        if getattr(request.content, "round", 0) == 19:
             raise KeyboardInterrupt
 
     keys = {"algorithm__name": feddyn, "algorithm__schedule": "fedbuff"}
     keys |= {"compression__method": "topk", "compression__error_feedback": True}
     with pytest.raises(KeyboardInterrupt):
         memory.start(tmp_path / "run", settings(toy_data, **keys), nodes(toy_data), interrupt)
-    (flight,) = checkpoint.read(tmp_path / "run/checkpoint.npz", None).flights
+    (trip,) = checkpoint.read(tmp_path / "run/checkpoint.npz").pending
     run = memory.finish(RunFolder(tmp_path / "run"), nodes(toy_data))
     rows = [row for row in table(run, "ledger") if row["node"] == "slow-2"]
-    assert flight.round in {int(row["round"]) - int(row["staleness"]) for row in rows}
+    assert trip.round in {int(row["round"]) - int(row["staleness"]) for row in rows}
     assert memory.replays_exactly(run)
 
 
@@ -138,13 +130,77 @@ def test_calibration_predicts_a_second_run(quick, toy_data, tmp_path):
         assert predicted[name] == pytest.approx(real[name], rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("key", "value", "cause"),
-    [
-        ("measure.dissimilarity", True, "hold every node up"),
-        ("selection.name", "power-of-choice", "selection.loss=last"),
-    ],
-)
-def test_what_would_make_nodes_wait_is_refused(quick, toy_data, key, value, cause):
-    with pytest.raises(InputError, match=cause):
-        quick(settings(toy_data) | {key: value}, nodes(toy_data))
+def slowly(kind):
+    def meddle(transport, node, request, response):
+        if isinstance(request.content, kind) and node.step_rate == 3:
+            transport.clock.sleep(0.3)
+
+    return meddle
+
+
+def models_of(run, start):
+    """The model after each round, by NumPy from the ledger and the mu of each round."""
+    models, mus = [start], [float(row["mu"]) for row in table(run, "rounds")]
+    for _, rows in groupby(table(run, "ledger"), lambda row: row["round"]):
+        total = 0
+        for row in rows:
+            staleness, user = int(row["staleness"]), row["user"].lstrip("'")
+            number, repeat = len(models) - staleness, int(row["repeat"])
+            begun = models[number - 1]
+            trained = reference.local(begun, number, user, 4, repeat=repeat, mu=mus[number - 1])
+            total += (trained - begun) / np.sqrt(1 + staleness)
+        models.append(models[-1] + total / 2)
+    return models
+
+
+def test_an_adaptive_mu_follows_late_losses_and_nobody_waits(quick, toy_data, start):
+    keys = settings(toy_data, algorithm__mu_rule="adaptive", algorithm__mu=0.3, rounds=100)
+    run = quick(keys, nodes(toy_data), slowly(LossRequest))
+    models, rows = models_of(run, start), table(run, "rounds")
+    assert_reached(run, models[-1])
+    observed = [row for row in rows if row["panel_loss"]]
+    assert len(observed) > 5 and len({row["mu"] for row in rows}) > 1
+    for row in observed:
+        model = models[int(row["panel_round"])]
+        loss = reference.mean({user: reference.loss(model, user) for user in reference.SIZES})
+        assert float(row["panel_loss"]) == pytest.approx(loss, rel=1e-4)
+        assert int(row["panel_round"]) < int(row["round"])
+    assert max(pauses(run, "slow-1")) < 1e-3
+    assert memory.replays_exactly(run)
+    assert timeless(run.with_name(f"{run.name}-replayed"), "rounds") == timeless(run, "rounds")
+
+
+def test_dissimilarity_is_measured_while_the_quick_node_trains(quick, toy_data, start):
+    keys = settings(toy_data, measure__dissimilarity=True)
+    run = quick(keys, nodes(toy_data), slowly(GradientRequest))
+    measured = [
+        pair
+        for pair in zip(table(run, "rounds"), models_of(run, start)[1:], strict=True)
+        if pair[0]["dissimilarity"]
+    ]
+    assert len(measured) == 9
+    for row, model in measured:
+        gradients = {user: reference.gradient(model, user) for user in reference.SIZES}
+        spread = np.mean([np.sum((g - reference.mean(gradients)) ** 2) for g in gradients.values()])
+        assert float(row["dissimilarity"]) == pytest.approx(spread, rel=1e-3)
+    assert max(pauses(run, "slow-1")) < 1e-3
+
+
+def test_a_selector_gets_its_losses_and_nobody_waits_for_them(quick, toy_data, start):
+    answers, starts = {}, []
+
+    def meddle(transport, node, request, response):
+        slowly(LossRequest)(transport, node, request, response)
+        if isinstance(request.content, LossRequest):
+            answers.setdefault(node.name, {})[request.content.user] = response.content.mean
+        if isinstance(request.content, TrainRequest) and node.name in answers:
+            starts.append((request.content.user, answers.pop(node.name)))
+
+    keys = {"selection__name": "power-of-choice", "selection__candidates": 20}
+    run = quick(settings(toy_data, train__concurrency=2, **keys), nodes(toy_data), meddle)
+    assert len(starts) > 60
+    assert all(user == max(losses, key=losses.get) for user, losses in starts)
+    assert sum(int(row["polled"] or 0) for row in table(run, "rounds")) >= 2 * len(starts)
+    assert max(pauses(run, "slow-1")) < 1e-3
+    assert_reached(run, models_of(run, start)[-1])
+    assert memory.replays_exactly(run)

@@ -10,7 +10,7 @@ from hypothesis import settings as tuning
 from hypothesis import strategies as st
 
 from fedpace.common.config.settings import to_config
-from fedpace.common.errors import FinalError, InputError
+from fedpace.common.errors import FinalError, InputError, RunError
 from fedpace.common.protocol.messages import Response, RpcFailure
 from fedpace.common.protocol.secure import (
     FixedPoint,
@@ -23,7 +23,7 @@ from fedpace.common.protocol.training import TrainRequest
 from fedpace.common.secure import fixed_point
 from fedpace.common.secure.primitives import KeyPair, apply_masks, combine, commitment, own_mask
 from fedpace.common.seeding import stream
-from fedpace.server.secure.graph import Graph
+from fedpace.server.aggregation.secure_protocol import Graph
 from tests.support import memory, toy
 from tests.support.helpers import on_both_engines, record, table
 from tests.support.processes import timeless
@@ -99,24 +99,14 @@ def test_a_range_that_would_spoil_the_sum_stops_the_run_and_the_advice_works(
     assert_reached(run, start + mean(changes(start, number, cohort)))
 
 
-def test_a_run_of_an_earlier_release_that_clipped_still_replays(quick, toy_data, monkeypatch):
-    with monkeypatch.context() as earlier:
-        earlier.setattr("fedpace.server.storage.run_record.ALGORITHM_RULES", 2)
-        earlier.setattr(
-            "fedpace.server.algorithms.masked_sum.MaskedSum.check_range", lambda *_: None
-        )
-        run = quick(toy.settings(toy_data, privacy__range=0.05, **SECURE))
-    assert memory.replays_exactly(run)
-
-
 def test_with_differential_privacy_the_clients_clip(uneven):
     keys = {"privacy__clip": 0.3, "privacy__noise_multiplier": 0.5, "privacy__noise": "seeded"}
     assert_reached(uneven(**keys, **SECURE), weights_of(uneven(**keys)))
 
 
 def losing(stage, name="node-1", how="leave"):
-    def meddle(transport, node, question, answer):
-        if isinstance(question.content, stage) and node.name == name:
+    def meddle(transport, node, request, response):
+        if isinstance(request.content, stage) and node.name == name:
             if how == "raise":
                 return RpcFailure("raised", "it broke")
             transport.leave(name) if how == "leave" else transport.clock.sleep(100)
@@ -128,8 +118,8 @@ def as_plain(quick, run):
     """The weighted mean of the same users' work, from a plain run in which the others fail."""
     kept = {row["user"] for row in table(run, "ledger") if row["weight"] != "0"}
 
-    def fail(transport, node, question, answer):
-        if isinstance(question.content, TrainRequest) and question.content.user not in kept:
+    def fail(transport, node, request, response):
+        if isinstance(request.content, TrainRequest) and request.content.user not in kept:
             return RpcFailure("raised", "left out")
 
     plain = {key: value for key, value in MANY.items() if not key.startswith("privacy")}
@@ -175,10 +165,10 @@ def test_below_the_threshold_the_round_is_skipped_and_says_why(quick, changes, s
 
 
 def test_a_false_share_skips_the_round_and_never_spoils_the_model(quick):
-    def spoil(transport, node, question, answer):
-        if isinstance(question.content, UnmaskRequest):
-            shares = {u: dict.fromkeys(s, bytes(16)) for u, s in answer.content.shares.items()}
-            return Response(answer.content.model_copy(update={"shares": shares}))
+    def spoil(transport, node, request, response):
+        if isinstance(request.content, UnmaskRequest):
+            shares = {u: dict.fromkeys(s, bytes(16)) for u, s in response.content.shares.items()}
+            return Response(response.content.model_copy(update={"shares": shares}))
 
     run = quick(MANY, None, spoil)
     assert "did not give its secret" in record(run)["notes"][0]
@@ -189,9 +179,9 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
     """A slow node's replies come after the cut-off, and are in the capture too."""
     capture = []
 
-    def listen(transport, node, question, answer):
-        capture.append((question.content, answer))
-        return losing(TrainRequest, how="hang")(transport, node, question, answer)
+    def listen(transport, node, request, response):
+        capture.append((request.content, response))
+        return losing(TrainRequest, how="hang")(transport, node, request, response)
 
     settings = MANY | {"stragglers.deadline": 5}
     run = quick(settings, memory.devices(None, 0, 0, 0, 0), listen)
@@ -206,9 +196,9 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
     assert {status[user] for user in uploads} == {"complete", "late"}
 
     graph, shares = Graph(to_config(settings), 1, list(status)), defaultdict(dict)
-    for task, answer in capture:
+    for task, response in capture:
         for holder, opened in (
-            answer.content.shares.items() if isinstance(task, UnmaskRequest) else ()
+            response.content.shares.items() if isinstance(task, UnmaskRequest) else ()
         ):
             for sender, share in opened.items():
                 number = sorted(graph.holders[sender]).index(holder) + 1
@@ -221,8 +211,8 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
         is_pairwise = KeyPair(seeds[user]).public == keys[user].masking
         assert (is_custom, is_pairwise) == (status[user] == "complete", status[user] == "late")
 
-    for user, (task, answer) in uploads.items():
-        (values,), known = [array.copy() for array in answer.arrays], []
+    for user, (task, response) in uploads.items():
+        (values,), known = [array.copy() for array in response.arrays], []
         if status[user] == "complete":
             known.append((own_mask(seeds[user])[0], -1))
         for other, key in task.masks.neighbours.items():
@@ -233,9 +223,9 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
                 )
         apply_masks(values, known)
         # Bare, every value would be within 2^27 of zero.
-        assert answer.content.loss == 0 and values.nbytes == 4 * 610 + 8
+        assert response.content.loss == 0 and values.nbytes == 4 * 610 + 8
         assert np.mean(np.abs(values.view(np.int32)) > 2**30) == pytest.approx(0.5, abs=0.12)
-        assert not answer.client_state and answer.content.loss_rms is None
+        assert not response.client_state and response.content.loss_rms is None
 
 
 def test_the_clock_charges_three_more_trips(quick, toy_data):
@@ -283,3 +273,34 @@ def test_what_needs_single_updates_is_refused(quick, feddyn, words):
     key, value = words.replace("OWN", feddyn).split("=")
     with pytest.raises(InputError, match="sees only the sum"):
         quick(MANY | {key: value})
+
+
+SELECTOR = """import fedpace
+
+
+class InTurn(fedpace.Selector):
+    needs = {needs}
+
+    def select(self, candidates, count):
+        {line}
+        return sorted(candidates, key=lambda u: self.seen[u].round if u in self.seen else 0)[:count]
+"""
+
+
+def test_a_selector_that_reads_no_losses_may_choose_and_gets_none(quick, toy_data, tmp_path):
+    def settings(
+        name, needs="set()", line="assert all(s.loss is None for s in self.seen.values())"
+    ):
+        (file := tmp_path / f"{name}.py").write_text(SELECTOR.format(needs=needs, line=line))
+        keys = {"selection.name": f"{file}:InTurn", "train.clients_per_round": 2}
+        return toy.settings(toy_data) | keys
+
+    run, plain = quick(settings("blind") | SECURE), quick(settings("plain", line="pass"))
+    users = [row["user"] for row in table(run, "ledger")]
+    assert users == [row["user"] for row in table(plain, "ledger")] and len(set(users)) == 5
+    assert_reached(run, weights_of(plain))
+    assert memory.replays_exactly(run)
+    with pytest.raises(InputError, match="InTurn needs each user's own loss"):
+        quick(settings("undeclared", needs="fedpace.Selector.needs") | SECURE)
+    with pytest.raises(RunError, match="calls `losses`"):
+        quick(settings("asking", line="self.losses(candidates)") | SECURE)

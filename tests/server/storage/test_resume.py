@@ -83,7 +83,7 @@ def test_a_checkpoint_is_never_unpickled(halfway, tmp_path):
     state = json.dumps({"format": 1, "round": 1, "faulty_rounds": 0})
     np.savez(halfway / "checkpoint.npz", np.array([Trap()]), state=state)
     with pytest.raises(InputError, match="damaged"):
-        checkpoint.read(halfway / "checkpoint.npz", None)
+        checkpoint.read(halfway / "checkpoint.npz")
     assert not (tmp_path / "sprung").exists()
 
 
@@ -100,8 +100,8 @@ def without_line(index):
 def at_round_2(toy_data, tmp_path):
     """Of 3."""
 
-    def interrupt(transport, node, question, answer):
-        if getattr(question.content, "round", 0) == 3:
+    def interrupt(transport, node, request, response):
+        if getattr(request.content, "round", 0) == 3:
             raise KeyboardInterrupt
 
     run = tmp_path / "run"
@@ -160,7 +160,7 @@ def test_no_reader_takes_a_cut_ledger_for_whole(at_round_2, reader):
 
 def test_a_run_goes_on_only_with_its_own_engine(at_round_2):
     said = command("resume", at_round_2, code=2).stderr
-    assert "trains with numpy (arithmetic 1), and the node local with tensorflow" in said
+    assert "trains with numpy (numerics version 4), and the node local with tensorflow" in said
 
 
 def test_a_killed_writers_draft_is_cleared_away(at_round_2):

@@ -7,7 +7,7 @@ import pytest
 
 from fedpace.common.config.settings import from_file, to_config
 from fedpace.common.errors import InputError
-from tests.support import toy
+from tests.support import memory, toy
 from tests.support.helpers import examples, record, table
 
 # The model has 60 bytes, which take 1 s at this speed.
@@ -106,7 +106,6 @@ def test_the_manuals_fleet(quick, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"fleet.devices": FLEET, "stragglers.share": 0.5}, "Keep one"),
         ({"fleet.over_selection": 0.5}, "needs a fleet"),
         ({"algorithm.beta2": 0.5}, "does nothing"),
         ({"compression.share": 0.5}, "does nothing"),
@@ -118,3 +117,26 @@ def test_the_manuals_fleet(quick, tmp_path):
 def test_contradictions(settings, cause):
     with pytest.raises(InputError, match=cause):
         to_config(settings)
+
+
+@pytest.mark.parametrize("clock", ["virtual", "real"])
+@pytest.mark.parametrize("name", ["fedprox", "fedavg", "fedbuff"])
+def test_a_fleet_times_the_steps_of_drawn_stragglers(quick, toy_data, clock, name):
+    drawn = toy.settings(toy_data, algorithm__name=name, train__steps=8, stragglers__share=0.6)
+    fleet = {"fleet.devices": [{"step_rate": 4}], "fleet.clock": clock}
+    run = quick(drawn | fleet, memory.devices(toy_data, None, None))
+    rows = table(run, "ledger")
+    assert {row["status"] for row in rows} == {
+        "complete",
+        "partial" if name == "fedprox" else "dropped",
+    }
+    for row in rows:
+        assert float(row["seconds"]) == pytest.approx(int(row["steps_done"]) / 4, abs=1e-4)
+    if name != "fedbuff":
+        assert record(run)["model_sha256"] == record(quick(drawn))["model_sha256"]
+        assert fleet_seconds(run) == pytest.approx([2] * 3, abs=1e-3)
+    assert memory.replays_exactly(run)
+
+
+def fleet_seconds(run):
+    return [float(row["fleet_seconds"]) for row in table(run, "rounds")]

@@ -58,7 +58,7 @@ class NumpyEngine:
     def outputs(self, weights, x):
         return x.reshape(len(x), -1) @ weights[0] + weights[1]
 
-    def gradient(self, weights, samples):
+    def gradient(self, weights, samples, anchor=None):
         return _forward(weights, *samples)[2]
 
 

@@ -1,0 +1,1 @@
+"""Decoding users' uploads, and combining them into one."""

@@ -1,0 +1,216 @@
+"""The interface of an aggregator, and those that wrap another."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+from typing_extensions import override
+
+from fedpace.common.config import Config
+from fedpace.common.errors import RunError
+from fedpace.common.model.weights import Vector, Weights
+from fedpace.common.parts import Need, Part
+from fedpace.common.seeding import stream
+from fedpace.server.aggregation.codecs import Codec
+from fedpace.server.algorithms.base import Work
+from fedpace.server.algorithms.pipeline import AlgorithmPipeline
+from fedpace.server.ledger import LedgerBuilder
+from fedpace.server.state import PartState
+from fedpace.server.storage.arrays import SpillBuffer, SpilledArrays
+from fedpace.server.trips import TripPlan, TripResult, Update
+
+
+class Aggregator(Part, ABC):
+    """Combines one round's updates. Only a secure one has use for `begin`, `admit` and `end`."""
+
+    def begin(self, plans: list[TripPlan]) -> float:
+        """Prepare for a synchronous cohort, and return the fleet seconds that this took."""
+        return 0
+
+    def admit(self, trip: TripResult) -> TripResult:
+        """Return an expected trip with what its node needs, or as failed if it cannot be summed."""
+        return trip
+
+    @abstractmethod
+    def add(self, update: Update) -> None:
+        """Add an accepted update. They come in summing order."""
+
+    def end(self, ledger: LedgerBuilder, clock: float) -> float:
+        """Finish a cohort whose replies were in at `clock`. Return the fleet seconds that this and
+        `begin` took."""
+        return 0
+
+    @abstractmethod
+    def result(self) -> Weights:
+        """Return the aggregate in the codec's decoded form, or no arrays if there is none."""
+
+
+class Wrapper(Aggregator):
+    """An aggregator that passes everything on to another."""
+
+    def __init__(self, inner: Aggregator) -> None:
+        self._inner = inner
+
+    @override
+    def begin(self, plans: list[TripPlan]) -> float:
+        return self._inner.begin(plans)
+
+    @override
+    def admit(self, trip: TripResult) -> TripResult:
+        return self._inner.admit(trip)
+
+    @override
+    def add(self, update: Update) -> None:
+        self._inner.add(update)
+
+    @override
+    def end(self, ledger: LedgerBuilder, clock: float) -> float:
+        return self._inner.end(ledger, clock)
+
+    @override
+    def result(self) -> Weights:
+        return self._inner.result()
+
+
+class Contributions(Wrapper):
+    """Passes each delta through the algorithm's parts."""
+
+    def __init__(self, inner: Aggregator, pipeline: AlgorithmPipeline) -> None:
+        super().__init__(inner)
+        self._pipeline = pipeline
+
+    @override
+    def add(self, update: Update) -> None:
+        delta, *others = update.on_host
+        delta = self._pipeline.contribution(update.work, delta)
+        self._inner.add(replace(update, arrays=[delta, *others]))
+
+
+class BufferedAggregator(Wrapper):
+    """Combines updates that started from earlier models. FedBuff (Nguyen et al. 2022,
+    arXiv:2106.06639) adds users' deltas."""
+
+    needs = frozenset({Need.INDIVIDUAL_UPDATES})
+    withholds: ClassVar = {Need.SYNCHRONOUS_ROUNDS: "the server steps while users train"}
+
+    def __init__(self, inner: Aggregator, config: Config, codec: Codec) -> None:
+        super().__init__(inner)
+        self._config, self._codec, self._count = config, codec, 0
+
+    @override
+    def add(self, update: Update) -> None:
+        settings = self._config.algorithm
+        share = settings.discount(update.work.staleness) * (settings.alpha or 1)
+        # Statistics are mixed in any case, as a sum of deltas could make a variance negative.
+        pairs = zip(self._codec.others, update.on_host[1:], strict=True)
+        others = [np.asarray((1 - share) * ours + share * theirs) for ours, theirs in pairs]
+        self._inner.add(replace(update, arrays=[share * self._delta(update), *others]))
+        self._count += 1
+
+    @override
+    def result(self) -> Weights:
+        if merged := self._inner.result():
+            # The divisor is the buffer's size, also where faults have left it partly empty.
+            merged[0] = merged[0] * (self._count / self._config.train.clients_per_round)
+        return merged
+
+    def _delta(self, update: Update) -> Vector:
+        return update.on_host[0]
+
+
+class MixingAggregator(BufferedAggregator):
+    """FedAsync (Xie et al. 2019, arXiv:1903.03934), which moves towards users' whole models."""
+
+    withholds: ClassVar = BufferedAggregator.withholds | {Need.DELTAS: "whole models are mixed"}
+
+    @override
+    def _delta(self, update: Update) -> Vector:
+        offset: Vector = self._codec.vector_of(update.start) - self._codec.vector
+        return np.asarray(update.on_host[0] + offset)
+
+
+class Deferred(Wrapper):
+    """Holds an asynchronous round's updates back until its step. A replay knows only in which
+    round a trip started, so every `correction` must find the parts as the round found them."""
+
+    def __init__(
+        self, inner: Aggregator, config: Config, pipeline: AlgorithmPipeline, spill: SpillBuffer
+    ) -> None:
+        super().__init__(inner)
+        self._algorithm, self._pipeline, self._spill = config.algorithm, pipeline, spill
+        self._at_first = pipeline.snapshot()
+        self._waiting: list[tuple[Work, SpilledArrays, SpilledArrays]] = []
+
+    @override
+    def add(self, update: Update) -> None:
+        start = update.start if self._algorithm.schedule == "fedasync" else []
+        self._waiting.append((update.work, self._spill.put(update.on_host), self._spill.put(start)))
+
+    @override
+    def result(self) -> Weights:
+        after = self._pipeline.snapshot().values()
+        if not all(map(PartState.equals, self._at_first.values(), after)):
+            raise RunError(
+                f"The algorithm {self._algorithm.name} changes its state in `correction`, which an "
+                "asynchronous run could not replay. Do that in `contribution`."
+            )
+        for work, arrays, start in self._waiting:
+            self._inner.add(Update(work, arrays.take(), start.take()))
+        return self._inner.result()
+
+
+class Clipping(Wrapper):
+    """Scales each delta down to a largest norm."""
+
+    def __init__(self, inner: Aggregator, clip: float) -> None:
+        super().__init__(inner)
+        self._clip = clip
+
+    @override
+    def add(self, update: Update) -> None:
+        delta = update.on_host[0].astype(np.float64)
+        delta *= self._clip / max(self._clip, math.sqrt(np.square(delta).sum()))
+        self._inner.add(replace(update, arrays=[delta, *update.on_host[1:]]))
+
+
+class GaussianNoise(Wrapper):
+    """Adds noise to a sum of clipped deltas, for user-level differential privacy with a trusted
+    server: McMahan et al. 2018, arXiv:1710.06963."""
+
+    withholds: ClassVar = {Need.CLIENT_STATE: "that would carry a user's data into later rounds"}
+
+    def __init__(
+        self, inner: Aggregator, config: Config, codec: Codec, round_number: int, users: int
+    ) -> None:
+        super().__init__(inner)
+        self._config, self._codec, self._round, self._count = config, codec, round_number, 0
+        self._cohort = min(config.train.clients_per_round, users)
+
+    @override
+    def add(self, update: Update) -> None:
+        self._inner.add(update)
+        self._count += 1
+
+    @override
+    def result(self) -> Weights:
+        privacy, size = self._config.privacy, self._codec.vector.size
+        # Noise is added even if nobody replied.
+        mean, *_ = self._inner.result() or [np.zeros(size)]
+        if privacy.noise == "secret":
+            noise = _secret_normals(size)
+        else:
+            noise = stream(self._config.seed, "noise", self._round).standard_normal(size)
+        deviation = (privacy.noise_multiplier or 0.0) * (privacy.clip or 0.0)
+        # Dividing by those who replied would tell how many did. No user moves the other arrays.
+        return [(mean * self._count + deviation * noise) / self._cohort, *self._codec.others]
+
+
+def _secret_normals(size: int) -> Vector:
+    """Draw from the system's randomness, since a seeded generator's state can be worked out."""
+    from scipy.special import ndtri
+
+    bits = np.frombuffer(os.urandom(8 * size), np.uint64) >> 12
+    return np.asarray(ndtri((bits + 0.5) / 2**52))
