@@ -1,1 +1,1 @@
-"""What the server, the clients and data preparation share."""
+"""The code that the server, the clients and data preparation share."""

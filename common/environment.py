@@ -1,4 +1,4 @@
-"""This machine, and the settings that Flower, Ray and TensorFlow read when they are imported."""
+"""Facts about this machine, and the variables that Flower, Ray and TensorFlow read on import."""
 
 import ctypes
 import os
@@ -29,11 +29,15 @@ QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 
 
 def cores() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def share_one_heap() -> None:
-    """Else glibc keeps a freed model in the heap of each thread that once held one."""
+    """Make all threads share one heap.
+
+    Otherwise glibc keeps a freed model in the heap of each thread that once held one.
+    """
     if sys.platform == "linux":
         arena_max = -8
         ctypes.CDLL(None).mallopt(arena_max, 1)
@@ -41,6 +45,7 @@ def share_one_heap() -> None:
 
 @cache
 def versions() -> dict[str, str]:
+    """Return the versions of Python and of the installed packages that can affect a result."""
     packages = ("fedpace", "flwr", "tensorflow", "keras", "numpy", "h5py", "grpcio")
     found = {"python": platform.python_version()}
     for name in packages:
@@ -51,7 +56,7 @@ def versions() -> dict[str, str]:
 
 
 def cpu() -> str:
-    """The processor's name and its vector instructions, which decide the low bits."""
+    """Return the processor's name and its vector instructions, which decide a result's low bits."""
     if sys.platform != "linux":
         return f"{platform.machine()} {platform.processor()}"
     lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())

@@ -1,4 +1,4 @@
-"""Writing a file so that a crash leaves either the old one or the new one, whole."""
+"""Atomic writes, folder locks, and JSON records with a format version."""
 
 import fcntl
 import os
@@ -13,34 +13,40 @@ from pydantic_core import from_json
 
 from fedpace.common.errors import InputError
 
-_DRAFT = ".draft-"
+_TEMPORARY_PREFIX = ".draft-"
 
 
 def write_atomically(
     path: Path, content: bytes | Callable[[Path], object], *, replace: bool = True
 ) -> None:
-    """`content` may be a function that writes to the path that it is given. Without `replace`, a
-    file that is there by the end raises FileExistsError."""
-    # The name ends as the file's does, since Keras goes by that.
-    draft = path.with_name(f"{_DRAFT}{secrets.token_hex(4)}-{path.name}")
+    """Write a file so that a crash leaves either the old one or the whole new one.
+
+    `content` may be a function that writes to the path that it is given. Without `replace`, an
+    existing file raises FileExistsError.
+    """
+    # The temporary file keeps the extension, from which Keras chooses the format.
+    temporary = path.with_name(f"{_TEMPORARY_PREFIX}{secrets.token_hex(4)}-{path.name}")
     try:
         if isinstance(content, bytes):
-            draft.write_bytes(content)
+            temporary.write_bytes(content)
         else:
-            content(draft)
-        sync(draft)
+            content(temporary)
+        sync(temporary)
         if not replace:
             path.touch(exist_ok=False)
-        draft.replace(path)
+        temporary.replace(path)
         sync(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def remove_drafts(path: Path) -> None:
-    """Those of this file that a killed process left. Only for one who holds the folder's lock."""
-    for draft in path.parent.glob(f"{_DRAFT}*{path.name}"):
-        draft.unlink()
+    """Delete the temporary copies of a file that a killed process left.
+
+    The caller must hold the folder's lock.
+    """
+    for temporary in path.parent.glob(f"{_TEMPORARY_PREFIX}*{path.name}"):
+        temporary.unlink()
 
 
 def sync(path: Path) -> None:
@@ -57,8 +63,10 @@ def sync(path: Path) -> None:
 
 
 def lock_folder(path: Path, kind: str, *, create: bool) -> int:
-    """Gives a file descriptor to close. The system drops the lock with the process, so none is
-    ever stale."""
+    """Lock a folder for writing, and return a file descriptor that unlocks it when closed.
+
+    The system releases the lock when the process ends, so it is never stale.
+    """
     try:
         if create:
             path.mkdir(parents=True, exist_ok=True)
@@ -69,7 +77,9 @@ def lock_folder(path: Path, kind: str, *, create: bool) -> int:
         fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError as error:
         os.close(handle)
-        raise InputError(f"Another fedpace command is writing {path}.") from error
+        raise InputError(
+            f"Another fedpace command is writing {path}. Wait for it, or use another folder."
+        ) from error
     return handle
 
 
@@ -77,7 +87,10 @@ R = TypeVar("R", bound=BaseModel)
 
 
 def read_record(path: Path, kind: type[R], newest_format: int, subject: str) -> R:
-    """`subject` is what the folder should hold, such as "run"."""
+    """Read and validate a versioned JSON file.
+
+    `subject` names what its folder should hold, such as "run", for the error message.
+    """
     try:
         # Unlike Python's parser, this one has a limit on nesting.
         fields = from_json(path.read_text(encoding="utf-8-sig"))
@@ -90,9 +103,11 @@ def read_record(path: Path, kind: type[R], newest_format: int, subject: str) -> 
 
 
 def write_record(path: Path, record: BaseModel) -> None:
+    """Write a model to a JSON file atomically."""
     write_atomically(path, f"{record.model_dump_json(indent=2)}\n".encode())
 
 
 def check_format(source: object, found: int, newest: int) -> None:
+    """Refuse a file whose format is newer than this release can read."""
     if found > newest:
         raise InputError(f"{source} is in a newer format. Upgrade fedpace to read it.")

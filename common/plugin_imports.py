@@ -1,4 +1,4 @@
-"""The modules of their own that users' files import, as against installed libraries."""
+"""Finding the local modules, as opposed to installed libraries, that a user's file imports."""
 
 import ast
 import sys
@@ -10,22 +10,22 @@ _loaded: set[Path] = set()
 
 
 def imported_modules(file: Path) -> dict[str, Path]:
-    """By name, through any chain of import statements. No code is run to find them."""
+    """Return the local modules that a file imports, directly or not, without running any code."""
     found: dict[str, Path] = {}
-    waiting, folders = [("", file)], [*sys.path, str(file.parent)]
-    while waiting:
-        package, path = waiting.pop()
+    pending, folders = [("", file)], [*sys.path, str(file.parent)]
+    while pending:
+        package, path = pending.pop()
         for wanted in _imports(path, package):
             for name, source in _sources(wanted, folders):
                 if name not in found:
                     found[name] = source
                     is_package = source.name == "__init__.py"
-                    waiting.append((name if is_package else name.rpartition(".")[0], source))
+                    pending.append((name if is_package else name.rpartition(".")[0], source))
     return found
 
 
 def forget_namesakes(file: Path) -> None:
-    """Or this file would get the modules that another folder's file imported under those names."""
+    """Unload the modules that another folder's file imported under names that this file uses."""
     modules = imported_modules(file)
     for name, source in modules.items():
         present = Path(getattr(sys.modules.get(name), "__file__", None) or source)
@@ -35,7 +35,7 @@ def forget_namesakes(file: Path) -> None:
 
 
 def is_library(module: str, paths: list[str]) -> bool:
-    """Whether a module of that name, which lies at those paths, is Python's or is installed."""
+    """Return whether the module at those paths is part of Python or is an installed package."""
     if module.partition(".")[0] in ("fedpace", *sys.stdlib_module_names):
         return True
     return any({"site-packages", "dist-packages"} & set(Path(path).parts) for path in paths)
@@ -57,7 +57,7 @@ def _imports(path: Path, package: str) -> Iterator[str]:
 
 
 def _sources(dotted: str, folders: list[str]) -> Iterator[tuple[str, Path]]:
-    """Of the module and of the packages that it lies in."""
+    """Yield the name and source file of a local module and of each package that contains it."""
     parts = dotted.split(".")
     for depth, part in enumerate(parts, start=1):
         if not (spec := PathFinder.find_spec(part, folders)):

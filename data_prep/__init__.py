@@ -1,1 +1,1 @@
-"""From a source, through sampling and splitting, to an HDF5 dataset."""
+"""Converting a source of samples into an HDF5 dataset, by sampling, splitting and partitioning."""

@@ -5,15 +5,16 @@ from itertools import chain
 from typing import IO
 
 from fedpace.common.data.dataset import Dataset
-from fedpace.data_prep.blocks import in_blocks
+from fedpace.data_prep.layouts import in_blocks
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.sources import synthetic
 from fedpace.data_prep.writer import write_files
 
 
 def builtin_dataset() -> Dataset:
+    """Generate the default dataset in memory."""
     source = synthetic.fedprox(PrepareOptions.model_validate({}))
-    schema = source.coding.schema(10)
+    schema = source.encoder.schema(10)
     files: list[IO[bytes]] = [BytesIO(), BytesIO()]
     blocks = in_blocks(chain.from_iterable(source.shards))
     write_files(files, schema.kind, "users", blocks, lambda: (schema, {}))

@@ -30,13 +30,13 @@ TABLE_OPTIONS = frozenset(
     | {*COLUMN_LISTS, "decimal", "encoding", "sheet"}
 )
 NO_COLUMN = "none"
-"""As --group-column or --time-column, it says that the split is not to go by any."""
+"""The value of --group-column or --time-column that turns off the use of such a column."""
 SOURCE_OPTIONS = TABLE_OPTIONS | (
     {"shape", "pixels", "images", "attribute", "alpha", "beta", "features", "classes", "mirror"}
     | {"task", "labels", "kind", "scale", "missing", "vocabulary"}
 )
-"""The options that only some sources take."""
-DEALING_OPTIONS = frozenset({"users", "dirichlet", "classes_per_user", "power_law"})
+"""The options that only some sources support."""
+PARTITION_OPTIONS = frozenset({"users", "dirichlet", "classes_per_user", "power_law"})
 SPLIT_OPTIONS = frozenset({"s", "t", "tf", "spltseed", "stratify"})
 _SET_BY_SCHEMA = frozenset(
     {"task", "labels", "kind", "scale", "vocabulary"}
@@ -48,19 +48,23 @@ SEVERAL_LABELS = (
 )
 
 
-class StartAgain(Exception):
-    """A source that streams has turned out to need other options than it was begun with."""
+class RestartConversion(Exception):
+    """A signal to restart a streamed conversion with changed options, after what it has read."""
 
     def __init__(self, changes: dict[str, Any], reason: str | None = None) -> None:
         self.changes, self.reason = changes, reason
 
 
 def flag(name: str) -> str:
+    """Return the command-line flag of an option."""
     return f"-{name}" if len(name) == 1 else f"--{name.replace('_', '-')}"
 
 
 class PrepareOptions(BaseModel):
-    """None counts as not given. An option that is given and would do nothing is an error."""
+    """The options of a conversion.
+
+    None counts as not given. An option that is given and would do nothing is an error.
+    """
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
@@ -125,35 +129,38 @@ class PrepareOptions(BaseModel):
 
     @property
     def like_schema(self) -> Schema | None:
-        """What the samples must be made to match."""
+        """The schema that the samples must match, from --like or from a run."""
         return self._like_schema
 
     @property
     def labelled(self) -> bool:
-        """Samples to predict need no labels, and any that they have are passed over."""
+        """Whether labels are read. Samples to predict need none, and any they have are ignored."""
         return self._labelled
 
     @property
     def label_name(self) -> str:
+        """The label column's name, which comes from the schema unless the flag is given."""
         inherited = self._like_schema and self._like_schema.label_column
         return inherited if inherited and "label_column" not in self.given else self.label_column
 
     @property
     def float_pixels(self) -> bool:
-        """Scaled pixels cannot be bytes."""
+        """Whether pixels are stored as float32, as scaled ones must be."""
         return self.pixels == "float32" or bool(self._like_schema and self._like_schema.scaling)
 
     def looking_for_users_in(self, column: str) -> Self:
-        """As a default, so that a table may lack it."""
+        """Return a copy whose default user column is `column`, which a table may lack."""
         return type(self).model_construct(set(self.given), **dict(self) | {"user_column": column})
 
-    def following(self, schema: Schema, *, labelled: bool = True) -> Self:
+    def with_schema(self, schema: Schema, *, labelled: bool = True) -> Self:
+        """Return a copy that makes the samples match `schema`."""
         options = self.model_copy()
         options._like_schema, options._labelled = schema, labelled
         return options
 
     @property
     def given(self) -> set[str]:
+        """The names of the options that were given explicitly."""
         return self.model_fields_set
 
     @field_validator("shape", mode="before")
@@ -190,7 +197,7 @@ class PrepareOptions(BaseModel):
         try:
             b"a".decode(name, "ignore")
         except LookupError:
-            raise ValueError("it is no encoding, as cp1252 and utf-16 are") from None
+            raise ValueError("it is not a known encoding, such as cp1252 or utf-16") from None
         return codecs.lookup(name).name
 
     @model_validator(mode="wrap")
@@ -208,10 +215,10 @@ class PrepareOptions(BaseModel):
                 hint = suggest(name, cls.model_fields)
                 raise InputError(f"{name!r} is not an option of prepare. {hint}") from None
             raise InputError(f"{flag(name)} {error['input']!r}: {error['msg']}.") from None
-        options._check_together()
+        options._check_compatible()
         return options
 
-    def _check_together(self) -> None:
+    def _check_compatible(self) -> None:
         for name in sorted(self.given & {"sf", "smplseed"}):
             if self.s is None:
                 raise InputError(f"{flag(name)} does nothing without -s. Add -s niid or -s iid.")
@@ -220,13 +227,15 @@ class PrepareOptions(BaseModel):
         if len(ways := sorted(self.given & {"mix", "dirichlet", "classes_per_user"})) > 1:
             raise InputError(f"{' and '.join(map(flag, ways))} each set the label mix. Give one.")
         if self.mix is not None and self.power_law is not None:
-            raise InputError("--mix keeps every user's size, so it cannot go with --power-law.")
+            raise InputError("--mix keeps every user's size, and --power-law changes it. Give one.")
         for name in sorted(self.given & _SET_BY_SCHEMA) if self.like else []:
-            raise InputError(f"--like settles what {flag(name)} would. Give one of the two.")
+            raise InputError(f"--like already determines {flag(name)}. Give one of the two.")
         if self.stratify and self.t == "user":
-            raise InputError("--stratify splits each user's samples, and -t user splits none.")
+            raise InputError(
+                "--stratify splits each user's samples, and -t user splits none. Give one."
+            )
 
     @model_serializer(mode="wrap")
     def _only_given(self, dump: Callable[[Self], dict[str, Any]]) -> dict[str, Any]:
-        """So that loading a dump does not turn the defaults into given options."""
+        """Dump only the given options, so that loading a dump leaves the defaults as defaults."""
         return {name: value for name, value in dump(self).items() if name in self.given}

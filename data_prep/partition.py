@@ -1,4 +1,4 @@
-"""Dealing samples to users, with as much heterogeneity as is asked for.
+"""Assigning samples to users, with as much heterogeneity as is asked for.
 
 A partition is an array that gives each sample's owner, so no sample can be lost or given twice.
 """
@@ -24,10 +24,13 @@ def mix(owners: Array, share: float, rng: RandomState) -> Array:
     return mixed
 
 
-def deal(
+def assign(
     labels: Sequence[Array], users: int, options: PrepareOptions, rng: RandomState
 ) -> list[Array]:
-    """New owners for each split's samples. A user has the same label mix in every split."""
+    """Return a new owner for each sample of each split.
+
+    A user has the same label mix in every split.
+    """
     sizes = np.arange(1, users + 1) ** -float(options.power_law or 0)
     if options.dirichlet is None and options.classes_per_user is None:
         return [_owners(len(y), sizes, rng) for y in labels]
@@ -40,54 +43,57 @@ def deal(
         shares = _dirichlet(len(classes), users, options.dirichlet, rng)
     else:
         shares = _few_classes(len(classes), users, options.classes_per_user or 1, rng)
-    dealt = [np.empty(len(y), int) for y in labels]
-    for y, owners in zip(labels, dealt, strict=True):
+    assigned = [np.empty(len(y), int) for y in labels]
+    for y, owners in zip(labels, assigned, strict=True):
         for label, share in zip(classes, shares, strict=True):
             rows = np.flatnonzero(y == label)
             owners[rows] = _owners(len(rows), share * sizes, rng)
-    return dealt
+    return assigned
 
 
 def _binned(targets: Sequence[Array]) -> list[Array]:
-    """Regression's targets, as classes of about equal size."""
+    """Bin regression targets into classes of about equal size."""
     edges = np.quantile(np.concatenate(targets), np.arange(1, QUANTILE_BINS) / QUANTILE_BINS)
     return [np.searchsorted(edges, y) for y in targets]
 
 
 def _dirichlet(classes: int, users: int, alpha: float, rng: RandomState) -> Array:
-    """Each class's shares among the users. In logarithms, since a small alpha underflows."""
+    """Draw each class's shares among the users, in logarithms since a small alpha underflows."""
     shape = (classes, users)
     logs = np.log(rng.gamma(alpha + 1, size=shape)) - rng.exponential(size=shape) / alpha
     return np.asarray(np.exp(logs - logs.max(axis=1, keepdims=True)))
 
 
-def _few_classes(classes: int, users: int, each: int, rng: RandomState) -> Array:
-    """Each user takes the classes that have the fewest holders so far, so all are covered."""
-    if each > classes:
-        raise InputError(f"--classes-per-user is {each}, but the data has {classes} classes.")
-    if each * users < classes:
+def _few_classes(classes: int, users: int, per_user: int, rng: RandomState) -> Array:
+    """Give each user the classes that have the fewest users so far, so that all are covered."""
+    if per_user > classes:
         raise InputError(
-            f"{users} users with {each} classes each cannot hold all {classes} classes. "
+            f"--classes-per-user is {per_user}, but the data has {classes} classes. Lower it."
+        )
+    if per_user * users < classes:
+        raise InputError(
+            f"{users} users with {per_user} classes each cannot hold all {classes} classes. "
             "Raise --users or --classes-per-user."
         )
-    held, holders = np.zeros((classes, users)), np.zeros(classes)
+    held, user_counts = np.zeros((classes, users)), np.zeros(classes)
     for user in range(users):
-        chosen = np.argsort(holders + rng.random_sample(classes))[:each]
+        chosen = np.argsort(user_counts + rng.random_sample(classes))[:per_user]
         held[chosen, user] = 1
-        holders[chosen] += 1
+        user_counts[chosen] += 1
     return held
 
 
 def _owners(count: int, weights: Array, rng: RandomState) -> Array:
-    """`count` owners in random order, each as often as its weight says, to within one."""
+    """Return `count` shuffled owners, each in proportion to its weight to within one."""
     exact = count * weights / weights.sum()
     counts = exact.astype(int)
-    # Ties fall at random, or the first users would get every class's remainder.
+    # Ties are broken at random, or the first users would get every class's remainder.
     by_remainder = np.lexsort((rng.random_sample(len(exact)), counts - exact))
     counts[by_remainder[: count - counts.sum()]] += 1
     return rng.permutation(np.repeat(np.arange(len(counts)), counts))
 
 
 def rows_by_owner(owners: Array, users: int) -> list[Array]:
+    """Return the rows of each user."""
     ends = np.bincount(owners, minlength=users).cumsum()
     return np.split(np.argsort(owners, kind="stable"), ends[:-1])

@@ -12,7 +12,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import SPLITS
 from fedpace.common.errors import InputError
 from fedpace.common.files import write_atomically
-from fedpace.data_prep.files import blame
+from fedpace.data_prep.files import wrap_read_errors
 from fedpace.data_prep.summary import Summary, printable
 
 _FORMATS = (".png", ".svg", ".pdf")
@@ -20,6 +20,7 @@ _USERS_IN_MIX, _USERS_IN_SAMPLES, _SAMPLES_EACH = 60, 6, 16
 
 
 def check_target(path: Path) -> None:
+    """Refuse a path for the picture that exists already or has an unknown extension."""
     if path.suffix.lower() not in _FORMATS:
         raise InputError(f"--picture {path}: the name must end in one of {', '.join(_FORMATS)}.")
     if path.exists():
@@ -27,6 +28,7 @@ def check_target(path: Path) -> None:
 
 
 def draw(dataset: Dataset, summary: Summary, path: Path) -> None:
+    """Draw the picture of a dataset, and save it to `path`."""
     sizes = summary.sizes.sum(axis=1)
     ranked = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
     if not len(ranked):
@@ -39,17 +41,17 @@ def draw(dataset: Dataset, summary: Summary, path: Path) -> None:
         axes = figure.subplot_mosaic([["sizes", "mix", "mix"], ["samples"] * 3])
         _sizes(axes["sizes"], sizes[ranked])
         labels = _target_means if dataset.schema.task == "regression" else _label_mix
-        labels(axes["mix"], dataset, summary, _spread(ranked, _USERS_IN_MIX))
-        users = [dataset.users[row] for row in _spread(ranked, _USERS_IN_SAMPLES)]
+        labels(axes["mix"], dataset, summary, _evenly_spaced(ranked, _USERS_IN_MIX))
+        users = [dataset.users[row] for row in _evenly_spaced(ranked, _USERS_IN_SAMPLES)]
         _samples(axes["samples"], dataset, users)
         figure.savefig(picture, format=path.suffix[1:].lower(), dpi=130)
-    with blame(path):
+    with wrap_read_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, picture.getvalue(), replace=False)
 
 
-def _spread(rows: Any, most: int) -> Any:
-    return rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)]
+def _evenly_spaced(rows: Any, limit: int) -> Any:
+    return rows[np.linspace(0, len(rows) - 1, min(limit, len(rows))).astype(int)]
 
 
 def _labels(dataset: Dataset, rows: Any) -> list[Any]:
@@ -75,19 +77,19 @@ def _label_mix(axes: Any, dataset: Dataset, summary: Summary, rows: Any) -> None
         shares.T, aspect="auto", cmap=colormaps["Blues"], vmin=0, interpolation="none"
     )
     axes.figure.colorbar(image, label="share of the user's samples")
-    ticks = _spread(np.arange(dataset.schema.classes), 16)
+    ticks = _evenly_spaced(np.arange(dataset.schema.classes), 16)
     axes.set_yticks(ticks, [printable(names[tick][:16]) if names else tick for tick in ticks])
     title = f"Label mix (skew {summary.label_skew:.2f})"
     axes.set(title=title, xlabel=f"{len(rows)} users, from largest to smallest", xticks=[])
 
 
 def _samples(axes: Any, dataset: Dataset, users: list[str]) -> None:
-    """A row for each user."""
+    """Draw a row of samples for each user."""
     schema = dataset.schema
     for row, user in enumerate(users):
         stored = next(x for split in SPLITS if len(x := dataset.stored(user, split).x))
         if schema.kind == "image":
-            for column, image in enumerate(_spread(stored, _SAMPLES_EACH)):
+            for column, image in enumerate(_evenly_spaced(stored, _SAMPLES_EACH)):
                 pixels = np.clip(image / (1 if image.dtype.kind == "f" else 255), 0, 1)
                 pixels = pixels if pixels.shape[2:] in ((), (3,)) else pixels[..., 0]
                 extent = (column, column + 0.95, row + 0.475, row - 0.475)

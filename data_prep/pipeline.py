@@ -1,4 +1,4 @@
-"""From a source's shards to a dataset's users: sample, filter, split and partition."""
+"""Turning a source's shards into a dataset's users: sample, filter, split and partition."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -11,10 +11,11 @@ from fedpace.common.console import note, warn
 from fedpace.common.data.samples import Block
 from fedpace.common.errors import InputError
 from fedpace.data_prep import leaf_steps, partition
-from fedpace.data_prep.blocks import in_blocks
-from fedpace.data_prep.files import blame
+from fedpace.data_prep.disk_buffer import DiskBuffer
+from fedpace.data_prep.files import wrap_read_errors
+from fedpace.data_prep.layouts import in_blocks
 from fedpace.data_prep.options import (
-    DEALING_OPTIONS,
+    PARTITION_OPTIONS,
     SOURCE_OPTIONS,
     SPLIT_OPTIONS,
     PrepareOptions,
@@ -23,30 +24,33 @@ from fedpace.data_prep.options import (
 from fedpace.data_prep.rows.annotating import Annotator
 from fedpace.data_prep.rows.groups import connected, groups_of
 from fedpace.data_prep.rows.splitting import RowSplitter
-from fedpace.data_prep.source import Array, Shard, Source, User, join, nothing, take
-from fedpace.data_prep.spool import Spool
+from fedpace.data_prep.source import Array, Shard, Source, User, empty_like, join, take
 
 DEFAULT_USERS = 100
 SAMPLES_PER_DEFAULT_USER = 20
 
 
 class Pipeline:
+    """The steps from a source's shards to blocks of users, as the options ask for them."""
+
     def __init__(self, source: Source, options: PrepareOptions, scratch: Path) -> None:
         self._source, self._options, self._scratch = source, options, scratch
         self._splits = options.resplit or not source.split
-        self._deals = not source.has_users or bool(options.given & DEALING_OPTIONS - source.takes)
-        self._partitions = self._deals or options.mix is not None
+        self._assigns = not source.has_users or bool(
+            options.given & PARTITION_OPTIONS - source.supported
+        )
+        self._partitions = self._assigns or options.mix is not None
         self.classes = 0
-        """Counted before sampling, so that every part of a source is the same task."""
+        """The number of classes, counted before sampling so that it does not depend on it."""
         self._check_options()
         self._groups = groups_of(source.rows) if source.rows else np.empty(0, np.intp)
         self._has_groups = self._groups.max(initial=-1) + 1 < len(self._groups)
         self.annotator = (
-            Annotator(source.rows, self._groups, source.coding) if source.rows else None
+            Annotator(source.rows, self._groups, source.encoder) if source.rows else None
         )
 
     def defaults_used(self) -> dict[str, object]:
-        """The settings that shaped the result, whether or not they were given."""
+        """Return the options that shaped the result, whether or not they were given."""
         options = self._options
         names = ["sf", "smplseed"] * bool(options.s) + ["iu"] * (options.s == "iid")
         names += ["t", "tf", "spltseed"] * self._splits
@@ -56,13 +60,14 @@ class Pipeline:
         return used
 
     def blocks(self, shards: Iterable[Shard]) -> Iterator[Block]:
+        """Run the steps lazily, and return the dataset's users in blocks."""
         if self.annotator:
             return self.annotator.blocks(self._users(shards))
-        return in_blocks(self._source.coding.finish(self._users(shards)))
+        return in_blocks(self._source.encoder.finish(self._users(shards)))
 
     def _users(self, shards: Iterable[Shard]) -> Iterable[User]:
         options = self._options
-        shards = self._tidied(shards)
+        shards = self._cleaned(shards)
         if options.s == "niid":
             shards = leaf_steps.sample_niid(shards, options.sf, Random(options.smplseed))
         elif options.s == "iid":
@@ -89,16 +94,20 @@ class Pipeline:
         check_source_options(source, options)
         for name in sorted(given & {"labels", "stratify"}):
             if source.schema(1).task == "regression":
-                raise InputError(f"{flag(name)} needs classes, and regression has none.")
-        if options.stratify and source.coding.overlap:
-            raise InputError("--stratify cannot split running text, which is cut in order.")
+                raise InputError(f"{flag(name)} needs classes, and regression has none. Remove it.")
+        if options.stratify and source.encoder.overlap:
+            raise InputError(
+                "--stratify cannot split running text, which is cut in order. Remove it."
+            )
         if not self._splits and (names := sorted(given & SPLIT_OPTIONS)):
             raise InputError(
                 f"This source is already split into train and test. Leave out {flag(names[0])} to "
                 "keep that split, or add --resplit to pool the two and start again."
             )
         if options.resplit and not source.split:
-            raise InputError("--resplit does nothing here: this source has no test set to pool.")
+            raise InputError(
+                "--resplit does nothing, as this source has no test set to pool. Remove it."
+            )
         if "seed" in given and source.seed is None and not self._partitions:
             raise InputError(
                 "--seed is for partitions and generated data, and does nothing here. "
@@ -109,18 +118,21 @@ class Pipeline:
                 "This source has no users for -s niid or --iu to choose from. Use -s iid --sf F "
                 "for a part of it, and --dirichlet or --classes-per-user for skew."
             )
-        if self._deals and options.mix is not None:
-            raise InputError("--mix needs the source's own users, and here new ones are dealt.")
-        if "spltseed" in given and source.coding.overlap and options.t == "sample":
+        if self._assigns and options.mix is not None:
+            raise InputError(
+                "--mix needs the source's own users, and here the samples are assigned to new "
+                "ones. Remove it, or use --dirichlet."
+            )
+        if "spltseed" in given and source.encoder.overlap and options.t == "sample":
             warn("--spltseed has no effect: running text is split in order, as in LEAF.")
 
-    def _tidied(self, shards: Iterable[Shard]) -> Iterator[Shard]:
-        yield from (map(self._tidy, shard) for shard in shards)
+    def _cleaned(self, shards: Iterable[Shard]) -> Iterator[Shard]:
+        yield from (map(self._clean, shard) for shard in shards)
         if self._source.labels:
-            with blame("The labels"):
-                self._source.labels.settle()
+            with wrap_read_errors("The labels"):
+                self._source.labels.finalize()
 
-    def _tidy(self, user: User) -> User:
+    def _clean(self, user: User) -> User:
         for _, y in (user.train, user.test):
             if len(y) and y.dtype.kind != "f":
                 self.classes = max(self.classes, int(y.max()) + 1)
@@ -130,7 +142,7 @@ class Pipeline:
 
     def _split_by_sample(self, users: Iterable[User]) -> Iterator[User]:
         options, left_out = self._options, 0
-        rng, overlap = Random(options.spltseed), self._source.coding.overlap
+        rng, overlap = Random(options.spltseed), self._source.encoder.overlap
         for user in users:
             if halves := leaf_steps.split_by_sample(
                 user, options.tf, overlap, rng, options.stratify
@@ -145,46 +157,57 @@ class Pipeline:
             )
 
     def _regroup(self, users: Iterable[User], holds_out: bool) -> Iterator[User]:
-        """The steps that need everyone. They move row numbers, while the samples wait on disk."""
-        spools = Spool(self._scratch), Spool(self._scratch)
+        """Partition the samples or hold out whole users, which needs all users at once.
+
+        Only row numbers are moved, while the samples wait on disk.
+        """
+        buffers = DiskBuffer(self._scratch), DiskBuffer(self._scratch)
         names, sizes = [], []
         for name, *splits in users:
             names.append(name)
-            sizes.append([len(spool.add(part)) for spool, part in zip(spools, splits, strict=True)])
+            sizes.append(
+                [len(buffer.add(part)) for buffer, part in zip(buffers, splits, strict=True)]
+            )
         if not np.sum(sizes):
             return
         owners = [np.repeat(np.arange(len(names)), counts) for counts in np.transpose(sizes)]
-        groups = [self._groups_in(spool) for spool in spools]
+        groups = [self._groups_in(buffer) for buffer in buffers]
         if self._partitions:
-            # A group is dealt whole, by its first sample.
+            # A group is assigned whole, by its first sample.
             found = (np.unique(each, return_index=True, return_inverse=True) for each in groups)
             _, firsts, inverses = zip(*found, strict=True)
             names, owners = self._partition(
                 names,
-                [own[first] for own, first in zip(owners, firsts, strict=True)],
-                [spool.labels[first] for spool, first in zip(spools, firsts, strict=True)],
+                [ids[first] for ids, first in zip(owners, firsts, strict=True)],
+                [buffer.labels[first] for buffer, first in zip(buffers, firsts, strict=True)],
             )
-            owners = [own[inverse] for own, inverse in zip(owners, inverses, strict=True)]
+            owners = [ids[inverse] for ids, inverse in zip(owners, inverses, strict=True)]
         rows = (partition.rows_by_owner(split, len(names)) for split in owners)
-        everyone = list(zip(names, *rows, strict=True))
-        if self._deals:
-            least = max(1, self._options.k)
-            everyone = [user for user in everyone if len(user[1]) + len(user[2]) >= least]
-            if left_out := len(names) - len(everyone):
-                warn(f"{left_out} users were dealt fewer than {least} samples, and are left out.")
-        trains = np.ones(len(everyone), bool)
+        all_users = list(zip(names, *rows, strict=True))
+        if self._assigns:
+            min_size = max(1, self._options.k)
+            all_users = [user for user in all_users if len(user[1]) + len(user[2]) >= min_size]
+            if left_out := len(names) - len(all_users):
+                warn(
+                    f"{left_out} users got fewer than {min_size} samples, and are left out. Lower "
+                    "--users or -k to avoid that."
+                )
+        trains = np.ones(len(all_users), bool)
         if holds_out:
-            trains = self._training_users([groups[0][rows] for _, rows, _ in everyone])
-        for (name, train_rows, test_rows), in_train in zip(everyone, trains, strict=True):
-            train, test = spools[0].read(train_rows), spools[1].read(test_rows)
-            yield User(name, train, test) if in_train else User(name, nothing(train), train)
+            trains = self._training_users([groups[0][rows] for _, rows, _ in all_users])
+        for (name, train_rows, test_rows), in_train in zip(all_users, trains, strict=True):
+            train, test = buffers[0].read(train_rows), buffers[1].read(test_rows)
+            yield User(name, train, test) if in_train else User(name, empty_like(train), train)
 
-    def _groups_in(self, spool: Spool) -> Array:
-        rows = np.arange(len(spool.labels))
-        return self._groups[spool.read(rows).x] if self._has_groups and len(rows) else rows
+    def _groups_in(self, buffer: DiskBuffer) -> Array:
+        rows = np.arange(len(buffer.labels))
+        return self._groups[buffer.read(rows).x] if self._has_groups and len(rows) else rows
 
     def _training_users(self, groups: list[Array]) -> Array:
-        """Takes the groups of each user's samples. Users who share one stay on one side."""
+        """Return a mask of the users to train on, given the groups of each user's samples.
+
+        Users who share a group stay in the same split.
+        """
         sizes, units = list(map(len, groups)), np.arange(len(groups))
         if self._has_groups and groups:
             joined = connected(np.repeat(units, sizes), np.concatenate(groups))
@@ -195,12 +218,12 @@ class Pipeline:
                     "subjects or copies of rows. -t sample keeps each of those on one side."
                 )
         count, rng = units.max(initial=-1) + 1, Random(self._options.spltseed)
-        return np.asarray(leaf_steps.chosen(count, int(self._options.tf * count), rng)[units])
+        return np.asarray(leaf_steps.random_mask(count, int(self._options.tf * count), rng)[units])
 
     def _partition(
         self, names: list[str], owners: list[Array], labels: list[Array]
     ) -> tuple[list[str], list[Array]]:
-        """Train and test are dealt apart, so every partition is scored on the same samples."""
+        """Partition train and test separately, so that every partition has the same test set."""
         options, rng = self._options, np.random.RandomState(self._seed)
         if options.mix is not None:
             return names, [partition.mix(split, options.mix, rng) for split in owners]
@@ -208,32 +231,42 @@ class Pipeline:
         default = min(DEFAULT_USERS, max(2, total // SAMPLES_PER_DEFAULT_USER))
         count = options.users or (len(names) if self._source.has_users else default)
         if not self._source.has_users and not options.users:
-            note(f"The source names no users, so it is dealt to {count}. --users sets how many.")
+            note(
+                f"The source names no users, so its samples are divided among {count}. --users "
+                "sets how many."
+            )
         if count > total:
             unit = "subjects or distinct samples" if self._has_groups else "samples"
             raise InputError(
                 f"There are too few {unit} ({total}) for {count} users. Lower --users."
             )
-        names = [str(number).zfill(len(str(count - 1))) for number in range(count)]
-        return names, partition.deal(labels, count, options, rng)
+        names = [str(index).zfill(len(str(count - 1))) for index in range(count)]
+        return names, partition.assign(labels, count, options, rng)
 
 
 def check_source_options(source: Source, options: PrepareOptions) -> None:
-    takes = source.takes | source.coding.takes | ({"task", "labels"} if source.labels else set())
+    """Refuse the given options that this source does not support."""
+    supported = (
+        source.supported
+        | source.encoder.supported
+        | ({"task", "labels"} if source.labels else set())
+    )
     if options.task == "regression" or options.scale == "none":
-        takes |= {"scale"}
-    for name in sorted(options.given & SOURCE_OPTIONS - takes):
-        raise InputError(f"{flag(name)} does not apply to this source ({source.format}).")
+        supported |= {"scale"}
+    for name in sorted(options.given & SOURCE_OPTIONS - supported):
+        raise InputError(
+            f"{flag(name)} does not apply to this source ({source.format}). Remove it."
+        )
 
 
 def _without_duplicates(user: User, source: Source) -> User:
-    """Keep the first of a user's equal samples, and the one in train before the one in test."""
+    """Keep the first of a user's equal samples, preferring train to test."""
     seen, splits = set(), []
     for samples in (user.train, user.test):
         kept = []
         for row, label in enumerate(samples.y):
             x = samples.x[row : row + 1]
-            sample = (source.coding.load(source.rows.x[x] if source.rows else x).tobytes(), label)
+            sample = (source.encoder.load(source.rows.x[x] if source.rows else x).tobytes(), label)
             if sample not in seen:
                 seen.add(sample)
                 kept.append(row)

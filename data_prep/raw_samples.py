@@ -1,4 +1,4 @@
-"""Samples to predict: read as `prepare` reads them, and made into a model's inputs."""
+"""Reading samples to predict as `prepare` reads them, and converting them to model inputs."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,26 +24,28 @@ Columns = dict[str, list[object]]
 
 
 class Inputs(NamedTuple):
+    """A batch of model inputs, with the columns that identify its samples."""
+
     x: Array
     facts: Columns
     """The samples' `user`, and their `file`, `label` and `row` where those are known."""
     ids: Columns
-    """The source's own columns that say which sample is which."""
+    """The source's id columns."""
 
 
 def model_inputs(
     given: object, schema: Schema, options: PrepareOptions, scratch: Path
 ) -> Iterator[Inputs]:
-    """In the source's own order. Of a prepared dataset, its test samples."""
+    """Yield batches of model inputs in the source's order, or a prepared dataset's test samples."""
     if dataset := prepared_dataset(given):
         yield from _test_samples(dataset, schema)
         return
-    options = options.following(schema, labelled=False)
+    options = options.with_schema(schema, labelled=False)
     source = open_source(given, options, scratch)
     check_source_options(source, options)
     checked = False
     for user, facts, ids in _blocks(source):
-        (stored,) = source.coding.finish([user])
+        (stored,) = source.encoder.finish([user])
         if not checked:
             check_like(name_of(given), source, schema, schema.classes, labelled=False)
             checked = True
@@ -55,7 +57,7 @@ def _blocks(source: Source) -> Iterator[tuple[User, Columns, Columns]]:
     if rows := source.rows:
         for start in range(0, len(rows.y), ROWS_AT_ONCE):
             block = slice(start, start + ROWS_AT_ONCE)
-            facts, ids = _sorted_out({name: ids[block] for name, ids in rows.ids.items()})
+            facts, ids = _separate_file_names({name: ids[block] for name, ids in rows.ids.items()})
             facts |= {} if rows.users is None else {"user": rows.users[block].tolist()}
             yield User.unsplit("", Samples(rows.x[block], rows.y[block])), facts, ids
         return
@@ -64,8 +66,8 @@ def _blocks(source: Source) -> Iterator[tuple[User, Columns, Columns]]:
         yield User.unsplit(name, samples), {"user": [name] * len(samples.y)}, {}
 
 
-def _sorted_out(ids: dict[str, Array]) -> tuple[Columns, Columns]:
-    """The files' names, and the other ids."""
+def _separate_file_names(ids: dict[str, Array]) -> tuple[Columns, Columns]:
+    """Separate the column of file names from the other id columns."""
     columns = {name: values.tolist() for name, values in ids.items()}
     return {"file": columns.pop("file")} if "file" in columns else {}, columns
 
@@ -77,18 +79,24 @@ def _test_samples(dataset: Dataset, schema: Schema) -> Iterator[Inputs]:
             "Give its source instead."
         )
     names, end = np.array(schema.labels, object), 0
-    known = dataset.annotations("test", np.arange(len(dataset.users)))
+    annotations = dataset.annotations("test", np.arange(len(dataset.users)))
     for user in dataset.users:
         x, y = dataset.checked(user, "test")
         if len(y):
-            own = {name: values[end : end + len(y)] for name, values in known.items()}
+            user_rows = {name: values[end : end + len(y)] for name, values in annotations.items()}
             end += len(y)
-            facts, ids = _sorted_out(
-                {n.removeprefix(ID_PREFIX): v for n, v in own.items() if n.startswith(ID_PREFIX)}
+            facts, ids = _separate_file_names(
+                {
+                    n.removeprefix(ID_PREFIX): v
+                    for n, v in user_rows.items()
+                    if n.startswith(ID_PREFIX)
+                }
             )
             labels = y if schema.task == "regression" else names[y]
             facts |= {"user": [user] * len(y), "label": labels.tolist()}
             # An image is a file of its own.
-            is_row = own and (schema.label_column or schema.kind != "image" or "file" not in facts)
-            facts |= {"row": own[ROW].tolist()} if is_row else {}
+            is_row = user_rows and (
+                schema.label_column or schema.kind != "image" or "file" not in facts
+            )
+            facts |= {"row": user_rows[ROW].tolist()} if is_row else {}
             yield Inputs(schema.model_inputs(x), facts, ids)

@@ -1,4 +1,4 @@
-"""A dataset with some of another's users, for a device that should hold only its own."""
+"""Copying some of a dataset's users, for a device that should hold only its own data."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +7,13 @@ from fedpace.common.data.annotations import ROW, Annotations
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import SPLITS
 from fedpace.common.errors import InputError
-from fedpace.data_prep.blocks import in_blocks, layout_for
+from fedpace.data_prep.layouts import in_blocks, layout_for
 from fedpace.data_prep.source import Array, User
 from fedpace.data_prep.writer import new_dataset, write_files
 
 
 def write_subset(dataset: Dataset, users: Sequence[str], out: Path) -> None:
-    """The subset keeps the whole dataset's schema, and each user's samples byte for byte."""
+    """Write a dataset of those users, with the same schema and their samples byte for byte."""
     for name in users:
         if name not in dataset:
             raise InputError(f"{dataset.name} has no user {name!r}.")
@@ -22,13 +22,13 @@ def write_subset(dataset: Dataset, users: Sequence[str], out: Path) -> None:
         for name in dict.fromkeys(users)
     )
     origin = dataset.origin | {"subset": True}
-    places = dataset.places(sorted(set(users)))
+    indices = dataset.places(sorted(set(users)))
 
     def annotations() -> list[tuple[Array, Annotations]]:
         if not dataset.has_annotation(ROW):
             return []
-        sizes = dataset.statistics(places).sizes.T
-        return [(n, dataset.annotations(s, places)) for n, s in zip(sizes, SPLITS, strict=True)]
+        sizes = dataset.statistics(indices).sizes.T
+        return [(n, dataset.annotations(s, indices)) for n, s in zip(sizes, SPLITS, strict=True)]
 
     with new_dataset(out) as (outputs, _):
         layout, schema, blocks = layout_for(len(users)), dataset.schema, in_blocks(chosen)

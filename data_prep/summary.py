@@ -1,4 +1,4 @@
-"""What `fedpace inspect` says about a dataset."""
+"""The statistics that `fedpace inspect` shows for a dataset."""
 
 import shlex
 import textwrap
@@ -16,11 +16,12 @@ from fedpace.data_prep.source import Array
 
 
 def printable(text: str) -> str:
+    """Return the text, or its repr if it is blank or has unprintable characters."""
     return text if text.isprintable() and text.strip() else repr(text)
 
 
 class Summary:
-    """One pass over a dataset, which also checks it."""
+    """A dataset's statistics, from one pass that also checks its samples."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset, self._classes = dataset, dataset.schema.classes
@@ -28,10 +29,10 @@ class Summary:
         self._split_counts = np.zeros((len(SPLITS), self._classes), int)
         self._regression = dataset.schema.task == "regression"
         self.targets = Moments(), Moments()
-        """For regression: of train and of test."""
+        """The moments of the regression targets in train and in test."""
         hashes, cells = [bytearray() for _ in SPLITS], bytearray()
-        for places, block in dataset.blocks():
-            self.sizes[places] = block.sizes
+        for indices, block in dataset.blocks():
+            self.sizes[indices] = block.sizes
             for split, (x, y) in enumerate(block.splits):
                 if not len(y):
                     continue
@@ -39,29 +40,29 @@ class Summary:
                 self._split_counts[split] += np.bincount(classes, minlength=self._classes)
                 if self._regression:
                     self.targets[split].add(y[:, None])
-                cells += (places[block.owners(split)] * self._classes + classes).tobytes()
+                cells += (indices[block.owners(split)] * self._classes + classes).tobytes()
                 hashes[split] += row_hashes(x).tobytes()
         self._train, self._test = (np.sort(np.frombuffer(each, np.int64)) for each in hashes)
         self.label_skew = self._label_skew(np.frombuffer(cells, np.int64))
 
     def _label_skew(self, cells: Array) -> float:
-        """The share of samples whose label must change for every user to have the overall mix.
+        """Return the share of labels that must change for every user to have the overall mix.
 
         That is each user's total variation distance from the overall mix, weighted by size. A
-        sample's cell stands for its user and its class.
+        sample's cell encodes its user and its class.
         """
-        held, counts = np.unique(cells, return_counts=True)
-        users, classes = np.divmod(held, self._classes)
+        occupied, counts = np.unique(cells, return_counts=True)
+        users, classes = np.divmod(occupied, self._classes)
         overall = self._split_counts.sum(axis=0) / max(1, len(cells))
         surplus = counts - self.sizes.sum(axis=1)[users] * overall[classes]
         return float(np.maximum(surplus, 0).sum() / max(1, len(cells)))
 
     def facts(self) -> dict[str, Any]:
-        """Programs read these keys, so none may be renamed or change its meaning."""
+        """Return the statistics by name. Programs read these keys, so they must never change."""
         schema = self._dataset.schema
         sizes = self.sizes.sum(axis=1) if len(self.sizes) else np.zeros(1, int)
         train, test = self._split_counts
-        guessable = test.any() and not self._regression
+        has_baseline = test.any() and not self._regression
         return {
             "users": len(self.sizes),
             "train_users": int(np.count_nonzero(self.sizes[:, 0])),
@@ -80,7 +81,7 @@ class Summary:
             "classes": schema.classes,
             "class_names": list(schema.class_names),
             "class_counts": (train + test).tolist(),
-            "commonest_class_accuracy": test[train.argmax()] / test.sum() if guessable else None,
+            "commonest_class_accuracy": test[train.argmax()] / test.sum() if has_baseline else None,
             "label_skew": self.label_skew,
             "train_duplicates": int(np.sum(self._train[1:] == self._train[:-1])),
             "test_samples_in_train": count_among(self._test, self._train),
@@ -99,6 +100,7 @@ class Summary:
         return spread | {"mean_guess_rmse": error}
 
     def text(self) -> str:
+        """Format the statistics for the terminal."""
         facts = self.facts()
         lines = [
             "data        {schema}" + ("" if self._regression else ", {present} present"),
@@ -128,12 +130,12 @@ class Summary:
             present=np.count_nonzero(facts["class_counts"]),
             model=printable(facts["default_model"]),
             features=textwrap.shorten(", ".join(facts["feature_names"]), 400, placeholder=" ..."),
-            recipe=printable(_recipe(facts["origin"])),
+            recipe=printable(_command_line(facts["origin"])),
         )
 
 
-def _recipe(origin: dict[str, Any]) -> str:
-    """The source and flags, as they would be typed."""
+def _command_line(origin: dict[str, Any]) -> str:
+    """Return the source and the flags that made a dataset, as they would be typed."""
     words = [origin["source"]] if "source" in origin else []
     for name, value in origin.get("options", {}).items():
         if name == "shape":

@@ -1,4 +1,4 @@
-"""Writing users into the two HDF5 files of a dataset, which appear only once they are whole."""
+"""Writing the two HDF5 files of a dataset, which appear only once they are complete."""
 
 import io
 import json
@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import h5py
 import numpy as np
+from typing_extensions import override
 
 from fedpace.common.data.annotations import Annotations, write_annotations
 from fedpace.common.data.dataset import FORMAT, FORMAT_ATTRIBUTE, ORIGIN_ATTRIBUTE, SCHEMA_ATTRIBUTE
@@ -27,11 +28,11 @@ from fedpace.data_prep.options import Layout
 from fedpace.data_prep.source import Array
 
 _PARTIAL = ".fedpace-partial"
-_FORMAT_1_FIELDS = {"kind", "shape", "classes", "default_model", "class_names", "vocabulary"}
-_FORMAT_1_FIELDS |= {"light_background"}
 
 
 class Totals(NamedTuple):
+    """The counts, schema and layout of a dataset that was written."""
+
     users: int
     train_samples: int
     test_samples: int
@@ -40,10 +41,14 @@ class Totals(NamedTuple):
 
 
 class _Output(io.FileIO):
-    """Keeps a failed write from HDF5, which after one can neither close a file nor exit cleanly."""
+    """A file that records a failed write instead of raising it.
+
+    After a failed write, HDF5 can neither close a file nor exit cleanly.
+    """
 
     failure: OSError | None = None
 
+    @override
     def write(self, data: Any) -> int:
         rest = memoryview(data)
         with self._noting_failure():
@@ -51,6 +56,7 @@ class _Output(io.FileIO):
                 rest = rest[super().write(rest) :]
         return len(data)
 
+    @override
     def truncate(self, size: int | None = None) -> int:
         with self._noting_failure():
             super().truncate(size)
@@ -72,20 +78,20 @@ def _raise_failure(outputs: Iterable[IO[bytes]]) -> None:
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Put off Ctrl-C. In one of HDF5's callbacks it would be swallowed, and a write lost."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    """Defer Ctrl-C and other signals, which an HDF5 callback would swallow, losing a write."""
+    signums = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     in_main = threading.current_thread() is threading.main_thread()
     caught: list[int] = []
     handlers = {
-        number: signal.signal(number, lambda number, _: caught.append(number))
-        for number in numbers
-        if in_main and callable(signal.getsignal(number))
+        signum: signal.signal(signum, lambda signum, _: caught.append(signum))
+        for signum in signums
+        if in_main and callable(signal.getsignal(signum))
     }
     try:
         yield
     finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        for signum, handler in handlers.items():
+            signal.signal(signum, handler)
         for pending in caught:
             signal.raise_signal(pending)
 
@@ -98,8 +104,11 @@ def write_files(
     describe: Callable[[], tuple[Schema, dict[str, Any]]],
     annotations: Callable[[], list[tuple[Array, Annotations]]] = list,
 ) -> Totals:
-    """`describe` gives the schema and the origin, and `annotations` those of each split, if there
-    are any. They are called last, when all is known."""
+    """Write blocks of users to the train and test files, and return their totals.
+
+    `describe` returns the schema and the origin, and `annotations` those of each split, if there
+    are any. Both are called after the last block.
+    """
     count, sizes, files = 0, np.zeros(len(SPLITS), np.int64), []
     try:
         with _uninterrupted():
@@ -113,15 +122,14 @@ def write_files(
             count, sizes = count + len(block.users), sizes + block.sizes.sum(axis=0)
         schema, origin = describe()
         annotated = annotations()
-        version, text = _versioned(schema, bool(annotated))
         with _uninterrupted():
             _raise_failure(outputs)
             writer.finish(schema)
-            for file, own in zip(files, annotated, strict=False):
-                write_annotations(file, *own)
+            for file, split_annotations in zip(files, annotated, strict=False):
+                write_annotations(file, *split_annotations)
             for file in files:
-                file.attrs[FORMAT_ATTRIBUTE] = max(version, writer.least_format)
-                file.attrs[SCHEMA_ATTRIBUTE] = text
+                file.attrs[FORMAT_ATTRIBUTE] = FORMAT
+                file.attrs[SCHEMA_ATTRIBUTE] = schema.model_dump_json()
                 file.attrs[ORIGIN_ATTRIBUTE] = json.dumps(origin)
     finally:
         with _uninterrupted():
@@ -131,31 +139,17 @@ def write_files(
     return Totals(count, int(sizes[0]), int(sizes[1]), schema, layout)
 
 
-def _versioned(schema: Schema, is_annotated: bool) -> tuple[int, str]:
-    """LEAF's datasets stay in format 1, which holds all that they need."""
-    used = schema.model_dump(exclude_defaults=True).keys()
-    if used <= _FORMAT_1_FIELDS and schema.kind not in ("sequence", "array") and not is_annotated:
-        return 1, schema.model_dump_json(include=_FORMAT_1_FIELDS)
-    return FORMAT, schema.model_dump_json()
-
-
 def _check_free(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or entries(folder)):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another -o.")
 
 
-class Draft(NamedTuple):
-    """A dataset that is being written."""
-
-    outputs: list[IO[bytes]]
-    """The files for train and test."""
-    scratch: Path
-    """A folder for temporary files."""
-
-
 @contextmanager
-def new_dataset(folder: Path) -> Iterator[Draft]:
-    """The files get their names only if the block succeeds."""
+def new_dataset(folder: Path) -> Iterator[tuple[list[IO[bytes]], Path]]:
+    """Yield the train and test files of a new dataset, and a folder for temporary files.
+
+    The files get their final names only if the block succeeds.
+    """
     scratch = folder / _PARTIAL
     try:
         _check_free(folder)
@@ -171,7 +165,7 @@ def new_dataset(folder: Path) -> Iterator[Draft]:
             # A killed command may have left one.
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir()
-            yield Draft([cleanup.enter_context(_Output(path, "w+")) for path in partial], scratch)
+            yield [cleanup.enter_context(_Output(path, "w+")) for path in partial], scratch
             for path in partial:
                 sync(path)
             _check_free(folder)

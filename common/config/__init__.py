@@ -1,4 +1,4 @@
-"""An experiment's settings."""
+"""The config of an experiment, with one model for each of its tables."""
 
 from fedpace.common.config.algorithm import PRESETS, Algorithm
 from fedpace.common.config.experiment import Config

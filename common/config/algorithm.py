@@ -1,4 +1,4 @@
-"""The table [algorithm]: a preset of independent parts."""
+"""The config table [algorithm]: a preset, and the independent choices that it sets."""
 
 import math
 from pathlib import Path
@@ -45,12 +45,14 @@ PERSONAL: dict[str, dict[str, Any]] = {
     "local": {},
 }
 
-_STALE = dict.fromkeys(["max_staleness", "staleness_power", "staleness_knee", "staleness_slope"])
-_STALE["staleness"] = "polynomial"
+_ASYNCHRONOUS = dict.fromkeys(
+    ["max_staleness", "staleness_power", "staleness_knee", "staleness_slope"]
+)
+_ASYNCHRONOUS["staleness"] = "polynomial"
 SCHEDULES: dict[str, dict[str, Any]] = {
     "synchronous": {},
-    "fedbuff": _STALE,
-    "fedasync": _STALE | {"alpha": 0.6},
+    "fedbuff": _ASYNCHRONOUS,
+    "fedasync": _ASYNCHRONOUS | {"alpha": 0.6},
     "central": {},
 }
 STALENESS: dict[str, dict[str, Any]] = {
@@ -76,58 +78,71 @@ MU_CEILING = 1.0
 
 
 class Algorithm(Section):
+    """The config table [algorithm], which says how users train and how updates are combined."""
+
     name: str = "fedavg"
-    """A preset, which sets other defaults for the keys below, or `file.py:Class`."""
+    """The algorithm is a built-in preset, which changes the defaults of the keys below, or your own
+    `file.py:Class`."""
     mu: NonNegative = 0.0
-    """The strength of the pull to the round's global model."""
+    """Local training adds FedProx's proximal term with this strength, which keeps a user's model
+    near the global one."""
     mu_rule: Literal["fixed", "adaptive"] = "fixed"
-    """An adaptive mu follows the training loss."""
+    """With `adaptive`, mu goes up when the training loss rises, and down when the loss keeps
+    falling."""
     partial_work: Literal["keep", "drop"] = "drop"
-    """What becomes of a straggler's unfinished work."""
+    """The server keeps or drops the update of a straggler that did not finish all its steps."""
     weighting: Literal["samples", "work", "uniform"] = "samples"
-    """A user counts by its training samples, by the samples that it processed, or like any
-    other."""
+    """An update is weighted by the user's training samples (`samples`), by the samples that it
+    processed (`work`), or equally (`uniform`)."""
     correction: Literal["none", "scaffold"] = "none"
-    """What a user adds to each gradient."""
+    """With `scaffold`, users add SCAFFOLD's control variates to each gradient."""
     normalize: bool = False
-    """Divide each change by its steps, as FedNova does."""
+    """If true, each update is divided by its number of local steps, as in FedNova."""
     aggregate: Literal["mean", "median", "trimmed_mean"] = "mean"
-    """How the users' changes are combined."""
+    """The server combines the users' updates with this statistic, one coordinate at a time."""
     trim: Annotated[float, Field(ge=0, lt=0.5)] | None = None
-    """The share that the trimmed mean cuts at each end, rounded down. By default it is 0.1."""
+    """The trimmed mean cuts this share of the updates at each end, rounded down. The default is
+    0.1."""
     server: Literal["sgd", "momentum", "adam", "yogi", "adagrad"] = "sgd"
-    """The server's optimiser, which sets the defaults of the next four keys."""
+    """The server applies the aggregated update with this optimiser, which sets the defaults of the
+    next four keys."""
     server_lr: Positive = 1.0
-    """Its learning rate."""
+    """This is the learning rate of the server's optimiser."""
     beta1: BelowOne | None = None
-    """The decay of its momentum."""
+    """This is the decay rate of the server optimiser's momentum."""
     beta2: BelowOne | None = None
-    """The decay of its second moment."""
+    """This is the decay rate of the server optimiser's second moment."""
     tau: Positive | None = None
-    """What is added to the root of that moment."""
+    """The server's optimiser adds this to the square root of its second moment."""
     schedule: Literal["synchronous", "fedbuff", "fedasync", "central"] = "synchronous"
-    """When the server steps. `central` is the baseline that has all data in one place."""
+    """Training runs in synchronous rounds, asynchronously (`fedbuff`, `fedasync`), or on all the
+    data pooled as a baseline (`central`)."""
     staleness: Literal["polynomial", "hinge", "constant"] | None = None
-    """What stale work weighs on an asynchronous schedule. By default it is `polynomial`."""
+    """An asynchronous schedule discounts stale updates with this function. The default is
+    `polynomial`."""
     staleness_power: Annotated[Positive, Field(le=100)] | None = None
-    """Of the polynomial weight. By default it is 0.5."""
+    """The polynomial discount is (1 + staleness) to the power of minus this. The default is 0.5."""
     staleness_knee: Annotated[int, Field(ge=0)] | None = None
-    """Up to here the hinge weighs 1. By default it is 4."""
+    """The hinge discount gives full weight up to this staleness. The default is 4."""
     staleness_slope: Positive | None = None
-    """How fast the hinge falls from there. By default it is 10."""
+    """Past the knee, the hinge discount is 1 / (1 + slope times the excess staleness). The default
+    is 10."""
     max_staleness: Annotated[int, Field(ge=0)] | None = None
-    """Staler work is not used."""
+    """Updates that are staler than this many server steps are discarded."""
     alpha: Share | None = None
-    """How far `fedasync` moves towards a fresh model. By default it is 0.6."""
+    """`fedasync` moves the global model this share of the way to a user's model, before the
+    staleness discount. The default is 0.6."""
     personal: Literal["none", "fedper", "fedbn", "ditto", "local"] = "none"
-    """What each user has of its own."""
+    """Each user keeps some layers (`fedper`), its BatchNormalization layers (`fedbn`), a second
+    model (`ditto`) or the whole model (`local`) to itself."""
     personal_layers: str | None = None
-    """The layers that `fedper` keeps at home, by name or by place from the end, between commas. By
-    default it is `-1`."""
+    """`fedper` keeps these layers personal. List them with commas, by name or by index from the
+    end. The default is `-1`."""
     ditto_lambda: NonNegative | None = None
-    """The pull of a user's own model to the global one. By default it is 0.1."""
+    """Ditto keeps a personal model near the global one with a proximal term of this strength. The
+    default is 0.1."""
     options: dict[str, Option] = Field(default_factory=dict)
-    """A number or a text for an algorithm of your own."""
+    """A custom algorithm receives this number or text as its option NAME."""
 
     @model_validator(mode="before")
     @classmethod
@@ -145,15 +160,15 @@ class Algorithm(Section):
 
     @field_validator("name")
     @classmethod
-    def _known(cls, name: str) -> str:
+    def _check_name(cls, name: str) -> str:
         if name in PRESETS or Plugin.named(name):
             return name
-        own = "An algorithm of your own is written file.py:Class."
-        raise ValueError(f"is no built-in algorithm. {suggest(name, PRESETS)} {own}")
+        custom = "An algorithm of your own is written file.py:Class."
+        raise ValueError(f"is no built-in algorithm. {suggest(name, PRESETS)} {custom}")
 
     @field_validator("personal_layers", mode="before")
     @classmethod
-    def _as_one_text(cls, layers: Any) -> str | None:
+    def _join_layer_names(cls, layers: Any) -> str | None:
         if layers is None:
             return None
         parts = map(str, layers) if isinstance(layers, list) else str(layers).split(",")
@@ -162,53 +177,53 @@ class Algorithm(Section):
         return ",".join(names)
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
+    def _check_compatible(self) -> Self:
         if self.aggregate != "mean" and self.weighting != "uniform":
             raise ValueError(
                 f"algorithm.aggregate = {self.aggregate} counts every user alike, so "
-                f"algorithm.weighting cannot be {self.weighting}."
+                f"algorithm.weighting cannot be {self.weighting}. Use uniform."
             )
         if self.mu_rule == "adaptive" and self.mu > MU_CEILING:
-            raise ValueError(f"An adaptive algorithm.mu stays from 0 to {MU_CEILING:g}.")
+            raise ValueError(
+                f"An adaptive algorithm.mu stays from 0 to {MU_CEILING:g}. Lower it, or set "
+                "algorithm.mu_rule=fixed."
+            )
         if self.options and not self.is_custom:
             raise ValueError(
-                "algorithm.options are for an algorithm from a file of your own. An objective's "
-                "are train.options."
+                "algorithm.options are for an algorithm from a file of your own. Remove them, or "
+                "give an objective's options as train.options."
             )
         if self.is_asynchronous and self.correction == "scaffold":
             raise ValueError(
-                "SCAFFOLD (algorithm.correction) needs the control variate to stand still while "
-                f"users train, and under {self.schedule} it would move."
+                "SCAFFOLD (algorithm.correction) needs a control variate that stays fixed while "
+                f"users train, and algorithm.schedule={self.schedule} changes it. Use synchronous."
             )
         if self.schedule == "fedasync" and self.normalize:
             raise ValueError(
-                "FedNova (algorithm.normalize) scales changes, and fedasync mixes whole models. "
+                "FedNova (algorithm.normalize) scales updates, and fedasync mixes whole models. "
                 "Use fedbuff."
             )
         return self
 
     @property
     def is_asynchronous(self) -> bool:
+        """Whether the server steps as updates arrive, without waiting for a whole cohort."""
         return self.schedule in ("fedbuff", "fedasync")
 
     @property
     def baseline(self) -> str | None:
-        """Which of the two, if it does not federate at all."""
-        return (
-            "central"
-            if self.schedule == "central"
-            else "local"
-            if self.personal == "local"
-            else None
-        )
+        """The baseline that this is, "central" or "local", or None for a federated algorithm."""
+        if self.schedule == "central":
+            return "central"
+        return "local" if self.personal == "local" else None
 
     @property
     def passes(self) -> int:
-        """How many models take each of a user's steps."""
+        """The number of models that a user trains at each local step."""
         return 2 if self.personal == "ditto" else 1
 
     def discount(self, staleness: int) -> float:
-        """The share of its weight that work keeps, if the server took that many steps meanwhile."""
+        """Return the weight factor for an update that is `staleness` server steps old."""
         if self.staleness == "hinge":
             beyond = max(0, staleness - (self.staleness_knee or 0))
             return 1 / (1 + (self.staleness_slope or 0) * beyond)
@@ -216,24 +231,26 @@ class Algorithm(Section):
 
     @property
     def is_custom(self) -> bool:
+        """Whether the algorithm comes from the user's own file."""
         return self.name not in PRESETS
 
     @property
     def title(self) -> str:
+        """The algorithm's name, without the folder of a custom one."""
         return Path(self.name).name
 
     def __str__(self) -> str:
         if self.baseline:
             return f"{self.title} (a baseline that federates nothing)"
         mu = f"mu {self.mu:g}" + (" at first" if self.mu_rule == "adaptive" else "")
-        merge = f"weighting {self.weighting}" if self.aggregate == "mean" else self.aggregate
-        parts = [mu, f"{self.partial_work} partial work", merge]
+        aggregate = f"weighting {self.weighting}" if self.aggregate == "mean" else self.aggregate
+        parts = [mu, f"{self.partial_work} partial work", aggregate]
         if self.personal not in ("none", self.name):
             parts.append(self.personal)
         if self.is_asynchronous:
-            parts += [self.schedule] * (self.name != self.schedule) + [
-                f"{self.staleness} staleness"
-            ]
+            if self.name != self.schedule:
+                parts.append(self.schedule)
+            parts.append(f"{self.staleness} staleness")
         if (self.server, self.server_lr) != ("sgd", 1):
             parts.append(f"server {self.server} at {self.server_lr:g}")
         return f"{self.title} ({', '.join(parts)})"

@@ -1,4 +1,4 @@
-"""The table [fleet]: the devices that users train on."""
+"""The config table [fleet]: the devices that users train on, and the built-in fleet of phones."""
 
 import re
 from collections import Counter
@@ -16,37 +16,39 @@ GENERATED_TRACE = "generated-day-night"
 
 
 class Device(Section):
+    """One kind of device in a fleet, with its speed, its network link and its reliability."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     name: Annotated[str, Field(min_length=1, max_length=200)] = "device"
-    """It is shown in `users.csv`."""
+    """`users.csv` shows this name for the device."""
     share: Annotated[float, Field(gt=0, le=1e12)] = 1.0
-    """Its part of the users, relative to the other shares."""
+    """The device goes to this share of the users, relative to the other devices' shares."""
     step_rate: Rate
-    """Training steps a second."""
+    """The device runs this many training steps a second."""
     jitter: Annotated[float, Field(ge=0, le=3)] = 0.0
-    """The standard deviation of the rate's logarithm, drawn each round."""
+    """The step rate varies from round to round, with this standard deviation of its logarithm."""
     down_mbps: Rate | None = None
-    """Megabits a second from the server. By default there is no limit."""
+    """The device downloads this many megabits a second. By default there is no limit."""
     up_mbps: Rate | None = None
-    """Megabits a second to the server. By default there is no limit."""
+    """The device uploads this many megabits a second. By default there is no limit."""
     latency: Annotated[float, Field(ge=0, le=10**7)] = 0.0
-    """Seconds, each way."""
+    """Each message takes this many extra seconds, in either direction."""
     availability: Share = 1.0
-    """The chance of being there to be drawn in a round."""
+    """The device is available for selection in a round with this probability."""
     dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The chance of vanishing in mid-round, so that its user is `lost`."""
+    """The device drops out during a round with this probability, and its user is then `lost`."""
     classes: list[Annotated[int, Field(ge=0)]] = Field(default_factory=list)
-    """Class numbers or ranges, as in `0-9 12`. It goes to the users with the largest share of
-    those."""
+    """The device goes to the users with the largest share of these classes. Give class numbers or
+    ranges, as in `0-9 12`."""
     user: str | None = None
-    """The one user who has it."""
+    """The device goes to this one user."""
     host: Annotated[str, Field(min_length=1, max_length=200)] | None = None
-    """Users with the same one take turns, as those of a node do."""
+    """Users whose devices have the same host train one at a time, as the users of one node do."""
 
     @field_validator("classes", mode="before")
     @classmethod
-    def _spell_out(cls, value: Any) -> Any:
+    def _expand_ranges(cls, value: Any) -> Any:
         if isinstance(value, int):
             return [value]
         if not isinstance(value, str):
@@ -61,42 +63,48 @@ class Device(Section):
 
 
 class Fleet(Section):
+    """The config table [fleet], which describes the users' devices and when they are online."""
+
     name: Literal["phones"] | None = None
-    """A shipped fleet, in place of your own devices."""
+    """The run uses this built-in fleet instead of your own devices."""
     file: str | None = None
-    """Devices as a CSV file. Its rows become `fleet.devices`, so that a run depends on the file no
-    longer."""
+    """The devices are read from this CSV file. Its rows are copied into `fleet.devices`, so the run
+    does not need the file afterwards."""
     devices: Annotated[list[Device], Field(max_length=DEVICE_LIMIT)] = Field(default_factory=list)
-    """Devices as tables."""
+    """The devices are listed here, as one table each."""
     clock: Literal["virtual", "real"] = "virtual"
-    """With `real`, the nodes enforce the fleet."""
+    """With `virtual`, the devices' time is simulated. With `real`, the nodes slow down to their
+    devices' speeds."""
     over_selection: Annotated[NonNegative, Field(le=100)] = 0.0
-    """The share of users who are asked beyond the cohort."""
+    """The server selects this share of extra users, on top of the cohort."""
     trace: str | None = None
-    """When devices are available: a CSV file, or `generated-day-night`."""
+    """Devices are available at the times in this CSV file, or in the built-in
+    `generated-day-night`."""
     trace_period: Seconds | None = None
-    """The seconds after which the trace repeats. By default they follow from the file."""
+    """The trace repeats after this many seconds. By default the period follows from the file."""
 
     @property
     def members(self) -> list[Device]:
-        """Empty where there is no fleet."""
+        """The fleet's devices, built in or given, or an empty list if there is no fleet."""
         return _phones() if self.name else self.devices
 
     @property
     def class_groups(self) -> list[list[int]]:
-        """Of the devices that are tied to classes, in order."""
+        """The classes of each device that is tied to classes, in order."""
         return [device.classes for device in self.devices if device.classes]
 
     @property
     def is_virtual(self) -> bool:
+        """Whether there is a fleet and its time is simulated."""
         return bool(self.members) and self.clock == "virtual"
 
     @property
     def trace_file(self) -> Path | None:
+        """The path of the availability trace, or None if it is not a file."""
         return None if self.trace in (None, GENERATED_TRACE) else Path(str(self.trace))
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_consistent(self) -> Self:
         if self.name and self.devices:
             raise ValueError("fleet.name is a whole fleet, and other devices are given. Keep one.")
         for key in [] if self.members else self.model_dump(exclude_defaults=True):
@@ -105,25 +113,26 @@ class Fleet(Section):
             )
         if self.trace and self.clock == "real":
             raise ValueError(
-                "fleet.trace needs the virtual clock: real nodes would sleep for hours."
+                "fleet.trace needs the virtual clock, since real nodes would sleep for hours. "
+                "Set fleet.clock=virtual, or remove the trace."
             )
         if self.trace_period and not self.trace_file:
-            raise ValueError("fleet.trace_period does nothing without a file as fleet.trace.")
+            raise ValueError(
+                "fleet.trace_period does nothing without a file as fleet.trace. Remove it."
+            )
         for device in self.devices:
             if device.host and self.clock == "real":
-                raise ValueError("A device's host needs the virtual clock: real users have nodes.")
+                raise ValueError(
+                    f"The host of the device {device.name} needs the virtual clock, since real "
+                    "users share nodes instead. Set fleet.clock=virtual, or remove the host."
+                )
             if device.user and device.classes:
                 raise ValueError(f"The device {device.name} names a user and classes. Keep one.")
         owners = Counter(device.user for device in self.devices if device.user)
         for user, count in owners.most_common(1):
             if count > 1:
-                raise ValueError(f"The fleet gives the user {user!r} {count} devices.")
+                raise ValueError(f"The fleet gives the user {user!r} {count} devices. Keep one.")
         return self
-
-
-@cache
-def _phones() -> list[Device]:
-    return list(map(Device.model_validate, phones()))
 
 
 # The fleet `phones`, from the measurements of FLASH: Yang et al., "Characterizing Impacts of
@@ -142,11 +151,18 @@ _LINKS += [(29.3, 20.4), (57.7, 32.3), (71.1, 50.2), (41.0, 29.8), (58.2, 45.9)]
 _LINKS += [(34.5, 26.3), (53.7, 5.3), (138.7, 45.1), (25.4, 3.4)]
 
 
-def phones() -> list[dict[str, Any]]:
-    """Each tier on each link, as FLASH does not say which phone had which."""
+@cache
+def _phones() -> list[Device]:
+    """Return a device for each tier on each link, as FLASH does not say which phone had which."""
     return [
-        {"name": f"{tier} phone", "share": count, "step_rate": 1000 / mean}
-        | {"jitter": deviation / mean, "down_mbps": down, "up_mbps": up}
+        Device(
+            name=f"{tier} phone",
+            share=count,
+            step_rate=1000 / mean,
+            jitter=deviation / mean,
+            down_mbps=down,
+            up_mbps=up,
+        )
         for tier, (count, mean, deviation) in _TIERS.items()
         for down, up in _LINKS
     ]

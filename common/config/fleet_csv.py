@@ -1,4 +1,4 @@
-"""Files that a user wrote, such as a config or a fleet."""
+"""Reading hand-written text files: configs, and the CSV files of fleets and availability traces."""
 
 import csv
 import io
@@ -17,17 +17,18 @@ from pydantic import ValidationError
 from fedpace.common.config import Device
 from fedpace.common.config.fleet import DEVICE_LIMIT
 from fedpace.common.data import cells, dates
+from fedpace.common.data.cells import CHUNK_BYTES, encoding_of
 from fedpace.common.errors import InputError, cause_of
-from fedpace.common.text_encoding import CHUNK_BYTES, encoding_of
 
 TEXT_BYTES = 256 * 10**6
 
 
 def read_text(path: Path, limit: int = TEXT_BYTES) -> str:
+    """Return a file's text in whatever encoding it has, refusing one over `limit` bytes."""
     try:
         with path.open("rb") as file:
             if len(data := file.read(limit + 1)) > limit:
-                raise InputError(f"{path} is over the limit of {limit // 10**6} MB.")
+                raise InputError(f"{path} is over the limit of {limit // 10**6} MB. Shorten it.")
         chunks = (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
         return io.TextIOWrapper(io.BytesIO(data), encoding_of(chunks)).read()
     except OSError as error:
@@ -38,43 +39,47 @@ def read_text(path: Path, limit: int = TEXT_BYTES) -> str:
 
 @dataclass(frozen=True)
 class CsvFile:
-    """One whose columns have known names."""
+    """A small CSV file whose columns have known names."""
 
     path: Path
     delimiter: str
     header: list[str]
     rows: list[tuple[int, dict[str, str]]]
-    """Each with its line's number, and without its empty cells."""
+    """Each row's line number, and its non-empty cells by column."""
 
     @classmethod
-    def read(cls, path: Path, kind: str, needed: str, known: Collection[str], limit: int) -> Self:
-        """The header is the first row that names `needed`, which also settles the delimiter."""
+    def read(cls, path: Path, kind: str, required: str, known: Collection[str], limit: int) -> Self:
+        """Read a file whose header is the first row, under any delimiter, that names `required`."""
         text = read_text(path)
         if re.search(rf"^[^\n]{{{cells.LINE_BYTES}}}", text, re.MULTILINE):
-            raise InputError(f"{path} has a line of over {cells.LINE_BYTES:,} characters.")
+            raise InputError(
+                f"{path} has a line of over {cells.LINE_BYTES:,} characters. Put each row on a "
+                "line of its own."
+            )
         try:
             for delimiter in cells.DELIMITERS:
                 lines = cells.read_rows(io.StringIO(text), delimiter)
                 for _, row in islice(lines, cells.ROWS_ABOVE_HEADER):
                     header = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in row]
-                    if needed not in header:
+                    if required not in header:
                         continue
                     _check_header(path, header, kind, known)
                     while not header[-1]:
                         header.pop()
                     if len(rows := list(islice(lines, limit + 1))) > limit:
-                        raise InputError(f"{path} has more than {limit:,} rows.")
+                        raise InputError(f"{path} has more than {limit:,} rows. Shorten it.")
                     given = [(n, _by_column(f"{path}, line {n}", header, row)) for n, row in rows]
                     return cls(path, delimiter, header, given)
         except csv.Error as error:
             raise InputError(f"{path} is not a CSV file: {error}.") from error
-        raise InputError(f"{path} has no header with the column {needed}.")
+        raise InputError(f"{path} has no header with the column {required}. Add one.")
 
     def decimal_mark(self, numbers: Iterable[tuple[int, str]]) -> str:
+        """Return the decimal mark that these (line, cell) pairs use."""
         try:
             return cells.decimal_mark(numbers, self.delimiter)
-        except cells.DoubtfulMarkError as error:
-            remedy = "Write it with no mark, or one more digit."
+        except cells.AmbiguousDecimalError as error:
+            remedy = "Write it without a separator, or with one more digit."
             raise InputError(f"{self.path}, {error}. {remedy}") from error
 
 
@@ -84,15 +89,17 @@ def _check_header(path: Path, header: list[str], kind: str, known: Collection[st
             hint = f"The columns are {', '.join(known)}."
             raise InputError(f"{path}: {name!r} is no column of {kind}. {hint}")
         if header.count(name) > 1:
-            raise InputError(f"{path} has the column {name} twice.")
+            raise InputError(f"{path} has the column {name} twice. Keep one.")
 
 
 def _by_column(where: str, header: list[str], row: list[str]) -> dict[str, str]:
     if len(row) < len(header) or any(row[len(header) :]):
-        raise InputError(f"{where}: the row has {len(row)} cells, and the header {len(header)}.")
+        raise InputError(
+            f"{where}: the row has {len(row)} cells, but the header has {len(header)}. Correct it."
+        )
     given = {column: cell for column, cell in zip(header, row, strict=False) if cell}
     if "" in given:
-        raise InputError(f"{where}: {given['']!r} is in a column with no name.")
+        raise InputError(f"{where}: {given['']!r} is in a column with no name. Name it.")
     return given
 
 
@@ -101,10 +108,11 @@ _FRACTIONS = ("share", "jitter", "availability", "dropout")
 
 
 def read_fleet(path: Path) -> list[Device]:
+    """Read the devices of a fleet's CSV file."""
     file = CsvFile.read(path, "a fleet", "step_rate", Device.model_fields, DEVICE_LIMIT)
     given = file.rows
     if not given:
-        raise InputError(f"{path} has a header and no devices.")
+        raise InputError(f"{path} has a header and no devices. Add a row for each.")
     line, last = given[-1]
     if last.get("name", "").casefold() in cells.TOTALS and not last.get("user"):
         raise InputError(f"{path}, line {line} looks like a total. Delete or rename that row.")
@@ -144,52 +152,59 @@ _OWNERS, _ENDS = ("user", "device"), ("start", "end")
 _TIME_OF_DAY = re.compile(r"(\d{1,2})(?=:|\s*[ap]m)(?::([0-5]\d))?(?::([0-5]\d))?\s*([ap]m)?", re.I)
 
 Stretch = tuple[float, float]
+"""An interval's start and end, in seconds."""
 
 
 class Trace(NamedTuple):
+    """The intervals in which users or devices are available."""
+
     column: str
-    """Whom the names stand for: "user" or "device"."""
+    """The column that the names come from: "user" or "device"."""
     stretches: dict[str, list[Stretch]]
-    """In seconds, by name. The empty name is for all who have no rows of their own."""
+    """The intervals of each name. The empty name covers all who have no rows."""
     period: float
-    """After which it all repeats."""
+    """The seconds after which the trace repeats."""
 
 
 def read_trace(path: Path, period: float | None) -> Trace:
+    """Read an availability trace. Without a `period`, it follows from the times in the file."""
     file = CsvFile.read(path, "a trace", "start", (*_OWNERS, *_ENDS), ROW_LIMIT)
     if "end" not in file.header or set(_OWNERS) <= set(file.header):
         raise InputError(f"{path} should have the columns start and end, and user or device.")
     if not file.rows:
-        raise InputError(f"{path} has a header and no times.")
+        raise InputError(f"{path} has a header and no times. Add a row for each interval.")
     line, last = file.rows[-1]
     if last.get("device", "").casefold() in cells.TOTALS:
         raise InputError(f"{path}, line {line} looks like a total. Delete or rename that row.")
     column = "user" if "user" in file.header else "device"
-    seconds, own_period = _seconds(file)
-    period, stretches = period or own_period, defaultdict(list)
+    seconds, implied_period = _seconds(file)
+    period, intervals = period or implied_period, defaultdict(list)
     for (line, row), start, end in zip(file.rows, seconds[::2], seconds[1::2], strict=True):
         if not 0 <= start < end <= SECONDS_LIMIT:
             raise InputError(
-                f"{path}, line {line}: from {row['start']} to {row['end']} is no stretch of time "
+                f"{path}, line {line}: from {row['start']} to {row['end']} is not an interval "
                 f"between 0 and {SECONDS_LIMIT:,} s."
             )
         if start >= period or end - start > period:
-            raise InputError(f"{path}, line {line} lies beyond fleet.trace_period = {period:g}.")
-        stretches[row.get(column, "").removeprefix("'")].append((start, end))
-    return Trace(column, stretches, period)
+            raise InputError(
+                f"{path}, line {line} lies beyond fleet.trace_period = {period:g}. Raise the "
+                "period, or remove the row."
+            )
+        intervals[row.get(column, "").removeprefix("'")].append((start, end))
+    return Trace(column, intervals, period)
 
 
 def _seconds(file: CsvFile) -> tuple[list[float], float]:
-    """Each row's start and end in turn, and the period that their spelling implies."""
+    """Return each row's start and end in turn, and the period that their format implies."""
     given = [(line, row.get(column, "")) for line, row in file.rows for column in _ENDS]
     first = given[0][1]
     if _TIME_OF_DAY.fullmatch(first):
         seconds = [_time_of_day(file.path, *cell) for cell in given]
-        # A stretch that ends before it starts runs past midnight.
+        # An interval that ends before it starts runs past midnight.
         pairs = zip(seconds[::2], seconds[1::2], strict=True)
         return [t for a, b in pairs for t in (a % DAY, b + DAY * (b < a % DAY))], DAY
     if dates.DATE.fullmatch(first):
-        return _from_midnight(file.path, _moments(file.path, given))
+        return _from_midnight(file.path, _datetimes(file.path, given))
     mark, seconds = file.decimal_mark(given), []
     for line, cell in given:
         # With a leading zero it is most likely a time of day.
@@ -211,17 +226,20 @@ def _seconds(file: CsvFile) -> tuple[list[float], float]:
 
 
 def _are_day_numbers(numbers: list[float]) -> bool:
-    """As seconds, they would make devices available only for moments, and only after hours."""
+    """Return whether these are a spreadsheet's day numbers.
+
+    Read as seconds, they would make devices available only for moments, and only after hours.
+    """
     low, high = dates.SPREADSHEET_DAYS
     longest = max(end - start for start, end in zip(numbers[::2], numbers[1::2], strict=True))
     return low <= min(numbers) and max(numbers) < high and longest <= LONGEST_IN_DAYS
 
 
-def _from_midnight(path: Path, moments: list[datetime]) -> tuple[list[float], float]:
-    if len({moment.tzinfo is None for moment in moments}) > 1:
+def _from_midnight(path: Path, times: list[datetime]) -> tuple[list[float], float]:
+    if len({time.tzinfo is None for time in times}) > 1:
         raise InputError(f"{path} has times with a zone and without. Keep to one kind.")
-    midnight = min(moments).replace(hour=0, minute=0, second=0, microsecond=0)
-    seconds = [(moment - midnight).total_seconds() for moment in moments]
+    midnight = min(times).replace(hour=0, minute=0, second=0, microsecond=0)
+    seconds = [(time - midnight).total_seconds() for time in times]
     return seconds, DAY * max(1, math.ceil(max(seconds) / DAY))
 
 
@@ -236,9 +254,9 @@ def _time_of_day(path: Path, line: int, cell: str) -> float:
     return seconds
 
 
-def _moments(path: Path, given: list[tuple[int, str]]) -> list[datetime]:
+def _datetimes(path: Path, given: list[tuple[int, str]]) -> list[datetime]:
     try:
-        first, *others = dates.readings([cell for _, cell in given])
+        first, *others = dates.parse_column([cell for _, cell in given])
     except dates.DateError as error:
         raise _unreadable(path, *given[error.index]) from None
     for other in others:
@@ -254,6 +272,6 @@ def _moments(path: Path, given: list[tuple[int, str]]) -> list[datetime]:
 
 def _unreadable(path: Path, line: int, cell: str) -> InputError:
     return InputError(
-        f"{path}, line {line}: {cell!r} is no time. Write all of them as seconds (81000), as "
+        f"{path}, line {line}: {cell!r} is not a time. Write all times as seconds (81000), as "
         "times of day (22:30) or as dates (2026-03-31 22:30)."
     )

@@ -1,4 +1,4 @@
-"""What all of the config's tables have in common."""
+"""The base class and value types of the config, and its small tables."""
 
 import math
 import re
@@ -21,7 +21,8 @@ from fedpace.common.plugins import Plugin
 from fedpace.common.tasks.metrics import METRICS
 
 ROUND_LIMIT = 10**9
-"""Also the default under a budget of time, where it stands for no limit."""
+"""The most rounds that a run may have. Under a time budget it is the default, and means no
+limit."""
 
 Count = Annotated[int, Field(ge=1, le=10**9)]
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
@@ -32,7 +33,10 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 def _option(value: Any) -> float | str:
-    """A command line has only text, so whatever spells a number or a truth value is one."""
+    """Parse an option.
+
+    A command line has only text, so text that spells a number or a boolean becomes a number.
+    """
     if not isinstance(value, int | float | str):
         raise ValueError("should be a number or a text")
     if isinstance(value, str) and re.fullmatch(r"[-+]?\d+,\d+", value):
@@ -47,15 +51,17 @@ def _option(value: Any) -> float | str:
 
 
 Option = Annotated[Any, PlainValidator(_option)]
-"""For a user's own code: a number or a text."""
+"""A number or a text that is passed to custom code."""
 
 
 class Section(BaseModel):
+    """The base class of the config's tables, which are frozen and refuse unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_not_one(cls, value: Any, info: ValidationInfo) -> Any:
+    def _refuse_booleans(cls, value: Any, info: ValidationInfo) -> Any:
         if (
             isinstance(value, bool)
             and cls.model_fields[str(info.field_name)].annotation is not bool
@@ -67,16 +73,18 @@ class Section(BaseModel):
 def with_defaults_of(
     given: dict[str, Any], table: str, switch: str, choices: Mapping[str, dict[str, Any]]
 ) -> dict[str, Any]:
-    """Fill in the keys that the switch's choice brings, and refuse those of other choices.
-    The first choice is the default."""
+    """Add the defaults of the choice that the key `switch` makes, and refuse other choices' keys.
+
+    The first of `choices` is the default.
+    """
     given = {key: value for key, value in given.items() if value is not None}
     choice = str(given.get(switch, next(iter(choices))))
     for key in given if choice in choices else []:
-        users = [name for name, keys in choices.items() if key in keys]
-        if users and choice not in users:
+        owners = [name for name, keys in choices.items() if key in keys]
+        if owners and choice not in owners:
             raise ValueError(
                 f"{table}.{key} does nothing while {table}.{switch} is {choice}. It goes with "
-                f"{', '.join(users)}."
+                f"{', '.join(owners)}."
             )
     return choices.get(choice, {}) | given
 
@@ -86,37 +94,46 @@ _SECURE = {"neighbours", "threshold", "range"}
 
 
 class Data(Section):
+    """The config table [data], which names the dataset."""
+
     path: str | None = None
-    """A prepared dataset. Without one, the run trains on the FedProx paper's Synthetic(1,1)."""
+    """The run trains on this prepared dataset. Without one, it uses the FedProx paper's
+    Synthetic(1,1)."""
 
 
 class Model(Section):
+    """The config table [model], which names the model and its initial weights."""
+
     name: str | None = None
-    """A built-in model, `file.py:build` or a `.keras` file. By default it is the dataset's."""
+    """The model is a built-in one, `file.py:build` or a `.keras` file. By default it is the
+    dataset's default model."""
     weights: str | None = None
-    """A saved model or a finished run to start from."""
+    """Training starts from the weights of this saved model or finished run."""
 
     @field_validator("name")
     @classmethod
-    def _known(cls, name: str | None) -> str | None:
+    def _check_name(cls, name: str | None) -> str | None:
         if name is None or name in ARCHITECTURES or Plugin.named(name):
             return name
-        own = "A model of your own is written file.py:build, or is a .keras file."
-        raise ValueError(f"is no built-in model. {suggest(name, ARCHITECTURES)} {own}")
+        custom = "A model of your own is written file.py:build, or is a .keras file."
+        raise ValueError(f"is no built-in model. {suggest(name, ARCHITECTURES)} {custom}")
 
 
 class Stragglers(Section):
+    """The config table [stragglers], which says which users do not finish their local steps."""
+
     share: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """The part of each cohort that is drawn to straggle."""
+    """This share of each cohort is picked at random to straggle."""
     unit: Literal["step", "epoch"] = "step"
-    """With `epoch`, drawn stragglers do whole epochs."""
+    """Random stragglers stop after any step, or with `epoch` only after a whole epoch."""
     deadline: Seconds | None = None
-    """In place of a share, the seconds that each user may train."""
+    """Each user may train for this many seconds. Use it instead of `stragglers.share`."""
     grace: Seconds = 10.0
-    """Further seconds that the server waits for each reply. Under `flwr run` it is 120."""
+    """The server waits this many seconds past the deadline for each response. Under `flwr run` the
+    default is 120."""
 
     @model_validator(mode="after")
-    def _drawn_or_measured(self) -> Self:
+    def _check_exclusive(self) -> Self:
         if self.share and self.deadline:
             raise ValueError(
                 "stragglers.share draws stragglers and stragglers.deadline measures them. Keep one."
@@ -125,91 +142,115 @@ class Stragglers(Section):
 
 
 class Evaluation(Section):
+    """The config table [eval], which says when and how the model is scored."""
+
     every: Count = 10
-    """Rounds between evaluations. The first and the last round have one too."""
+    """The model is evaluated every this many rounds, and also in the first and the last round."""
     users: Count | None = None
-    """Score only so many users, drawn once by the seed. By default all are scored."""
+    """Only this many users are scored, sampled once with the run's seed. By default all are
+    scored."""
     validation: BelowOne = 0.0
-    """The share of each user's training data that is held out, rounded down."""
+    """This share of each user's training samples, rounded down, is held out for validation."""
     metric: str | None = None
-    """`accuracy`, `balanced_accuracy`, `auc`, `rmse`, `mae`, `loss` or one of the model's own. By
-    default it is `accuracy`, or `rmse` in regression."""
+    """The main score is `accuracy`, `balanced_accuracy`, `auc`, `rmse`, `mae`, `loss` or a metric
+    that the model was compiled with. The default is `accuracy`, or `rmse` in regression."""
     better: Literal["higher", "lower"] | None = None
-    """For a metric of the model's own that does not say which way is better."""
+    """This says which direction is better, for a metric of the model that does not say so
+    itself."""
     finetune_epochs: Annotated[int, Field(ge=0, le=10**6)] = 0
-    """Also score each user after it has trained so long on its own data."""
+    """Each user is also scored after fine-tuning on its own data for this many epochs."""
     finetune_lr: Positive | None = None
-    """The rate of that training. By default it is `train.lr`."""
+    """Fine-tuning uses this learning rate. The default is `train.lr`."""
 
     @model_validator(mode="after")
-    def _better_needs_an_own_metric(self) -> Self:
+    def _refuse_unused_keys(self) -> Self:
         if self.better and self.metric in (None, *METRICS):
-            raise ValueError("eval.better is only for an eval.metric that the model brings.")
+            raise ValueError(
+                "eval.better is only for an eval.metric that the model was compiled with. Remove "
+                "it, or name such a metric."
+            )
         if self.finetune_lr and not self.finetune_epochs:
-            raise ValueError("eval.finetune_lr does nothing without eval.finetune_epochs.")
+            raise ValueError(
+                "eval.finetune_lr does nothing without eval.finetune_epochs. Set that too."
+            )
         return self
 
 
 class Log(Section):
+    """The config table [log], which turns on extra output."""
+
     tensorboard: bool = False
-    """Also write event files."""
+    """If true, the run also writes TensorBoard event files."""
 
 
 class Measure(Section):
+    """The config table [measure], which turns on extra diagnostics."""
+
     dissimilarity: bool = False
-    """Add the spread of all users' gradients to evaluated rounds."""
+    """If true, evaluated rounds record how much the users' gradients differ."""
     inexactness: bool = False
-    """Add FedProx's gamma to evaluated rounds."""
+    """If true, evaluated rounds record FedProx's gamma, which says how inexactly users solve their
+    local problems."""
 
 
 class Stop(Section):
+    """The config table [stop], which ends a run before its last round."""
+
     target: Positive | None = None
-    """Stop at this validation score."""
+    """The run stops when the validation score reaches this value."""
     patience: Count | None = None
-    """Stop after so many evaluations whose validation score has not beaten the best."""
+    """The run stops after this many evaluations in a row without a better validation score."""
     tolerance: NonNegative = 0.0
-    """By how much a score has to beat the best."""
+    """A score counts as better only if it beats the best one by this much."""
     fleet_seconds: Annotated[float, Field(ge=1e-3, le=10**9)] | None = None
-    """Stop after this much fleet time."""
+    """The run stops after this many seconds of fleet time."""
 
     @model_validator(mode="after")
     def _tolerance_needs_patience(self) -> Self:
         if self.tolerance and not self.patience:
-            raise ValueError("stop.tolerance does nothing without stop.patience.")
+            raise ValueError("stop.tolerance does nothing without stop.patience. Set that too.")
         return self
 
     @property
     def early(self) -> bool:
+        """Whether the validation score can stop the run."""
         return bool(self.target or self.patience)
 
 
 class Privacy(Section):
+    """The config table [privacy]: differential privacy and secure aggregation."""
+
     clip: Positive | None = None
-    """The largest norm of a user's change. It turns on differential privacy."""
+    """Each user's update is clipped to this L2 norm. Setting it turns on differential privacy."""
     noise_multiplier: Annotated[NonNegative, Field(le=10**6)] | None = None
-    """The noise, as a multiple of the clip."""
+    """The noise has a standard deviation of this multiple of `privacy.clip`."""
     epsilon: Annotated[float, Field(ge=0.01, le=10**4)] | None = None
-    """In place of the noise, what the whole run may spend."""
+    """The whole run may spend this epsilon, and the noise is calibrated to it. Use it instead of
+    `privacy.noise_multiplier`."""
     delta: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The delta at which epsilon is given. By default it is 1e-5, and ten times less for each
-    tenfold beyond 10,000 users."""
+    """Epsilon is reported at this delta. The default is 1e-5, and ten times less for each tenfold
+    beyond 10,000 users."""
     noise: Literal["secret", "seeded"] | None = None
-    """By default it is `secret`. Seeded noise can be replayed, and so gives no guarantee."""
+    """The noise is `secret` by default. `seeded` noise can be replayed, and so gives no privacy
+    guarantee."""
     public_schema: bool = False
-    """Your word that the dataset's schema is public."""
+    """Set this to declare that the dataset's schema, such as its classes and categories, is
+    public."""
     secure_aggregation: bool = False
-    """The server sees only each round's sum."""
+    """If true, users mask their updates, so that the server sees only each round's sum."""
     neighbours: Annotated[int, Field(ge=2, le=1000, multiple_of=2)] | None = None
-    """With how many others a user shares its masks. By default it is 16, or twice log2 of the
-    cohort if that is more."""
+    """In secure aggregation, each user shares masks with this many others. The default is 16, or
+    twice log2 of the cohort if that is more."""
     threshold: Share | None = None
-    """The share of a user's holders that has to answer. By default it is a third."""
+    """This share of the users who hold shares of a secret must respond for the server to recover
+    it. The default is a third."""
     range: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
-    """The largest size of a value in a change, beyond which the run stops. By default it is 16."""
+    """In secure aggregation, the run stops if a value in an update exceeds this magnitude. The
+    default is 16."""
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _add_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         given = {key: value for key, value in given.items() if value is not None}
         if "clip" not in given:
             # Formats 1 to 3 of run.json hold these two for every run.
@@ -219,47 +260,59 @@ class Privacy(Section):
         return {"noise": "secret" if has_noise else "seeded"} | given
 
     @model_validator(mode="after")
-    def _nothing_goes_unused(self) -> Self:
+    def _refuse_unused_keys(self) -> Self:
         given = self.model_dump(exclude_defaults=True).keys()
         noises = given & {"noise_multiplier", "epsilon"}
         if len(noises) > 1:
-            raise ValueError("privacy.epsilon settles privacy.noise_multiplier. Keep one.")
+            raise ValueError("privacy.epsilon determines privacy.noise_multiplier. Keep one.")
         if given - {"secure_aggregation", *_SECURE} and not (self.clip and noises):
             raise ValueError(
                 "Privacy needs both privacy.clip and privacy.epsilon or privacy.noise_multiplier."
             )
         for key in [] if self.secure_aggregation else sorted(given & _SECURE):
-            raise ValueError(f"privacy.{key} does nothing without privacy.secure_aggregation.")
+            raise ValueError(
+                f"privacy.{key} does nothing without privacy.secure_aggregation. Set that too."
+            )
         if self.range and self.clip:
-            raise ValueError("privacy.range does nothing, as no value passes privacy.clip.")
+            raise ValueError(
+                "privacy.range does nothing, as no value exceeds privacy.clip. Remove the range."
+            )
         return self
 
 
 class Compression(Section):
+    """The config table [compression], which shrinks the users' uploads."""
+
     method: Literal["none", "float16", "int8", "topk"] = "none"
-    """How users send their changes."""
+    """Users compress their updates with this method."""
     share: Share | None = None
-    """The part of a change that `topk` sends. By default it is 0.1."""
+    """`topk` sends this share of an update's values, the largest ones. The default is 0.1."""
     error_feedback: bool = False
-    """A user adds what `topk` left out to its next change."""
+    """If true, a user adds what `topk` left out to its next update."""
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _add_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         return with_defaults_of(given, "compression", "method", METHODS)
 
     @model_validator(mode="after")
     def _feedback_needs_topk(self) -> Self:
         if self.error_feedback and self.method != "topk":
-            raise ValueError("compression.error_feedback goes with compression.method = topk.")
+            raise ValueError(
+                "compression.error_feedback needs compression.method = topk. Set that too."
+            )
         return self
 
 
 class Nodes(Section):
+    """The config table [nodes], which sets how long the server waits for nodes."""
+
     wait: Seconds = 300.0
-    """Seconds to wait for nodes to join, or for one to return when all are gone."""
+    """The server waits this many seconds for nodes to join, or for one to return when all are
+    gone."""
     timeout: Seconds = 3600.0
-    """Seconds to wait for a reply that has no deadline, such as an evaluation."""
+    """The server waits this many seconds for a response that has no deadline, such as an
+    evaluation."""
 
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -278,46 +331,54 @@ SELECTORS: dict[str, dict[str, Any]] = {
 
 
 class Selection(Section):
+    """The config table [selection], which says how each round's users are selected."""
+
     name: str = "uniform"
-    """`uniform`, `oort`, `power-of-choice` or `file.py:Class`."""
+    """Users are selected by `uniform`, `oort`, `power-of-choice` or your own `file.py:Class`."""
     explore: Fraction | None = None
-    """Oort's share of places for users who were never asked. By default it is 0.9."""
+    """Oort starts by filling this share of the cohort with users who were never selected. The
+    default is 0.9."""
     explore_decay: Share | None = None
-    """Each round multiplies that share by this. By default it is 0.95."""
+    """Oort multiplies its exploration share by this after each round. The default is 0.95."""
     explore_floor: Fraction | None = None
-    """The share falls no further than this. By default it is 0.2."""
+    """Oort's exploration share never falls below this. The default is 0.2."""
     pace: Share | None = None
-    """Oort prefers the duration of this quantile of the users. By default it is 0.1."""
+    """Oort's preferred duration starts at this quantile of the users' durations. The default is
+    0.1."""
     penalty: Annotated[NonNegative, Field(le=10)] | None = None
-    """It multiplies a slower user's score by (preferred / own) to this power. By default it is
-    2."""
+    """Oort multiplies a slower user's score by (preferred duration / its duration) to this power.
+    The default is 2."""
     candidates: Count | None = None
-    """How many users power of choice draws. By default it is twice the cohort."""
+    """Power of choice samples this many candidates. The default is twice the cohort."""
     loss: Literal["full", "batch", "last"] | None = None
-    """Which loss it ranks them by. By default it is `full`."""
+    """Power of choice ranks candidates by their loss on all their data (`full`, the default), on
+    one batch (`batch`), or as last reported (`last`)."""
     options: dict[str, Option] = Field(default_factory=dict)
-    """A number or a text for a selector of your own."""
+    """A custom selector receives this number or text as its option NAME."""
 
     @model_validator(mode="before")
     @classmethod
-    def _fill_in(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _add_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
         name = str(given.get("name", "uniform"))
-        own: dict[str, dict[str, Any]] = {name: {}} if Plugin.named(name) else {}
-        name = name if own else name.lower().replace("_", "-")
-        return with_defaults_of(given | {"name": name}, "selection", "name", SELECTORS | own)
+        custom: dict[str, dict[str, Any]] = {name: {}} if Plugin.named(name) else {}
+        name = name if custom else name.lower().replace("_", "-")
+        return with_defaults_of(given | {"name": name}, "selection", "name", SELECTORS | custom)
 
     @field_validator("name")
     @classmethod
-    def _known(cls, name: str) -> str:
+    def _check_name(cls, name: str) -> str:
         if name in SELECTORS or Plugin.named(name):
             return name
-        own = "A selector of your own is written file.py:Class."
-        raise ValueError(f"is no built-in selector. {suggest(name, SELECTORS)} {own}")
+        custom = "A selector of your own is written file.py:Class."
+        raise ValueError(f"is no built-in selector. {suggest(name, SELECTORS)} {custom}")
 
     @model_validator(mode="after")
-    def _nothing_goes_unused(self) -> Self:
+    def _refuse_unused_keys(self) -> Self:
         if self.options and not self.is_custom:
-            raise ValueError("selection.options are for a selector from a file of your own.")
+            raise ValueError(
+                "selection.options are for a selector from a file of your own. Remove them, or set "
+                "selection.name=file.py:Class."
+            )
         if (self.explore or 0) < (self.explore_floor or 0):
             raise ValueError(
                 f"selection.explore falls to selection.explore_floor, which is "
@@ -327,4 +388,5 @@ class Selection(Section):
 
     @property
     def is_custom(self) -> bool:
+        """Whether the selector comes from the user's own file."""
         return self.name not in SELECTORS

@@ -1,1 +1,1 @@
-"""Reading a dataset, and what its samples look like."""
+"""Reading prepared datasets and their schemas, and parsing the cells of CSV files."""

@@ -14,10 +14,10 @@ from pydantic_core import from_json
 
 from fedpace.common.data import annotations, packed, tff_layout
 from fedpace.common.data.annotations import Annotations, StoredAnnotations
-from fedpace.common.data.packed import Packed
+from fedpace.common.data.packed import PackedReader
 from fedpace.common.data.samples import DIGEST_BYTES, SPLITS, Block, Samples, Split, digest_of
 from fedpace.common.data.schema import Schema
-from fedpace.common.data.tff_layout import UserGroups
+from fedpace.common.data.tff_layout import GroupReader
 from fedpace.common.data.user_lists import Indices, index_of
 from fedpace.common.errors import InputError
 from fedpace.common.files import check_format
@@ -29,23 +29,27 @@ ORIGIN_ATTRIBUTE = "fedpace_origin"
 
 
 class DatasetStats(NamedTuple):
-    """Of some users, in order."""
+    """The sizes, digests and training labels of some users, in order."""
 
     sizes: NDArray[np.int64]
-    """Users by splits."""
+    """The numbers of samples, with a row for each user and a column for each split."""
     digests: NDArray[np.uint8]
     labels: NDArray[Any]
-    """Of their training samples, end to end."""
+    """The labels of the users' training samples, concatenated."""
 
 
 def _stamp(name: str, *sources: Path | IO[bytes]) -> str:
     files = [source.stat() for source in sources if isinstance(source, Path)]
-    facts = [(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
-    return hashlib.sha256(repr(facts or name).encode()).hexdigest()[:32]
+    identity = [(file.st_ino, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for file in files]
+    return hashlib.sha256(repr(identity or name).encode()).hexdigest()[:32]
 
 
 class Dataset:
-    """Threads may share one. Opening one of ours costs the same however many users it has."""
+    """A dataset's train and test files, open for reading.
+
+    Threads may share one. Opening a dataset that fedpace wrote costs the same however many users it
+    has.
+    """
 
     def __init__(self, name: str, train: Path | IO[bytes], test: Path | IO[bytes]) -> None:
         self.name = name
@@ -57,42 +61,44 @@ class Dataset:
                 # Without a cache, or reading a small user would read a whole chunk.
                 self._files[split] = h5py.File(source, "r", locking=False, rdcc_nbytes=0)
         self.stamp = _stamp(name, train, test)
-        """Equal for those who opened the very same files, who need not compare their users."""
+        """The files' identity. Processes with equal stamps need not compare their users."""
         schema, origin = self._read_attributes("train")
         if self._read_attributes("test") != (schema, origin):
             files = " and ".join(self._file_names.values())
-            raise InputError(f"{name}: {files} are from different datasets.")
+            raise InputError(f"{name}: {files} are from different datasets. Copy both again.")
         self.origin = origin
-        """How it was made; empty for another tool's files."""
+        """The source and options that it was prepared with, or {} for another tool's files."""
         self.is_ours = schema is not None
-        self._layout: Packed | UserGroups
+        self._layout: PackedReader | GroupReader
         self.schema, self._layout = self._open_layout(schema)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        """`folder` may also be the train file, where a folder holds several datasets."""
+        """Open the dataset in a folder, or by its train file if the folder holds several."""
         return cls(str(folder), *tff_layout.find_pair(folder))
 
     def close(self) -> None:
+        """Close both files."""
         for file in self._files.values():
             file.close()
 
     @cached_property
     def users(self) -> list[str]:
-        """Everyone in either file, sorted."""
+        """The sorted ids of the users in either file."""
         with self._reading(*SPLITS):
             return self._layout.users()
 
     @property
     def layout(self) -> str:
-        return "packed" if isinstance(self._layout, Packed) else "users"
+        """The name of the storage layout: "packed" or "users"."""
+        return "packed" if isinstance(self._layout, PackedReader) else "users"
 
     def __contains__(self, user: str) -> bool:
         with self._reading(*SPLITS):
-            return self._layout.holds(user)
+            return self._layout.has_user(user)
 
     def stored(self, user: str, split: Split) -> Samples:
-        """A user's samples as the file has them; none if the user is not in this split."""
+        """Return a user's samples as the file stores them, or empty arrays if it has none."""
         with self._reading(split):
             x, y = self._layout.stored(user, split) or (np.empty(0), np.empty(0))
             if not (x.size or y.size):
@@ -100,54 +106,61 @@ class Dataset:
             return Samples(x, y.astype(self.schema.target_dtype, copy=False).reshape(-1))
 
     def read(self, user: str, split: Split) -> Samples:
-        """A user's samples as a model takes them, with their labels as they are stored."""
+        """Return a user's samples as model inputs, with the labels as they are stored."""
         x, y = self.stored(user, split)
         return Samples(self.schema.model_inputs(x), y)
 
     def checked(self, user: str, split: Split) -> Samples:
-        """As `stored`, having made sure that the samples fit the schema."""
+        """Return a user's stored samples, after checking that they fit the schema."""
         samples = self.stored(user, split)
-        if flaw := _flaw(samples, self.schema):
-            raise InputError(f"{self.name}: user {user!r} in {self._file_names[split]} has {flaw}.")
+        if violation := _schema_violation(samples, self.schema):
+            raise InputError(
+                f"{self.name}: user {user!r} in {self._file_names[split]} has {violation}. "
+                "Correct the data, or prepare it again."
+            )
         return samples
 
     def places(self, users: Iterable[str]) -> Indices:
-        """Of those users, among all."""
+        """Return the indices of those users in `self.users`."""
         return np.array([index_of(self.users, user) for user in users], np.intp)
 
     def has_annotation(self, name: str) -> bool:
+        """Return whether the training samples have that annotation."""
         return bool(self._annotations) and name in self._annotations["train"].names
 
-    def annotation(self, name: str, places: Indices) -> NDArray[Any] | None:
-        """For those users' training samples, end to end."""
+    def annotation(self, name: str, indices: Indices) -> NDArray[Any] | None:
+        """Return one annotation of those users' training samples, concatenated, or None."""
         with self._reading("train"):
-            return self._annotations["train"].get(name, places) if self._annotations else None
+            return self._annotations["train"].get(name, indices) if self._annotations else None
 
-    def annotations(self, split: Split, places: Indices) -> Annotations:
-        """All that there are for those users' samples, end to end."""
+    def annotations(self, split: Split, indices: Indices) -> Annotations:
+        """Return all annotations of those users' samples in a split, concatenated."""
         with self._reading(split):
-            return self._annotations[split].everything(places) if self._annotations else {}
+            return self._annotations[split].read_all(indices) if self._annotations else {}
 
     def blocks(self) -> Iterator[tuple[Indices, Block]]:
-        """Everyone, checked, with their places among the users."""
-        if not isinstance(self._layout, Packed):
-            for place, user in enumerate(self.users):
+        """Yield all users in checked blocks, each block with its users' indices."""
+        if not isinstance(self._layout, PackedReader):
+            for index, user in enumerate(self.users):
                 train, test = (self.checked(user, split) for split in SPLITS)
-                yield np.array([place]), Block.of([(user, train, test)])
+                yield np.array([index]), Block.of([(user, train, test)])
             return
         with self._reading(*SPLITS):
-            for places, block in self._layout.blocks():
+            for indices, block in self._layout.blocks():
                 for split, samples in zip(SPLITS, block.splits, strict=True):
-                    for user in block.users if _flaw(samples, self.schema) else []:
+                    for user in block.users if _schema_violation(samples, self.schema) else []:
                         self.checked(user, split)
-                yield places, block
+                yield indices, block
 
-    def statistics(self, places: Indices) -> DatasetStats:
-        """It reads and checks those users' samples, unless an index stands for them."""
-        found = self._of_samples(places)
-        if self._annotations and len(places):
+    def statistics(self, indices: Indices) -> DatasetStats:
+        """Return those users' sizes, digests and training labels.
+
+        This reads and checks their samples, unless the layout is packed and so has an index.
+        """
+        found = self._sample_statistics(indices)
+        if self._annotations and len(indices):
             with self._reading("train"):
-                found.digests.view("<u8")[:, 0] ^= self._annotations["train"].checksums(places)
+                found.digests.view("<u8")[:, 0] ^= self._annotations["train"].checksums(indices)
         return found
 
     @cached_property
@@ -157,35 +170,35 @@ class Dataset:
                 return {}
             return {s: StoredAnnotations(f[annotations.HDF5_GROUP]) for s, f in self._files.items()}
 
-    def _of_samples(self, places: Indices) -> DatasetStats:
-        if isinstance(layout := self._layout, Packed):
+    def _sample_statistics(self, indices: Indices) -> DatasetStats:
+        if isinstance(layout := self._layout, PackedReader):
             with self._reading(*SPLITS):
-                labels = layout.training_labels(places)
-                return DatasetStats(layout.sizes[places], layout.digests[places], labels)
-        sizes, digests = np.zeros((len(places), len(SPLITS)), np.int64), bytearray()
-        each = [np.empty(0, self.schema.target_dtype)]
-        for row, place in enumerate(places):
-            splits = [self.checked(self.users[place], split) for split in SPLITS]
+                labels = layout.training_labels(indices)
+                return DatasetStats(layout.sizes[indices], layout.digests[indices], labels)
+        sizes, digests = np.zeros((len(indices), len(SPLITS)), np.int64), bytearray()
+        all_labels = [np.empty(0, self.schema.target_dtype)]
+        for row, index in enumerate(indices):
+            splits = [self.checked(self.users[index], split) for split in SPLITS]
             sizes[row] = [len(y) for _, y in splits]
             digests += digest_of(splits)
-            each.append(splits[0].y)
+            all_labels.append(splits[0].y)
         table = np.frombuffer(digests, np.uint8).reshape(-1, DIGEST_BYTES)
-        return DatasetStats(sizes, table, np.concatenate(each))
+        return DatasetStats(sizes, table, np.concatenate(all_labels))
 
-    def _open_layout(self, schema: Schema | None) -> tuple[Schema, Packed | UserGroups]:
+    def _open_layout(self, schema: Schema | None) -> tuple[Schema, PackedReader | GroupReader]:
         if schema and packed.GROUP in self._files["train"]:
             with self._reading(*SPLITS):
-                return schema, Packed(self._files, schema.feature)
+                return schema, PackedReader(self._files, schema.feature)
         examples = {}
         for split, file in self._files.items():
             with self._reading(split):
                 examples[split] = file["examples"]
         if schema:
-            return schema, UserGroups(examples, (schema.feature, "label"), ours=True)
+            return schema, GroupReader(examples, (schema.feature, "label"), is_ours=True)
         with self._reading(*SPLITS):
             features = tff_layout.feature_names(self.name, examples["train"])
             schema = tff_layout.infer_schema(self.name, [*examples.values()], *features)
-        return schema, UserGroups(examples, features, ours=False)
+        return schema, GroupReader(examples, features, is_ours=False)
 
     def _read_attributes(self, split: Split) -> tuple[Schema | None, dict[str, Any]]:
         with self._reading(split):
@@ -208,7 +221,7 @@ class Dataset:
             ) from error
 
 
-def _flaw(samples: Samples, schema: Schema) -> str | None:
+def _schema_violation(samples: Samples, schema: Schema) -> str | None:
     x, y = samples
     if x.shape != (len(y), *schema.shape):
         return f"{len(y)} labels and samples of shape {x.shape}"

@@ -1,4 +1,4 @@
-"""Dates in a column, as people and spreadsheets write them."""
+"""Parsing a column of dates as people and spreadsheets write them."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from functools import cache
 
 SPREADSHEET_EPOCH = datetime(1899, 12, 30)
 SPREADSHEET_DAYS = 25_569, 73_050
-"""A spreadsheet's numbers for the days from 1970 to 2099."""
+"""The range of a spreadsheet's day numbers for the years 1970 to 2099."""
 
 DATE = re.compile(
     r"(?P<day>\d{1,4}([-/.])\d{1,2}\2\d{1,4}|(?:19|20)\d\d-[01]\d"
@@ -27,23 +27,26 @@ _TIMES = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M%p", "%I:%M:%S%p", "%I%p"]
 
 
 class DateError(ValueError):
-    """A cell that is no date, with its index."""
+    """The cell at `index` is not a date."""
 
     def __init__(self, index: int) -> None:
         self.index = index
 
 
 def is_date(cell: str) -> bool:
-    """Whether it could be one, in either order of day and month."""
+    """Return whether the cell is a date, in either order of day and month."""
     try:
-        return bool(DATE.fullmatch(cell) and readings([cell]))
+        return bool(DATE.fullmatch(cell) and parse_column([cell]))
     except DateError:
         return False
 
 
-def readings(cells: Sequence[str]) -> list[list[datetime]]:
-    """The moments that the cells stand for: one list, or two where nothing in them settles
-    whether the day or the month comes first."""
+def parse_column(cells: Sequence[str]) -> list[list[datetime]]:
+    """Parse a column of dates in every way that fits all its cells.
+
+    The result has one list of times, or two if no cell shows whether the day or the month comes
+    first.
+    """
     with suppress(ValueError):
         return [list(map(datetime.fromisoformat, cells))]
     found: list[list[datetime]] = []
@@ -52,25 +55,25 @@ def readings(cells: Sequence[str]) -> list[list[datetime]]:
     orders = [_DAY_FIRST] if "." in cells[0][:3] else [_DAY_FIRST, _MONTH_FIRST]
     for order in orders:
         day_of = cache(_parser([*order, *_YEAR_FIRST, *_NAMED]))
-        moments: list[datetime] = []
+        times: list[datetime] = []
         try:
             for cell in cells:
-                moments.append(_moment(cell, day_of))
+                times.append(_parse_cell(cell, day_of))
         except ValueError:
-            furthest = max(furthest, len(moments))
+            furthest = max(furthest, len(times))
         else:
-            found += [moments] * (moments not in found)
+            found += [times] * (times not in found)
     if not found:
         raise DateError(furthest)
     return found
 
 
 def from_day_number(days: float) -> datetime:
-    """To the second, since a spreadsheet saves only some digits of the fraction."""
+    """Convert a spreadsheet's day number to a time, rounded to the second as its digits are few."""
     return SPREADSHEET_EPOCH + timedelta(seconds=round(days * 86_400))
 
 
-def _moment(cell: str, day_of: Callable[[str], datetime]) -> datetime:
+def _parse_cell(cell: str, day_of: Callable[[str], datetime]) -> datetime:
     if not (parts := DATE.fullmatch(cell)):
         raise ValueError(cell)
     return datetime.combine(day_of(parts["day"]), _time_of(parts["time"] or "0:00"))
@@ -80,14 +83,14 @@ def _moment(cell: str, day_of: Callable[[str], datetime]) -> datetime:
 def _time_of(text: str) -> time:
     with suppress(ValueError):
         return time.fromisoformat(text if text[1:2] != ":" else f"0{text}")
-    return _first_fitting(re.sub(r"\s", "", text), _TIMES).time()
+    return _parse_with_any(re.sub(r"\s", "", text), _TIMES).time()
 
 
 def _parser(formats: list[str]) -> Callable[[str], datetime]:
-    return lambda text: _first_fitting(re.sub(r"[-/., ]+", " ", text), formats)
+    return lambda text: _parse_with_any(re.sub(r"[-/., ]+", " ", text), formats)
 
 
-def _first_fitting(text: str, formats: list[str]) -> datetime:
+def _parse_with_any(text: str, formats: list[str]) -> datetime:
     for form in formats:
         with suppress(ValueError):
             return datetime.strptime(text, form)

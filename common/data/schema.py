@@ -1,4 +1,4 @@
-"""What a dataset's samples mean, and how they were made from the source. It holds no sample."""
+"""The schema: what a dataset's samples mean, and how they were made from the source."""
 
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
+from fedpace.common.errors import quoted_list
+
 Kind = Literal["image", "vector", "sequence", "text", "array"]
 TaskName = Literal["classification", "regression"]
 MOST_CLASSES = 10_000
@@ -14,27 +16,32 @@ FEATURES = {"image": "pixels", "vector": "x", "sequence": "x", "text": "tokens",
 
 
 def has_light_background(images: NDArray[Any]) -> bool:
-    """Whether these images, on a scale of 0 to 1, are grey and mostly near white."""
+    """Return whether these images, on a scale of 0 to 1, are grey and mostly near white."""
     return images.ndim == 3 and bool(images.max() <= 1 and np.median(images) > 0.9)
 
 
-class _Fixed(BaseModel):
+class _Frozen(BaseModel):
+    """An immutable model that refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Column(_Fixed):
+class Column(_Frozen):
+    """A table's column that became one or more features."""
+
     name: str
     categories: tuple[str, ...] = ()
-    """If it has any, the column is one feature for each."""
+    """The values of a categorical column, each of which is a one-hot feature."""
     gap_code: float | None = None
-    """A number such as -999 that stands for a gap."""
+    """A number, such as -999, that marks a missing value."""
 
     @property
     def features(self) -> list[str]:
+        """The names of the column's features."""
         return [f"{self.name}={category}" for category in self.categories] or [self.name]
 
 
-class Roles(_Fixed):
+class Roles(_Frozen):
     """The names of a table's columns that are neither features nor the label."""
 
     ids: tuple[str, ...] = ()
@@ -42,20 +49,21 @@ class Roles(_Fixed):
     split: str | None = None
     time: str | None = None
     weight: str | None = None
-    """Arrays have one too, if their samples are weighted."""
+    """The column of sample weights. Arrays with sample weights set it too."""
 
 
-class Scaling(_Fixed):
-    """A value becomes (value - mean) / std."""
+class Scaling(_Frozen):
+    """A standardisation of each feature to (value - mean) / std."""
 
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(gt=0)], ...]
 
     bounded: tuple[NonNegativeInt, ...] = ()
-    """The features that were constant in training. Nothing says how large their other values are,
-    so those are then cut to between -1 and 1."""
+    """The features that were constant in training. Their scale is unknown, so they are clipped to
+    between -1 and 1."""
 
     def apply(self, values: NDArray[Any]) -> NDArray[np.float32]:
+        """Return the standardised values."""
         shifted = values - np.array(self.mean)
         scaled = np.divide(shifted, np.array(self.std), out=shifted).astype(np.float32)
         if bounded := list(self.bounded):
@@ -63,32 +71,36 @@ class Scaling(_Fixed):
         return np.asarray(scaled)
 
     def undo(self, values: NDArray[Any]) -> NDArray[np.float64]:
+        """Return standardised values in their original units."""
         return np.asarray(values * np.array(self.std) + np.array(self.mean), np.float64)
 
 
-class Schema(_Fixed):
+class Schema(_Frozen):
+    """A description of a dataset's samples, labels and preprocessing, which holds no sample."""
+
     kind: Kind
     shape: tuple[PositiveInt, ...]
-    """Of one stored sample."""
+    """The shape of one stored sample."""
     classes: PositiveInt
-    """A model's outputs, so 1 for regression."""
+    """The number of a model's outputs, which is 1 for regression."""
     default_model: str
     class_names: tuple[str, ...] = ()
     vocabulary: tuple[str, ...] = ()
-    """For text: a token is an index into this."""
+    """The words or characters that the tokens of a text index."""
     light_background: bool = False
-    """Dark ink on white, which is inverted on reading so that the background is 0."""
+    """Whether images are dark on white. They are inverted on reading, so that the background is
+    0."""
 
     task: TaskName = "classification"
     columns: tuple[Column, ...] = ()
-    """Of a table, in the order of their features."""
+    """A table's columns, in the order of their features."""
     label_column: str | None = None
     fill: tuple[float, ...] = ()
-    """For each feature, what stands in for a gap. Scaling comes after that."""
+    """The value that replaces a missing one in each feature, before scaling."""
     scaling: Scaling | None = None
-    """For each feature or channel. The stored samples are scaled already."""
+    """The scaling of each feature or channel, which the stored samples already have."""
     target_scaling: Scaling | None = None
-    """Targets are stored as they were given, and a model learns them scaled."""
+    """The scaling with which a model learns the targets. They are stored unscaled."""
     pixel_range: tuple[float, float] | None = None
     """The source's black and white, unless they were 0 and 255, or 0 and 1."""
     channels_first: bool = False
@@ -119,15 +131,17 @@ class Schema(_Fixed):
 
     @property
     def feature(self) -> str:
+        """The name of the HDF5 array that holds the inputs."""
         return FEATURES[self.kind]
 
     @property
     def feature_names(self) -> list[str]:
+        """The name of each feature of a table."""
         return [name for column in self.columns for name in column.features]
 
     @property
     def has_numbered_columns(self) -> bool:
-        """Whether the table had no header, so that its columns go by their places from 1."""
+        """Whether the table had no header, so that its columns are named 1, 2 and so on."""
         names = [self.label_column or "", *(column.name for column in self.columns)]
         return all(name.isdecimal() for name in names)
 
@@ -138,7 +152,7 @@ class Schema(_Fixed):
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Of one sample as a model gets it: grey images gain a channel axis."""
+        """The shape of one sample as a model gets it, in which grey images have a channel axis."""
         grey = self.kind == "image" and len(self.shape) == 2
         return (*self.shape, 1) if grey else self.shape
 
@@ -149,18 +163,21 @@ class Schema(_Fixed):
 
     @property
     def channels(self) -> int:
+        """The length of a model input's last axis."""
         return self.input_shape[-1]
 
     @property
     def input_dtype(self) -> str:
+        """The type of a model's inputs."""
         return "int32" if self.kind == "text" else "float32"
 
     @property
     def target_dtype(self) -> str:
+        """The type of the labels."""
         return "float32" if self.task == "regression" else "int32"
 
     def model_inputs(self, stored: NDArray[Any]) -> NDArray[Any]:
-        """It may write into `stored`."""
+        """Convert stored samples to model inputs. This may overwrite `stored`."""
         x = stored.astype(self.input_dtype, copy=False).reshape(len(stored), *self.input_shape)
         if self.kind == "image" and stored.dtype.kind in "iu":
             x /= 255
@@ -169,6 +186,7 @@ class Schema(_Fixed):
         return x
 
     def model_targets(self, stored: NDArray[Any]) -> NDArray[Any]:
+        """Convert stored labels to the targets that a model learns."""
         return self.target_scaling.apply(stored) if self.target_scaling else stored
 
     def __str__(self) -> str:
@@ -180,27 +198,30 @@ SHOWN = 8
 
 
 def differences(ours: Schema, theirs: Schema) -> Iterator[str]:
-    """What fills a gap and what the label column is called may differ from site to site."""
+    """Yield a phrase for each way in which two schemas are incompatible.
+
+    The fill values and the label column's name may differ from site to site.
+    """
     if ours.task != theirs.task:
         yield f"one is for {ours.task} and the other for {theirs.task}"
     elif ours.labels != theirs.labels:
-        yield _lists("classes", ours.labels, theirs.labels)
+        yield _list_difference("classes", ours.labels, theirs.labels)
     # Arrays, and tables that the first release prepared, have no names to compare.
     if ours.columns and theirs.columns and ours.columns != theirs.columns:
-        yield from _columns(ours, theirs)
+        yield from _column_differences(ours, theirs)
     elif (ours.kind, ours.shape) != (theirs.kind, theirs.shape):
         yield f"one has {ours} and the other {theirs}"
     if ours.vocabulary != theirs.vocabulary:
-        yield _lists("vocabularies", ours.vocabulary, theirs.vocabulary)
+        yield _list_difference("vocabularies", ours.vocabulary, theirs.vocabulary)
     if (ours.scaling, ours.target_scaling) != (theirs.scaling, theirs.target_scaling):
         both = ours.scaling and theirs.scaling
-        yield "they are scaled by other means and spreads" if both else "only one is scaled"
+        yield "they are scaled by different means and deviations" if both else "only one is scaled"
     if bool(ours.roles.weight) != bool(theirs.roles.weight):
         yield "only one has sample weights"
     elif ours.weight_unit != theirs.weight_unit:
-        yield "their sample weights are in other units"
+        yield "their sample weights have different units"
     if ours.id_ranges != theirs.id_ranges:
-        yield "their ids have other ranges"
+        yield "their ids have different ranges"
     if ours.light_background != theirs.light_background:
         yield "only one has a light background, and is inverted"
     if ours.pixel_range != theirs.pixel_range:
@@ -208,45 +229,50 @@ def differences(ours: Schema, theirs: Schema) -> Iterator[str]:
         yield "pixels have {} in one and {} in the other".format(*ranges)
 
 
-def _columns(ours: Schema, theirs: Schema) -> Iterator[str]:
+def _column_differences(ours: Schema, theirs: Schema) -> Iterator[str]:
     first, second = ({c.name: c.categories for c in schema.columns} for schema in (ours, theirs))
     if list(first) != list(second):
-        yield _lists("columns", list(first), list(second))
+        yield _list_difference("columns", list(first), list(second))
     for name in [name for name in first if second.get(name, first[name]) != first[name]][:SHOWN]:
-        yield _lists(f"categories of {name!r}", first[name], second[name])
+        yield _list_difference(f"categories of {name!r}", first[name], second[name])
 
 
-def _lists(what: str, ours: Sequence[str], theirs: Sequence[str]) -> str:
+def _list_difference(what: str, ours: Sequence[str], theirs: Sequence[str]) -> str:
     if set(ours) == set(theirs):
-        return f"the {what} are in another order, {_shown(ours)} against {_shown(theirs)}"
-    sides = {"first": set(ours) - set(theirs), "second": set(theirs) - set(ours)}
-    only = [f"only the {side} has {_shown(sorted(own))}" for side, own in sides.items() if own]
+        return f"the {what} are in another order, [{quoted_list(ours)}] and [{quoted_list(theirs)}]"
+    extras = {"first": set(ours) - set(theirs), "second": set(theirs) - set(ours)}
+    only = [
+        f"only the {which} has [{quoted_list(sorted(names))}]"
+        for which, names in extras.items()
+        if names
+    ]
     return f"of the {what}, {' and '.join(only)}"
-
-
-def _shown(names: Sequence[str]) -> str:
-    return (
-        f"[{', '.join(repr(name[:40]) for name in names[:SHOWN])}{', ...' * (len(names) > SHOWN)}]"
-    )
 
 
 HASHED_WORD = "#{}"
 
 
 class Provenance(BaseModel):
+    """The parts of a schema that were derived from the data, and so can leak information."""
+
     statistics: list[str] = []
-    """Of these very users, so that nobody can call them public."""
+    """The parts that were computed from these users' samples, and cannot be declared public."""
     conventions: list[str] = []
-    """Read off the data or taken from another's, and yet possibly known beforehand."""
+    """The parts that were read from the data or from another schema, but may be public
+    knowledge."""
 
 
 def is_hashed(vocabulary: tuple[str, ...]) -> bool:
-    """No word has a `#` in it."""
+    """Return whether a vocabulary is made of hash buckets, whose `#` no real word has."""
     return vocabulary[2:3] == (HASHED_WORD.format(2),)
 
 
 def provenance(schema: Schema, origin: dict[str, Any], is_stated: bool) -> Provenance:
-    """`is_stated`: the files carry a schema. If they have no origin, their author wrote it."""
+    """Return which parts of the schema were derived from the data.
+
+    `is_stated` says that the files store a schema. If they then have no origin, it was written by
+    hand.
+    """
     if is_stated and not origin:
         return Provenance()
     options = origin.get("options", {})

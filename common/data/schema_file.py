@@ -1,4 +1,4 @@
-"""schema.json, which lies beside a dataset and in a run folder, and which sites pass around."""
+"""The file schema.json, which datasets and run folders hold and which sites share."""
 
 from contextlib import closing
 from pathlib import Path
@@ -12,19 +12,22 @@ FILE_NAME = "schema.json"
 
 
 class _SchemaFile(Schema):
+    """The contents of schema.json."""
+
     format: int = FORMAT
     model_takes: str = ""
-    """For whoever opens the file. Nothing reads it."""
+    """A description of the model's inputs for people who open the file. No code reads it."""
 
 
 def write_schema(folder: Path, schema: Schema) -> None:
+    """Write schema.json into a folder."""
     write_record(
         folder / FILE_NAME, _SchemaFile(**dict(schema), model_takes=describe_inputs(schema))
     )
 
 
 def read_schema(path: Path) -> Schema:
-    """From such a file, a folder that has one, or a dataset."""
+    """Read the schema from a schema.json, a folder that has one, or a dataset."""
     file = path / FILE_NAME if path.is_dir() else path
     if file.suffix == ".json" and (file == path or file.exists()):
         found = read_record(file, _SchemaFile, FORMAT, "schema")
@@ -34,9 +37,9 @@ def read_schema(path: Path) -> Schema:
 
 
 def describe_inputs(schema: Schema) -> str:
-    """What someone who calls the saved model must do to a sample."""
+    """Describe the preprocessing that a caller of the saved model must apply to a sample."""
     if schema.kind == "text":
-        return "each token's place in the vocabulary"
+        return "each token's index in the vocabulary"
     steps = ["pixels from 0 to 1" if schema.kind == "image" else "the values"]
     if any(column.categories for column in schema.columns):
         steps.append("with categories one-hot")

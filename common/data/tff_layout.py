@@ -1,4 +1,8 @@
-"""Files in TensorFlow Federated's layout that other tools wrote, which carry no schema."""
+"""TensorFlow Federated's layout, with an HDF5 group for each user.
+
+fedpace writes it for datasets with few users. Other tools' files store no schema, so one is
+inferred.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,11 +19,12 @@ from fedpace.common.data.schema import MOST_CLASSES, Schema, has_light_backgroun
 from fedpace.common.errors import InputError
 
 SUFFIXES = (".h5", ".hdf5")
+_CONVERT = "Convert it with `fedpace prepare` first."
 _SAMPLES, _LABELS = ("pixels", "image", "x"), ("label", "y")
 
 
 def find_pair(path: Path) -> tuple[Path, Path]:
-    """The train and test files, from their folder or from the train file."""
+    """Return the train and test files, given their folder or the train file."""
     if path.is_file():
         trains = [path]
     elif (path / "train.h5").is_file():
@@ -42,12 +47,12 @@ def find_pair(path: Path) -> tuple[Path, Path]:
 
 
 def feature_names(name: str, examples: Any) -> tuple[str, str]:
-    """What the first user calls its samples and its labels."""
+    """Return the names of the arrays that hold the first user's inputs and labels."""
     if not len(examples):
         raise InputError(f"{name} has no users.")
     members = list(examples[next(iter(examples))])
     if "snippets" in members:
-        raise InputError(f"{name} holds raw text. Convert it with `fedpace prepare` first.")
+        raise InputError(f"{name} holds raw text. {_CONVERT}")
     samples, labels = ([n for n in known if n in members] for known in (_SAMPLES, _LABELS))
     if not samples or not labels:
         raise InputError(
@@ -57,7 +62,7 @@ def feature_names(name: str, examples: Any) -> tuple[str, str]:
 
 
 def infer_schema(name: str, splits: list[Any], feature: str, label: str) -> Schema:
-    """This reads every label, since nothing else says how many classes there are."""
+    """Infer the schema of another tool's files, reading every label to count the classes."""
     first, highest = None, 0
     for examples in splits:
         for user, group in examples.items():
@@ -65,14 +70,18 @@ def infer_schema(name: str, splits: list[Any], feature: str, label: str) -> Sche
                 check_stored_size(group[member])
             y = group[label][()]
             if y.dtype.kind not in "biuf" or not (np.isfinite(y) & (y == np.rint(y))).all():
-                raise InputError(f"{name}: user {user!r} has labels that are not whole numbers.")
+                raise InputError(
+                    f"{name}: user {user!r} has labels that are not whole numbers. {_CONVERT}"
+                )
             highest = max(highest, int(y.max(initial=0)))
             if highest >= MOST_CLASSES:
-                raise InputError(f"{name}: user {user!r} has labels over {MOST_CLASSES - 1}.")
+                raise InputError(
+                    f"{name}: user {user!r} has labels over {MOST_CLASSES - 1}. {_CONVERT}"
+                )
             if first is None and len(y):
                 first = group[feature][:1000]
     if first is None or first.dtype.kind not in "iuf" or not 2 <= first.ndim <= 4:
-        raise InputError(f"{name}: {feature!r} holds no images or vectors of numbers.")
+        raise InputError(f"{name}: {feature!r} holds no images or vectors of numbers. {_CONVERT}")
     image = first.ndim > 2
     white = 1 if first.dtype.kind == "f" else 255
     return Schema(
@@ -88,28 +97,33 @@ USER_BYTES = 2 * 10**9
 
 
 def group_name(user: str) -> str:
-    """A user's id as an HDF5 name, in which `/` would nest, NUL ends and `.` means the parent."""
+    """Escape a user's id as an HDF5 name, in which `/`, NUL and `.` have special meanings."""
     escaped = user.replace("%", "%25").replace("/", "%2F").replace("\0", "%00")
     return "%2E" if user == "." else escaped
 
 
-class UserGroups:
+class GroupReader:
+    """A reader of the layout with an HDF5 group for each user."""
+
     def __init__(
-        self, examples: Mapping[Split, Any], features: tuple[str, str], ours: bool
+        self, examples: Mapping[Split, Any], features: tuple[str, str], is_ours: bool
     ) -> None:
-        self._examples, self._features, self._is_ours = examples, features, ours
+        self._examples, self._features, self._is_ours = examples, features, is_ours
 
     def users(self) -> list[str]:
+        """Return the sorted ids of the users in either file."""
         names: list[bytes] = []
         for examples in self._examples.values():
             examples.id.links.iterate(names.append)
         users = {name.decode() for name in names}
         return sorted(map(unquote, users) if self._is_ours else users)
 
-    def holds(self, user: str) -> bool:
+    def has_user(self, user: str) -> bool:
+        """Return whether either file has that user."""
         return any(self._group(user, split) for split in self._examples)
 
     def stored(self, user: str, split: Split) -> Samples | None:
+        """Return a user's samples in a split, or None if that file lacks the user."""
         if not (group := self._group(user, split)):
             return None
         paths = (f"{group}/{feature}" for feature in self._features)
@@ -121,7 +135,7 @@ class UserGroups:
 
 
 def check_stored_size(stored: Any) -> None:
-    """A small file can declare an HDF5 array of any size."""
+    """Refuse an HDF5 array that is too large to read, which even a small file can declare."""
     if math.prod(stored.shape) * stored.dtype.itemsize > USER_BYTES:
         raise ValueError(f"one user's samples are over the limit of {USER_BYTES / 10**9:g} GB")
 

@@ -1,1 +1,1 @@
-"""Users' own data, which is read whole: what leaks between its rows, and how it is split."""
+"""Splitting a source that is read whole, without leaking groups or copies between the splits."""

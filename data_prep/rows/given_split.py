@@ -1,6 +1,6 @@
-"""Honouring the split that a source comes with, as far as it can give a true score.
+"""Keeping the split that a source comes with, as far as it can give a true score.
 
-A ValueError gives a cause.
+A split that cannot raises ValueError.
 """
 
 from dataclasses import replace
@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 
 from fedpace.common.console import note
-from fedpace.data_prep.labels import plain_spelling
+from fedpace.data_prep.labels import normalize_spelling
 from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
 from fedpace.data_prep.rows.groups import spanning
 from fedpace.data_prep.source import Array, Rows, numbered
-from fedpace.data_prep.splits import Side, kept_sides
+from fedpace.data_prep.splits import SplitId, map_splits
 
 PLACEHOLDERS = {"", "nan", "-1", "-9", "-99", "-999", "-9999", "99", "999", "9999", "?", "-", "x"}
 PLACEHOLDERS |= {"unknown", "none", "null", "hidden", "withheld", "unlabeled", "unlabelled", "tbd"}
@@ -22,68 +22,81 @@ IMPROBABLE = 1e-6
 
 
 def with_train_and_test(rows: Rows, options: PrepareOptions) -> Rows:
-    """Without the rows whose labels are withheld, and with no third side. The labels are still as
-    the source has them."""
-    if not options.labelled or not rows.sides.any():
+    """Drop the rows whose labels are withheld, and reduce the splits to train and test.
+
+    The labels are not encoded yet.
+    """
+    if not options.labelled or not rows.split_ids.any():
         return rows
-    if rows.sides.all():
-        raise ValueError("it has a test set and no training samples")
-    for side in (Side.TEST, Side.VALIDATION):
-        if (withheld := _withheld(rows, side, options)).any():
+    if rows.split_ids.all():
+        raise ValueError("it has a test set and no training samples. Add its training data")
+    for split_id in (SplitId.TEST, SplitId.VALIDATION):
+        if (withheld := _withheld(rows, split_id, options)).any():
             note(
-                f"The labels of {withheld.sum():,} {side.name.lower()} rows are withheld, so those "
-                "rows are left out. `fedpace predict` takes them."
+                f"The labels of {withheld.sum():,} {split_id.name.lower()} rows are withheld, so "
+                "those rows are left out. `fedpace predict` takes them."
             )
             rows = rows.only(~withheld)
     if not options.resplit:
-        kept = kept_sides(list(map(Side, np.unique(rows.sides))))
-        rows = rows.only(np.isin(rows.sides, [side for side in Side if side in kept]))
-    return replace(rows, sides=(rows.sides != Side.TRAIN).astype(np.int8))
+        kept = map_splits(list(map(SplitId, np.unique(rows.split_ids))))
+        rows = rows.only(
+            np.isin(rows.split_ids, [split_id for split_id in SplitId if split_id in kept])
+        )
+    return replace(rows, split_ids=(rows.split_ids != SplitId.TRAIN).astype(np.int8))
 
 
 def without_leaks(rows: Rows, subject: str) -> Rows:
-    """For a split that is kept. `subject` names the column of subjects."""
-    if rows.subjects is not None and (both := spanning(rows.subjects, rows.sides)).any():
+    """Refuse a split that divides a subject, and drop test rows that copy training rows.
+
+    `subject` names the column of subjects, for the message.
+    """
+    if rows.subjects is not None and (both := spanning(rows.subjects, rows.split_ids)).any():
         raise ValueError(
             f"{len(np.unique(rows.subjects[both])):,} values of {subject} are in both its training "
-            "and its test set, which would flatter the score. --resplit keeps each on one side, "
+            "and its test set, which would inflate the score. --resplit keeps each on one side, "
             f"and --group-column {NO_COLUMN} keeps the split as it is"
         )
     if rows.copies is None:
         return rows
     labels = numbered(rows.y)
     same = numbered(rows.copies * (labels.max() + 1) + labels)
-    if (trained := spanning(same, rows.sides) & (rows.sides == Side.TEST)).any():
-        if trained.sum() == np.count_nonzero(rows.sides):
+    if (leaked := spanning(same, rows.split_ids) & (rows.split_ids == SplitId.TEST)).any():
+        if leaked.sum() == np.count_nonzero(rows.split_ids):
             raise ValueError("every test row is a copy of a training row. Add --resplit")
-        note(f"{trained.sum():,} test rows are copies of training rows, and are left out.")
-    return rows.only(~trained)
+        note(f"{leaked.sum():,} test rows are copies of training rows, and are left out.")
+    return rows.only(~leaked)
 
 
-def _withheld(rows: Rows, side: Side, options: PrepareOptions) -> Array:
-    inside = rows.sides == side
+def _withheld(rows: Rows, split_id: SplitId, options: PrepareOptions) -> Array:
+    inside = rows.split_ids == split_id
     if rows.y.ndim != 1 or not inside.any():
         return np.zeros(len(inside), bool)
-    values, places = np.unique(rows.y, return_inverse=True)
-    trained = np.bincount(places[rows.sides == Side.TRAIN], minlength=len(values))
-    held, like = np.unique(places[inside]), options.like_schema
-    stated = like.class_names if like else options.labels
-    names = {place: plain_spelling(str(values[place])) for place in held[trained[held] == 0]}
-    names = {place: name for place, name in names.items() if str(values[place]) not in stated}
-    is_constant = len(held) == 1 and inside.sum() >= FEWEST_ROWS
+    values, indices = np.unique(rows.y, return_inverse=True)
+    train_counts = np.bincount(indices[rows.split_ids == SplitId.TRAIN], minlength=len(values))
+    present, like = np.unique(indices[inside]), options.like_schema
+    class_names = like.class_names if like else options.labels
+    names = {
+        index: normalize_spelling(str(values[index]))
+        for index in present[train_counts[present] == 0]
+    }
+    names = {index: name for index, name in names.items() if str(values[index]) not in class_names}
+    is_constant = len(present) == 1 and inside.sum() >= FEWEST_ROWS
     if (like.task if like else options.task) == "regression":
-        is_constant = is_constant and np.count_nonzero(trained) > FEWEST_ROWS > trained[held[0]]
-        gaps = [place for place, name in names.items() if name == "nan"]
-        return np.asarray(inside & (is_constant | np.isin(places, gaps)))
-    withheld = [place for place, name in names.items() if name in PLACEHOLDERS]
-    if withheld or not is_constant or stated:
-        return np.asarray(inside & np.isin(places, withheld))
-    if (trained[held[0]] / trained.sum()) ** inside.sum() >= IMPROBABLE:
+        is_constant = (
+            is_constant and np.count_nonzero(train_counts) > FEWEST_ROWS > train_counts[present[0]]
+        )
+        missing = [index for index, name in names.items() if name == "nan"]
+        return np.asarray(inside & (is_constant | np.isin(indices, missing)))
+    withheld = [index for index, name in names.items() if name in PLACEHOLDERS]
+    if withheld or not is_constant or class_names:
+        return np.asarray(inside & np.isin(indices, withheld))
+    if (train_counts[present[0]] / train_counts.sum()) ** inside.sum() >= IMPROBABLE:
         return np.zeros(len(inside), bool)
     if names or options.missing == "drop":
         return np.asarray(inside)
+    label = str(values[present[0]])
     raise ValueError(
-        f"all {inside.sum():,} {side.name.lower()} rows have the label {str(values[held[0]])!r}. "
-        "If that stands in for withheld labels, add --missing drop. If it is true, list the "
-        "classes in --labels"
+        f"all {inside.sum():,} {split_id.name.lower()} rows have the label {label!r}. If that is a "
+        "placeholder for withheld labels, add --missing drop. If it is true, list the classes in "
+        "--labels"
     )

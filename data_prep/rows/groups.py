@@ -1,19 +1,30 @@
-"""Rows that must stay on one side of a split: those of a subject, and the copies of a row."""
+"""Finding groups of rows that no split may divide: those of one subject, and copies of a row."""
+
+import re
+from dataclasses import replace
 
 import numpy as np
 
+from fedpace.common.console import note
+from fedpace.common.data.dates import is_date
 from fedpace.common.data.samples import row_hashes
+from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
 from fedpace.data_prep.source import Array, Rows, numbered
 
 # Equal rows are copies if fewer than this many such rows would be expected by chance.
-BY_CHANCE = 0.05
-# Columns that go together make that a low guess. Down to here, the labels have to agree too.
-SURELY = 1e-9
+LIKELY_COPY = 0.05
+# Correlated columns make that an underestimate, so down to here the labels have to agree too.
+CERTAIN_COPY = 1e-9
 HASHED_BYTES = 2**22
+
+_PREFIX = re.compile(r"\D*\d+(?=[-_/\\ ])")
+SAMPLED, FEWEST_SUBJECTS = 200, 12
+# With fewer subjects, the prefix is more likely the name of the class or of the user.
+MIN_PER_CLASS, MIN_PER_USER = 5, 3
 
 
 def equal_rows(x: Array) -> Array:
-    """A number for each row, which equal rows share."""
+    """Return a number for each row, which equal rows share."""
     step = max(1, HASHED_BYTES // max(1, x[:1].nbytes))
     # Adding zero makes -0.0 the same as 0.0.
     parts = (x[start : start + step] + x.dtype.type(0) for start in range(0, len(x), step))
@@ -21,24 +32,26 @@ def equal_rows(x: Array) -> Array:
 
 
 def find_copies(x: Array, y: Array, is_image: bool = False) -> Array | None:
-    """A number for each row, which copies share. Rows that are equal by chance, as a few yes or no
-    answers often are, keep their own. None if there are no copies."""
-    kinds = equal_rows(x)
-    _, firsts, counts = np.unique(kinds, return_index=True, return_counts=True)
+    """Return a number for each row, which copies share, or None if there are no copies.
+
+    Rows that are equal by chance, as a few yes or no answers often are, do not count as copies.
+    """
+    row_ids = equal_rows(x)
+    _, firsts, counts = np.unique(row_ids, return_index=True, return_counts=True)
     repeated = np.flatnonzero(counts > 1)
     if len(repeated) and not is_image:
         expected = _expected_by_chance(x.reshape(len(x), -1), firsts, repeated)
-        agree = np.bincount(kinds, y != y[firsts][kinds])[repeated] == 0
-        likely = (expected >= SURELY) & (expected < BY_CHANCE)
+        agree = np.bincount(row_ids, y != y[firsts][row_ids])[repeated] == 0
+        likely = (expected >= CERTAIN_COPY) & (expected < LIKELY_COPY)
         mostly_agree = np.count_nonzero(likely & ~agree) <= np.count_nonzero(likely) / 10
-        repeated = repeated[(expected < SURELY) | (likely & agree & mostly_agree)]
+        repeated = repeated[(expected < CERTAIN_COPY) | (likely & agree & mostly_agree)]
     if not len(repeated):
         return None
-    return numbered(np.where(np.isin(kinds, repeated), kinds, len(x) + np.arange(len(x))))
+    return numbered(np.where(np.isin(row_ids, repeated), row_ids, len(x) + np.arange(len(x))))
 
 
 def connected(*labellings: Array) -> Array:
-    """A number for each row, which rows share if any chain of equal labels joins them."""
+    """Return a number for each row, which rows share if any chain of equal labels joins them."""
     if len(labellings) == 1:
         return numbered(labellings[0])
     from scipy.sparse import coo_array
@@ -52,27 +65,30 @@ def connected(*labellings: Array) -> Array:
 
 
 def groups_of(rows: Rows) -> Array:
+    """Return each row's group, joining the rows of one subject and the copies of a row."""
     known = [labels for labels in (rows.subjects, rows.copies) if labels is not None]
     return connected(*known) if known else np.arange(len(rows.y))
 
 
 def spanning(groups: Array, owners: Array) -> Array:
-    """For each row, whether its group has rows of another owner too."""
+    """Return a mask of the rows whose group has more than one owner."""
     some_owner = np.zeros(groups.max(initial=0) + 1, owners.dtype)
     some_owner[groups] = owners
     return np.asarray(np.bincount(groups, owners != some_owner[groups])[groups] > 0)
 
 
 def latest_of_groups(times: Array, groups: Array) -> Array:
-    """For each row, the last time in its group."""
+    """Return the last time in each row's group."""
     latest = np.full(groups.max(initial=0) + 1, -np.inf)
     np.maximum.at(latest, groups, times)
     return np.asarray(latest[groups])
 
 
 def _expected_by_chance(x: Array, firsts: Array, repeated: Array) -> Array:
-    """For each repeated kind of row, if the columns were independent. `firsts` has a row of each
-    kind."""
+    """Return how often each repeated row would occur if the columns were independent.
+
+    `firsts` indexes one of each distinct row.
+    """
     count = len(firsts)
     before: Array = np.empty(0)
     expected = np.full(len(repeated), float(count))
@@ -82,7 +98,46 @@ def _expected_by_chance(x: Array, firsts: Array, repeated: Array) -> Array:
         if not (len(counts) == 2 and np.array_equal(values, 1 - before)):
             # Without the row itself, which is known to have its own value.
             expected *= (counts[values[repeated]] - 0.5) / count
-        if (expected < SURELY).all():
+        if (expected < CERTAIN_COPY).all():
             break
         before = values
     return expected
+
+
+def with_named_subjects(rows: Rows, names: dict[str, Array], options: PrepareOptions) -> Rows:
+    """Detect subjects from the prefixes of the rows' names, as in `patient04_slice3.png`.
+
+    `names` maps an id column to each row's text in it. The labels must be encoded already.
+    """
+    if rows.subjects is not None or options.group_column:
+        return rows
+    for title, texts in names.items():
+        if (subjects := _prefix_numbers(texts)) is None:
+            continue
+        classes = 1 if rows.y.dtype.kind == "f" else len(np.unique(rows.y))
+        users = 1 if rows.users is None else numbered(rows.users).max() + 1
+        fewest = max(FEWEST_SUBJECTS, MIN_PER_CLASS * classes, MIN_PER_USER * users)
+        sizes = np.bincount(subjects)
+        if fewest <= len(sizes) <= 0.75 * len(texts) and sizes.max() <= len(texts) / 5:
+            example = _prefix(texts[np.argmax(sizes[subjects] > 1)])
+            note(
+                f"Samples whose {title!r} starts alike, as with {example!r}, stay on one side of "
+                f"any new split. --group-column {NO_COLUMN} turns that off."
+            )
+            # This evidence is too weak to overrule a split that the source comes with.
+            split_ids = 0 if options.resplit else rows.split_ids
+            return replace(rows, subjects=numbered(2 * subjects + split_ids))
+    return rows
+
+
+def _prefix_numbers(texts: Array) -> Array | None:
+    """Return a number for each distinct prefix, or None unless the texts are names with one."""
+    sample = texts[:: len(texts) // SAMPLED + 1].tolist()
+    are_names = len(set(sample)) > 0.9 * len(sample) and not any(map(is_date, sample))
+    if not are_names or sum(map(bool, map(_PREFIX.match, sample))) < 0.9 * len(sample):
+        return None
+    return numbered(np.array(list(map(_prefix, texts)), object))
+
+
+def _prefix(text: str) -> str:
+    return found[0] if (found := _PREFIX.match(text)) else text

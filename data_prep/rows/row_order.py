@@ -1,8 +1,8 @@
-"""Noticing rows that follow on from one another, as a time series with no column of times does."""
+"""Detecting a time series that has no time column, from the order of its rows."""
 
 import numpy as np
 
-from fedpace.data_prep.source import Array, numbered
+from fedpace.data_prep.source import Array, numbered, owner_numbers
 
 # Independent rows have a correlation of 0 with their neighbours, and a random walk's nearly 1.
 CORRELATION = 0.7
@@ -12,52 +12,55 @@ EXAMINED_ROWS, EXAMINED_COLUMNS = 20_000, 64
 
 
 def times_from_order(x: Array, users: Array | None, classes: Array | None) -> Array | None:
-    """Each row's place from 0 to 1 among its user's, if rows are much like their neighbours.
+    """Return each row's rank from 0 to 1 within its user, or None unless rows are a series.
 
-    It goes by uncorrelated combinations of the columns, of which most must be smooth. A table that
-    is merely sorted has one such combination.
+    They are one if most uncorrelated combinations of the columns change smoothly from row to row. A
+    table that is merely sorted has only one such combination.
     """
-    owners = np.zeros(len(x), np.intp) if users is None else numbered(users)
-    runs = owners if classes is None else owners * (classes.max() + 1) + classes
-    order = np.argsort(runs, kind="stable")[:EXAMINED_ROWS]
+    owners = owner_numbers(users, len(x))
+    series = owners if classes is None else owners * (classes.max() + 1) + classes
+    order = np.argsort(series, kind="stable")[:EXAMINED_ROWS]
     flat = x.reshape(len(x), -1)[:, :EXAMINED_COLUMNS]
-    if not _is_smooth(flat[order], numbered(runs[order])):
+    if not _is_smooth(flat[order], numbered(series[order])):
         return None
     # In a table that is sorted by class, the last rows would all be of one.
-    is_sorted = classes is not None and _changes(runs, owners) < 2 * len(np.unique(runs))
-    return _places(numbered(runs) if is_sorted else owners)
+    is_sorted = classes is not None and _changes(series, owners) < 2 * len(np.unique(series))
+    return _relative_ranks(numbered(series) if is_sorted else owners)
 
 
 def times_within_classes(
-    times: Array, users: Array | None, classes: Array, trained: float
+    times: Array, users: Array | None, classes: Array, train_share: float
 ) -> Array | None:
-    """Each row's place from 0 to 1 among its user's of its class, if the latest rows would lack
-    much of the data's classes. That is so where activities were recorded one after another."""
-    owners = np.zeros(len(times), np.intp) if users is None else numbered(users)
+    """Return each row's rank from 0 to 1 within its user and class, or None if not needed.
+
+    It is needed if the latest rows lack many of the classes, as when activities were recorded one
+    after another.
+    """
+    owners = owner_numbers(users, len(times))
     order = np.argsort(times, kind="stable")
-    places, counts = np.empty(len(times)), np.bincount(classes)
-    latest = classes[order][_places(owners[order]) > trained]
+    ranks, counts = np.empty(len(times)), np.bincount(classes)
+    latest = classes[order][_relative_ranks(owners[order]) > train_share]
     lacking = (np.bincount(latest, minlength=len(counts)) == 0) & (
-        counts * (1 - trained) >= FEWEST_TESTED
+        counts * (1 - train_share) >= FEWEST_TESTED
     )
     if counts[lacking].sum() < LACKING_SHARE * len(times):
         return None
-    places[order] = _places(numbered((owners * len(counts) + classes)[order]))
-    return places
+    ranks[order] = _relative_ranks(numbered((owners * len(counts) + classes)[order]))
+    return ranks
 
 
-def _is_smooth(x: Array, runs: Array) -> bool:
+def _is_smooth(x: Array, series: Array) -> bool:
     varied = [column for column in x.T if len(np.unique(column)) > FEWEST_VALUES]
     if len(varied) < 2:
         return False
     values = np.stack(varied, axis=1, dtype=np.float64)
     known = np.isfinite(values).all(axis=1)
-    values, runs = values[known], runs[known]
-    neighbours, sizes = runs[1:] == runs[:-1], np.bincount(runs)
+    values, series = values[known], series[known]
+    neighbours, sizes = series[1:] == series[:-1], np.bincount(series)
     if neighbours.sum() < max(FEWEST_ROWS, 2 * len(varied)):
         return False
     for column in values.T:
-        column -= np.bincount(runs, column)[runs] / sizes[runs]
+        column -= np.bincount(series, column)[series] / sizes[series]
         column /= column.std() or 1
     spreads, axes = np.linalg.eigh(values.T @ values)
     real = spreads > 1e-6 * spreads.max()
@@ -68,11 +71,11 @@ def _is_smooth(x: Array, runs: Array) -> bool:
     return bool(smooth >= 2 and 2 * smooth > len(ratios))
 
 
-def _changes(runs: Array, owners: Array) -> int:
-    return int(np.count_nonzero(np.diff(runs[np.argsort(owners, kind="stable")])))
+def _changes(series: Array, owners: Array) -> int:
+    return int(np.count_nonzero(np.diff(series[np.argsort(owners, kind="stable")])))
 
 
-def _places(runs: Array) -> Array:
-    sizes, places = np.bincount(runs), np.empty(len(runs))
-    places[np.argsort(runs, kind="stable")] = np.arange(len(runs))
-    return np.asarray((places + 1 - (sizes.cumsum() - sizes)[runs]) / sizes[runs])
+def _relative_ranks(series: Array) -> Array:
+    sizes, ranks = np.bincount(series), np.empty(len(series))
+    ranks[np.argsort(series, kind="stable")] = np.arange(len(series))
+    return np.asarray((ranks + 1 - (sizes.cumsum() - sizes)[series]) / sizes[series])

@@ -7,20 +7,23 @@ import numpy as np
 from fedpace.data_prep import leaf_steps
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.rows.groups import latest_of_groups, spanning
-from fedpace.data_prep.source import Array, Rows, User, numbered, take
+from fedpace.data_prep.source import Array, Rows, User, numbered, owner_numbers, take
 
 
 class RowSplitter:
-    """Splits users one by one. A group that several of them hold, and a user who is too small to
-    split, get their sides beforehand, as if they were all of one more user."""
+    """A splitter of one user's rows at a time into train and test.
+
+    Groups that several users hold, and users who are too small to split, are pooled and split
+    beforehand, as if they were one more user.
+    """
 
     def __init__(self, rows: Rows, groups: Array, options: PrepareOptions) -> None:
         self._groups, self._labels, self._options = groups, rows.y, options
         self._rng = Random(options.spltseed)
         self._times = None if rows.times is None else latest_of_groups(rows.times, groups)
-        owners = np.zeros(len(groups), np.intp) if rows.users is None else numbered(rows.users)
+        owners = owner_numbers(rows.users, len(groups))
         is_grouped = np.bincount(groups)[groups] > 1
-        # -s iid cuts the users anew.
+        # -s iid makes new users.
         shared = is_grouped if options.s == "iid" else spanning(groups, owners)
         pieces = groups if self._times is None else numbered(self._times)
         held = np.unique((owners * len(groups) + pieces)[~shared]) // len(groups)
@@ -33,40 +36,46 @@ class RowSplitter:
         self._tested[pooled] = self._choose(pooled, rng, by_rounding=not self._pooled.all())
 
     def split(self, user: User) -> User:
+        """Return the user with its rows divided into train and test."""
         rows = user.train.x
         if len(rows) > 1 and self._is_plain[rows].all():
-            tested = ~self._trained(user.train.y, self._kept(len(rows)), self._rng)
+            tested = ~self._train_mask(user.train.y, self._train_size(len(rows)), self._rng)
         else:
-            tested, own = self._tested[rows], ~self._pooled[rows]
-            tested[own] = self._choose(rows[own], self._rng)
+            tested, unpooled = self._tested[rows], ~self._pooled[rows]
+            tested[unpooled] = self._choose(rows[unpooled], self._rng)
         return User(user.name, take(user.train, ~tested), take(user.train, tested))
 
-    def _kept(self, count: int) -> int:
+    def _train_size(self, count: int) -> int:
         return max(1, int(self._options.tf * count))
 
     def _choose(self, rows: Array, rng: Random, by_rounding: bool = False) -> Array:
-        """Which of those rows are tested. LEAF's rule tests at least one, and rounding need not."""
+        """Return a mask of the test rows. LEAF's rule tests at least one, and rounding may not."""
         if not len(rows):
             return np.zeros(0, bool)
         _, firsts, inverse = np.unique(self._groups[rows], return_index=True, return_inverse=True)
         labels, count = self._labels[rows[firsts]], len(firsts)
         if self._times is None:
-            kept = max(1, round(self._options.tf * count)) if by_rounding else self._kept(count)
-            return np.asarray(~self._trained(labels, kept, rng)[inverse])
+            train_size = (
+                max(1, round(self._options.tf * count)) if by_rounding else self._train_size(count)
+            )
+            return np.asarray(~self._train_mask(labels, train_size, rng)[inverse])
         times, tested = self._times[rows[firsts]], np.zeros(count, bool)
         strata = labels if self._options.stratify else np.zeros(count)
-        for among in (strata == stratum for stratum in np.unique(strata)):
-            tested[among] = _latest(times[among], self._kept(among.sum()))
+        for in_stratum in (strata == stratum for stratum in np.unique(strata)):
+            tested[in_stratum] = _latest(times[in_stratum], self._train_size(in_stratum.sum()))
         return np.asarray(tested[inverse])
 
-    def _trained(self, labels: Array, kept: int, rng: Random) -> Array:
+    def _train_mask(self, labels: Array, train_size: int, rng: Random) -> Array:
         if self._options.stratify:
-            return leaf_steps.stratified(labels, kept, rng)
-        return leaf_steps.chosen(len(labels), kept, rng)
+            return leaf_steps.stratified_mask(labels, train_size, rng)
+        return leaf_steps.random_mask(len(labels), train_size, rng)
 
 
-def _latest(times: Array, kept: int) -> Array:
-    """All but the `kept` earliest. Equal times stay together, and the first are never taken."""
+def _latest(times: Array, train_size: int) -> Array:
+    """Mask all but the `train_size` earliest times.
+
+    Equal times stay together, and the first are never taken.
+    """
     ordered = np.sort(times)
-    edge = ordered[kept] if kept < len(times) else np.inf
+    edge = ordered[train_size] if train_size < len(times) else np.inf
     return np.asarray((times >= edge) & (times > ordered[0]))

@@ -1,4 +1,4 @@
-"""Arrays: NumPy's files, arrays in memory, and MNIST's idx files."""
+"""Sources of arrays: NumPy's files, arrays in memory, and MNIST's idx files."""
 
 import math
 import re
@@ -13,13 +13,12 @@ import numpy as np
 from fedpace.common.console import note, warn
 from fedpace.common.data.schema import Roles
 from fedpace.data_prep import limits
-from fedpace.data_prep.files import blame, open_bytes
-from fedpace.data_prep.numeric import check_lengths
+from fedpace.data_prep.files import open_bytes, wrap_read_errors
+from fedpace.data_prep.numeric import are_tokens, check_lengths
 from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
 from fedpace.data_prep.source import Array, Rows, Source, numbered
 from fedpace.data_prep.sources.rows import source_from_numbers
-from fedpace.data_prep.splits import Side, read_name
-from fedpace.data_prep.tokens import are_tokens
+from fedpace.data_prep.splits import SplitId, parse_name
 
 IDX_NAME = re.compile(r"(.*?)(train|t10k|test)?[-_.]?(images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?")
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
@@ -40,17 +39,17 @@ _ROLES = {
 
 
 def holds_arrays(names: Any) -> bool:
-    """Whether one of these names is that of samples."""
+    """Return whether one of these names is a name for the inputs, such as `x` or `images`."""
     return any(_role(str(name))[0] == "x" for name in names)
 
 
 def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows]:
-    """x, y and whatever else is known of each sample, for train and perhaps for test."""
-    splits: dict[Side, dict[str, Array]] = {}
+    """Return the rows of each split from named arrays: x, y, and any annotations."""
+    splits: dict[SplitId, dict[str, Array]] = {}
     for name in arrays:
         role, split = _role(name)
         if role in splits.get(split, {}):
-            raise ValueError(f"more than one of {list(arrays)} could be {role}")
+            raise ValueError(f"more than one of {list(arrays)} could be {role}. Keep one")
         if role:
             splits.setdefault(split, {})[role] = _array(arrays, name)
     needed = {"x", "y"} if options.labelled else {"x"}
@@ -63,12 +62,12 @@ def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows
     if unused := [name for name in arrays if not _role(name)[0]]:
         known = ", ".join(dict.fromkeys(_ROLES.values()))
         warn(f"The arrays {unused} are not used. The names that are read are {known}.")
-    return [_rows(splits[side], side) for side in sorted(splits)]
+    return [_rows(splits[split_id], split_id) for split_id in sorted(splits)]
 
 
 def unpacked_size(path: Path) -> int:
-    """By the arrays' own headers, which are what NumPy would make room for."""
-    with blame(path):
+    """Return the bytes that NumPy would allocate for a file, according to its headers."""
+    with wrap_read_errors(path):
         if path.suffix.lower() == ".npy":
             with path.open("rb") as file:
                 return _declared_size(file)
@@ -80,7 +79,8 @@ def unpacked_size(path: Path) -> int:
 
 
 def read_numpy_file(path: Path, options: PrepareOptions) -> list[Rows]:
-    with blame(path):
+    """Return the rows of each split in a .npz or .npy file."""
+    with wrap_read_errors(path):
         if path.suffix.lower() == ".npy":
             return read_arrays({"x": np.load(path, allow_pickle=False)}, options)
         with np.load(path, allow_pickle=False) as arrays:
@@ -88,24 +88,24 @@ def read_numpy_file(path: Path, options: PrepareOptions) -> list[Rows]:
 
 
 def open_blocks(name: str, blocks: list[Rows], options: PrepareOptions) -> Source:
+    """Join the rows of one or more files of arrays into a source."""
     if len({(b.x.shape[1:], b.y.shape[1:], b.users is None) for b in blocks}) > 1:
-        raise ValueError("its parts differ in the shape of a sample or label, or in having users")
-    if options.time_column not in (None, NO_COLUMN) or options.group_column not in (
-        None,
-        NO_COLUMN,
-    ):
+        raise ValueError(
+            "its parts must have samples and labels of one shape, and all or none must have users"
+        )
+    if {options.time_column, options.group_column} - {None, NO_COLUMN}:
         raise ValueError("arrays have no columns to name. Add an array called time or group")
     rows = _joined(blocks, options)
     like = options.like_schema
-    gaps_allowed = "missing" in options.given or bool(like and like.fill)
-    if gaps_allowed and rows.x.dtype.kind == "f":
+    allows_missing = "missing" in options.given or bool(like and like.fill)
+    if allows_missing and rows.x.dtype.kind == "f":
         rows = replace(rows, x=np.where(np.isinf(rows.x), np.nan, rows.x))
-    source = source_from_numbers(name, rows, options, gaps_allowed)
-    source.takes |= {"time_column", "group_column"}
+    source = source_from_numbers(name, rows, options, allows_missing)
+    source.supported |= {"time_column", "group_column"}
     if rows.weights is not None:
         source.roles = Roles(weight="sample_weight")
-    is_open = source.coding.kind == "vector" and not (like or options.scale)
-    if is_open and are_tokens(rows.x, is_table=False):
+    may_be_tokens = source.encoder.kind == "vector" and not (like or options.scale)
+    if may_be_tokens and are_tokens(rows.x, is_table=False):
         note("The values are read as token ids. If they are measurements, add --scale standard.")
         source.id_ranges = (int(np.nanmax(rows.x)) + 1,) * rows.x.shape[1]
     return source
@@ -115,16 +115,16 @@ def _joined(blocks: list[Rows], options: PrepareOptions) -> Rows:
     def column(name: str, title: str) -> Array | None:
         parts = [part for block in blocks if (part := getattr(block, name)) is not None]
         if 0 < len(parts) < len(blocks):
-            raise ValueError(f"only some of its parts have an array called {title}")
+            raise ValueError(f"only some of its parts have an array called {title}. Add it to all")
         return (np.concatenate(parts) if parts[1:] else parts[0]) if parts else None
 
     # Only the training samples' weights count.
     if any(block.weights is not None for block in blocks):
         blocks = [
-            replace(b, weights=np.ones(len(b.y))) if b.weights is None and b.sides.all() else b
+            replace(b, weights=np.ones(len(b.y))) if b.weights is None and b.split_ids.all() else b
             for b in blocks
         ]
-    whole: Any = {name: column(name, name) for name in ("x", "y", "users", "sides", "numbers")}
+    whole: Any = {name: column(name, name) for name in ("x", "y", "users", "split_ids", "numbers")}
     names = dict.fromkeys(name for block in blocks for name in block.ids)
     subjects, times = column("subjects", "group"), column("times", "time")
     return Rows(
@@ -141,7 +141,7 @@ def _joined(blocks: list[Rows], options: PrepareOptions) -> Rows:
 
 def _ranks(times: Array) -> Array:
     if times.dtype.kind not in "iufMm" or np.isnan(times).any():
-        raise ValueError("time must hold numbers or NumPy's dates, with no gaps")
+        raise ValueError("time must hold numbers or NumPy's dates, with none missing")
     return np.unique(times, return_inverse=True)[1].astype(np.float64)
 
 
@@ -159,9 +159,9 @@ def _as_text(ids: Array) -> Array:
     return distinct.astype(str).astype(object)[rows]
 
 
-def _role(name: str) -> tuple[str | None, Side]:
-    side, rest = read_name(name)
-    return _ROLES.get(rest.lower()), side or Side.TRAIN
+def _role(name: str) -> tuple[str | None, SplitId]:
+    split_id, rest = parse_name(name)
+    return _ROLES.get(rest.lower()), split_id or SplitId.TRAIN
 
 
 def _array(arrays: Mapping[str, Any], name: str) -> Array:
@@ -174,11 +174,11 @@ def _array(arrays: Mapping[str, Any], name: str) -> Array:
             f"{name!r} holds Python objects or ragged rows. Reading those could run any code, so "
             "save plain arrays named x and y"
         ) from None
-    # pandas keeps words so.
+    # pandas stores strings as objects.
     return np.array(array.tolist()) if array.dtype == object else array
 
 
-def _rows(arrays: dict[str, Array], side: Side) -> Rows:
+def _rows(arrays: dict[str, Array], split_id: SplitId) -> Rows:
     if any(array.ndim == 0 for array in arrays.values()) or arrays["x"].dtype.kind not in "biuf":
         raise ValueError("x must be an array of numbers, and y an array of their labels")
     x = arrays["x"]
@@ -187,11 +187,11 @@ def _rows(arrays: dict[str, Array], side: Side) -> Rows:
         if name not in ("x", "y") and array.shape != (len(y),):
             raise ValueError(f"{name} has shape {array.shape}; it needs one entry a sample")
     texts = {name: _as_text(arrays[name]) for name in {"user", "id", "group", "split"} & {*arrays}}
-    sides = np.full(len(y), side, np.int8)
+    split_ids = np.full(len(y), split_id, np.int8)
     for word in dict.fromkeys(texts.get("split", [])):
-        if (named := read_name(word).side) is None:
+        if (parsed := parse_name(word).split_id) is None:
             raise ValueError(f"split holds {word!r}, and not train, test or validation")
-        sides[texts["split"] == word] = named
+        split_ids[texts["split"] == word] = parsed
     weights = arrays.get("sample_weight")
     if weights is not None and not (
         weights.dtype.kind in "biuf" and (np.isfinite(weights) & (weights >= 0)).all()
@@ -201,7 +201,7 @@ def _rows(arrays: dict[str, Array], side: Side) -> Rows:
         x,
         y[:, 0] if y.shape[1:] == (1,) else y,
         texts.get("user"),
-        sides,
+        split_ids,
         np.arange(1, len(y) + 1),
         ids={name: texts[name] for name in ("id", "group") if name in texts},
         subjects=texts.get("group"),
@@ -211,6 +211,7 @@ def _rows(arrays: dict[str, Array], side: Side) -> Rows:
 
 
 def open_idx(paths: list[Path], options: PrepareOptions) -> Source:
+    """Open the idx files of MNIST or of a dataset like it."""
     splits: dict[str, dict[str, Path]] = {"train": {}}
     for path in paths:
         if found := IDX_NAME.fullmatch(path.name.lower()):
@@ -221,19 +222,21 @@ def open_idx(paths: list[Path], options: PrepareOptions) -> Source:
                 split.setdefault(role, path).name != path.name.removesuffix(".gz")
                 and split[role] != path
             ):
-                raise ValueError(f"{split[role].name} and {path.name} are of different datasets")
+                raise ValueError(
+                    f"{split[role].name} and {path.name} are of different datasets. Keep one"
+                )
     for name, files in splits.items():
         if len(files) < 2:
             raise ValueError(f"the {name} {'labels' if 'x' in files else 'images'} file is missing")
     blocks = [
-        _rows({role: _read_idx(path) for role, path in files.items()}, Side[name.upper()])
+        _rows({role: _read_idx(path) for role, path in files.items()}, SplitId[name.upper()])
         for name, files in splits.items()
     ]
     return open_blocks("idx files", blocks, options)
 
 
 def _read_idx(path: Path) -> Array:
-    with blame(path), open_bytes(path) as file:
+    with wrap_read_errors(path), open_bytes(path) as file:
         magic = file.read(4)
         if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_TYPES:
             raise ValueError("it is not an idx file")

@@ -12,15 +12,17 @@ from fedpace.common.errors import InputError
 from fedpace.data_prep.files import progress_bar
 
 TIMEOUT_SECONDS = 30
-"""To connect, and for each part of the answer."""
+"""The timeout for connecting, and for each part of the response."""
 _ADVICE = "Try again, use --mirror, or download it yourself and give its folder."
 
 
 class Remote(NamedTuple):
+    """A file to download, with its checksum."""
+
     base: str
     name: str
     checksum: str
-    """As ALGORITHM:DIGEST."""
+    """The checksum, as ALGORITHM:DIGEST."""
 
 
 _NIST = "https://s3.amazonaws.com/nist-srd/SD19"
@@ -33,8 +35,8 @@ TFF_EMNIST = Remote(
 )
 
 
-class _Bar:
-    """A rich bar behind the interface of tqdm's, which is what pooch drives."""
+class _TqdmAdapter:
+    """An adapter that gives a rich progress bar the tqdm interface that pooch uses."""
 
     total = 0
 
@@ -52,13 +54,14 @@ class _Bar:
 
 
 def download(remote: Remote, mirror: str | None) -> Path:
+    """Return the path of a file in the cache, downloading and verifying it first if needed."""
     url = f"{(mirror or remote.base).rstrip('/')}/{remote.name}"
     cache = os.environ.get("FEDPACE_CACHE") or pooch.os_cache("fedpace")
     pooch.get_logger().setLevel(logging.WARNING)
 
     def fetch(url: str, target: str, registry: Any) -> None:
         with progress_bar(DownloadColumn()) as progress:
-            bar = _Bar(progress, remote.name)
+            bar = _TqdmAdapter(progress, remote.name)
             pooch.HTTPDownloader(bar, 1 << 16, timeout=TIMEOUT_SECONDS)(url, target, registry)
 
     try:

@@ -1,4 +1,4 @@
-"""Image files in a folder or a zip, decoded only once they are chosen."""
+"""Image files in a folder or a zip, which are decoded only once they are selected."""
 
 import os
 import warnings
@@ -11,29 +11,32 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from typing_extensions import override
 
 from fedpace.common.data.schema import Kind, Schema, has_light_background
 from fedpace.data_prep import limits
-from fedpace.data_prep.files import blame, is_litter
+from fedpace.data_prep.files import is_litter, wrap_read_errors
 from fedpace.data_prep.options import PrepareOptions
-from fedpace.data_prep.source import Array, Coding
+from fedpace.data_prep.source import Array, SampleEncoder
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 
 
 class EncodedImages(ABC):
-    """Images in their file formats, by name."""
+    """A collection of images in their file formats, accessed by name."""
 
     path: Path
     names: list[str]
 
     @abstractmethod
-    def read(self, name: str) -> bytes: ...
+    def read(self, name: str) -> bytes:
+        """Return an image's undecoded bytes."""
 
     @contextmanager
     def open(self, name: str) -> Iterator[Image.Image]:
-        with blame(self.path / name), warnings.catch_warnings():
+        """Open an image, refusing one that is damaged or too large."""
+        with wrap_read_errors(self.path / name), warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
             too_large = ValueError(f"it is over the limit of {limits.IMAGE_PIXELS:,} pixels")
             try:
@@ -46,7 +49,7 @@ class EncodedImages(ABC):
             except Image.DecompressionBombError:
                 raise too_large from None
             except (UnidentifiedImageError, SyntaxError, NotImplementedError):
-                raise ValueError("it is damaged, or not an image") from None
+                raise ValueError("it is damaged, or not an image. Replace or remove it") from None
 
 
 class ImageStore(EncodedImages):
@@ -55,13 +58,14 @@ class ImageStore(EncodedImages):
     def __init__(self, path: Path) -> None:
         is_image = path.suffix.lower() in SUFFIXES and path.is_file()
         self.path = path.parent if is_image else path
-        with blame(path):
+        with wrap_read_errors(path):
             self._zip = None if self.path.is_dir() else zipfile.ZipFile(path)
             found = [path.name] if is_image else self._zip.namelist() if self._zip else self._walk()
             files = sorted(n for n in found if not any(map(is_litter, n.split("/"))))
         self.names = [name for name in files if name.lower().endswith(SUFFIXES)]
         self.others = [name for name in files if not name.lower().endswith((*SUFFIXES, "/"))]
 
+    @override
     def read(self, name: str) -> bytes:
         if self._zip:
             entry = self._zip.getinfo(name)
@@ -84,16 +88,17 @@ def _raise(error: OSError) -> None:
     raise error
 
 
-def is_deep(image: Image.Image) -> bool:
+def is_high_depth(image: Image.Image) -> bool:
+    """Return whether the image has more than 8 bits a channel."""
     return image.mode.startswith(("I", "F"))
 
 
-def squash(
+def resize_image(
     image: Image.Image, shape: tuple[int, ...], pixel_range: tuple[float, float] | None = None
 ) -> Image.Image:
-    """Upright, in 8 bits, on white where it is transparent, and resized with no crop."""
+    """Return the image upright, in 8 bits, on white where transparent, and resized uncropped."""
     image = ImageOps.exif_transpose(image)
-    if is_deep(image):
+    if is_high_depth(image):
         low, high = pixel_range or (0, 65535)
         # Whole numbers fall into 256 equal parts, which for 16 bits is their upper byte.
         span = high - low + (image.mode != "F")
@@ -106,18 +111,18 @@ def squash(
     return image.resize((shape[1], shape[0]), Image.Resampling.BICUBIC)
 
 
-class ImageFiles(Coding):
-    """A sample is held as its file's position in the store."""
+class ImageFileEncoder(SampleEncoder):
+    """An encoder that holds each image as its index in a store until it has to be decoded."""
 
     kind: Kind = "image"
-    takes = frozenset({"shape", "pixels"})
+    supported = frozenset({"shape", "pixels"})
 
     def __init__(
         self,
         store: EncodedImages,
         schema: Schema,
         options: PrepareOptions,
-        fit: Callable[[Image.Image, tuple[int, ...]], Image.Image] = squash,
+        fit: Callable[[Image.Image, tuple[int, ...]], Image.Image] = resize_image,
     ) -> None:
         shape = options.shape or (options.like_schema or schema).shape
         self._shape = shape[:2] if shape[2:] == (1,) else shape
@@ -128,6 +133,7 @@ class ImageFiles(Coding):
         self._store, self._schema, self._fit = store, schema, fit
         self._as_floats = options.float_pixels
 
+    @override
     def load(self, x: Array) -> Array:
         size = len(x) * int(np.prod(self._shape)) * (4 if self._as_floats else 1)
         advice = "Give a smaller --shape, or more --users."
@@ -138,6 +144,7 @@ class ImageFiles(Coding):
                 pixels[row] = np.asarray(self._fit(image, self._shape))
         return pixels / np.float32(255) if self._as_floats else pixels
 
+    @override
     def schema(self, classes: int) -> Schema:
         light = False
         if len(self._shape) == 2:

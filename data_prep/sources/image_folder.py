@@ -1,9 +1,12 @@
-"""A folder or zip of images, as [train|test/][USER/]CLASS/FILE."""
+"""A folder or zip of images, laid out as [train|test/][USER/]CLASS/FILE."""
 
 import hashlib
+import re
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from itertools import permutations
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -12,33 +15,39 @@ from fedpace.common.console import note
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
 from fedpace.data_prep.files import warn_of_unread
-from fedpace.data_prep.labels import Labels
+from fedpace.data_prep.labels import NO_SEGMENTATION, LabelEncoder
 from fedpace.data_prep.numeric import white_for
 from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
-from fedpace.data_prep.rows.named_subjects import with_named_subjects
+from fedpace.data_prep.rows.groups import with_named_subjects
 from fedpace.data_prep.source import Array, Rows, Source, numbered
 from fedpace.data_prep.sources.image_files import (
     EncodedImages,
-    ImageFiles,
+    ImageFileEncoder,
     ImageStore,
-    is_deep,
-    squash,
+    is_high_depth,
+    resize_image,
 )
-from fedpace.data_prep.sources.masks import refuse_masks
 from fedpace.data_prep.sources.rows import source_from_rows, with_copies, with_labels
-from fedpace.data_prep.splits import Side, split_of
+from fedpace.data_prep.splits import SplitId, detect_split
 
 LARGEST_SIDE = 256
-"""Of images that are kept at their own size."""
+"""The largest side in pixels of images that are kept at their own size."""
+
+_MASK = r"masks?|labels?|annotations?|segs?|segmentations?|gt|ground[-_ ]?truths?|trimaps?|targets?"
+_PICTURE = r"(jpeg)?images?|imgs?|inputs?|pictures?|photos?|frames?|scans?"
+_MASK_ENDING = re.compile(rf"[-_. ](?:{_MASK})(?:[-_]\d+)?$", re.IGNORECASE)
+# A mask has a colour for each class of pixel, and a picture has many more.
+MOST_MASK_COLOURS, FEWEST_PICTURE_COLOURS, EXAMINED = 8, 32, 5
 
 
 def open_image_folder(store: ImageStore, options: PrepareOptions) -> Source:
+    """Open images whose folders name their classes, and perhaps their users and splits."""
     warn_of_unread(store.path, store.others)
-    places, files = np.arange(len(store.names)), np.array(store.names, object)
-    rows = Rows(places, files, None, np.zeros(len(files), np.int8), places + 1, {"file": files})
+    indices, files = np.arange(len(store.names)), np.array(store.names, object)
+    rows = Rows(indices, files, None, np.zeros(len(files), np.int8), indices + 1, {"file": files})
     if options.labelled:
         if not (options.labels or options.like_schema):
-            refuse_masks(store)
+            _refuse_masks(store)
         rows = _by_folders(store, rows)
     return open_images(store, rows, options, are_names=True)
 
@@ -50,17 +59,17 @@ def open_images(
     are_names: bool = False,
     subject: str = "",
 ) -> Source:
-    """The x of the rows are places in the store."""
-    labels, like = Labels(options), options.like_schema
+    """Open a source of images from rows whose `x` are indices in the store."""
+    labels, like = LabelEncoder(options), options.like_schema
     rows = with_labels(rows, labels, options, are_names)
     shape = options.shape or (like.shape if like else _common_shape(store))
     schema = Schema(kind="image", shape=shape, classes=1, default_model="cnn")
     pixel_range = like.pixel_range if like else _deep_range(store)
-    coding = ImageFiles(
+    encoder = ImageFileEncoder(
         store,
         schema.model_copy(update={"pixel_range": pixel_range}),
         options,
-        partial(squash, pixel_range=pixel_range),
+        partial(resize_image, pixel_range=pixel_range),
     )
     if options.labelled:
         names = {
@@ -69,13 +78,13 @@ def open_images(
         }
         rows = with_named_subjects(rows, names, options)
         rows = with_copies(rows, _copies(store, rows.x), options, subject)
-    source = source_from_rows("image files", coding, labels, rows)
-    source.takes |= {"group_column"} if options.group_column == NO_COLUMN else set()
+    source = source_from_rows("image files", encoder, labels, rows)
+    source.supported |= {"group_column"} if options.group_column == NO_COLUMN else set()
     return source
 
 
-def _copies(store: EncodedImages, places: Array) -> Array | None:
-    digests = [hashlib.sha256(store.read(store.names[place])).digest() for place in places]
+def _copies(store: EncodedImages, indices: Array) -> Array | None:
+    digests = [hashlib.sha256(store.read(store.names[index])).digest() for index in indices]
     return numbered(np.array(digests, object)) if len(set(digests)) < len(digests) else None
 
 
@@ -91,14 +100,14 @@ def _by_folders(store: ImageStore, rows: Rows) -> Rows:
     # Zips and copies often wrap everything in one more folder.
     while len(levels) > 1 and len(set(levels[0])) == 1:
         levels.pop(0)
-    sides = rows.sides
+    split_ids = rows.split_ids
     for depth, level in enumerate(levels):
-        split = split_of(store.path, set(level.tolist()))
+        split = detect_split(store.path, set(level.tolist()))
         # The last folder is a class, which may well be called `test`, unless it is beside `train`.
         if split and (depth + 1 < len(levels) or not any(rest for _, rest in split.values())):
-            sides = np.array([split[name].side for name in level.tolist()], np.int8)
+            split_ids = np.array([split[name].split_id for name in level.tolist()], np.int8)
             rests = np.array([split[name].rest or name for name in level.tolist()])
-            owners = [rests] * (len(set(rests[sides == Side.TRAIN])) > 1)
+            owners = [rests] * (len(set(rests[split_ids == SplitId.TRAIN])) > 1)
             owners *= any(named.rest for named in split.values())
             # Kaggle's zips repeat a split's name inside it.
             after = [each for each in levels[depth:] if not np.array_equal(each, level)]
@@ -109,16 +118,18 @@ def _by_folders(store: ImageStore, rows: Rows) -> Rows:
             f"{store.path}: images must be in folders as CLASS/FILE or USER/CLASS/FILE, "
             "with two classes or more."
         )
-    return replace(rows, y=levels[-1], users=levels[0] if len(levels) == 2 else None, sides=sides)
+    return replace(
+        rows, y=levels[-1], users=levels[0] if len(levels) == 2 else None, split_ids=split_ids
+    )
 
 
 def _deep_range(store: EncodedImages) -> tuple[float, float] | None:
-    """Black and white in the images that have more than 8 bits, unless they are 0 and 65,535."""
+    """Return black and white for images of more than 8 bits, or None if they are 0 and 65,535."""
     extremes = []
     for name in store.names:
         if not name.lower().endswith((".jpg", ".jpeg")):
             with store.open(name) as image:
-                if is_deep(image):
+                if is_high_depth(image):
                     extremes += [float(end(np.asarray(image))) for end in (np.nanmin, np.nanmax)]
     if not extremes:
         return None
@@ -140,17 +151,66 @@ def _common_shape(store: EncodedImages) -> tuple[int, ...]:
             # Asking a PNG for its EXIF would decode it.
             exif = image.getexif() if image.format != "PNG" else {}
             sideways = exif.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            own = image.size if sideways else image.size[::-1]
+            image_size = image.size if sideways else image.size[::-1]
             colour |= Image.getmodebase(image.mode) != "L"
-        size = size or own
-        if own != size:
-            _ask_for_shape(store.path / name, own, f"unlike {store.names[0]!r}")
-        if max(own) > LARGEST_SIDE:
-            _ask_for_shape(store.path / name, own, f"over {LARGEST_SIDE} a side")
+        size = size or image_size
+        if image_size != size:
+            _ask_for_shape(store.path / name, image_size, f"unlike {store.names[0]!r}")
+        if max(image_size) > LARGEST_SIDE:
+            _ask_for_shape(store.path / name, image_size, f"over {LARGEST_SIDE} a side")
     return (*(size or ()), *[3] * colour)
 
 
 def _ask_for_shape(path: Path, size: tuple[int, ...], why: str) -> None:
     raise InputError(
         f"{path} is {size[0]}x{size[1]}, {why}. Give a size for all, such as --shape 64x64x3."
+    )
+
+
+def _refuse_masks(store: ImageStore) -> None:
+    """Refuse a segmentation dataset, whose masks would otherwise pass for a class of images."""
+    folders = defaultdict[PurePosixPath, dict[str, str]](dict)
+    for name in store.names:
+        path = PurePosixPath(name)
+        folders[path.parent][path.stem] = name
+    for files in folders.values():
+        for stem, name in files.items():
+            if (plain := _MASK_ENDING.sub("", stem)) != stem and plain in files:
+                raise _masks_error(store, name, files[plain])
+    siblings = defaultdict[PurePosixPath, set[PurePosixPath]](set)
+    for folder in folders:
+        for path in (folder, *folder.parents[:-1]):
+            siblings[path.parent].add(path)
+    for group in siblings.values():
+        masks, pictures = ([p for p in group if _is_called(p, w)] for w in (_MASK, _PICTURE))
+        if masks and pictures:
+            raise _masks_error(store, min(masks), min(pictures))
+        for mask, picture in permutations(sorted(group), 2) if len(group) == 2 else []:
+            if _are_masks_of(store, folders.get(mask, {}), folders.get(picture, {})):
+                raise _masks_error(store, mask, picture)
+
+
+def _is_called(folder: PurePosixPath, words: str) -> bool:
+    return bool(re.fullmatch(rf"(.*[-_. ])?({words})(tr|ts)?", folder.name, re.IGNORECASE))
+
+
+def _are_masks_of(store: ImageStore, masks: dict[str, str], pictures: dict[str, str]) -> bool:
+    """Return whether one folder holds the masks of another, judging by their colours."""
+    if len(masks) < EXAMINED or {_MASK_ENDING.sub("", stem) for stem in masks} != pictures.keys():
+        return False
+
+    def has_at_most(colours: int, name: str) -> bool:
+        with store.open(name) as image:
+            return image.convert("RGB").getcolors(colours) is not None
+
+    some_masks, some_pictures = (list(files.values())[:EXAMINED] for files in (masks, pictures))
+    return all(has_at_most(MOST_MASK_COLOURS, name) for name in some_masks) and not any(
+        has_at_most(FEWEST_PICTURE_COLOURS, name) for name in some_pictures
+    )
+
+
+def _masks_error(store: ImageStore, mask: object, picture: object) -> InputError:
+    return InputError(
+        f"{store.path}: {mask} seems to hold masks for {picture}. {NO_SEGMENTATION}. If the "
+        "folders are classes, list them in --labels."
     )

@@ -1,4 +1,4 @@
-"""What a Python program hands over: a data frame, or arrays."""
+"""Sources that a Python program passes in memory: data frames, arrays and dictionaries."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,6 +11,7 @@ from fedpace.data_prep.sources import arrays
 
 
 def open_object(name: str, given: Any, options: PrepareOptions) -> Source:
+    """Open a data frame, arrays, a list of records or a dictionary of columns as a source."""
     if isinstance(given, tuple) and 0 < len(given) <= 3:
         given = dict(zip(("x", "y", "user"), given, strict=False))
     elif isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
@@ -27,22 +28,22 @@ def open_object(name: str, given: Any, options: PrepareOptions) -> Source:
     if not (isinstance(given, Mapping) or hasattr(given, "columns")):
         raise ValueError("give a path, a data frame, (x, y), (x, y, user) or a dictionary")
     # Arrow takes a while to import.
-    from fedpace.data_prep.sources.tables.frames import read_frame
-    from fedpace.data_prep.sources.tables.sheet import Part
+    from fedpace.data_prep.sources.tables.readers import read_frame
+    from fedpace.data_prep.sources.tables.sheet import SourceTable
     from fedpace.data_prep.sources.tables.table import open_tables
 
-    return open_tables(name, [Part(read_frame(name, given))], options)
+    return open_tables(name, [SourceTable(read_frame(name, given))], options)
 
 
 def _are_arrays(given: Mapping[str, Any]) -> bool:
-    """As against a table's columns, one of which may be called x."""
+    """Return whether these are named arrays, as opposed to columns of which one is called x."""
     return any(arrays.holds_arrays([key]) and np.ndim(given[key]) > 1 for key in given) or (
         arrays.holds_arrays(given) and "y" in given and given.keys() <= {"x", "y", "user"}
     )
 
 
 def _one_frame(given: Mapping[str, Any], options: PrepareOptions) -> Any:
-    """scikit-learn's way: a frame of features, with the labels beside it."""
+    """Join scikit-learn's frame of features with its separate labels and users."""
     if not (hasattr(given.get("x"), "assign") and given.keys() <= {"x", "y", "user"}):
         raise ValueError("a data frame must come alone, or as the x of (x, y) or (x, y, user)")
     names = {"y": options.label_name, "user": options.user_column}

@@ -23,14 +23,14 @@ _UP_TO_CLOSER = {
 
 
 def plain(value: Any) -> Any:
-    """A parsed value as Python's own lists and dicts."""
+    """Convert a value that simdjson parsed to Python's lists and dicts."""
     if isinstance(value, simdjson.Array):
         return value.as_list()
     return value.as_dict() if isinstance(value, simdjson.Object) else value
 
 
 class JsonStream:
-    """What is wrong with the text is raised as a ValueError."""
+    """An incremental reader of one JSON object. It raises ValueError for invalid text."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -39,7 +39,7 @@ class JsonStream:
         self._parser = simdjson.Parser()
 
     def keys(self) -> Iterator[str]:
-        """The keys of the object that comes next. The caller reads each one's value."""
+        """Yield the keys of the object that comes next. The caller must read each key's value."""
         self._expect(b"{")
         if self._peek() == b"}":
             self._expect(b"}")
@@ -54,7 +54,7 @@ class JsonStream:
                 return
 
     def value(self) -> Any:
-        """The next value. simdjson's views of it must be dropped before the next call."""
+        """Parse the next value. simdjson's views of it must be dropped before the next call."""
         opener = self._peek()
         if opener == b"{":
             # A user's record nearly always ends at the first brace, which is quick to find.
@@ -78,6 +78,7 @@ class JsonStream:
             return value
 
     def finish(self) -> None:
+        """Check that nothing but white space follows the object."""
         if self._buffer.strip() or self._file.read(_CHUNK).strip():
             raise ValueError("more text follows the end of the JSON object")
 

@@ -13,72 +13,73 @@ from fedpace.common.console import warn
 from fedpace.common.data.samples import Samples
 from fedpace.common.errors import InputError
 from fedpace.data_prep import limits
-from fedpace.data_prep.files import blame, open_bytes
-from fedpace.data_prep.labels import Labels
-from fedpace.data_prep.numeric import FEMNIST_CLASSES, Pixels, check_lengths, numeric_coding
+from fedpace.data_prep.disk_buffer import DiskBuffer
+from fedpace.data_prep.files import open_bytes, wrap_read_errors
+from fedpace.data_prep.labels import LabelEncoder
+from fedpace.data_prep.numeric import FEMNIST_CLASSES, PixelEncoder, check_lengths, numeric_encoder
 from fedpace.data_prep.options import PrepareOptions
-from fedpace.data_prep.source import Array, Coding, Shard, Source, User, nothing
-from fedpace.data_prep.sources.celeba import Faces
+from fedpace.data_prep.source import Array, SampleEncoder, Shard, Source, User, empty_like
+from fedpace.data_prep.sources.celeba import CelebAEncoder
 from fedpace.data_prep.sources.image_files import SUFFIXES as IMAGE_SUFFIXES
 from fedpace.data_prep.sources.json_stream import JsonStream, plain
-from fedpace.data_prep.sources.text import Characters, Words
-from fedpace.data_prep.spool import Spool
+from fedpace.data_prep.sources.text import CharacterEncoder, WordEncoder
 
 Decode = Callable[[Any, Any], Samples]
-"""From one user's x and y."""
-Recognised = tuple[str, Coding, Labels | None, Decode]
+"""A function from one user's x and y in JSON to its samples."""
+Recognised = tuple[str, SampleEncoder, LabelEncoder | None, Decode]
 T = TypeVar("T")
 
 
 def open_leaf(
     train: list[Path], test: list[Path], options: PrepareOptions, scratch: Path
 ) -> Source:
-    """With no `test` files, `train` is the unsplit data."""
+    """Open LEAF's JSON files as a source. With no `test` files, `train` is the unsplit data."""
     for path in train + test:
-        with blame(path):
+        with wrap_read_errors(path):
             limits.check_size(path, path.stat().st_size, limits.SHARD_BYTES, "Cut it into shards.")
-    name, coding, labels, decode = _recognise(train + test, options)
+    name, encoder, labels, decode = _recognise(train + test, options)
     if not test:
         shards = ([User.unsplit(*user) for user in s.items()] for s in _read_all(train, decode))
-        return Source(name, coding, shards, len(train), labels=labels)
-    return Source(
-        name,
-        coding,
-        _joined(train, test, decode, scratch),
-        len(train) + 1,
-        split=True,
-        labels=labels,
-    )
+        return Source(name, encoder, shards, len(train), labels=labels)
+    joined = _joined(train, test, decode, scratch)
+    return Source(name, encoder, joined, len(train) + 1, split=True, labels=labels)
 
 
 def _joined(train: list[Path], test: list[Path], decode: Decode, scratch: Path) -> Iterator[Shard]:
-    """A user's test samples can be in any test shard, so those are read first and parked."""
-    spool = Spool(scratch)
-    parked = {name: spool.add(s) for shard in _read_all(test, decode) for name, s in shard.items()}
+    """Yield shards with both splits.
+
+    A user's test samples can be in any test shard, so those are read first and kept on disk.
+    """
+    buffer = DiskBuffer(scratch)
+    spilled = {
+        name: buffer.add(s) for shard in _read_all(test, decode) for name, s in shard.items()
+    }
     for shard in _read_all(train, decode):
         yield [
             User(
-                name, samples, spool.read(parked.pop(name)) if name in parked else nothing(samples)
+                name,
+                samples,
+                buffer.read(spilled.pop(name)) if name in spilled else empty_like(samples),
             )
             for name, samples in shard.items()
         ]
-    held_out = ((name, spool.read(rows)) for name, rows in parked.items())
-    yield [User(name, nothing(samples), samples) for name, samples in held_out]
+    held_out = ((name, buffer.read(rows)) for name, rows in spilled.items())
+    yield [User(name, empty_like(samples), samples) for name, samples in held_out]
 
 
 def _read_all(paths: list[Path], decode: Decode) -> Iterator[dict[str, Samples]]:
-    home: dict[str, Path] = {}
+    file_of: dict[str, Path] = {}
     miscounted = []
     for path in paths:
         header: dict[str, Any] = {}
         shard = {}
         for name, samples in _records(path, header, decode):
-            if name in home:
+            if name in file_of:
                 raise InputError(
-                    f"User {name!r} is in {home[name]} and again in {path}. Remove one of the two."
+                    f"User {name!r} is in {file_of[name]} and again in {path}. Remove one."
                 )
-            home[name], shard[name] = path, samples
-        with blame(path):
+            file_of[name], shard[name] = path, samples
+        with wrap_read_errors(path):
             shard = _in_listed_order(shard, header.get("users", list(shard)))
         counts = [len(samples.y) for samples in shard.values()]
         if header.get("num_samples", counts) != counts:
@@ -98,17 +99,16 @@ def _in_listed_order(shard: dict[str, Samples], listed: Any) -> dict[str, Sample
             raise ValueError(f"user {name!r} is in `users` {count} times")
         if name not in shard:
             raise ValueError(f"user {name!r} is in `users` but not in `user_data`")
-    for name in shard:
-        if name not in names:
-            raise ValueError(f"user {name!r} is in `user_data` but not in `users`")
+    if unlisted := [name for name in shard if name not in names]:
+        raise ValueError(f"user {unlisted[0]!r} is in `user_data` but not in `users`")
     return {name: shard[name] for name in names}
 
 
 def _records(
     path: Path, header: dict[str, Any], use: Callable[[Any, Any], T]
 ) -> Iterator[tuple[str, T]]:
-    """Each user's name and `use(x, y)`. The file's other members go into `header`."""
-    with blame(path), open_bytes(path) as file:
+    """Yield each user's name and `use(x, y)`. The file's other members go into `header`."""
+    with wrap_read_errors(path), open_bytes(path) as file:
         stream = JsonStream(file)
         for key in stream.keys():  # noqa: SIM118
             if key != "user_data":
@@ -116,7 +116,7 @@ def _records(
                 continue
             header[key] = None
             for name in stream.keys():  # noqa: SIM118
-                with blame(f"{path}, user {name!r}"):
+                with wrap_read_errors(f"{path}, user {name!r}"):
                     if not name.encode():
                         raise ValueError("a user's id cannot be empty")
                     result = use(*_x_and_y(stream.value()))
@@ -158,8 +158,8 @@ def _numbers(x: Any) -> Array:
 
 
 def _recognise(paths: list[Path], options: PrepareOptions) -> Recognised:
-    """Tell the dataset by its first user with any samples."""
-    labels = Labels(options)
+    """Detect the kind of dataset from its first user with any samples."""
+    labels = LabelEncoder(options)
 
     def recognise(x: Any, y: list[Any]) -> Recognised | None:
         if not y:
@@ -170,17 +170,17 @@ def _recognise(paths: list[Path], options: PrepareOptions) -> Recognised:
         if not isinstance(first, str) and not _is_tweet(first):
             return _numeric(_numbers(x), options)
         if isinstance(first, str) and first.lower().endswith(IMAGE_SUFFIXES):
-            faces = Faces(list(paths[0].resolve().parents)[:2], options, ())
-            return "LEAF JSON of image names", faces, labels, _labelled(faces.positions, labels)
+            images = CelebAEncoder(list(paths[0].resolve().parents)[:2], options, ())
+            return "LEAF JSON of image names", images, labels, _labelled(images.positions, labels)
         if isinstance(first, str) and _are_next_characters(plain(x), y):
-            letters = Characters(len(first))
+            characters = CharacterEncoder(len(first))
             return (
                 "LEAF JSON of characters",
-                letters,
+                characters,
                 None,
-                lambda x, y: letters.decode(plain(x), y),
+                lambda x, y: characters.decode(plain(x), y),
             )
-        words = Words(options)
+        words = WordEncoder(options)
         return "LEAF JSON of words", words, labels, _labelled(words.tokens, labels)
 
     for path in paths:
@@ -190,19 +190,19 @@ def _recognise(paths: list[Path], options: PrepareOptions) -> Recognised:
     raise InputError(f"{paths[0].parent}: no user in its JSON has any samples.")
 
 
-def _labelled(encode: Callable[[list[Any]], Array], labels: Labels) -> Decode:
+def _labelled(encode: Callable[[list[Any]], Array], labels: LabelEncoder) -> Decode:
     return lambda x, y: Samples(encode(plain(x)), labels.encode(y))
 
 
 def _are_next_characters(x: list[Any], y: list[Any]) -> bool:
-    """As against short texts whose classes are words or letters."""
+    """Return whether the task is next-character prediction, and not classifying short texts."""
     return (
         isinstance(y[0], str) and len(y[0]) == 1 and len({len(str(text)) for text in x[:20]}) == 1
     )
 
 
 def _is_tweet(sample: Any) -> bool:
-    """Sent140's fields, as against numbers that were saved as text."""
+    """Return whether a sample is Sent140's list of fields, and not numbers saved as text."""
     if not isinstance(sample, list) or len(sample) < 5:
         return False
     texts = all(isinstance(field, str) for field in sample[1:5])
@@ -213,8 +213,13 @@ def _numeric(first: Array, options: PrepareOptions) -> Recognised:
     pixels = first.shape[1:] == (784,) and 0 <= first.min() <= first.max() <= 1
     if pixels and not (options.shape or options.like_schema) and options.kind in (None, "image"):
         options = options.model_copy(update={"shape": (28, 28)})
-    coding = numeric_coding(first, options)
-    if isinstance(coding, Pixels) and coding.light and coding.shape == (28, 28):
-        coding.class_names = FEMNIST_CLASSES
-    name, labels = f"LEAF JSON of {coding.kind}s", Labels(options, coding.class_names)
-    return name, coding, labels, lambda x, y: Samples(coding.encode(_numbers(x)), labels.encode(y))
+    encoder = numeric_encoder(first, options)
+    if isinstance(encoder, PixelEncoder) and encoder.light and encoder.shape == (28, 28):
+        encoder.class_names = FEMNIST_CLASSES
+    name, labels = f"LEAF JSON of {encoder.kind}s", LabelEncoder(options, encoder.class_names)
+    return (
+        name,
+        encoder,
+        labels,
+        lambda x, y: Samples(encoder.encode(_numbers(x)), labels.encode(y)),
+    )

@@ -1,9 +1,7 @@
 """FEMNIST from NIST Special Database 19, where one zip has the writers and the other the labels."""
 
 import hashlib
-import math
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +10,18 @@ from PIL import Image
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
-from fedpace.data_prep.files import blame, progress_bar
+from fedpace.data_prep.files import progress_bar, wrap_read_errors
 from fedpace.data_prep.numeric import FEMNIST_CLASSES
 from fedpace.data_prep.options import PrepareOptions
-from fedpace.data_prep.source import USERS_PER_SHARD, Shard, Source, User
-from fedpace.data_prep.sources.image_files import ImageFiles, ImageStore
+from fedpace.data_prep.source import Source, User, in_shards
+from fedpace.data_prep.sources.image_files import ImageFileEncoder, ImageStore
 
 _CLASS = re.compile(r"(?:^|/)([0-9a-fA-F]{2})/(?![^/]*mit)[^/]*hsf[^/]*/[^/]+$")
 _WRITER = re.compile(r"(?:^|/)hsf[^/]*/([^/]+)/[^/]+/[^/]+$")
 
 
 def open_nist(by_class: Path, by_write: Path, options: PrepareOptions) -> Source:
+    """Open FEMNIST from NIST's two zips, with each writer as a user."""
     labels = _labels_by_digest(by_class)
     store = ImageStore(by_write)
     writers: dict[str, list[int]] = {}
@@ -35,30 +34,25 @@ def open_nist(by_class: Path, by_write: Path, options: PrepareOptions) -> Source
     def user(writer: str) -> User:
         y = []
         for position in writers[writer]:
-            with blame(f"{by_write}, user {writer!r}"):
+            with wrap_read_errors(f"{by_write}, user {writer!r}"):
                 if (digest := _digest(store, store.names[position])) not in labels:
                     raise ValueError(f"the image {store.names[position]!r} is not in {by_class}")
             y.append(labels[digest])
         return User.unsplit(writer, Samples(np.array(writers[writer]), np.array(y, np.int32)))
 
-    def shards() -> Iterator[Shard]:
-        names = sorted(writers)
-        for start in range(0, len(names), USERS_PER_SHARD):
-            yield [user(writer) for writer in names[start : start + USERS_PER_SHARD]]
-
     schema = Schema(
         kind="image", shape=(28, 28), classes=62, class_names=FEMNIST_CLASSES, default_model="cnn"
     )
-    coding = ImageFiles(store, schema, options, _thumbnail)
-    coding.takes = frozenset({"pixels"})
-    return Source("NIST SD19", coding, shards(), math.ceil(len(writers) / USERS_PER_SHARD))
+    encoder = ImageFileEncoder(store, schema, options, _thumbnail)
+    encoder.supported = frozenset({"pixels"})
+    return Source("NIST SD19", encoder, *in_shards(sorted(writers), user))
 
 
 def _labels_by_digest(by_class: Path) -> dict[bytes, int]:
-    """The two zips name an image differently, so its bytes are all that joins them."""
+    """Map each image's digest to its label, since the two zips name an image differently."""
     store = ImageStore(by_class)
     labels: dict[bytes, int] = {}
-    with blame(by_class), progress_bar() as progress:
+    with wrap_read_errors(by_class), progress_bar() as progress:
         for name in progress.track(store.names, description="Labels read"):
             if (found := _CLASS.search(name)) and (
                 char := chr(int(found[1], 16))
@@ -74,7 +68,7 @@ def _digest(store: ImageStore, name: str) -> bytes:
 
 
 def _thumbnail(image: Image.Image, shape: tuple[int, ...]) -> Image.Image:
-    """LEAF calls `thumbnail`, whose pixels differ from `resize`'s."""
+    """Shrink an image with `thumbnail`, as LEAF does, since `resize` gives other pixels."""
     grey = image.convert("L")
     grey.thumbnail((shape[1], shape[0]), Image.Resampling.LANCZOS)
     if grey.size != (shape[1], shape[0]):

@@ -1,4 +1,4 @@
-"""Text as tokens: Shakespeare's characters and Sent140's words."""
+"""Encoding text as tokens: Shakespeare's characters and Sent140's words."""
 
 import re
 import string
@@ -8,24 +8,26 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from typing_extensions import override
 
 from fedpace.common.console import warn
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import HASHED_WORD, Kind, Schema, is_hashed
 from fedpace.data_prep.options import PrepareOptions
-from fedpace.data_prep.source import Array, Coding, User
+from fedpace.data_prep.source import Array, SampleEncoder, User
 
 ALPHABET = f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}}}"
 """LEAF's 80 symbols, in LEAF's order."""
 WINDOW = 80
 TWEET_WORDS = 25
 VOCABULARY_SIZE = 10_000
+_SPECIAL = ("<pad>", "<unknown>")
 _PAD, _UNKNOWN = 0, 1
 _WORD = re.compile(r"[\w']+|[.,!?;]")
 
 
-class Characters(Coding):
-    """A window of text, whose label is the character that follows."""
+class CharacterEncoder(SampleEncoder):
+    """An encoder of windows of text, each labelled with the character that follows it."""
 
     kind: Kind = "text"
 
@@ -37,6 +39,7 @@ class Characters(Coding):
         self._warned = False
 
     def decode(self, x: list[Any], y: list[Any]) -> Samples:
+        """Convert LEAF's windows and next characters to samples."""
         for index, (window, label) in enumerate(zip(x, y, strict=True)):
             if not isinstance(window, str) or len(window) != self._window:
                 raise ValueError(f"sample {index} is not a text of {self._window} characters")
@@ -46,13 +49,14 @@ class Characters(Coding):
         return Samples(windows, self._encode("".join(y)).astype(np.int32))
 
     def windows(self, speeches: Iterable[str]) -> Samples:
-        """Every window of the speeches, run together as LEAF does it."""
+        """Return every window of the speeches, joined as LEAF joins them."""
         tokens = self._encode(" ".join(" ".join(speeches).split()))
         if len(tokens) <= self._window:
             return self.decode([], [])
         x = sliding_window_view(tokens[:-1], self._window)
         return Samples(x, tokens[self._window :].astype(np.int32))
 
+    @override
     def schema(self, classes: int) -> Schema:
         return Schema(
             kind=self.kind,
@@ -75,26 +79,25 @@ class Characters(Coding):
         return tokens
 
 
-class Words(Coding):
-    """A short text's first words. The vocabulary comes from the training samples alone, or is
-    hashed."""
+class WordEncoder(SampleEncoder):
+    """An encoder of a short text's first words.
+
+    The vocabulary is hashed, or comes from the training samples alone.
+    """
 
     kind: Kind = "text"
-    takes = frozenset({"vocabulary"})
+    supported = frozenset({"vocabulary"})
 
     def __init__(self, options: PrepareOptions) -> None:
         self._given = options.like_schema.vocabulary if options.like_schema else ()
         if options.vocabulary == "hashed":
-            self._given = (
-                "<pad>",
-                "<unknown>",
-                *map(HASHED_WORD.format, range(2, VOCABULARY_SIZE)),
-            )
+            self._given = (*_SPECIAL, *map(HASHED_WORD.format, range(2, VOCABULARY_SIZE)))
         self._vocabulary = self._given
-        start = self._given or ("<pad>", "<unknown>")
+        start = self._given or _SPECIAL
         self._numbers = {word: number for number, word in enumerate(start)}
 
     def tokens(self, x: list[Any]) -> Array:
+        """Return padded rows of provisional word numbers, which `finish` maps to the vocabulary."""
         rows = np.full((len(x), TWEET_WORDS), _PAD, np.int32)
         for index, tweet in enumerate(x):
             # Sent140's fields are id, date, query, user and text, and sometimes one more.
@@ -108,6 +111,7 @@ class Words(Coding):
             rows[index, : len(words)] = numbers
         return rows
 
+    @override
     def finish(self, users: Iterable[User]) -> Iterator[User]:
         users = list(users)
         kept = list(range(len(self._given))) or self._commonest(users)
@@ -129,6 +133,7 @@ class Words(Coding):
         seen.sort(key=lambda number: (-counts[number], words[number]))
         return [_PAD, _UNKNOWN, *seen][:VOCABULARY_SIZE]
 
+    @override
     def schema(self, classes: int) -> Schema:
         return Schema(
             kind=self.kind,

@@ -22,7 +22,7 @@ FEW = {"MANY_USERS": 20, "BLOCK_USERS": 7}
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
     for name, value in FEW.items():
-        monkeypatch.setattr(f"fedpace.data_prep.blocks.{name}", value)
+        monkeypatch.setattr(f"fedpace.data_prep.layouts.{name}", value)
     monkeypatch.setattr("fedpace.common.data.packed.BLOCK_BYTES", 300)
     monkeypatch.setattr("fedpace.data_prep.layouts._BUFFER_BYTES", 200)
 
@@ -102,7 +102,7 @@ def test_the_number_of_users_chooses_the_layout(tmp_path, monkeypatch, capsys):
     ]
     ahead = unpacked(convert(table_of(30), tmp_path))
     assert "Starting again" not in capsys.readouterr().err
-    monkeypatch.setattr("fedpace.data_prep.blocks.LOOK_AHEAD_BYTES", 100)
+    monkeypatch.setattr("fedpace.data_prep.layouts.LOOK_AHEAD_BYTES", 100)
     assert unpacked(convert(table_of(30), tmp_path)) == ahead
     assert "Starting again" in capsys.readouterr().err
 

@@ -99,7 +99,7 @@ def test_rows_with_gaps_can_be_dropped(split, tmp_path, capsys):
     train, test = content(convert(split, tmp_path, missing="drop", scale="none"))
     assert (train, test) == ({"a": EXPECTED[0]["a"]}, {"a": EXPECTED[1]["a"]})
     said = capsys.readouterr().err
-    assert "4 of 7 rows have gaps" in said and "1 rows have no label" in said
+    assert "4 of 7 rows have missing values" in said and "1 rows have no label" in said
 
 
 def test_one_error_lists_every_column_at_fault(tmp_path):
@@ -122,7 +122,7 @@ def test_codes_can_be_categories(tmp_path):
 )
 def test_a_table_with_no_header(tmp_path, text, place, features):
     source = write(tmp_path / "survey.data", text)
-    assert "has no header. Name the label by its place" in refusal(source, tmp_path)
+    assert "has no header. Name the label by position" in refusal(source, tmp_path)
     facts = fedpace.prepare(source, tmp_path / "out", label_column=place, users=1).facts
     assert (sum(facts["class_counts"]), facts["classes"], facts["shape"]) == (3, 2, [features])
 

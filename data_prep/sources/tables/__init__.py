@@ -1,1 +1,1 @@
-"""Tables: a row a sample, with a label column, perhaps a user column, and features."""
+"""Table sources, with a row for each sample: a label, features, and perhaps a user."""

@@ -1,4 +1,4 @@
-"""From a column's cells to features: numbers as they are, truth as 1 and 0, and words one-hot."""
+"""Turning columns into features: numbers as they are, booleans as 1 and 0, and words one-hot."""
 
 import re
 from typing import NamedTuple
@@ -7,35 +7,35 @@ import numpy as np
 
 from fedpace.common.console import note, warn
 from fedpace.common.data.schema import Column
-from fedpace.data_prep.labels import commonest_spellings, in_order, plain_spelling
+from fedpace.data_prep.labels import commonest_spellings, in_order, normalize_spelling
 from fedpace.data_prep.source import Array
-from fedpace.data_prep.sources.tables.columns import CellError, Cells
+from fedpace.data_prep.sources.tables.columns import CellError, ParsedColumn
 
 FEW_WORDS = 50
 MOST_CATEGORIES = 1000
 FEWEST_BESIDE_CODE, FAR = 4, 3
 _NINES = re.compile(r"-?9{2,}")
-TRUTH = {"true": 1.0, "false": 0.0}
+BOOLEANS = {"true": 1.0, "false": 0.0}
 _WITH_UNIT = re.compile(r"[-+]?[$€£¥]\s*[\d.,]+|[-+]?\d[\d., ]*\s*[%$€£¥]|#.*[!?]")
 _DATE = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?|\d{1,2}:\d\d(:\d\d)?.*")
 
 
 class Feature(NamedTuple):
-    """A column that a model gets."""
+    """A column that is an input to the model."""
 
     column: Column
     values: Array
-    """Each row's number, or the place of its category. NaN marks a gap."""
-    gap_spellings: tuple[str, ...]
+    """Each row's number or the index of its category, with NaN if it is missing."""
+    missing_markers: tuple[str, ...]
 
 
-def infer_feature(name: str, cells: Cells, is_category: bool) -> Feature:
-    """Raises CellError where it is neither numbers nor a few words."""
+def infer_feature(name: str, cells: ParsedColumn, is_category: bool) -> Feature:
+    """Encode a column as numbers or as categories, or raise CellError if it is neither."""
     if is_category:
         if len(names := cells.named()[0]) > MOST_CATEGORIES:
             raise CellError(0, f"it has over {MOST_CATEGORIES:,} different values")
         return encode(Column(name=name, categories=tuple(in_order(names))), cells)
-    if all(word.lower() in TRUTH for word in cells.words):
+    if all(word.lower() in BOOLEANS for word in cells.words):
         return encode(Column(name=name), cells)
     numbers, words = np.sum(~np.isnan(cells.numbers)), np.sum(cells.word_of >= 0)
     for index, word in enumerate(cells.words):
@@ -52,20 +52,23 @@ def infer_feature(name: str, cells: Cells, is_category: bool) -> Feature:
     return encode(Column(name=name, categories=tuple(in_order(names))), cells)
 
 
-def encode(column: Column, cells: Cells) -> Feature:
-    values = _places(column, cells) if column.categories else as_numbers(cells)
+def encode(column: Column, cells: ParsedColumn) -> Feature:
+    """Encode a column's cells as the schema's `column` describes."""
+    values = _category_indices(column, cells) if column.categories else as_numbers(cells)
     if column.gap_code is not None:
         values = np.where(values == column.gap_code, np.nan, values)
-    return Feature(column, values.astype(np.float32), cells.gap_spellings)
+    return Feature(column, values.astype(np.float32), cells.missing_markers)
 
 
-def without_gap_code(feature: Feature) -> Feature:
-    """A number such as -999 that lies far from all the others stands for a gap. As a value it would
-    be all of the column's spread."""
+def without_missing_code(feature: Feature) -> Feature:
+    """Treat a number such as -999 as missing if it lies far from all the other values.
+
+    As a value, it would dominate the column's variance.
+    """
     column, values, spellings = feature
-    for code in (
-        [] if column.categories else map(float, (np.fmin.reduce(values), np.fmax.reduce(values)))
-    ):
+    if column.categories:
+        return feature
+    for code in map(float, (np.fmin.reduce(values), np.fmax.reduce(values))):
         if not _NINES.fullmatch(f"{code:.0f}" if code.is_integer() else ""):
             continue
         others = np.unique(values[(values != code) & ~np.isnan(values)])
@@ -74,63 +77,65 @@ def without_gap_code(feature: Feature) -> Feature:
         if code < 0 <= others[0] or np.abs(others - code).min() > FAR * np.ptp(others):
             note(
                 f"In {column.name!r}, {code:.0f} lies far from the other values, and counts as a "
-                "gap. --scale none keeps it."
+                "missing value. --scale none keeps it."
             )
             marked = column.model_copy(update={"gap_code": code})
             return Feature(marked, np.where(values == code, np.nan, values), spellings)
     return feature
 
 
-def as_numbers(cells: Cells) -> Array:
-    """With NaN for a gap."""
+def as_numbers(cells: ParsedColumn) -> Array:
+    """Return a column of numbers or booleans as floats, with NaN for missing values."""
     for index, word in enumerate(cells.words):
-        if word.lower() not in TRUTH:
+        if word.lower() not in BOOLEANS:
             raise _not_a_number(cells, index)
     if (huge := np.abs(cells.numbers) > np.finfo(np.float32).max).any():
         raise CellError(int(huge.argmax()), f"{cells.numbers[huge][0]:g} is too large")
     if not cells.words:
         return cells.numbers
-    truths = np.array([*(TRUTH[word.lower()] for word in cells.words), np.nan])
-    return np.where(cells.word_of >= 0, truths[cells.word_of], cells.numbers)
+    booleans = np.array([*(BOOLEANS[word.lower()] for word in cells.words), np.nan])
+    return np.where(cells.word_of >= 0, booleans[cells.word_of], cells.numbers)
 
 
 def one_hot(columns: list[Column], values: Array) -> Array:
-    """Takes rows by columns, and gives rows by features."""
+    """Expand an array of rows by columns into rows by features."""
     if not any(column.categories for column in columns):
         return values
     x, start = np.zeros((len(values), sum(len(c.features) for c in columns)), np.float32), 0
-    for column, own in zip(columns, values.T, strict=True):
-        part, gaps = x[:, start : start + len(column.features)], np.isnan(own)
+    for column, codes in zip(columns, values.T, strict=True):
+        part, missing = x[:, start : start + len(column.features)], np.isnan(codes)
         if column.categories:
-            part[np.flatnonzero(~gaps), own[~gaps].astype(np.intp)] = 1
-            part[gaps] = np.nan
+            part[np.flatnonzero(~missing), codes[~missing].astype(np.intp)] = 1
+            part[missing] = np.nan
         else:
-            part[:, 0] = own
+            part[:, 0] = codes
         start += len(column.features)
     return x
 
 
-def _places(column: Column, cells: Cells) -> Array:
+def _category_indices(column: Column, cells: ParsedColumn) -> Array:
     (names, rows), known = cells.named(), {name: i for i, name in enumerate(column.categories)}
-    respelt: dict[str, float] = {}
-    for name, place in known.items():
-        respelt[plain_spelling(name)] = np.nan if plain_spelling(name) in respelt else place
-    places = np.array([known.get(n, respelt.get(plain_spelling(n), np.nan)) for n in names], float)
-    if unknown := [names[index] for index in np.flatnonzero(np.isnan(places))[:8]]:
+    by_spelling: dict[str, float] = {}
+    for name, position in known.items():
+        by_spelling[normalize_spelling(name)] = (
+            np.nan if normalize_spelling(name) in by_spelling else position
+        )
+    indices = np.array(
+        [known.get(n, by_spelling.get(normalize_spelling(n), np.nan)) for n in names], float
+    )
+    if unknown := [names[index] for index in np.flatnonzero(np.isnan(indices))[:8]]:
         warn(
-            f"The column {column.name!r} has values that the schema lacks, which count as gaps: "
+            f"The column {column.name!r} has values that the schema lacks, which count as missing: "
             f"{', '.join(repr(name[:40]) for name in unknown)}."
         )
-    return np.asarray(np.r_[places, np.nan][rows])
+    return np.asarray(np.r_[indices, np.nan][rows])
 
 
-def _not_a_number(cells: Cells, index: int) -> CellError:
-    cause, is_alone = (
-        f"{cells.words[index][:40]!r} is not a number",
-        np.sum(cells.word_of >= 0) == 1,
-    )
+def _not_a_number(cells: ParsedColumn, index: int) -> CellError:
+    cause = f"{cells.words[index][:40]!r} is not a number"
+    is_alone = np.sum(cells.word_of >= 0) == 1
     return CellError(_first_row(cells, index), cause, may_be_codes=True, is_of_one_cell=is_alone)
 
 
-def _first_row(cells: Cells, index: int) -> int:
+def _first_row(cells: ParsedColumn, index: int) -> int:
     return int(np.argmax(cells.word_of == index))

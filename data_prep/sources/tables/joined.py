@@ -1,4 +1,4 @@
-"""Several tables as one, with their columns matched by name."""
+"""Concatenating several tables into one, with their columns matched by name."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -13,51 +13,61 @@ from fedpace.common.console import warn
 from fedpace.common.data.cells import read_number
 from fedpace.common.errors import InputError
 from fedpace.data_prep import limits
-from fedpace.data_prep.labels import plain_spelling
+from fedpace.data_prep.labels import normalize_spelling
 from fedpace.data_prep.options import PrepareOptions
-from fedpace.data_prep.source import Array, numbered
-from fedpace.data_prep.sources.tables.columns import CellError, Cells, Texts
-from fedpace.data_prep.sources.tables.sheet import Part, Sheet
+from fedpace.data_prep.source import Array, owner_numbers
+from fedpace.data_prep.sources.tables.columns import (
+    CellError,
+    ParsedColumn,
+    TextColumn,
+    is_text_type,
+    type_error,
+)
+from fedpace.data_prep.sources.tables.sheet import Sheet, SourceTable
 
 _PADDED = re.compile(r"0\d+(\.\d+)?|\d+\.\d*[1-9]0+")
 
 
 class TableColumn:
-    """One column of all the tables. Where a table lacks it, its cells are gaps."""
+    """One column across all the tables. Where a table lacks it, its cells are missing."""
 
-    def __init__(self, sheets: list[Sheet], places: Sequence[int | None]) -> None:
-        present = [(s, p) for s, p in zip(sheets, places, strict=True) if p is not None]
+    def __init__(self, sheets: list[Sheet], indices: Sequence[int | None]) -> None:
+        present = [(s, p) for s, p in zip(sheets, indices, strict=True) if p is not None]
         self.title, self._sheets = present[0][0].title(present[0][1]), sheets
-        self.lacking = [s for s, place in zip(sheets, places, strict=True) if place is None]
+        self.lacking = [s for s, index in zip(sheets, indices, strict=True) if index is None]
         self.is_categorical = any(s.table.columns[p][0] in s.table.categorical for s, p in present)
         self.arrays: list[Any] = [
-            pa.nulls(sheet.table.rows) if place is None else sheet.array(place)
-            for sheet, place in zip(sheets, places, strict=True)
+            pa.nulls(sheet.table.rows) if index is None else sheet.array(index)
+            for sheet, index in zip(sheets, indices, strict=True)
         ]
         self.type = present[0][0].array(present[0][1]).type
 
     @cached_property
-    def texts(self) -> Texts:
-        return Texts.read(self.arrays)
+    def texts(self) -> TextColumn:
+        """The column as text."""
+        return TextColumn.read(self.arrays)
 
-    def cells(self, known_words: Collection[str] = (), is_label: bool = False) -> Cells:
+    def cells(self, known_words: Collection[str] = (), is_label: bool = False) -> ParsedColumn:
+        """Parse the column. The `known_words` stay words, even if they look like numbers or NA."""
         if pa.types.is_temporal(self.type) or isinstance(self.type, pa.BaseExtensionType):
-            raise CellError(0, f"it holds {self.type}, and neither numbers nor words")
+            raise type_error(self.type)
         pairs = zip(self.arrays, self._sheets, strict=True)
-        parts = [Cells.read(array, sheet.decimal_mark) for array, sheet in pairs]
-        cells = Cells.joined(parts)
+        parts = [ParsedColumn.read(array, sheet.decimal_mark) for array, sheet in pairs]
+        cells = ParsedColumn.joined(parts)
         for word in filter(_PADDED.fullmatch, known_words):
             cells = cells.with_word(word, self.texts.rows_with(word))
-        return cells.settled(known_words, is_label)
+        return cells.resolve_missing(known_words, is_label)
 
-    def twins(self) -> list[tuple[str, str]]:
-        """Codes such as 250.1 and 250.10, or 8 and 008, which are the same only as numbers."""
-        if not (pa.types.is_string(self.type) or pa.types.is_large_string(self.type)):
+    def equal_codes(self) -> list[tuple[str, str]]:
+        """Return pairs of codes that are equal only as numbers, such as 8 and 008."""
+        if not is_text_type(self.type):
             return []
         found = []
         for array, sheet in zip(self.arrays, self._sheets, strict=True):
             spellings: dict[float, str] = {}
-            for text in sorted(Texts.read([array]).distinct[: limits.CLASSES].to_pylist(), key=len):
+            for text in sorted(
+                TextColumn.read([array]).distinct[: limits.CLASSES].to_pylist(), key=len
+            ):
                 if (number := read_number(text, sheet.decimal_mark)) is not None:
                     short = spellings.setdefault(number, text)
                     found += [(short, text)] * bool(short != text and _PADDED.fullmatch(text))
@@ -65,9 +75,9 @@ class TableColumn:
 
 
 class Table:
-    """All the rows of a source's tables, end to end."""
+    """The concatenated rows of all of a source's tables."""
 
-    def __init__(self, name: str, parts: list[Part], options: PrepareOptions) -> None:
+    def __init__(self, name: str, parts: list[SourceTable], options: PrepareOptions) -> None:
         self.name, self._options = name, options
         self.sheets = _related([Sheet(part, options) for part in parts])
         for sheet in self.sheets:
@@ -79,19 +89,20 @@ class Table:
             key: TableColumn(self.sheets, [sheet.columns.get(key) for sheet in self.sheets])
             for key in keys
         }
-        """All but the label and the user."""
+        """All columns but the label and the user, by key."""
 
     def label(self) -> TableColumn:
+        """Return the label column."""
         return TableColumn(self.sheets, [sheet.label for sheet in self.sheets])
 
     def keys(self, flag: str, names: Iterable[str]) -> list[str]:
-        """Of the columns that a flag names."""
+        """Return the keys of the columns that a flag names."""
         found: dict[str, None] = {}
-        for name in (part for given in names for part in self._parts_of(given)):
+        for name in (part for given in names for part in self._split_names(given)):
             sheet = next((s for s in self.sheets if s.find(name) is not None), None)
             if sheet is None:
                 raise self.sheets[0].no_column(name)
-            keys = [key for key, place in sheet.columns.items() if place == sheet.find(name)]
+            keys = [key for key, index in sheet.columns.items() if index == sheet.find(name)]
             # Whether the label or the user is skipped, or is an id, makes no difference.
             if not keys and flag not in ("--skip-columns", "--id-columns"):
                 role = "label" if sheet.find(name) == sheet.label else "user"
@@ -100,24 +111,28 @@ class Table:
             found |= dict.fromkeys(keys)
         return list(found)
 
-    def of_sheets(self, values: Sequence[object], dtype: Any) -> Array:
-        """A value for each table, as one for each row."""
+    def repeat_by_table(self, values: Sequence[object], dtype: Any) -> Array:
+        """Repeat one value for each table over that table's rows."""
         return np.repeat(np.array(values, dtype), self.sizes)
 
     @cached_property
     def users(self) -> Array | None:
+        """Each row's user id, or None if the tables name no users."""
         ids = [found for sheet in self.sheets if (found := self._users_in(sheet)) is not None]
         if 0 < len(ids) < len(self.sheets):
-            raise InputError(f"{self.name}: only some of its tables have a column of users.")
+            raise InputError(
+                f"{self.name}: only some of its tables have a column of users. Add it to all."
+            )
         if not ids:
             return None
         users = np.concatenate(ids)
         spellings: dict[str, str] = {}
         for user in dict.fromkeys(users.tolist()):
-            plain = user if user.isdecimal() else plain_spelling(user)
+            plain = user if user.isdecimal() else normalize_spelling(user)
             if (other := spellings.setdefault(plain, user)) != user:
                 warn(
-                    f"{self.name}: the users {other!r} and {user!r} look alike, and are kept apart."
+                    f"{self.name}: the users {other!r} and {user!r} look alike, and are kept "
+                    "apart. If they are one user, spell them the same."
                 )
                 break
         return users
@@ -125,24 +140,24 @@ class Table:
     @cached_property
     def owners(self) -> Array:
         """Each row's user, as a number."""
-        return np.zeros(self.rows, np.intp) if self.users is None else numbered(self.users)
+        return owner_numbers(self.users, self.rows)
 
     @cached_property
     def runs(self) -> list[Array]:
-        """The ways in which rows may follow on from one another: by file, and by user in a file."""
-        files = self.of_sheets(range(len(self.sheets)), np.intp)
+        """The groupings in which rows may be consecutive: by file, and by user within a file."""
+        files = self.repeat_by_table(range(len(self.sheets)), np.intp)
         return [files] if self.users is None else [files, self.owners * len(self.sheets) + files]
 
-    def place(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
+        """Describe where a row is, for a message."""
         for sheet in self.sheets:
             if row < sheet.table.rows:
                 break
             row -= sheet.table.rows
-        return f"{sheet.part.file or Path(sheet.name).name}, " * (
-            len(self.sheets) > 1
-        ) + sheet.table.place(row)
+        file = f"{sheet.part.file or Path(sheet.name).name}, " if self.sheets[1:] else ""
+        return file + sheet.table.describe_row(row)
 
-    def _parts_of(self, given: str) -> list[str]:
+    def _split_names(self, given: str) -> list[str]:
         is_whole = any(sheet.find(given) is not None for sheet in self.sheets)
         return [given] if is_whole else given.split(",")
 
@@ -150,17 +165,17 @@ class Table:
         if sheet.user is None:
             return np.full(sheet.table.rows, sheet.part.user, object) if sheet.part.user else None
         try:
-            users = Texts.read([sheet.array(sheet.user)]).of_rows()
-        except CellError as fault:
-            raise InputError(f"{sheet.name}, the users' column: {fault.cause}.") from None
+            users = TextColumn.read([sheet.array(sheet.user)]).of_rows()
+        except CellError as error:
+            raise InputError(f"{sheet.name}, the users' column: {error.cause}.") from None
         if self._options.labelled and (empty := users == "").any():
-            place = sheet.table.place(int(empty.argmax()))
-            raise InputError(f"{sheet.name}, {place}: the user is missing.")
+            location = sheet.table.describe_row(int(empty.argmax()))
+            raise InputError(f"{sheet.name}, {location}: the user is missing. Fill it in.")
         return users
 
 
 def _related(sheets: list[Sheet]) -> list[Sheet]:
-    """Without any table that is about something else, as a list of codes beside the data is."""
+    """Drop any table that is about something else, such as a list of codes beside the data."""
     labelled = [sheet for sheet in sheets if sheet.label is not None]
     keys = {key for sheet in labelled for key in sheet.columns}
     widths = {len(sheet.table.columns) for sheet in labelled}

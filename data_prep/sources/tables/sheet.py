@@ -1,4 +1,4 @@
-"""One table: which column is the label, which the user, and how it writes its numbers."""
+"""One table of a source: its label column, its user column and its decimal mark."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,28 +8,30 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from fedpace.common.data.cells import DoubtfulMarkError, decimal_mark
-from fedpace.common.errors import InputError
+from fedpace.common.data.cells import AmbiguousDecimalError, decimal_mark
+from fedpace.common.errors import InputError, quoted_list
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.sources.tables.columns import RawTable
-from fedpace.data_prep.splits import Side
+from fedpace.data_prep.splits import SplitId
 
 SHOWN = 12
 
 
-class Part(NamedTuple):
+class SourceTable(NamedTuple):
+    """One of a source's tables, with the user and the split that its file's name gives."""
+
     table: RawTable
     user: str | None = None
-    """For its rows, unless it has a column of users."""
-    side: Side = Side.TRAIN
+    """The user of all its rows, unless it has a column of users."""
+    split_id: SplitId = SplitId.TRAIN
     file: str | None = None
-    """Its name, if it is one of several."""
+    """The file's name, if the source has several."""
 
 
 class Sheet:
     """A table whose columns can be found by the names that flags give them."""
 
-    def __init__(self, part: Part, options: PrepareOptions) -> None:
+    def __init__(self, part: SourceTable, options: PrepareOptions) -> None:
         self.part, self.table, self.name = part, part.table, part.table.name
         self._names, self._options = [name for name, _ in self.table.columns], options
         self._shift, like = 0, options.like_schema
@@ -40,11 +42,14 @@ class Sheet:
         self.user = self.find(options.user_column)
         others = [p for p in range(len(self._names)) if p not in (self.label, self.user)]
         self.columns = dict(zip(keys_of(self._names[p] for p in others), others, strict=True))
-        """The places of the other columns, by keys that match them with other tables'."""
+        """The indices of the other columns, by keys that match them across tables."""
 
     def check(self, may_lack_label: bool) -> None:
-        """If another table has labels, a test set may have none: they are withheld."""
-        options, is_withheld = self._options, may_lack_label and self.part.side != Side.TRAIN
+        """Refuse a table that lacks its label column or a user column that a flag names.
+
+        If another table has labels, a test set may have none, and they count as withheld.
+        """
+        options, is_withheld = self._options, may_lack_label and self.part.split_id != SplitId.TRAIN
         if self.label is None and options.labelled and not is_withheld:
             raise self.no_column(
                 options.label_name, " Name the column to predict with --label-column."
@@ -52,32 +57,39 @@ class Sheet:
         if self.user is None and "user_column" in options.given:
             raise self.no_column(options.user_column)
         if self.user is not None and self.user == self.label:
-            raise InputError(f"{self.name}: the label and the user cannot be the same column.")
+            raise InputError(
+                f"{self.name}: the label and the user cannot be the same column. Change "
+                "--label-column or --user-column."
+            )
 
-    def title(self, place: int) -> str:
-        return self._names[place]
+    def title(self, index: int) -> str:
+        """Return the name of the column at that index."""
+        return self._names[index]
 
-    def array(self, place: int) -> Any:
-        return self.table.columns[place][1]
+    def array(self, index: int) -> Any:
+        """Return the Arrow array of the column at that index."""
+        return self.table.columns[index][1]
 
     def listed(self, names: Iterable[str]) -> list[str]:
-        """A flag may name several columns, with commas."""
+        """Expand the values of a flag, each of which may name several columns with commas."""
         return [
             n for name in names for n in (name.split(",") if self.find(name) is None else [name])
         ]
 
     def find(self, name: str) -> int | None:
-        """A column that a flag names, as whoever gave the flag sees the table."""
+        """Return the index of the column that a flag names or numbers, or None."""
         return self._find(
             str(int(name) + self._shift) if self._shift and name.isdecimal() else name
         )
 
     def no_column(self, name: str, advice: str = "") -> InputError:
+        """Return the error for a column that the table lacks."""
         titles = shown([title for title, _ in self.table.columns])
         return InputError(f"{self.name} has no column {name!r} among {titles}.{advice}")
 
     @cached_property
     def decimal_mark(self) -> str:
+        """The decimal mark, from --decimal or from the table's numbers."""
         options = self._options
         if options.decimal or not self.table.delimiter:
             return options.decimal or "."
@@ -85,36 +97,36 @@ class Sheet:
             self.user,
             *map(self.find, self.listed(options.skip_columns + options.id_columns)),
         }
-        places = [place for place in range(len(self._names)) if place not in unread]
+        indices = [index for index in range(len(self._names)) if index not in unread]
         try:
-            return decimal_mark(self._marked_cells(places), self.table.delimiter)
-        except DoubtfulMarkError as doubt:
+            return decimal_mark(self._marked_cells(indices), self.table.delimiter)
+        except AmbiguousDecimalError as ambiguity:
             raise InputError(
-                f"{self.name}, {doubt}. Give the decimal mark with --decimal . or --decimal ,"
-            ) from doubt
+                f"{self.name}, {ambiguity}. Give the decimal mark with --decimal . or --decimal ,"
+            ) from ambiguity
 
     def _number_columns(self, options: PrepareOptions) -> None:
-        """From 1, so that a schema means the same for a file and for a frame of it."""
+        """Number the columns from 1, so that a schema fits both a file and a frame of it."""
         self._shift = 1 - (self.table.counts_from or 0)
         self._names = [str(int(name) + self._shift) for name in self._names]
         if (like := options.like_schema) and not options.labelled:
             wanted = [column.name for column in like.columns]
-            in_order = self._names == [str(place + 1) for place in range(len(wanted))]
+            in_order = self._names == [str(index + 1) for index in range(len(wanted))]
             self._names = wanted if in_order else self._names
 
     def _find(self, name: str) -> int | None:
-        """By its name, in any case, or else by its place from 1."""
+        """Find a column by its name in any case, or else by its position from 1."""
         name = name.strip()
         found = [i for i, title in enumerate(self._names) if title.lower() == name.lower()]
         if len(found) > 1:
             raise InputError(f"{self.name} has {len(found)} columns named {name!r}.")
-        is_place = name.isdecimal() and 0 < int(name[:9]) <= len(self._names)
-        by_place = is_place and not all(title.isdecimal() for title in self._names)
-        return found[0] if found else int(name) - 1 if by_place else None
+        is_position = name.isdecimal() and 0 < int(name[:9]) <= len(self._names)
+        by_position = is_position and not all(title.isdecimal() for title in self._names)
+        return found[0] if found else int(name) - 1 if by_position else None
 
-    def _marked_cells(self, places: list[int]) -> Iterator[tuple[int, str]]:
+    def _marked_cells(self, indices: list[int]) -> Iterator[tuple[int, str]]:
         assert self.table.lines is not None
-        for array in map(self.array, places):
+        for array in map(self.array, indices):
             marked = pc.match_substring_regex(array, r"^\D?[^A-DF-Za-df-z]*[.,]")
             marked = pc.and_not(marked, pc.match_substring_regex(array, r":|^\d+\.\d\d?\."))
             for row in np.flatnonzero(marked.to_numpy(zero_copy_only=False)):
@@ -122,7 +134,7 @@ class Sheet:
 
 
 def keys_of(names: Iterable[str]) -> Iterator[str]:
-    """In lower case. Equal names are told apart by their order."""
+    """Yield each column name in lower case, with a counter on repeated names."""
     seen = Counter[str]()
     for name in map(str.lower, names):
         seen[name] += 1
@@ -130,6 +142,5 @@ def keys_of(names: Iterable[str]) -> Iterator[str]:
 
 
 def shown(names: list[str]) -> str:
-    return (
-        f"[{', '.join(repr(name[:30]) for name in names[:SHOWN])}{', ...' * (len(names) > SHOWN)}]"
-    )
+    """Format column names as a short list in brackets."""
+    return f"[{quoted_list(names)}]"

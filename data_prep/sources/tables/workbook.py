@@ -1,4 +1,4 @@
-"""An Excel workbook's sheets, as rows of text."""
+"""Reading the sheets of an Excel workbook as rows of text."""
 
 import re
 import unicodedata
@@ -23,21 +23,23 @@ from fedpace.common.errors import InputError, gist, suggest
 from fedpace.data_prep import limits
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.sources.tables.columns import RawTable
-from fedpace.data_prep.sources.tables.grid import read_grid
-from fedpace.data_prep.sources.tables.header import Row
-from fedpace.data_prep.splits import Side, split_of
+from fedpace.data_prep.sources.tables.grid import Row, read_grid
+from fedpace.data_prep.splits import SplitId, detect_split
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
 
 
 @dataclass(frozen=True)
 class Worksheet:
+    """One sheet of a workbook, as a `Grid`."""
+
     name: str
     sheet: Any
     delimiters = ";"
     line_count = 0
 
     def rows(self, delimiter: str = "", keep_empty: bool = False) -> Iterator[Row]:
+        """Yield each row's line number and cells, repeating a merged cell in all its rows."""
         # Some programs write a wrong size, past which cells would be lost.
         self.sheet.reset_dimensions()
         width, carried = 0, dict[int, tuple[str, int]]()
@@ -45,17 +47,17 @@ class Worksheet:
             width = max(width, len(values))
             limits.check_cells(self.name, line, width)
             cells = [*map(_text, values), *[""] * (width - len(values))]
-            carried = {place: merged for place, merged in carried.items() if merged[1] >= line}
-            for place, (text, _) in carried.items():
-                cells[place] = text
+            carried = {index: merged for index, merged in carried.items() if merged[1] >= line}
+            for index, (text, _) in carried.items():
+                cells[index] = text
             carried |= {p: (cells[p], last) for p, last in self._merged.get(line, []) if p < width}
             if any(cells) or keep_empty:
                 yield line, cells
 
     @cached_property
     def _merged(self) -> dict[int, list[tuple[int, int]]]:
-        """The column and the last line of each merged cell that runs down from a line. openpyxl
-        tells of them only if it holds the whole sheet in memory."""
+        """The column and last line of each vertically merged cell, by its first line. openpyxl
+        reports these only if it holds the whole sheet in memory."""
         found, tail = defaultdict[int, list[tuple[int, int]]](list), b""
         with self.sheet._get_source() as xml:
             while chunk := xml.read(2**20):
@@ -66,8 +68,8 @@ class Worksheet:
         return found
 
 
-def read_workbook(path: Path, options: PrepareOptions) -> list[tuple[RawTable, Side | None]]:
-    """The sheet that holds the table, or several if their names make a split."""
+def read_workbook(path: Path, options: PrepareOptions) -> list[tuple[RawTable, SplitId | None]]:
+    """Read the sheet that holds the table, or several sheets if their names form a split."""
     with zipfile.ZipFile(path) as archive:
         size = sum(entry.file_size for entry in archive.infolist())
     limits.check_size(f"{path}, unpacked,", size, limits.WORKBOOK_BYTES, "Save it as CSV.")
@@ -79,11 +81,14 @@ def read_workbook(path: Path, options: PrepareOptions) -> list[tuple[RawTable, S
                     s.title: Worksheet(f"{path}, sheet {s.title}", s) for s in book.worksheets
                 }
                 chosen = _chosen(path, sheets, options)
-                tables = [(read_grid(sheets[name], options), side) for name, side in chosen.items()]
+                tables = [
+                    (read_grid(sheets[name], options), split_id)
+                    for name, split_id in chosen.items()
+                ]
         except (KeyError, IndexError, TypeError, SyntaxError) as error:
             raise ValueError(f"it is damaged, or not a workbook ({gist(error)})") from None
     # Its numbers have no decimal mark that could be in doubt.
-    return [(replace(table, delimiter=None), side) for table, side in tables]
+    return [(replace(table, delimiter=None), split_id) for table, split_id in tables]
 
 
 def _chosen(path: Path, sheets: dict[str, Worksheet], options: PrepareOptions) -> dict[str, Any]:
@@ -100,8 +105,8 @@ def _chosen(path: Path, sheets: dict[str, Worksheet], options: PrepareOptions) -
         if filled[1:]:
             note(f"{path}: the sheet {fitting[0]!r} is read. --sheet names another.")
         return {fitting[0]: None}
-    if split := split_of(path, fitting):
-        return {name: named.side for name, named in sorted(split.items(), key=lambda n: n[1])}
+    if split := detect_split(path, fitting):
+        return {name: parsed.split_id for name, parsed in sorted(split.items(), key=lambda n: n[1])}
     raise InputError(f"{path} has the sheets {', '.join(fitting[:12])}. Name one with --sheet.")
 
 

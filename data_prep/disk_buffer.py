@@ -1,4 +1,4 @@
-"""Samples parked on disk, for the steps that need all of them at hand."""
+"""A buffer of samples on disk, for the steps that need all of them at once."""
 
 import tempfile
 import weakref
@@ -9,11 +9,11 @@ import numpy as np
 from fedpace.common.data.samples import Samples
 from fedpace.data_prep.source import Array
 
-ROWS_A_MAPPING = 256
+ROWS_PER_MAPPING = 256
 
 
-class Spool:
-    """Rows are numbered as they come. Only their labels stay in memory."""
+class DiskBuffer:
+    """A temporary file of samples, with rows numbered as they come. Only labels stay in memory."""
 
     def __init__(self, folder: Path) -> None:
         # It has no name, so it goes however the process ends.
@@ -25,10 +25,11 @@ class Spool:
 
     @property
     def labels(self) -> Array:
+        """The labels of all rows."""
         return np.frombuffer(self._labels, self._empty.y.dtype)
 
     def add(self, samples: Samples) -> Array:
-        """Give the new rows' numbers."""
+        """Append samples, and return their row numbers."""
         start = len(self.labels)
         if len(samples.y) or not start:
             self._empty = Samples(samples.x[:0].copy(), samples.y[:0].copy())
@@ -39,10 +40,11 @@ class Spool:
         return np.arange(start, len(self.labels))
 
     def read(self, rows: Array) -> Samples:
+        """Return the samples at those rows."""
         if not len(rows):
             return self._empty
-        # Mapped anew every so often, so that the pages read do not add up in this process.
-        if len(self._mapped) < len(labels := self.labels) or self._rows_read > ROWS_A_MAPPING:
+        # Remapped every so often, so that the pages read do not add up in this process.
+        if len(self._mapped) < len(labels := self.labels) or self._rows_read > ROWS_PER_MAPPING:
             shape = (len(labels), *self._empty.x.shape[1:])
             self._mapped = np.asarray(np.memmap(self._file, self._empty.x.dtype, "r", shape=shape))
             self._rows_read = 0
