@@ -195,7 +195,7 @@ class Algorithm(Section):
             )
         if self.is_asynchronous and self.correction == "scaffold":
             raise ValueError(
-                "SCAFFOLD (algorithm.correction) needs a control variate that stays fixed while "
+                "SCAFFOLD (algorithm.correction) needs the control variate to stand still while "
                 f"users train, and algorithm.schedule={self.schedule} changes it. Use synchronous."
             )
         if self.schedule == "fedasync" and self.normalize:

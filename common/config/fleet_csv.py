@@ -182,7 +182,7 @@ def read_trace(path: Path, period: float | None) -> Trace:
     for (line, row), start, end in zip(file.rows, seconds[::2], seconds[1::2], strict=True):
         if not 0 <= start < end <= SECONDS_LIMIT:
             raise InputError(
-                f"{path}, line {line}: from {row['start']} to {row['end']} is not an interval "
+                f"{path}, line {line}: from {row['start']} to {row['end']} is no stretch of time "
                 f"between 0 and {SECONDS_LIMIT:,} s."
             )
         if start >= period or end - start > period:
@@ -272,6 +272,6 @@ def _datetimes(path: Path, given: list[tuple[int, str]]) -> list[datetime]:
 
 def _unreadable(path: Path, line: int, cell: str) -> InputError:
     return InputError(
-        f"{path}, line {line}: {cell!r} is not a time. Write all times as seconds (81000), as "
+        f"{path}, line {line}: {cell!r} is no time. Write all times as seconds (81000), as "
         "times of day (22:30) or as dates (2026-03-31 22:30)."
     )

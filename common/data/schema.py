@@ -215,7 +215,7 @@ def differences(ours: Schema, theirs: Schema) -> Iterator[str]:
         yield _list_difference("vocabularies", ours.vocabulary, theirs.vocabulary)
     if (ours.scaling, ours.target_scaling) != (theirs.scaling, theirs.target_scaling):
         both = ours.scaling and theirs.scaling
-        yield "they are scaled by different means and deviations" if both else "only one is scaled"
+        yield "they are scaled by other means and spreads" if both else "only one is scaled"
     if bool(ours.roles.weight) != bool(theirs.roles.weight):
         yield "only one has sample weights"
     elif ours.weight_unit != theirs.weight_unit:

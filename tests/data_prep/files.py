@@ -4,6 +4,7 @@ import io
 import json
 import tempfile
 import zipfile
+from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -39,10 +40,21 @@ def refusal(source, tmp_path, **options):
 def arrays(folder, split):
     """{user: (x, y)}"""
     with h5py.File(folder / f"{split}.h5") as file:
+        examples = file["examples"]
+        users = list(examples)
+        (feature,) = {*examples[users[0]]} - {"label"} if users else [None]
         return {
-            unquote(user): (group[({*group} - {"label"}).pop()][()], group["label"][()])
-            for user, group in file["examples"].items()
+            unquote(user): tuple(_array(examples, f"{user}/{name}") for name in (feature, "label"))
+            for user in users
         }
+
+
+def _array(group, path):
+    """h5py's low-level calls take a third of the time of `group[path][()]`."""
+    stored = h5py.h5d.open(group.id, path.encode())
+    array = np.empty(stored.shape, stored.dtype)
+    stored.read(h5py.h5s.ALL, h5py.h5s.ALL, array)
+    return array
 
 
 def from_table(columns, tmp_path, **options):
@@ -69,6 +81,11 @@ def sizes(folder):
     return [sum(len(y) for _, y in arrays(folder, split).values()) for split in SPLITS]
 
 
+def table_features(columns, tmp_path, **options):
+    """The features of a table. It goes to one user, since each user takes time to write."""
+    return feature_names(from_table(columns, tmp_path, users=1, **options))
+
+
 def feature_names(folder):
     return Dataset.open(folder).schema.feature_names
 
@@ -82,6 +99,14 @@ def content(folder):
     return [
         {user: (x.tolist(), y.tolist()) for user, (x, y) in arrays(folder, split).items()}
         for split in ("train", "test")
+    ]
+
+
+def raw_content(folder):
+    """As `content`, but as bytes, which are far quicker to compare for images."""
+    return [
+        {user: [(a.dtype, a.shape, a.tobytes()) for a in pair] for user, pair in found.items()}
+        for found in (arrays(folder, split) for split in SPLITS)
     ]
 
 
@@ -123,8 +148,9 @@ def write_zip(path, members):
     return path
 
 
+@cache
 def writers():
-    """{writer: (uint8 images, labels)} for ten real FEMNIST writers, without LEAF's twins."""
+    """{writer: (uint8 images, labels)} for ten real FEMNIST writers, without duplicates."""
     users = read_leaf(real_data("leaf-femnist") / "train")
     found = {}
     for user, data in users.items():

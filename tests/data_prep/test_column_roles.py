@@ -16,6 +16,7 @@ from tests.data_prep.files import (
     from_table,
     sides,
     sizes,
+    table_features,
     write,
 )
 from tests.support.helpers import command
@@ -42,7 +43,7 @@ COUNT, SHUFFLED = np.arange(ROWS), RNG.permutation(ROWS)
     ],
 )
 def test_a_column_that_identifies_rows_is_no_feature(tmp_path, capsys, name, values):
-    assert feature_names(from_table({name: values} | SORTED, tmp_path)) == ["a", "b"]
+    assert table_features({name: values} | SORTED, tmp_path) == ["a", "b"]
     said = capsys.readouterr().err
     assert "warning" not in said and (repr(name) in said or name.startswith("Unnamed"))
 
@@ -64,7 +65,7 @@ def test_a_column_that_identifies_rows_is_no_feature(tmp_path, capsys, name, val
 )
 def test_a_measurement_is_a_feature(tmp_path, name, values):
     table = {name: values} | NOISE | {"label": SHUFFLED % 2}
-    assert feature_names(from_table(table, tmp_path)) == [name, "a", "b"]
+    assert table_features(table, tmp_path) == [name, "a", "b"]
 
 
 @pytest.mark.parametrize(
@@ -76,21 +77,21 @@ def test_a_measurement_is_a_feature(tmp_path, name, values):
         ("split", np.array(["train", "test", "later"])[COUNT % 3], ("--split-column",)),
     ],
 )
-def test_an_unclear_column_is_refused_with_the_flags_that_settle_it(tmp_path, name, values, flags):
+def test_an_unclear_column_is_refused_with_the_flags_that_resolve_it(tmp_path, name, values, flags):
     with pytest.raises(InputError) as refused:
         from_table({name: values} | SORTED, tmp_path)
     assert all(f"{flag} {name}" in str(refused.value) for flag in flags)
     for flag in set(flags) - {"--split-column"}:
         option = {flag[2:].replace("-", "_"): name}
-        found = feature_names(from_table({name: values} | SORTED, tmp_path, **option))
+        found = table_features({name: values} | SORTED, tmp_path, **option)
         assert found == [name] * (flag == "--feature-columns") + ["a", "b"]
 
 
-def test_flags_overrule_the_guesses(tmp_path):
+def test_flags_override_detection(tmp_path):
     table = {"id": COUNT} | SORTED | {"c": SHUFFLED / 7}
-    assert feature_names(from_table(table, tmp_path, feature_columns="id")) == ["id", "a", "b", "c"]
-    assert feature_names(from_table(table, tmp_path, feature_columns="c,a")) == ["a", "c"]
-    assert feature_names(from_table(table, tmp_path, id_columns="a")) == ["b", "c"]
+    assert table_features(table, tmp_path, feature_columns="id") == ["id", "a", "b", "c"]
+    assert table_features(table, tmp_path, feature_columns="c,a") == ["a", "c"]
+    assert table_features(table, tmp_path, id_columns="a") == ["b", "c"]
     with pytest.raises(InputError, match="both --feature-columns and --id-columns"):
         from_table(table, tmp_path, id_columns="a", feature_columns="a")
     with pytest.raises(InputError, match="no column 'nobody'"):
@@ -165,11 +166,12 @@ def test_a_second_site_inherits_the_roles(tmp_path):
 
 
 @pytest.mark.parametrize("code", [9999, -999, -99])
-def test_a_code_for_a_gap_is_a_gap_at_every_site(tmp_path, code):
+def test_a_missing_value_code_is_found_at_every_site(tmp_path, code):
     glucose = (100 + 15 * NOISE["b"]).round(1)
     coded, empty = ({"glucose": np.where(COUNT % 50, glucose, c)} | SORTED for c in (code, np.nan))
-    first, clean = from_table(coded, tmp_path), from_table(empty, tmp_path)
-    for found in (first, *(from_table(coded, tmp_path, like=str(d)) for d in (first, clean))):
+    first, clean = (from_table(table, tmp_path, users=2) for table in (coded, empty))
+    others = (from_table(coded, tmp_path, like=str(d), users=2) for d in (first, clean))
+    for found in (first, *others):
         assert content(found) == content(clean)
     kept = arrays(from_table(coded, tmp_path, scale="none", users=1), "train")["0"][0]
     assert code in kept[:, 0]
@@ -184,15 +186,15 @@ def test_nines_among_the_other_values_are_values(tmp_path):
 def test_leading_zeros_mark_codes(tmp_path):
     zips = np.array(["02134", "10001", "94110"])[SHUFFLED % 3]
     expected = ["zip=2134", "zip=10001", "zip=94110", "a", "b"]
-    assert feature_names(from_table({"zip": zips} | SORTED, tmp_path)) == expected
+    assert table_features({"zip": zips} | SORTED, tmp_path) == expected
     with pytest.raises(InputError, match=r"leading zeros.*--category-columns zip"):
         from_table({"zip": [f"{n % 80:05}" for n in SHUFFLED]} | SORTED, tmp_path)
 
 
-def test_an_unnamed_subject_is_doubted_in_regression_too(tmp_path):
+def test_an_unnamed_subject_is_refused_in_regression_too(tmp_path):
     numbers, levels = RNG.choice(10**6, 50)[COUNT // 6], RNG.normal(size=50)[COUNT // 6]
     table = {"nip": numbers} | NOISE
     with pytest.raises(InputError, match="--group-column nip"):
         from_table(table | {"label": levels + NOISE["a"] / 10}, tmp_path, task="regression")
     smooth = table | {"label": np.sin(numbers / 2e5) + NOISE["a"] / 50}
-    assert feature_names(from_table(smooth, tmp_path, task="regression")) == ["nip", "a", "b"]
+    assert table_features(smooth, tmp_path, task="regression") == ["nip", "a", "b"]

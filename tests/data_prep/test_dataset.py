@@ -19,7 +19,7 @@ from fedpace.common.errors import InputError
 from fedpace.data_prep.builtin import builtin_dataset
 from fedpace.data_prep.subset import write_subset
 from tests.data_prep.files import convert, digest, write_leaf, write_tff
-from tests.support.helpers import FEDPACE, fedpace, real_data
+from tests.support.helpers import FEDPACE, command, fedpace, real_data
 
 
 @pytest.fixture
@@ -31,25 +31,25 @@ def small(tmp_path):
 
 
 def test_inspect(small, tmp_path):
-    facts = json.loads(fedpace("inspect", small, "--json", "--picture", tmp_path / "a.svg").stdout)
+    facts = json.loads(command("inspect", small, "--json", "--picture", tmp_path / "a.svg").stdout)
     expected = {"users": 3, "train_samples": 4, "test_samples": 2, "classes": 2}
     expected |= {"label_skew": 0.5, "train_duplicates": 1, "test_samples_in_train": 1}
     expected |= {"class_counts": [3, 3], "commonest_class_accuracy": 0, "test_users": 1}
     assert {key: facts[key] for key in expected} == expected
     assert "$a^{$" in (tmp_path / "a.svg").read_text()
-    assert "exists" in fedpace("inspect", small, "--picture", tmp_path / "a.svg", code=2).stderr
+    assert "exists" in command("inspect", small, "--picture", tmp_path / "a.svg", code=2).stderr
 
 
 def test_inspect_draws_real_femnist(tmp_path):
     out = convert(real_data("leaf-femnist"), tmp_path)
-    text = fedpace("inspect", out, "--picture", tmp_path / "a.png").stdout
+    text = command("inspect", out, "--picture", tmp_path / "a.png").stdout
     assert "1,334 train, 152 test" in text
     assert np.asarray(Image.open(tmp_path / "a.png").convert("L")).std() > 20
 
 
 def test_the_commands_load_neither_tensorflow_nor_flower(tmp_path):
-    for command in (["prepare", "synthetic", "-o"], ["inspect"]):
-        line = [sys.executable, "-X", "importtime", FEDPACE, *command, tmp_path / "out"]
+    for words in (["prepare", "synthetic", "--users", "3", "-o"], ["inspect"]):
+        line = [sys.executable, "-X", "importtime", FEDPACE, *words, tmp_path / "out"]
         imports = subprocess.run(
             line, capture_output=True, text=True, check=True, timeout=60
         ).stderr
@@ -81,7 +81,7 @@ def test_threads_can_share_a_dataset():
 def test_damaged_datasets(small):
     with h5py.File(small / "train.h5", "r+") as file:
         file["examples/b/x"][0] = np.nan
-    assert "user 'b' in train.h5 has NaN" in fedpace("inspect", small, code=2).stderr
+    assert "user 'b' in train.h5 has NaN" in command("inspect", small, code=2).stderr
     with h5py.File(small / "train.h5", "r+") as file:
         file.attrs["fedpace_format"] = 5
     with pytest.raises(InputError, match="newer format"):
@@ -98,7 +98,7 @@ def test_tff_text_asks_to_be_prepared():
 
 def test_an_existing_dataset_is_never_touched(small):
     before = {path: path.read_bytes() for path in small.iterdir()}
-    assert "already exists" in fedpace("prepare", "synthetic", "-o", small, code=2).stderr
+    assert "already exists" in command("prepare", "synthetic", "-o", small, code=2).stderr
     assert {path: path.read_bytes() for path in small.iterdir()} == before
 
 
@@ -115,18 +115,20 @@ def test_running_out_of_room(tmp_path, room, flags):
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_conversion_leaves_no_dataset(tmp_path, how):
     out = tmp_path / "out"
-    command = [FEDPACE, "prepare", "leaf-synthetic", "--users", "5000", "-o", out]
-    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
+    # Many small users, so that the writing starts soon and goes on for long.
+    many = ["--users", "4000", "--features", "2", "--layout", "users"]
+    line = [FEDPACE, "prepare", "leaf-synthetic", *many, "-o", out]
+    with subprocess.Popen(line, stderr=subprocess.PIPE) as process:
         deadline = time.monotonic() + 60
         while time.monotonic() < deadline and not any(
-            p.stat().st_size > 1e6 for p in out.glob(".*")
+            p.stat().st_size > 1e5 for p in out.glob(".*")
         ):
-            time.sleep(0.01)
+            time.sleep(0.05)
         process.send_signal(how)
         assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert process.returncode != 0
     assert out.exists() == (how == signal.SIGKILL)
     with pytest.raises(InputError, match="does not exist"):
         Dataset.open(out)
-    fedpace("prepare", "synthetic", "-o", out)
+    command("prepare", "synthetic", "--users", 3, "-o", out)
     assert sorted(path.name for path in out.iterdir()) == ["schema.json", "test.h5", "train.h5"]

@@ -43,9 +43,10 @@ def halves():
     return FRAME[:20], FRAME[20:]
 
 
-@pytest.fixture
-def plain(tmp_path):
-    return convert(write(tmp_path / "plain.csv", CSV), tmp_path)
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    return convert(write(folder / "plain.csv", CSV), folder)
 
 
 def assert_same(folder, other):

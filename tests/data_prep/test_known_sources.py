@@ -22,6 +22,7 @@ from tests.data_prep.files import (
     content,
     convert,
     digest,
+    raw_content,
     read_leaf,
     refusal,
     write,
@@ -102,7 +103,7 @@ def test_femnist_is_checked_and_downloaded_once(tmp_path, writers, server, monke
     asked.clear()
     for _ in range(2):
         out = convert("femnist", tmp_path, mirror=mirror)
-        assert content(out) == content(convert(tmp_path / "www", tmp_path))
+        assert raw_content(out) == raw_content(convert(tmp_path / "www", tmp_path))
     assert asked == ["/by_class.zip", "/by_write.zip"]
 
 
@@ -118,7 +119,7 @@ def test_a_known_checksum_is_enforced(tmp_path, writers, server, monkeypatch):
         download, "TFF_EMNIST", download.TFF_EMNIST._replace(checksum=f"sha256:{digest}")
     )
     out = convert("tff-femnist", tmp_path, mirror=server[0])
-    assert content(out) == content(convert(source, tmp_path))
+    assert raw_content(out) == raw_content(convert(source, tmp_path))
 
 
 def test_celeba_joins_by_name_from_a_folder_a_zip_or_leaf_json(tmp_path):
@@ -136,11 +137,11 @@ def test_celeba_joins_by_name_from_a_folder_a_zip_or_leaf_json(tmp_path):
 
     zipped = shutil.make_archive(source / "img_align_celeba", "zip", source, "img_align_celeba")
     shutil.rmtree(source / "img_align_celeba")
-    assert content(convert(source, tmp_path, t="user")) == content(out)
+    assert raw_content(convert(source, tmp_path, t="user")) == raw_content(out)
     users = {p: (names, [float(smiles[n]) for n in names]) for p, names in people.items()}
     shard = write_leaf(tmp_path / "leaf/all_data/all_data.json", users)
     assert "--images" in refusal(shard, tmp_path)
-    assert content(convert(shard, tmp_path, t="user", images=zipped)) == content(out)
+    assert raw_content(convert(shard, tmp_path, t="user", images=zipped)) == raw_content(out)
 
 
 def test_broken_celeba(tmp_path):

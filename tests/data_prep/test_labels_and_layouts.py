@@ -185,7 +185,7 @@ def test_an_npz_file_for_each_user(tmp_path):
     assert "0.npz: 'data' holds Python objects" in refusal(tmp_path / "in", tmp_path)
 
 
-def test_blank_images_twins_and_a_lopsided_label_are_named(tmp_path, capsys):
+def test_blank_images_copies_and_a_dominant_label_are_named(tmp_path, capsys):
     x, y = np.arange(40).reshape(10, 2, 2), np.arange(10) == 9
     x[:2] = 7
     np.savez(

@@ -8,7 +8,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.errors import InputError
 from fedpace.data_prep.options import PrepareOptions
 from tests.data_prep.files import arrays, content, convert, refusal, write_leaf
-from tests.support.helpers import fedpace
+from tests.support.helpers import command
 
 SIZES = [{"d": 5, "a": 1, "c": 7, "b": 2, "e": 4}, {"h": 6, "f": 3, "g": 8}]
 
@@ -43,7 +43,7 @@ def picks(folder):
      {"b": [13, 14], "c": [*range(6, 13)], "g": [*range(28, 36)]}),
 ])  # fmt: skip
 def test_the_same_seeds_pick_what_leaf_picks(shards, tmp_path, flags, train, test):
-    fedpace("prepare", shards, "-o", tmp_path / "out", *flags.split())
+    command("prepare", shards, "-o", tmp_path / "out", *flags.split())
     assert picks(tmp_path / "out") == [train, test]
 
 
@@ -107,5 +107,5 @@ def test_options_that_leave_nobody_or_do_nothing(shards, tmp_path, options, caus
 
 
 def test_a_flag_with_one_dash_is_not_ignored(shards, tmp_path):
-    done = fedpace("prepare", shards, "-o", tmp_path / "out", "-s", "niid", "-sf", "0.5", code=2)
+    done = command("prepare", shards, "-o", tmp_path / "out", "-s", "niid", "-sf", "0.5", code=2)
     assert "--sf" in done.stderr

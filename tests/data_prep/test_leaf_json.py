@@ -27,6 +27,13 @@ USERS = {
     for index, name in enumerate(["zoë", "a/b", "50%2F", ".", 'x"}{\\'])
 }
 CLEAN = leaf(USERS)
+SAMPLE_ALL = {"s": "niid", "sf": 1}
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clean")
+    return content(convert(write_leaf(folder / "clean.json", USERS), folder, **SAMPLE_ALL))
 
 
 def test_real_femnist_keeps_every_pixel_and_its_split(tmp_path):
@@ -76,14 +83,12 @@ def test_pixels_that_uint8_would_change_are_stored_as_floats(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 20 else "",
 )
-def test_files_as_people_have_them(tmp_path, capsys, name, data):
-    options = {"s": "niid", "sf": 1}
-    clean = convert(write_leaf(tmp_path / "clean.json", USERS), tmp_path, **options)
-    for litter in (".DS_Store", "._a.json", "__MACOSX/._a.json"):
-        write(tmp_path / "my data" / litter, b"\0\5\26\7")
+def test_files_as_people_have_them(tmp_path, capsys, clean, name, data):
+    for junk in (".DS_Store", "._a.json", "__MACOSX/._a.json"):
+        write(tmp_path / "my data" / junk, b"\0\5\26\7")
     write(tmp_path / "my data" / name, data)
-    out = convert(tmp_path / "my data", tmp_path, **options)
-    assert content(out) == content(clean)
+    out = convert(tmp_path / "my data", tmp_path, **SAMPLE_ALL)
+    assert content(out) == clean
     assert Dataset.open(out).users == sorted(USERS)
     assert ("num_samples is wrong" in capsys.readouterr().err) == (name == "counts.json")
 
@@ -154,7 +159,7 @@ def test_empty_users_are_ordinary(tmp_path):
         assert dataset.read("none", "train").x.shape == (0, 2)
 
 
-def test_dropping_duplicates_removes_leafs_twins(tmp_path):
+def test_dropping_duplicates_removes_leafs_copies(tmp_path):
     source = real_data("leaf-femnist")
     out = convert(source, tmp_path, drop_duplicates=True)
     given_train, given_test = (read_leaf(source / split) for split in ("train", "test"))

@@ -8,7 +8,6 @@ import struct
 import zlib
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
@@ -33,9 +32,10 @@ def long_gzip(folder):
 
 
 def many_codes(folder):
-    codes = np.random.default_rng(0).integers(1000, size=(100_000, 20))
-    table = pd.DataFrame(codes).add_prefix("c").astype(str).radd("k").astype("category")
-    table.assign(label=np.arange(100_000) % 2).to_parquet(folder / "a.parquet")
+    codes = np.random.default_rng(0).integers(1000, size=(20, 30_000))
+    words = [f"k{number}" for number in range(1000)]
+    table = {f"c{n}": pa.DictionaryArray.from_arrays(row, words) for n, row in enumerate(codes)}
+    parquet.write_table(pa.table(table | {"label": np.arange(30_000) % 2}), folder / "a.parquet")
     return folder / "a.parquet"
 
 

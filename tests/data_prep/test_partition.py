@@ -35,10 +35,11 @@ def test_partitions_are_disjoint_and_lose_nothing(sizes, options, seed):
     with tempfile.TemporaryDirectory() as name:
         folder, y = Path(name), np.random.default_rng(seed).integers(4, size=len(rows))
         np.savez(folder / "in.npz", x=rows[:, None], y=y, user=np.repeat(range(len(sizes)), sizes))
-        natural = content(convert(folder / "in.npz", folder, scale="none"))
-        dealt = content(convert(folder / "in.npz", folder, seed=seed, scale="none", **options))
-    assert sorted(everything(dealt[0]) + everything(dealt[1])) == list(enumerate(y))
-    for before, after in zip(natural, dealt, strict=True):
+        as_given = {"scale": "none", "labels": "0,1,2,3"}
+        natural = content(convert(folder / "in.npz", folder, **as_given))
+        assigned = content(convert(folder / "in.npz", folder, seed=seed, **as_given, **options))
+    assert sorted(everything(assigned[0]) + everything(assigned[1])) == list(enumerate(y))
+    for before, after in zip(natural, assigned, strict=True):
         assert everything(after) == everything(before)
         if "mix" in options:
             assert all(len(after[user][1]) == len(y) for user, (_, y) in before.items())
@@ -93,7 +94,7 @@ def test_power_law_sizes(one_class_each):
     assert sizes.tolist() == [2160, 1080, 720, 540]  # 4,500 as 1 : 1/2 : 1/3 : 1/4
 
 
-def test_dealt_users_can_be_held_out(one_class_each, tmp_path):
+def test_new_users_can_be_held_out(one_class_each, tmp_path):
     out = convert(one_class_each, tmp_path, users=20, t="user")
     train, test = content(out)
     assert (len(train), len(test), len(train | test)) == (18, 2, 20)

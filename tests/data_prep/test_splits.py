@@ -215,7 +215,7 @@ def test_withheld_labels_are_no_class(tmp_path, capsys, placeholder):
     assert "fedpace predict" in capsys.readouterr().err
 
 
-def test_a_test_set_of_one_class_is_doubted(tmp_path):
+def test_a_test_set_of_one_class_is_refused(tmp_path):
     source = save(tmp_path / "in", ("train.csv", "test.csv"), {"label": 0})
     assert "--missing drop" in refusal(source, tmp_path)
     assert sum(sizes(convert(source, tmp_path, missing="drop"))) == 300
@@ -252,7 +252,7 @@ def test_arrays_of_masks_are_refused(tmp_path):
     assert "segmentation" in refusal(tmp_path / "a.npz", tmp_path)
 
 
-def test_a_regression_target_is_dealt_by_its_quantiles(tmp_path):
+def test_a_regression_target_is_partitioned_by_its_quantiles(tmp_path):
     table, spreads = TABLE | {"label": RNG.lognormal(12, 1, ROWS).round(1)}, []
     for alpha in (0.05, 1, 1000):
         out = from_table(table, tmp_path, task="regression", users=5, dirichlet=alpha)

@@ -6,7 +6,6 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import zscore
 
 import fedpace
 from fedpace.common.data.dataset import Dataset
@@ -89,7 +88,8 @@ def test_a_table_is_scaled_by_its_training_rows_alone(split, tmp_path, capsys):
         np.concatenate([x for x, _ in arrays(out, s).values()]) for s in ("train", "test")
     )
     filled = np.array(EXPECTED[0]["a"][0] + EXPECTED[0]["b"][0])
-    np.testing.assert_allclose(train, np.c_[zscore(filled[:, :2]), filled[:, 2:]], atol=1e-6)
+    scaled = (filled - filled.mean(axis=0)) / filled.std(axis=0)
+    np.testing.assert_allclose(train, np.c_[scaled[:, :2], filled[:, 2:]], atol=1e-6)
     assert test[:, 0].tolist() == [(1000 - 50) / 20, 0]
     assert "note: The features are scaled" in capsys.readouterr().err
 
@@ -127,7 +127,7 @@ def test_a_table_with_no_header(tmp_path, text, place, features):
     assert (sum(facts["class_counts"]), facts["classes"], facts["shape"]) == (3, 2, [features])
 
 
-def test_a_header_is_no_sample_when_the_label_is_named_by_place(tmp_path):
+def test_a_header_is_no_sample_when_the_label_is_named_by_position(tmp_path):
     source = write(tmp_path / "t.csv", "age,2020,risk\n34,1,low\n51,2,high\n")
     assert fedpace.prepare(source, tmp_path / "out", label_column=3, users=1).facts["classes"] == 2
 
