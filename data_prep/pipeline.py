@@ -36,9 +36,8 @@ class Pipeline:
     def __init__(self, source: Source, options: PrepareOptions, scratch: Path) -> None:
         self._source, self._options, self._scratch = source, options, scratch
         self._splits = options.resplit or not source.split
-        self._assigns = not source.has_users or bool(
-            options.given & PARTITION_OPTIONS - source.supported
-        )
+        asks_for_users = bool(options.given & PARTITION_OPTIONS - source.supported)
+        self._assigns = asks_for_users or not source.has_users
         self._partitions = self._assigns or options.mix is not None
         self.classes = 0
         """The number of classes, counted before sampling so that it does not depend on it."""
@@ -96,18 +95,14 @@ class Pipeline:
             if source.schema(1).task == "regression":
                 raise InputError(f"{flag(name)} needs classes, and regression has none. Remove it.")
         if options.stratify and source.encoder.overlap:
-            raise InputError(
-                "--stratify cannot split running text, which is cut in order. Remove it."
-            )
+            raise InputError("Running text is split in order, not by class. Remove --stratify.")
         if not self._splits and (names := sorted(given & SPLIT_OPTIONS)):
             raise InputError(
                 f"This source is already split into train and test. Leave out {flag(names[0])} to "
                 "keep that split, or add --resplit to pool the two and start again."
             )
         if options.resplit and not source.split:
-            raise InputError(
-                "--resplit does nothing, as this source has no test set to pool. Remove it."
-            )
+            raise InputError("This source has no test set to pool. Remove --resplit.")
         if "seed" in given and source.seed is None and not self._partitions:
             raise InputError(
                 "--seed is for partitions and generated data, and does nothing here. "
@@ -119,10 +114,7 @@ class Pipeline:
                 "for a part of it, and --dirichlet or --classes-per-user for skew."
             )
         if self._assigns and options.mix is not None:
-            raise InputError(
-                "--mix needs the source's own users, and here the samples are assigned to new "
-                "ones. Remove it, or use --dirichlet."
-            )
+            raise InputError("--mix needs the source's own users, not new ones. Use --dirichlet.")
         if "spltseed" in given and source.encoder.overlap and options.t == "sample":
             warn("--spltseed has no effect: running text is split in order, as in LEAF.")
 
@@ -165,9 +157,7 @@ class Pipeline:
         names, sizes = [], []
         for name, *splits in users:
             names.append(name)
-            sizes.append(
-                [len(buffer.add(part)) for buffer, part in zip(buffers, splits, strict=True)]
-            )
+            sizes.append([len(rows) for rows in map(DiskBuffer.add, buffers, splits)])
         if not np.sum(sizes):
             return
         owners = [np.repeat(np.arange(len(names)), counts) for counts in np.transpose(sizes)]
@@ -246,11 +236,9 @@ class Pipeline:
 
 def check_source_options(source: Source, options: PrepareOptions) -> None:
     """Refuse the given options that this source does not support."""
-    supported = (
-        source.supported
-        | source.encoder.supported
-        | ({"task", "labels"} if source.labels else set())
-    )
+    supported = source.supported | source.encoder.supported
+    if source.labels:
+        supported |= {"task", "labels"}
     if options.task == "regression" or options.scale == "none":
         supported |= {"scale"}
     for name in sorted(options.given & SOURCE_OPTIONS - supported):

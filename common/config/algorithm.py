@@ -13,9 +13,9 @@ from fedpace.common.config.sections import (
     Positive,
     Section,
     Share,
+    known_or_custom,
     with_defaults_of,
 )
-from fedpace.common.errors import suggest
 from fedpace.common.plugins import Plugin
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -107,11 +107,11 @@ class Algorithm(Section):
     """The server applies the aggregated update with this optimiser, which sets the defaults of the
     next four keys."""
     server_lr: Positive = 1.0
-    """This is the learning rate of the server's optimiser."""
+    """The server's optimiser uses this learning rate."""
     beta1: BelowOne | None = None
-    """This is the decay rate of the server optimiser's momentum."""
+    """The server optimiser's momentum decays at this rate."""
     beta2: BelowOne | None = None
-    """This is the decay rate of the server optimiser's second moment."""
+    """The server optimiser's second moment decays at this rate."""
     tau: Positive | None = None
     """The server's optimiser adds this to the square root of its second moment."""
     schedule: Literal["synchronous", "fedbuff", "fedasync", "central"] = "synchronous"
@@ -161,10 +161,8 @@ class Algorithm(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        if name in PRESETS or Plugin.named(name):
-            return name
-        custom = "An algorithm of your own is written file.py:Class."
-        raise ValueError(f"is no built-in algorithm. {suggest(name, PRESETS)} {custom}")
+        form = "An algorithm of your own is written file.py:Class."
+        return known_or_custom(name, PRESETS, "algorithm", form)
 
     @field_validator("personal_layers", mode="before")
     @classmethod

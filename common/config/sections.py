@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -89,6 +89,17 @@ def with_defaults_of(
     return choices.get(choice, {}) | given
 
 
+def known_or_custom(name: str, known: Collection[str], kind: str, form: str) -> str:
+    """Return a built-in name or a user's `file.py:Name`, and refuse anything else."""
+    if name in known or Plugin.named(name):
+        return name
+    raise ValueError(f"is no built-in {kind}. {suggest(name, known)} {form}")
+
+
+def _needs(key: str, other: str) -> ValueError:
+    return ValueError(f"{key} does nothing without {other}. Set that too.")
+
+
 METHODS: dict[str, dict[str, Any]] = {"none": {}, "float16": {}, "int8": {}, "topk": {"share": 0.1}}
 _SECURE = {"neighbours", "threshold", "range"}
 
@@ -113,10 +124,8 @@ class Model(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str | None) -> str | None:
-        if name is None or name in ARCHITECTURES or Plugin.named(name):
-            return name
-        custom = "A model of your own is written file.py:build, or is a .keras file."
-        raise ValueError(f"is no built-in model. {suggest(name, ARCHITECTURES)} {custom}")
+        form = "A model of your own is written file.py:build, or is a .keras file."
+        return None if name is None else known_or_custom(name, ARCHITECTURES, "model", form)
 
 
 class Stragglers(Section):
@@ -145,18 +154,16 @@ class Evaluation(Section):
     """The config table [eval], which says when and how the model is scored."""
 
     every: Count = 10
-    """The model is evaluated every this many rounds, and also in the first and the last round."""
+    """The model is evaluated at this interval in rounds, and in the first and the last round."""
     users: Count | None = None
-    """Only this many users are scored, sampled once with the run's seed. By default all are
-    scored."""
+    """Only this many users are scored, sampled once by the seed. By default all are scored."""
     validation: BelowOne = 0.0
     """This share of each user's training samples, rounded down, is held out for validation."""
     metric: str | None = None
     """The main score is `accuracy`, `balanced_accuracy`, `auc`, `rmse`, `mae`, `loss` or a metric
     that the model was compiled with. The default is `accuracy`, or `rmse` in regression."""
     better: Literal["higher", "lower"] | None = None
-    """This says which direction is better, for a metric of the model that does not say so
-    itself."""
+    """A metric of the model that does not declare which way is better is ranked this way."""
     finetune_epochs: Annotated[int, Field(ge=0, le=10**6)] = 0
     """Each user is also scored after fine-tuning on its own data for this many epochs."""
     finetune_lr: Positive | None = None
@@ -170,9 +177,7 @@ class Evaluation(Section):
                 "it, or name such a metric."
             )
         if self.finetune_lr and not self.finetune_epochs:
-            raise ValueError(
-                "eval.finetune_lr does nothing without eval.finetune_epochs. Set that too."
-            )
+            raise _needs("eval.finetune_lr", "eval.finetune_epochs")
         return self
 
 
@@ -208,7 +213,7 @@ class Stop(Section):
     @model_validator(mode="after")
     def _tolerance_needs_patience(self) -> Self:
         if self.tolerance and not self.patience:
-            raise ValueError("stop.tolerance does nothing without stop.patience. Set that too.")
+            raise _needs("stop.tolerance", "stop.patience")
         return self
 
     @property
@@ -234,16 +239,15 @@ class Privacy(Section):
     """The noise is `secret` by default. `seeded` noise can be replayed, and so gives no privacy
     guarantee."""
     public_schema: bool = False
-    """Set this to declare that the dataset's schema, such as its classes and categories, is
-    public."""
+    """If true, you declare that the dataset's schema, such as its classes, is public."""
     secure_aggregation: bool = False
     """If true, users mask their updates, so that the server sees only each round's sum."""
     neighbours: Annotated[int, Field(ge=2, le=1000, multiple_of=2)] | None = None
     """In secure aggregation, each user shares masks with this many others. The default is 16, or
     twice log2 of the cohort if that is more."""
     threshold: Share | None = None
-    """This share of the users who hold shares of a secret must respond for the server to recover
-    it. The default is a third."""
+    """To recover a user's secret, this fraction of the users who hold its shares must respond. The
+    default is a third."""
     range: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
     """In secure aggregation, the run stops if a value in an update exceeds this magnitude. The
     default is 16."""
@@ -270,9 +274,7 @@ class Privacy(Section):
                 "Privacy needs both privacy.clip and privacy.epsilon or privacy.noise_multiplier."
             )
         for key in [] if self.secure_aggregation else sorted(given & _SECURE):
-            raise ValueError(
-                f"privacy.{key} does nothing without privacy.secure_aggregation. Set that too."
-            )
+            raise _needs(f"privacy.{key}", "privacy.secure_aggregation")
         if self.range and self.clip:
             raise ValueError(
                 "privacy.range does nothing, as no value exceeds privacy.clip. Remove the range."
@@ -298,9 +300,7 @@ class Compression(Section):
     @model_validator(mode="after")
     def _feedback_needs_topk(self) -> Self:
         if self.error_feedback and self.method != "topk":
-            raise ValueError(
-                "compression.error_feedback needs compression.method = topk. Set that too."
-            )
+            raise _needs("compression.error_feedback", "compression.method = topk")
         return self
 
 
@@ -308,11 +308,9 @@ class Nodes(Section):
     """The config table [nodes], which sets how long the server waits for nodes."""
 
     wait: Seconds = 300.0
-    """The server waits this many seconds for nodes to join, or for one to return when all are
-    gone."""
+    """The server waits this many seconds for nodes to join, or to return when all are gone."""
     timeout: Seconds = 3600.0
-    """The server waits this many seconds for a response that has no deadline, such as an
-    evaluation."""
+    """The server waits this many seconds for a response without a deadline, such as scores."""
 
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -367,10 +365,8 @@ class Selection(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        if name in SELECTORS or Plugin.named(name):
-            return name
-        custom = "A selector of your own is written file.py:Class."
-        raise ValueError(f"is no built-in selector. {suggest(name, SELECTORS)} {custom}")
+        form = "A selector of your own is written file.py:Class."
+        return known_or_custom(name, SELECTORS, "selector", form)
 
     @model_validator(mode="after")
     def _refuse_unused_keys(self) -> Self:

@@ -193,7 +193,12 @@ def test_sent140_takes_its_words_from_training_text_only(tmp_path):
 
 
 def test_leaf_synthetic_is_what_leafs_generator_gives(tmp_path):
-    users = everyone(convert("leaf-synthetic", tmp_path, t="user"))
+    dataset = Dataset.open(convert("leaf-synthetic", tmp_path, t="user", layout="packed"))
+    users = {
+        user: train if len(train.y) else test
+        for _, block in dataset.blocks()
+        for user, train, test in block.each()
+    }
     counts = np.bincount(np.concatenate([y for _, y in users.values()]))
     assert (len(users), counts.sum()) == (1000, 107_553)
     assert counts.tolist() == [16607, 15477, 23124, 35783, 16562]

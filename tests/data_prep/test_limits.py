@@ -1,15 +1,17 @@
-"""Small files that stand for too much, each refused by the real command under a cap on memory."""
+"""Small files that stand for too much, each refused by the command under a cap on memory."""
 
 import gzip
 import io
+import json
 import os
 import resource
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
 import pyarrow as pa
-import pytest
 from pyarrow import parquet
 
 from tests.data_prep.files import write, write_zip
@@ -66,33 +68,44 @@ def thin_image(folder):
     return folder / "in"
 
 
-def refused(*words):
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
-
-    # Arrow's own allocator and each thread reserve memory that they never touch.
-    frugal = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "2"}
-    return fedpace(*words, code=2, preexec_fn=cap, env=frugal).stderr
+def cap():
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
 
 
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (repeated_texts, "limit of 2 GB"),
-        (long_gzip, "limit of 2 GB"),
-        (many_codes, "limit of 2 GB"),
-        (claimed_shape, "limit of 2 GB"),
-        (one_line, "line"),
-        (thin_image, "65,535"),
-    ],
-)
-def test_a_source_past_a_limit(tmp_path, make, cause):
-    assert cause in refused("prepare", make(tmp_path), "-o", tmp_path / "out")
+# Arrow's own allocator and each thread reserve memory that they never touch.
+FRUGAL = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OMP_NUM_THREADS": "2"}
+CAUSES = dict.fromkeys([repeated_texts, long_gzip, many_codes, claimed_shape], "limit of 2 GB")
+CAUSES |= {one_line: "line 1 is over the limit", thin_image: "65,535"}
+# One process runs all the commands, since starting it takes longer than most of them.
+PREPARE_EACH = """
+import contextlib, io, json, sys
+from fedpace.cli import execute
+for source in sys.argv[2:]:
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        code = execute(["prepare", source, "-o", sys.argv[1]])
+    print(json.dumps([code, said.getvalue()]))
+"""
+
+
+def test_sources_past_a_limit(tmp_path):
+    for make in CAUSES:
+        (tmp_path / make.__name__).mkdir()
+    sources = [make(tmp_path / make.__name__) for make in CAUSES]
+    line = [sys.executable, "-c", PREPARE_EACH, tmp_path / "out", *sources]
+    done = subprocess.run(
+        line, capture_output=True, preexec_fn=cap, env=os.environ | FRUGAL, timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    results = map(json.loads, done.stdout.splitlines())
+    for (make, cause), (code, said) in zip(CAUSES.items(), results, strict=True):
+        assert code == 2 and cause in said and "Traceback" not in said, (make.__name__, said)
     assert not (tmp_path / "out").exists()
-    for path in tmp_path.glob("a.*"):
+    for path in tmp_path.glob("*/a.*"):
         path.unlink()
 
 
 def test_a_key_of_many_parts(tmp_path):
     file = write(tmp_path / "run.toml", "a." * 20_000 + "a = 1")
-    assert "nested more than 20 deep" in refused("run", file, "-o", tmp_path / "out")
+    words = "run", file, "-o", tmp_path / "out"
+    done = fedpace(*words, code=2, preexec_fn=cap, env=os.environ | FRUGAL)
+    assert "nested more than 20 deep" in done.stderr

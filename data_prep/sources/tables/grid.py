@@ -1,16 +1,17 @@
 """Reading CSV files and other rows of text as a table: the delimiter, the header and the cells."""
 
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from typing_extensions import override
 
 from fedpace.common.console import note
 from fedpace.common.data.cells import (
@@ -36,18 +37,26 @@ CELLS_AT_ONCE = 2**18
 UNNAMED = "Unnamed: 0"
 
 
-@dataclass(frozen=True)
-class TextFile:
+class Grid(ABC):
+    """Rows of text that may have a title or lack a header: a CSV file, or a workbook's sheet."""
+
+    name: str
+    delimiters: str
+    line_count = 0
+    """The number of lines, or 0 if only reading can tell."""
+
+    @abstractmethod
+    def rows(self, delimiter: str, keep_empty: bool = False) -> Iterator[Row]:
+        """Yield each row's line number and cells."""
+
+
+class TextFile(Grid):
     """A text file that holds a table, with the encoding that it was saved in."""
 
-    path: Path
-    encoding: str
-    line_count: int
     delimiters = DELIMITERS
 
-    @classmethod
-    def scan(cls, path: Path, options: PrepareOptions) -> Self:
-        """Detect a file's encoding, and check the size limits before any line is held in memory."""
+    def __init__(self, path: Path, options: PrepareOptions) -> None:
+        """Detect the encoding, and check the size limits before any line is held in memory."""
         size = lines = unended = 0
         for chunk in _chunks(path):
             limits.check_table(f"{path}, unpacked,", size := size + len(chunk))
@@ -61,12 +70,7 @@ class TextFile:
         encoding = options.encoding or encoding_of(_chunks(path))
         if not (options.encoding or encoding.lower().startswith("utf-8")):
             note(f"{path} is read as {encoding}. --encoding names another.")
-        return cls(path, encoding, lines + 1)
-
-    @property
-    def name(self) -> str:
-        """The name that messages use."""
-        return str(self.path)
+        self.path, self.name, self.encoding, self.line_count = path, str(path), encoding, lines + 1
 
     def lines(self) -> Iterator[str]:
         """Yield the decoded lines."""
@@ -79,33 +83,14 @@ class TextFile:
                 f"{self.path} is not all {self.encoding} text. Give its encoding with --encoding."
             ) from error
 
-    def rows(self, delimiter: str, keep_empty: bool = False) -> Iterator[tuple[int, list[str]]]:
-        """Yield each row's line number and cells."""
+    @override
+    def rows(self, delimiter: str, keep_empty: bool = False) -> Iterator[Row]:
         return read_rows(self.lines(), delimiter, keep_empty)
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
     with open_bytes(path) as file:
         yield from iter(partial(file.read, CHUNK_BYTES), b"")
-
-
-class Grid(Protocol):
-    """Rows of text that may have a title or lack a header: a CSV file, or a workbook's sheet."""
-
-    @property
-    def name(self) -> str:
-        """The name that messages use."""
-
-    @property
-    def delimiters(self) -> str:
-        """The delimiters to try."""
-
-    @property
-    def line_count(self) -> int:
-        """The number of lines, or 0 if only reading can tell."""
-
-    def rows(self, delimiter: str, keep_empty: bool = False) -> Iterator[Row]:
-        """Yield each row's line number and cells."""
 
 
 class Header(NamedTuple):

@@ -23,7 +23,7 @@ from fedpace.data_prep.sources.tables.columns import (
     is_text_type,
     type_error,
 )
-from fedpace.data_prep.sources.tables.sheet import Sheet, SourceTable
+from fedpace.data_prep.sources.tables.sheet import Sheet, SourceTable, expand_names
 
 _PADDED = re.compile(r"0\d+(\.\d+)?|\d+\.\d*[1-9]0+")
 
@@ -98,7 +98,7 @@ class Table:
     def keys(self, flag: str, names: Iterable[str]) -> list[str]:
         """Return the keys of the columns that a flag names."""
         found: dict[str, None] = {}
-        for name in (part for given in names for part in self._split_names(given)):
+        for name in expand_names(names, self.sheets):
             sheet = next((s for s in self.sheets if s.find(name) is not None), None)
             if sheet is None:
                 raise self.sheets[0].no_column(name)
@@ -156,10 +156,6 @@ class Table:
             row -= sheet.table.rows
         file = f"{sheet.part.file or Path(sheet.name).name}, " if self.sheets[1:] else ""
         return file + sheet.table.describe_row(row)
-
-    def _split_names(self, given: str) -> list[str]:
-        is_whole = any(sheet.find(given) is not None for sheet in self.sheets)
-        return [given] if is_whole else given.split(",")
 
     def _users_in(self, sheet: Sheet) -> Array | None:
         if sheet.user is None:

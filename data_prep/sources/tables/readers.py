@@ -39,12 +39,12 @@ def read_tables(path: Path, options: PrepareOptions) -> list[tuple[RawTable, Spl
             return [(read_parquet(path), None)]
         if kind in JSON_LINES:
             return [(read_json_lines(path, options), None)]
-        return [(read_grid(TextFile.scan(path, options), options), None)]
+        return [(read_grid(TextFile(path, options), options), None)]
 
 
 def read_json_lines(path: Path, options: PrepareOptions) -> RawTable:
     """Read a file with a JSON object on each line. A key that a line lacks is a missing value."""
-    file, lines = TextFile.scan(path, options), list[int]()
+    file, lines = TextFile(path, options), list[int]()
     columns: dict[str, list[Any]] = {}
     for number, line in enumerate(file.lines(), start=1):
         if not line.strip():

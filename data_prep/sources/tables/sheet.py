@@ -70,12 +70,6 @@ class Sheet:
         """Return the Arrow array of the column at that index."""
         return self.table.columns[index][1]
 
-    def listed(self, names: Iterable[str]) -> list[str]:
-        """Expand the values of a flag, each of which may name several columns with commas."""
-        return [
-            n for name in names for n in (name.split(",") if self.find(name) is None else [name])
-        ]
-
     def find(self, name: str) -> int | None:
         """Return the index of the column that a flag names or numbers, or None."""
         return self._find(
@@ -93,10 +87,8 @@ class Sheet:
         options = self._options
         if options.decimal or not self.table.delimiter:
             return options.decimal or "."
-        unread = {
-            self.user,
-            *map(self.find, self.listed(options.skip_columns + options.id_columns)),
-        }
+        given = options.skip_columns + options.id_columns
+        unread = {self.user, *map(self.find, expand_names(given, [self]))}
         indices = [index for index in range(len(self._names)) if index not in unread]
         try:
             return decimal_mark(self._marked_cells(indices), self.table.delimiter)
@@ -131,6 +123,12 @@ class Sheet:
             marked = pc.and_not(marked, pc.match_substring_regex(array, r":|^\d+\.\d\d?\."))
             for row in np.flatnonzero(marked.to_numpy(zero_copy_only=False)):
                 yield int(self.table.lines[row]), array[row].as_py()
+
+
+def expand_names(given: Iterable[str], sheets: list[Sheet]) -> Iterator[str]:
+    """Yield the column names in a flag's values, splitting at commas what is no column's name."""
+    for text in given:
+        yield from [text] if any(s.find(text) is not None for s in sheets) else text.split(",")
 
 
 def keys_of(names: Iterable[str]) -> Iterator[str]:

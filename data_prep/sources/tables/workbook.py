@@ -16,6 +16,7 @@ from typing import Any
 
 import openpyxl
 from openpyxl.utils import range_boundaries
+from typing_extensions import override
 
 from fedpace.common.console import note
 from fedpace.common.data.cells import ROWS_ABOVE_HEADER
@@ -23,23 +24,22 @@ from fedpace.common.errors import InputError, gist, suggest
 from fedpace.data_prep import limits
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.sources.tables.columns import RawTable
-from fedpace.data_prep.sources.tables.grid import Row, read_grid
+from fedpace.data_prep.sources.tables.grid import Grid, Row, read_grid
 from fedpace.data_prep.splits import SplitId, detect_split
 
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]{1,3}\d{1,7}:[A-Z]{1,3}\d{1,7})"')
 
 
-@dataclass(frozen=True)
-class Worksheet:
-    """One sheet of a workbook, as a `Grid`."""
+@dataclass
+class Worksheet(Grid):
+    """One sheet of a workbook. A cell that is merged downwards is repeated in all its rows."""
 
     name: str
     sheet: Any
     delimiters = ";"
-    line_count = 0
 
+    @override
     def rows(self, delimiter: str = "", keep_empty: bool = False) -> Iterator[Row]:
-        """Yield each row's line number and cells, repeating a merged cell in all its rows."""
         # Some programs write a wrong size, past which cells would be lost.
         self.sheet.reset_dimensions()
         width, carried = 0, dict[int, tuple[str, int]]()
