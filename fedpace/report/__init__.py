@@ -1,1 +1,1 @@
-"""From a folder of runs to numbers, a verdict, figures and a page."""
+"""The report on a run or a study: its statistics, verdict, tables, figures and HTML page."""

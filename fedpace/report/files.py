@@ -1,4 +1,4 @@
-"""Writing a report into the folder that it is about."""
+"""Writing a report's files into the folder of its run or study."""
 
 import os
 from pathlib import Path
@@ -10,28 +10,29 @@ from fedpace.report.analysis import Analysis
 from fedpace.report.figures import across
 from fedpace.report.figures.gallery import gallery
 from fedpace.report.figures.plot import LazyFigure
-from fedpace.report.page import Picture, Sections
+from fedpace.report.page import RenderedFigure, Sections
 from fedpace.studies.labels import slug
 
 PAGE = "report.html"
-# Names the last report's figures, so that stale ones go and a user's own files stay.
+# Lists the last report's figures, so that stale ones are deleted and the user's files are not.
 FIGURE_LIST = "figures/.written"
 
 
 def write_report(analysis: Analysis) -> Path:
+    """Write the page, tables and figures, and return the page's path."""
     files = {"summary.csv": tidy.summary(analysis).encode()}
     for table in (tidy.runs, tidy.curves, tidy.differences, tidy.decomposition):
         files[f"tables/{table.__name__}.csv"] = table(analysis).encode()
     if analysis.tuning:
         files["tables/tuning.csv"] = tidy.runs(analysis.tuning).encode()
     figures: dict[str, bytes] = {}
-    overview, pictures = _draw({"across": list(across.exhibits(analysis))}, "", figures), []
-    for number, scenario in enumerate(analysis.scenarios, start=1):
-        prefix = f"{number} {slug(scenario.title)}" if len(analysis.scenarios) > 1 else ""
-        pictures.append(_draw(gallery(scenario), prefix, figures))
+    overview, sections = _draw({"across": list(across.exhibits(analysis))}, "", figures), []
+    for index, scenario in enumerate(analysis.scenarios, start=1):
+        prefix = f"{index} {slug(scenario.title)}" if len(analysis.scenarios) > 1 else ""
+        sections.append(_draw(gallery(scenario), prefix, figures))
     files |= {f"figures/{name}": content for name, content in figures.items()}
     files[FIGURE_LIST] = "\n".join(figures).encode()
-    files[PAGE] = page.render(analysis, overview["across"], pictures).encode(errors="replace")
+    files[PAGE] = page.render(analysis, overview["across"], sections).encode(errors="replace")
     try:
         listed = analysis.folder / FIGURE_LIST
         stale = set(listed.read_bytes().split()) if listed.exists() else set()
@@ -42,19 +43,23 @@ def write_report(analysis: Analysis) -> Path:
             if os.fsencode(path.name) in stale and path.name not in figures:
                 path.unlink()
     except OSError as error:
-        raise InputError(f"Cannot write the report: {error.filename}: {error.strerror}.") from error
+        raise InputError(
+            f"Cannot write the report: {error.filename}: {error.strerror}. Make the folder "
+            "writable, or report on a copy of it."
+        ) from error
     return analysis.folder / PAGE
 
 
 def _draw(wanted: dict[str, list[LazyFigure]], prefix: str, figures: dict[str, bytes]) -> Sections:
+    """Render each section's figures, and add their files to `figures`."""
     sections: Sections = {}
-    for section, exhibits in wanted.items():
+    for section, lazy_figures in wanted.items():
         sections[section] = []
-        for exhibit in exhibits:
-            plot, stem = exhibit.draw(), slug(f"{prefix} {exhibit.name}", limit=120)
+        for figure in lazy_figures:
+            plot, stem = figure.draw(), slug(f"{prefix} {figure.name}", limit=120)
             svg = figures[f"{stem}.svg"] = plot.encode("svg")
-            # Laying out is most of the work, and once is enough.
+            # The layout is the slowest step, and the PDF can reuse the SVG's.
             plot.set_layout_engine(None)
             figures[f"{stem}.pdf"] = plot.encode("pdf")
-            sections[section].append(Picture(stem, exhibit.caption, svg))
+            sections[section].append(RenderedFigure(stem, figure.caption, svg))
     return sections

@@ -1,60 +1,85 @@
-"""Student's t-intervals over seeds."""
+"""Student's t confidence intervals for a mean difference over seeds."""
 
 import math
-import statistics
 from bisect import bisect_left
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
+from statistics import fmean
 
 from scipy.special import ndtri, stdtrit
 
-ERROR_RATE = 0.05
-POWER, MOST_SEEDS = 0.8, 1000
+ALPHA, POWER, MAX_SEEDS = 0.05, 0.8, 1000
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean difference over paired seeds, with its 95% confidence interval."""
+
     mean: float
     seeds: int
-    margin: float | None
-    """Half the interval's width. One seed gives none."""
-    seeds_to_settle: int | None = None
-    """Where it holds zero, unless MOST_SEEDS would not do."""
-    bound: float = math.inf
-    """No true value can be further from zero, so the interval stops there."""
+    stdev: float
+    comparisons: int
+    """How many intervals must hold together, for Bonferroni's correction."""
+    resolution: float
+    """The smallest step of the measure, and so the smallest margin."""
+    bound: float
+    """The largest possible difference, to which the interval is clipped."""
+
+    @property
+    def margin(self) -> float | None:
+        """Half the interval's width, or None with one seed."""
+        return self._margin(self.seeds) if self.seeds > 1 else None
 
     @property
     def low(self) -> float | None:
+        """The interval's lower end."""
         return None if self.margin is None else max(-self.bound, self.mean - self.margin)
 
     @property
     def high(self) -> float | None:
+        """The interval's upper end."""
         return None if self.margin is None else min(self.bound, self.mean + self.margin)
 
     @property
-    def is_clear(self) -> bool:
-        """Whether the interval leaves out zero."""
-        return self.margin is not None and abs(self.mean) > self.margin * (1 + 1e-9)
+    def is_significant(self) -> bool:
+        """Whether the interval excludes zero."""
+        return self.seeds > 1 and abs(self.mean) > self._margin(self.seeds) * (1 + 1e-9)
+
+    @property
+    def is_inconclusive(self) -> bool:
+        """Whether there is an interval and it includes zero."""
+        return self.seeds > 1 and not self.is_significant
+
+    @property
+    def seeds_needed(self) -> int | None:
+        """The seeds that would detect an inconclusive difference with 80% power, if few enough."""
+        if not self.is_inconclusive:
+            return None
+        counts, z = range(self.seeds + 1, MAX_SEEDS + 1), float(ndtri(POWER))
+        index = bisect_left(counts, True, key=lambda n: self._margin(n, z) < abs(self.mean))
+        return counts[index] if index < len(counts) else None
+
+    def _margin(self, seeds: int, z: float = 0) -> float:
+        quantile = _t_quantile(seeds - 1, self.comparisons) + z
+        return max(quantile * self.stdev / math.sqrt(seeds), self.resolution)
 
 
-def estimate(values: list[float], comparisons: int = 1, resolution: float = 0) -> Estimate | None:
-    """By Bonferroni's rule, `comparisons` such intervals all hold 95% of the time.
+def estimate(
+    values: list[float], comparisons: int = 1, resolution: float = 0, bound: float = math.inf
+) -> Estimate | None:
+    """Return the mean of paired differences with its interval, or None if there are none.
 
-    Values that move in steps of `resolution` can agree by chance. So their spread is taken to be
-    at least that of a difference of two rounding errors, and the margin at least one step.
+    Values that move in steps of `resolution` can agree by chance, so their standard deviation is
+    taken to be at least that of the difference of two rounding errors.
     """
     if not values:
         return None
-    count, mean = len(values), statistics.fmean(values)
-    if count == 1:
-        return Estimate(mean, count, None)
-    spread = max(statistics.stdev(values), resolution / math.sqrt(6))
+    mean, seeds = fmean(values), len(values)
+    stdev = math.dist(values, [mean] * seeds) / math.sqrt(max(1, seeds - 1))
+    stdev = max(stdev, resolution / math.sqrt(6))
+    return Estimate(mean, seeds, stdev, comparisons, resolution, bound)
 
-    def margin(seeds: int, slack: float = 0) -> float:
-        quantile = float(stdtrit(seeds - 1, 1 - ERROR_RATE / (2 * comparisons)))
-        return max((quantile + slack) * spread / math.sqrt(seeds), resolution)
 
-    if (found := Estimate(mean, count, margin(count))).is_clear:
-        return found
-    more, slack = range(count + 1, MOST_SEEDS + 1), float(ndtri(POWER))
-    place = bisect_left(more, True, key=lambda seeds: margin(seeds, slack) < abs(mean))
-    return replace(found, seeds_to_settle=more[place] if place < len(more) else None)
+@cache
+def _t_quantile(degrees_of_freedom: int, comparisons: int) -> float:
+    return float(stdtrit(degrees_of_freedom, 1 - ALPHA / (2 * comparisons)))

@@ -1,9 +1,11 @@
-"""What one run came to, as numbers under the names that the CSV files use."""
+"""The measures of one run, under the column names of the report's CSV files."""
 
 import math
 from collections import Counter, defaultdict
 from itertools import accumulate
 from statistics import fmean, median
+
+import numpy as np
 
 from fedpace.common.tasks.metrics import ACCURACY, Metric
 from fedpace.server.storage.run_record import RunRecord
@@ -14,40 +16,44 @@ Measures = dict[str, float | None]
 
 COSTS = ("rounds", "fleet_seconds", "bytes", "trips")
 TO_TARGET = tuple(f"{cost}_to_target" for cost in COSTS)
-WORK = ("steps_planned", "steps_done", "steps_kept", "steps_thrown_away")
+STEPS = ("steps_planned", "steps_done", "steps_kept", "steps_thrown_away")
 BALANCE = ("staleness", "slow_work_share", "slow_data_share")
 DIAGNOSTICS = ("dissimilarity", "inexactness")
 PRIVACY = ("epsilon", "delta", "epsilon_if_secret")
-# By default a run is scored on this part of its rounds, in which it is nearly what it ends as.
+OF_FINAL_MODEL = ("worst_tenth", "global_score", "untrained_users")
+# By default, only evaluations in this last share of a run count towards its score.
 FINAL_SHARE = 0.25
 
 
 def score_names(metric: Metric) -> list[str]:
-    """Accuracy's columns stand in every table, whatever the metric."""
-    own = [ACCURACY.test, "test_loss", ACCURACY.validation, *ACCURACY.percentiles]
-    return list(dict.fromkeys([*own, metric.test, metric.validation, *metric.percentiles]))
+    """Return the names of the score columns. Accuracy's are there whatever the metric."""
+    always = [ACCURACY.test, "test_loss", ACCURACY.validation, *ACCURACY.percentiles]
+    return list(dict.fromkeys([*always, metric.test, metric.validation, *metric.percentiles]))
 
 
 def group_names(metric: Metric) -> tuple[str, str]:
+    """Return the names of the score columns for slow users and for the other users."""
     return f"slow_{metric.name}", f"rest_{metric.name}"
 
 
 def names(metric: Metric) -> list[str]:
+    """Return the names of all measures, in the order of the CSV columns."""
     first = [*score_names(ACCURACY), "slow_users", *group_names(ACCURACY), *COSTS, *TO_TARGET]
-    last = [*WORK, *DIAGNOSTICS, *PRIVACY, *score_names(metric), *group_names(metric), "guess"]
-    newer = ["trips", "trips_to_target", *BALANCE, "worst_tenth", "global_score", "untrained_users"]
+    last = [*STEPS, *DIAGNOSTICS, *PRIVACY, *score_names(metric), *group_names(metric), "guess"]
+    # Users' scripts may rely on the order, so newer columns come last.
+    newer = ["trips", "trips_to_target", *BALANCE, *OF_FINAL_MODEL]
     return [name for name in dict.fromkeys(first + last) if name not in newer] + newer
 
 
 def history(rounds: list[RoundRow], ledger: list[LedgerRow], metric: Metric) -> list[Measures]:
-    """A row for each round, with what had been spent by its end."""
+    """Return a row for each round, with its scores and the total costs so far."""
     seconds = [row.fleet_seconds for row in rounds]
     clock = list(accumulate(value or 0.0 for value in seconds))
     traffic = accumulate(row.bytes_up + row.bytes_down + (row.key_bytes or 0) for row in rounds)
     timed = None not in seconds
     columns = [*score_names(ACCURACY), *DIAGNOSTICS, "mu", *score_names(metric)]
-    asked = Counter(row.round for row in ledger)
-    trips = accumulate(asked[row.round] for row in rounds)
+    selected = Counter(row.round for row in ledger)
+    trips = accumulate(selected[row.round] for row in rounds)
     return [
         {"rounds": row.round, "fleet_seconds": elapsed if timed else None, "bytes": sent}
         | {name: _finite(getattr(row, name, None)) for name in columns}
@@ -61,7 +67,10 @@ def history(rounds: list[RoundRow], ledger: list[LedgerRow], metric: Metric) -> 
 
 
 def scores(rows: list[Measures], metric: Metric, last: int, final_part_only: bool) -> Measures:
-    """Round 1 is evaluated to show where a run began, so it counts only if the run ends there."""
+    """Return the run's total costs, and its scores averaged over the last evaluations.
+
+    Round 1 is evaluated only to show the starting point, so it counts only in a one-round run.
+    """
     skipped = int(len(rows) * (1 - FINAL_SHARE)) if final_part_only else 1
     found = {
         name: _mean(_column(rows[skipped:], name)[-last:] or _column(rows, name)[-1:])
@@ -71,11 +80,20 @@ def scores(rows: list[Measures], metric: Metric, last: int, final_part_only: boo
     return found | {cost: rows[-1][cost] for cost in COSTS}
 
 
+def interpolate(rows: list[Measures], cost: str, name: str, points: list[float]) -> float | None:
+    """Return the mean of a measure at those amounts of a cost, interpolated between evaluations."""
+    known = [row for row in rows if row.get(name) is not None]
+    xs, ys = ([row[key] or 0 for row in known] for key in (cost, name))
+    return float(np.interp(points, xs, ys).mean()) if known else None
+
+
 def to_target(
     rows: list[Measures], target: float, metric: Metric, score: str
 ) -> tuple[Measures, dict[str, float]]:
-    """The costs until the first evaluation that meets the target, and those since the evaluation
-    before it, within which nobody knows when the target was met."""
+    """Return the costs up to the first evaluation that meets the target, and their resolutions.
+
+    A resolution is the cost since the previous evaluation, as the target was met somewhere between.
+    """
     before: Measures = {}
     for row in (row for row in rows if row[score] is not None):
         if metric.reaches(row[score], target):
@@ -88,7 +106,7 @@ def to_target(
 def resolutions(
     record: RunRecord, last: RoundRow, users: list[UserRow], slow: set[str], metric: Metric
 ) -> dict[str, float]:
-    """The least steps that the test samples can show. Errors and losses have none."""
+    """Return how far one test sample can move each score. Errors and losses have no such step."""
     if not last.test_samples:
         return {}
     if record.config.eval.users:
@@ -105,46 +123,55 @@ def resolutions(
     return found | ({metric.test: record.resolution} if record.resolution else {})
 
 
-def work(ledger: list[LedgerRow]) -> Measures:
+def steps(ledger: list[LedgerRow]) -> Measures:
+    """Return how many local steps were planned, done, aggregated and discarded."""
     done = sum(row.steps_done for row in ledger)
     kept = sum(row.steps_done for row in ledger if row.status in ("complete", "partial"))
     planned = sum(row.steps_planned for row in ledger)
-    return dict(zip(WORK, (planned, done, kept, done - kept), strict=True))
+    return dict(zip(STEPS, (planned, done, kept, done - kept), strict=True))
 
 
 def slow_users(users: list[UserRow], ledger: list[LedgerRow]) -> set[str]:
-    """Those whom a modelled fleet calls slow, or else those who mostly did not finish. Where
-    nobody is waited for, they are the users of the slow nodes."""
+    """Return the slow users: those on slow devices, or else those who mostly did not finish.
+
+    Asynchronous trips all finish, so on real nodes they are the users of the slow nodes.
+    """
     if any(row.slow is not None for row in users):
         return {row.user for row in users if row.slow}
     if any(row.start_seconds is not None for row in ledger):
         silent = {row.node for row in users} - {row.node for row in ledger}
         nodes = _slow_nodes(ledger) | silent
         return {row.user for row in users if row.node in nodes}
-    asked = Counter(row.user for row in ledger)
+    selected = Counter(row.user for row in ledger)
     missed = Counter(row.user for row in ledger if row.status not in ("complete", "rejected"))
-    # Missing once is not often.
-    return {user for user, count in missed.items() if count > max(1, asked[user] / 2)}
+    # A single miss does not make a user slow.
+    return {user for user, count in missed.items() if count > max(1, selected[user] / 2)}
 
 
 def balance(
     record: RunRecord, ledger: list[LedgerRow], users: list[UserRow], slow: set[str]
 ) -> Measures:
-    """A step of work counts by the weight that its staleness left it."""
-    algorithm, kept = record.config.algorithm, [row for row in ledger if row.weight]
+    """Return the mean staleness, and the slow users' shares of aggregated steps and of data.
+
+    Each step is weighted by its update's staleness discount.
+    """
+    algorithm, accepted = record.config.algorithm, [row for row in ledger if row.weight]
     found: Measures = dict.fromkeys(BALANCE)
-    if kept and algorithm.is_asynchronous:
-        found["staleness"] = fmean(row.staleness for row in kept)
-    if kept and slow:
-        steps = [row.steps_done * algorithm.discount(row.staleness) for row in kept]
-        found["slow_work_share"] = fmean([row.user in slow for row in kept], steps)
+    if accepted and algorithm.is_asynchronous:
+        found["staleness"] = fmean(row.staleness for row in accepted)
+    if accepted and slow:
+        weights = [row.steps_done * algorithm.discount(row.staleness) for row in accepted]
+        found["slow_work_share"] = fmean([row.user in slow for row in accepted], weights)
         sizes = [row.train_samples for row in users]
         found["slow_data_share"] = fmean([row.user in slow for row in users], sizes)
     return found
 
 
-def groups(users: list[UserRow], slow: set[str], metric: Metric) -> Measures:
-    found: Measures = {"slow_users": len(slow)}
+def group_scores(users: list[UserRow], slow: set[str], metric: Metric) -> Measures:
+    """Return the final scores of the slow users, the other users and the worst tenth of users."""
+    ranked = sorted(user_scores(users, metric).values(), key=metric.merit)
+    worst = ranked[: math.ceil(len(ranked) / 10)]
+    found: Measures = {"slow_users": len(slow), "worst_tenth": _mean(worst)}
     for each in (ACCURACY, metric):
         for name, is_slow in zip(group_names(each), (True, False), strict=True):
             group = (row for row in users if row.scores and (row.user in slow) == is_slow)
@@ -153,17 +180,13 @@ def groups(users: list[UserRow], slow: set[str], metric: Metric) -> Measures:
 
 
 def user_scores(users: list[UserRow], metric: Metric) -> dict[str, float]:
-    own = {row.user: _finite(row.scores.get(metric.test)) for row in users if row.scores}
-    return {user: score for user, score in own.items() if score is not None}
-
-
-def worst_tenth(users: list[UserRow], metric: Metric) -> Measures:
-    """The mean of those users' scores, with the final model."""
-    ranked = sorted(user_scores(users, metric).values(), key=metric.merit)
-    return {"worst_tenth": _mean(ranked[: math.ceil(len(ranked) / 10)])}
+    """Return each user's final test score, if it is finite."""
+    found = {row.user: _finite(row.scores.get(metric.test)) for row in users if row.scores}
+    return {user: score for user, score in found.items() if score is not None}
 
 
 def privacy(record: RunRecord) -> Measures:
+    """Return the privacy budget that the run spent, if it is private."""
     if (spent := record.privacy) is None:
         return {}
     if spent.epsilon_if_secret is not None:
@@ -172,13 +195,13 @@ def privacy(record: RunRecord) -> Measures:
 
 
 def _slow_nodes(ledger: list[LedgerRow]) -> set[str]:
-    """Those with less than half the step rate of the quickest."""
+    """Return the nodes with less than half the step rate of the fastest."""
     rates = defaultdict(list)
     for row in ledger:
         if row.seconds and row.transfer_seconds is not None:
             rates[row.node].append(row.steps_done / row.seconds)
-    usual = {node: median(values) for node, values in rates.items()}
-    return {node for node, rate in usual.items() if 2 * rate < max(usual.values())}
+    medians = {node: median(values) for node, values in rates.items()}
+    return {node for node, rate in medians.items() if 2 * rate < max(medians.values())}
 
 
 def _column(rows: list[Measures], name: str) -> list[float]:

@@ -16,14 +16,14 @@ ROWS_SHOWN = 30
 
 
 class Table:
-    """`table["arm"]` is a column, and `table[0]` a row."""
+    """A table of named columns, in which `table["arm"]` is a column and `table[0]` a row."""
 
     def __init__(self, rows: Iterable[Mapping[str, Any]], columns: Iterable[str] = ()) -> None:
         given = list(rows)
         self.columns = list(dict.fromkeys([*columns, *(name for row in given for name in row)]))
-        """Their names."""
+        """The names of the columns."""
         self.rows = [{name: row.get(name) for name in self.columns} for row in given]
-        """A dictionary for each."""
+        """The rows, each a dictionary from column name to value."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -37,31 +37,31 @@ class Table:
         return [row[key] for row in self.select(key)]
 
     def select(self, *columns: str) -> Self:
-        """Only these columns."""
+        """Return a table with only these columns."""
         for name in columns:
             if name not in self.columns:
                 raise KeyError(f"There is no column {name}. {suggest(name, self.columns)}")
         return type(self)([{name: row[name] for name in columns} for row in self], columns)
 
     def where(self, **values: Any) -> Self:
-        """The rows that hold these values."""
+        """Return a table of the rows that have these values."""
         matching = zip(self, self.select(*values), strict=True)
         return type(self)([row for row, cells in matching if cells == values], self.columns)
 
     def to_csv(self, path: str | PathLike[str]) -> None:
-        """Write it to a file."""
+        """Write the table to a CSV file."""
         Path(path).write_bytes(self.encode())
 
     def to_pandas(self) -> Any:
-        """As a DataFrame, in which an empty cell is missing."""
+        """Return the table as a pandas DataFrame, with empty cells as missing values."""
         try:
             import pandas
         except ImportError as error:
-            raise InputError("to_pandas needs pandas. Install it.") from error
+            raise InputError("to_pandas needs pandas. Run `pip install pandas`.") from error
         return pandas.DataFrame(self.rows, columns=self.columns)
 
     def encode(self) -> bytes:
-        """That file's bytes."""
+        """Return the bytes of the CSV file."""
         text = io.StringIO()
         lines = [self.columns, *(row.values() for row in self)]
         csv.writer(text).writerows(map(_cell, line) for line in lines)
@@ -71,7 +71,7 @@ class Table:
         lines = [list(map(inert, line)) for line in self._shown()]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         text = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-        return "\n".join([*text, *self._rest()])
+        return "\n".join([*text, *self._footer()])
 
     def _repr_html_(self) -> str:
         rows = (
@@ -80,12 +80,17 @@ class Table:
         )
         body = "".join(f"<tr>{row}</tr>" for row in rows)
         # The classes keep MathJax from reading a name's dollar signs.
-        return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>{"".join(self._rest())}'
+        return (
+            f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>{"".join(self._footer())}'
+        )
 
     def _shown(self) -> list[list[str]]:
-        return [self.columns, *(list(map(_brief, row.values())) for row in self.rows[:ROWS_SHOWN])]
+        return [
+            self.columns,
+            *(list(map(_abbreviate, row.values())) for row in self.rows[:ROWS_SHOWN]),
+        ]
 
-    def _rest(self) -> list[str]:
+    def _footer(self) -> list[str]:
         return [f"and {len(self) - ROWS_SHOWN:,} more rows"] if len(self) > ROWS_SHOWN else []
 
 
@@ -95,5 +100,5 @@ def _cell(value: Any) -> Any:
     return f"{value:.12g}" if isinstance(value, float) else as_cell(value)
 
 
-def _brief(value: Any) -> str:
+def _abbreviate(value: Any) -> str:
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

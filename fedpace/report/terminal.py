@@ -1,4 +1,4 @@
-"""The verdict and a compact table, for the end of a command."""
+"""The report's summary in the terminal."""
 
 from rich import box
 from rich.table import Column, Table
@@ -7,19 +7,20 @@ from fedpace.common.console import out, warn
 from fedpace.report import scoreboard, verdict
 from fedpace.report.analysis import Analysis
 
-# The page has them all.
-MOST_NOTES = 5
+# The page lists all of them.
+MAX_WARNINGS = 5
 
 
 def show(analysis: Analysis) -> None:
-    # A run on its own has given its warnings as it ran.
-    for note, _ in [] if analysis.is_run else analysis.notes.most_common(MOST_NOTES):
-        warn(note)
+    """Print the runs' warnings, a compact table for each scenario, and the verdict."""
+    # A single run has already printed its warnings.
+    for text, _ in [] if analysis.is_run else analysis.warnings.most_common(MAX_WARNINGS):
+        warn(text)
     for scenario in analysis.scenarios:
         rows = scoreboard.rows(scenario, compact=True)
         columns = (
             Column(
-                title.replace(" (", "\n(").replace(" to ", "\nto "),
+                title.replace(" (", "\n(").replace(" to ", "\nto ", 1),
                 justify="right" if index else "left",
                 overflow="fold",
                 no_wrap=title in (scenario.metric.title, scoreboard.DIFFERENCE),

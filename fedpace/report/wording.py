@@ -1,89 +1,104 @@
-"""Numbers and lists as people read them."""
+"""Formatting of the numbers and lists in the report's sentences and tables."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 
 from fedpace.common.tasks.metrics import ACCURACY, Metric
 from fedpace.report.analysis import Variant
 from fedpace.report.intervals import Estimate
 
-NOTHING = "-"
+EMPTY = "-"
 
 
 def number(value: float | None) -> str:
+    """Format a number to three significant digits, or as a whole number from 100."""
     if value is None:
-        return NOTHING
+        return EMPTY
     if math.isinf(value):
         return "unbounded"
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
-def size(count: float) -> str:
-    power = min(4, int(math.log10(max(1, abs(count))) // 3))
-    return f"{number(count / 1000**power)} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+def size(value: float) -> str:
+    """Format a number of bytes."""
+    power = min(4, int(math.log10(max(1, abs(value))) // 3))
+    return f"{number(value / 1000**power)} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def seconds(value: float) -> str:
+    """Format a duration."""
     return f"{number(value)} s"
 
 
 def share(value: float | None) -> str:
-    return NOTHING if value is None else f"{value:.{2 if 0 < value < 0.01 else 0}%}"
+    """Format a share as a percentage."""
+    return EMPTY if value is None else f"{value:.{2 if 0 < value < 0.01 else 0}%}"
 
 
-def spent(cost: str, value: float | None) -> str:
-    if cost == "fleet_seconds":
+def cost(name: str, value: float | None) -> str:
+    """Format an amount of rounds, trips or fleet time, such as "12 rounds"."""
+    if name == "fleet_seconds":
         return f"{number(value)} s of fleet time"
-    return f"{number(value)} {cost.removesuffix('s' * (number(value) == '1'))}"
+    return f"{number(value)} {name.removesuffix('s' * (number(value) == '1'))}"
 
 
-def change(difference: float, metric: Metric) -> str:
-    """Percentages change by points. A small change gets another digit, to show its sign."""
+def signed(value: float, metric: Metric) -> str:
+    """Format a difference in a score. A small one gets another digit, so that it is not zero."""
     if metric.as_percent:
-        return f"{100 * difference:+.{2 if 0 < abs(difference) < 0.001 else 1}f}"
+        return f"{100 * value:+.{2 if 0 < abs(value) < 0.001 else 1}f}"
     if metric.is_share:
-        return f"{difference:+.{4 if 0 < abs(difference) < 0.001 else 3}f}"
-    return f"{'-' if difference < 0 else '+'}{number(abs(difference))}"
+        return f"{value:+.{4 if 0 < abs(value) < 0.001 else 3}f}"
+    return f"{'-' if value < 0 else '+'}{number(abs(value))}"
 
 
 def interval(estimate: Estimate, metric: Metric) -> str:
+    """Format a confidence interval."""
     if estimate.low is None or estimate.high is None:
         return "one seed"
-    return f"{change(estimate.low, metric)} to {change(estimate.high, metric)}"
+    return f"{signed(estimate.low, metric)} to {signed(estimate.high, metric)}"
 
 
-def gain(estimate: Estimate, metric: Metric) -> str:
+def difference(estimate: Estimate, metric: Metric) -> str:
+    """Format a difference with its unit and its confidence interval."""
     lead = "" if estimate.margin is None else "95% interval "
     unit = "points" if metric.as_percent else f"in {metric.title}"
-    return f"{change(estimate.mean, metric)} {unit} ({lead}{interval(estimate, metric)})"
+    return f"{signed(estimate.mean, metric)} {unit} ({lead}{interval(estimate, metric)})"
 
 
 def score(value: float | None, metric: Metric) -> str:
-    """With its name, unless it is accuracy."""
+    """Format a score, with the metric's name unless it is accuracy."""
     return metric.show(value) + ("" if metric == ACCURACY else f" {metric.title}")
 
 
 def target(value: float, metric: Metric) -> str:
-    plain = f"{100 * value:g}%" if metric.as_percent else f"{value:g}"
-    return plain + ("" if metric == ACCURACY else f" {metric.title}")
+    """Format a target score without trailing zeros."""
+    return f"{100 * value:g}%" if metric.as_percent else f"{value:g}"
 
 
 def count(amount: int, noun: str) -> str:
+    """Format a count with its noun, in the singular or the plural."""
     return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
 
 
 def listing(words: Iterable[str]) -> str:
+    """Join words as in "A, B and C"."""
     *rest, final = words
     return f"{', '.join(rest)} and {final}" if rest else final
 
 
+def verb(stem: str, subjects: Sized) -> str:
+    """Return a regular verb in the form that agrees with one subject or several."""
+    return stem + "s" * (len(subjects) == 1)
+
+
 def statuses(variant: Variant) -> str:
+    """Say how many of a variant's runs have each status."""
     return ", ".join(f"{amount} {status}" for status, amount in sorted(variant.statuses.items()))
 
 
-def reach(variant: Variant) -> str:
-    """Whether the target was met, by the runs that have ended."""
-    ended = sum(trial in variant.counted or trial.status == "diverged" for trial in variant.trials)
+def target_status(variant: Variant) -> str:
+    """Say whether the variant's finished runs reached the target."""
+    ended = sum(t in variant.included or t.status == "diverged" for t in variant.trials)
     if not ended:
         return ""
     if variant.reached in (0, ended):

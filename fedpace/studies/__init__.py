@@ -1,1 +1,1 @@
-"""Studies: from a file to a plan, and from the plan to a folder of runs."""
+"""Studies: reading a study file, planning its runs, and running them."""

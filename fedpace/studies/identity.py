@@ -1,14 +1,15 @@
-"""Digests of what decides a result, so that a study knows which runs it already has."""
+"""Telling when two runs are the same, so that a study can reuse the runs that it has."""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from fedpace.common.config import Config
+from fedpace.common.config.algorithm import PRESETS
 from fedpace.common.config.key_rules import KEY_RULES, OnResume
 from fedpace.common.config.settings import Settings, flatten
 from fedpace.common.data import tff_layout
@@ -17,19 +18,48 @@ from fedpace.common.model.global_model import weights_file
 from fedpace.common.plugins import Plugin, imports_digest
 from fedpace.data_prep.files import is_litter
 
-LENGTH = 10
+DIGEST_LENGTH = 10
 _FREE = {key for key, rule in KEY_RULES.items() if rule.resume is OnResume.FREE}
 _DEFAULTS = flatten(Config().model_dump(mode="json"))
 
 
 def changed_settings(config: Config) -> Settings:
-    """Without the defaults, so that a key that a later version adds changes no digest."""
+    """Return the settings that are not defaults, so that adding a key changes no digest."""
     values = flatten(config.model_dump(mode="json"))
     return {key: value for key, value in values.items() if value != _DEFAULTS.get(key)}
 
 
+class Alias(NamedTuple):
+    """The two settings in which equivalent runs may differ, as FedAvg and FedProx with mu 0 do."""
+
+    name: str
+    """A preset's name only chooses defaults, and the config already holds those."""
+    partial_work: str
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Return those settings of a config."""
+        return cls(config.algorithm.name, config.algorithm.partial_work)
+
+    def settings(self) -> Settings:
+        """Return them by dotted key, without the name of a custom algorithm."""
+        shown = self._asdict() if self.name in PRESETS else {"partial_work": self.partial_work}
+        return {f"algorithm.{key}": value for key, value in shown.items()}
+
+
+def equivalent_configs(config: Config, aliases: Iterable[Alias]) -> Iterator[Config]:
+    """Yield the config under each of the other aliases that would train the same model."""
+    given, stragglers = Alias.of(config), config.stragglers
+    all_finish = not (stragglers.share or stragglers.deadline or config.fleet.members)
+    for other in aliases:
+        same_code = other.name == given.name or {other.name, given.name} <= PRESETS.keys()
+        same_work = all_finish or other.partial_work == given.partial_work
+        if other != given and same_code and same_work:
+            yield config.with_values(algorithm=other._asdict())
+
+
 class Digests:
-    """A file counts by its content, so it may move but not change. Each is read once."""
+    """A hasher of settings. Files count by their content, so they may move but not change."""
 
     def __init__(self, study: Path) -> None:
         self._study = study.resolve()
@@ -37,8 +67,11 @@ class Digests:
         self._imports = cache(imports_digest)
 
     def of(self, settings: Settings) -> str:
-        deciding = {k: self._value(k, v) for k, v in settings.items() if k not in _FREE}
-        return hashlib.sha256(json.dumps(deciding, sort_keys=True).encode()).hexdigest()[:LENGTH]
+        """Return a digest of those settings that affect a run's result."""
+        relevant = {k: self._value(k, v) for k, v in settings.items() if k not in _FREE}
+        return hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()[
+            :DIGEST_LENGTH
+        ]
 
     def _value(self, key: str, value: Any) -> Any:
         if not (isinstance(value, str) and Path(value).is_absolute()):
@@ -52,7 +85,9 @@ class Digests:
                 return [self._content(code.file), code.member, self._imports(value)]
             return self._content(Path(value))
         except OSError as error:
-            raise InputError(f"{key}: cannot read {error.filename}: {error.strerror}.") from error
+            raise InputError(
+                f"{key}: cannot read {error.filename}: {error.strerror}. Check the path."
+            ) from error
 
     def _content(self, path: Path) -> str:
         if path not in self._known:

@@ -1,4 +1,4 @@
-"""From a design to checked runs, each with the folder that it has or will have."""
+"""Turning a design into checked run configs, each with its existing or future folder."""
 
 from collections import Counter
 from contextlib import suppress
@@ -6,117 +6,123 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedpace.common.config import Config
-from fedpace.common.config.settings import Settings, to_config
+from fedpace.common.config.settings import Settings
 from fedpace.common.data import dataset
 from fedpace.common.errors import InputError, suggest
 from fedpace.common.protocol.messages import NUMERICS_VERSION
 from fedpace.common.tasks.metrics import out_of_range
 from fedpace.data_prep.options import PrepareOptions
+from fedpace.report.analysis import Analysis
+from fedpace.report.trial import Trial
 from fedpace.runs.resuming import why_not_further
 from fedpace.runs.starts import Starts
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_record import RunRecord
-from fedpace.studies import overrides, tuning
-from fedpace.studies.design import Design, Options, under
-from fedpace.studies.identity import Digests, changed_settings
+from fedpace.studies import overrides
+from fedpace.studies.design import Design, Options, subtable
+from fedpace.studies.identity import Alias, Digests, changed_settings, equivalent_configs
 from fedpace.studies.labels import label, slug
-from fedpace.studies.missing_data import without_missing
 from fedpace.studies.points import Point, points
-from fedpace.studies.record import FORMAT, Entry, StudyRecord
-from fedpace.studies.spellings import Spelling, respelled
+from fedpace.studies.record import Entry, StudyRecord
 
 DATA = "data"
-Place = tuple[str, str, str, int]
+ENDED = "complete", "diverged"
 Best = dict[tuple[str, str], str | None]
-"""For each arm that is tuned in a scenario, the value that it has chosen, if it has yet."""
+"""The label of the chosen value for each tuned scenario and arm, or None until it is chosen."""
 
 
 @dataclass(frozen=True)
 class Preparation:
+    """The source and options from which a study prepares a dataset."""
+
     source: str
     options: PrepareOptions
 
 
 class Plan:
-    """Making one writes nothing."""
+    """The runs that a call of a study asks for, and its record. Making one writes nothing."""
 
     def __init__(self, design: Design, changes: Settings, folder: Path, starts: Starts) -> None:
         self.folder, self.starts = folder, starts
         self.shorter: dict[str, str] = {}
-        """For a run that has no folder yet, one with fewer rounds from which it can go on."""
+        """For a run that has no folder yet, an equal run with fewer rounds that it can extend."""
         self.configs: dict[str, Config] = {}
-        """The runs that this call asks for, in order, by their folders' names."""
+        """The runs that this call asks for, in order, by folder name."""
         self.preparations: dict[str, Preparation] = {}
         """The datasets that they train on, by their names under data/."""
         self._digests = Digests(folder)
         self._folders = _by_digest(folder)
-        self._records = _readable(folder, self._folders)
+        self._records = _read_records(folder, self._folders)
         self._lengths = sorted({run.config.rounds for run in self._records.values()}, reverse=True)
-        self._spellings = dict.fromkeys(Spelling.of(run.config) for run in self._records.values())
+        self._aliases = dict.fromkeys(Alias.of(run.config) for run in self._records.values())
         self._data_folders = _by_digest(folder / DATA)
 
-        chosen, self.left_out = without_missing(overrides.apply(design, changes))
-        wanted, whole = points(chosen), points(overrides.apply(design, changes, narrow=False))
-        self.left_out += overrides.left_out(design, changes)
-        swept = _swept(wanted)
+        chosen, self.left_out = overrides.apply(design, changes).without_missing_data()
+        requested = points(chosen)
+        everything = points(overrides.apply(design, changes, narrow=False))
+        self.left_out += overrides.target_warnings(design, changes)
+        swept = _swept(requested)
         _check_sweeps(swept)
-        _check_metrics(wanted)
-        self._options, self._name, self._whole = Options.of(chosen.shared), design.name, whole
-        self._entries: dict[Place, Entry | None] = dict.fromkeys(map(_place, [*whole, *wanted]))
-        best = self._tune(wanted, whole)
-        self.awaiting = len({(_group(p), p.seed) for p in wanted if _awaits(p, best)})
-        """How many more runs there will be once the sweeps are settled."""
-        self._add(_reported(wanted, best), _reported(whole, best))
+        _check_metrics(requested)
+        self._options, self._name = Options.of(chosen.shared), design.name
+        self._everything = everything
+        self._entries: dict[object, Entry | None] = {p.key: None for p in [*everything, *requested]}
+        best = self._tune(requested, everything)
+        self.awaiting = len({(p.group, p.seed) for p in requested if _awaits(p, best)})
+        """The number of runs that wait for tuning to choose their swept value."""
+        self._add(_reported(requested, best), _reported(everything, best))
         self.record = self._record()
-        self.swept = {entry.folder for p in swept if (entry := self._entries[_place(p)])}
-        """The runs among which validation data has to choose."""
+        self.swept = {entry.folder for p in swept if (entry := self._entries[p.key])}
+        """The folders of the runs that a sweep chooses among."""
 
     def status(self, name: str) -> str:
+        """Return the status of the run in that folder, or "missing"."""
         path = self.folder / name
         return RunRecord.read(path).status if (path / run_record.FILE_NAME).exists() else "missing"
 
     def unfinished(self) -> list[str]:
-        return [name for name in self.configs if self.status(name) not in tuning.ENDED]
+        """Return the folder names of the runs that are neither complete nor diverged."""
+        return [name for name in self.configs if self.status(name) not in ENDED]
 
-    def _tune(self, wanted: list[Point], whole: list[Point]) -> Best:
-        asked = set(map(_group, wanted))
-        others = [point for point in whole if point.is_tuning and _group(point) not in asked]
-        self._add(own := [point for point in wanted if point.is_tuning], others)
-        found = tuning.choices(self.folder, self._record()) if any(self._entries.values()) else {}
-        return {group: found.get(group) for group in map(_group, own + others)}
+    def _tune(self, requested: list[Point], everything: list[Point]) -> Best:
+        """Add the tuning runs, and return the values that they have chosen so far."""
+        asked = {point.group for point in requested}
+        others = [point for point in everything if point.is_tuning and point.group not in asked]
+        self._add(to_run := [point for point in requested if point.is_tuning], others)
+        found = _tuned_values(self.folder, self._record()) if any(self._entries.values()) else {}
+        return {point.group: found.get(point.group) for point in to_run + others}
 
     def _add(self, to_run: list[Point], to_show: list[Point]) -> None:
         for point in to_run:
             entry, config = self._resolve(point)
-            self._entries[_place(point)] = entry
+            self._entries[point.key] = entry
             self.configs.setdefault(entry.folder, config)
             if shorter := self._shorter_run(entry, config):
                 self.shorter[entry.folder] = shorter
-        # Narrowing chooses what to run now. What the file's other points have done stays in view.
+        # Overrides narrow what runs now, but the file's other finished runs stay in the report.
         for point in to_show if self._folders.keys() - {_digest(n) for n in self.configs} else []:
             with suppress(InputError):
                 entry, _ = self._resolve(point)
-                if not self._entries[_place(point)] and self.status(entry.folder) in tuning.ENDED:
-                    self._entries[_place(point)] = entry
+                if not self._entries[point.key] and self.status(entry.folder) in ENDED:
+                    self._entries[point.key] = entry
 
     def _record(self) -> StudyRecord:
         options, runs = self._options, list(filter(None, self._entries.values()))
         return StudyRecord(
-            format=FORMAT if any(run.is_tuning for run in runs) else 1,
             title=options.title or self._name,
             last=options.last,
             final_part_only="last" not in options.model_fields_set,
-            baseline=_baseline(options.baseline, runs, self._whole),
+            baseline=_baseline(options.baseline, runs, self._everything),
             prepared={run.data: self._describe(run.data) for run in runs if run.data},
             runs=runs,
         )
 
     def _resolve(self, point: Point) -> tuple[Entry, Config]:
         settings = point.settings
-        config = config_of(point)
+        config = point.config()
         if data := self._prepared(settings):
             config = config.with_values(data={"path": str((self.folder / DATA / data).resolve())})
-        spelling, (digest, config) = Spelling.of(config), self._equal_run(config, data)
+        alias, (digest, config) = Alias.of(config), self._equivalent_run(config, data)
         scenario = {key.rpartition(".")[2]: value for key, value in point.scenario.items()}
         words = slug(f"{label(scenario)} {point.arm} {label(point.sweep)}") or "run"
         entry = Entry(
@@ -129,28 +135,28 @@ class Plan:
             is_tuning=point.is_tuning,
             target=Options.of(settings).target or config.stop.target,
             data=data,
-            own_settings={} if spelling == Spelling.of(config) else spelling.settings(),
+            own_settings={} if alias == Alias.of(config) else alias.settings(),
         )
         return entry, config
 
-    def _equal_run(self, config: Config, data: str | None) -> tuple[str, Config]:
-        """One that is there or planned already, or else its own. Equal arms so run once."""
-        self._spellings.setdefault(Spelling.of(config))
-        own = self._identity(config, data)
-        for other in [] if own in self._folders else respelled(config, self._spellings):
+    def _equivalent_run(self, config: Config, data: str | None) -> tuple[str, Config]:
+        """Return the digest and config of an equivalent run, if there is one, or else its own."""
+        self._aliases.setdefault(Alias.of(config))
+        direct = self._identity(config, data)
+        for other in [] if direct in self._folders else equivalent_configs(config, self._aliases):
             if (digest := self._identity(other, data)) in self._folders:
                 return digest, other
-        return own, config
+        return direct, config
 
     def _identity(self, config: Config, data: str | None) -> str:
-        deciding = changed_settings(config) | {"arithmetic": NUMERICS_VERSION}
+        relevant = changed_settings(config) | {"arithmetic": NUMERICS_VERSION}
         if data:
-            del deciding["data.path"]
-            deciding["prepare"] = _digest(data)
-        digest = self._digests.of(deciding)
-        # What a model's function loads is in no setting.
+            del relevant["data.path"]
+            relevant["prepare"] = _digest(data)
+        digest = self._digests.of(relevant)
+        # A model function may load weights from a file that no setting names.
         if (run := self._records.get(digest)) and (start := self.starts.other_than(run, config)):
-            return self._digests.of(deciding | {"initial weights": start})
+            return self._digests.of(relevant | {"initial weights": start})
         return digest
 
     def _shorter_run(self, entry: Entry, config: Config) -> str | None:
@@ -163,7 +169,8 @@ class Plan:
         return None
 
     def _prepared(self, settings: Settings) -> str | None:
-        if not (given := under("prepare", settings)):
+        """Return the folder name of the dataset that the settings ask to prepare, if any."""
+        if not (given := subtable("prepare", settings)):
             return None
         source = given.pop("source", None)
         options = PrepareOptions.model_validate(given)
@@ -171,10 +178,10 @@ class Plan:
             raise InputError("The study has no data to prepare. Give prepare.source=PATH.")
         if settings.get("data.path"):
             raise InputError("data.path and prepare.source both name the data. Keep one.")
-        deciding = options.model_dump(mode="json", exclude={"mirror"}) | {"source": source}
-        # Each format of dataset has come with other rules for preparing one.
-        deciding["format"] = dataset.FORMAT
-        digest = self._digests.of({f"prepare.{key}": value for key, value in deciding.items()})
+        relevant = options.model_dump(mode="json", exclude={"mirror"}) | {"source": source}
+        # The rules for preparing a dataset change with its format.
+        relevant["format"] = dataset.FORMAT
+        digest = self._digests.of({f"prepare.{key}": value for key, value in relevant.items()})
         words = slug(Path(source).name, 40) or DATA
         name = self._data_folders.setdefault(digest, f"{words}-{digest}")
         self.preparations[name] = Preparation(source, options)
@@ -185,26 +192,23 @@ class Plan:
         return {"source": preparation.source} | preparation.options.model_dump(mode="json")
 
 
-def config_of(point: Point) -> Config:
-    ours = ("study.", "prepare.")
-    return to_config({k: v for k, v in point.settings.items() if not k.startswith(ours)})
-
-
-def _group(point: Point) -> tuple[str, str]:
-    return label(point.scenario), point.arm
+def _tuned_values(folder: Path, tuning: StudyRecord) -> Best:
+    """Return the values chosen in the scenarios whose tuning runs have all ended."""
+    return {
+        (scenario.title, arm.name): label(arm.chosen.sweep)
+        for scenario in Analysis(folder, tuning, Trial.read_all(folder, tuning), False).scenarios
+        if all(trial.status in ENDED for trial in scenario.trials)
+        for arm in scenario.arms
+    }
 
 
 def _awaits(point: Point, best: Best) -> bool:
-    return not point.is_tuning and best.get(_group(point), "") is None
+    return not point.is_tuning and best.get(point.group, "") is None
 
 
 def _reported(among: list[Point], best: Best) -> list[Point]:
     untuned = ((point, label(point.sweep)) for point in among if not point.is_tuning)
-    return [point for point, sweep in untuned if best.get(_group(point), sweep) == sweep]
-
-
-def _place(point: Point) -> Place:
-    return label(point.scenario), point.arm, label(point.sweep), point.seed
+    return [point for point, sweep in untuned if best.get(point.group, sweep) == sweep]
 
 
 def _digest(name: str) -> str:
@@ -212,11 +216,11 @@ def _digest(name: str) -> str:
 
 
 def _by_digest(folder: Path) -> dict[str, str]:
-    """The readable part of a name changes with the grid, so only the digest is looked up."""
+    """Return the subfolders by digest, since the rest of a name changes with the grid."""
     return {_digest(path.name): path.name for path in sorted(folder.glob("*-*")) if path.is_dir()}
 
 
-def _readable(folder: Path, names: dict[str, str]) -> dict[str, RunRecord]:
+def _read_records(folder: Path, names: dict[str, str]) -> dict[str, RunRecord]:
     found = {}
     for digest, name in names.items():
         with suppress(InputError):
@@ -224,41 +228,46 @@ def _readable(folder: Path, names: dict[str, str]) -> dict[str, RunRecord]:
     return found
 
 
-def _swept(wanted: list[Point]) -> list[Point]:
-    tries = Counter((_group(point), point.seed) for point in wanted)
-    return [point for point in wanted if tries[_group(point), point.seed] > 1]
+def _swept(requested: list[Point]) -> list[Point]:
+    counts = Counter((point.group, point.seed) for point in requested)
+    return [point for point in requested if counts[point.group, point.seed] > 1]
 
 
 def _check_sweeps(swept: list[Point]) -> None:
     for point in swept:
-        if not config_of(point).eval.validation:
+        if not point.config().eval.validation:
             raise InputError(
                 f"The arm {point.arm} sweeps {', '.join(point.sweep)}, and the best value is "
                 "chosen on validation data. Set eval.validation, such as 0.1."
             )
 
 
-def _check_metrics(wanted: list[Point]) -> None:
+def _check_metrics(requested: list[Point]) -> None:
     metrics: dict[str, object] = {}
-    for point in wanted:
+    for point in requested:
         metric = point.settings.get("eval.metric") or None
         if metrics.setdefault(label(point.scenario), metric) != metric:
             raise InputError(
-                "Arms are compared by one score, so they cannot differ in eval.metric."
+                "The arms differ in eval.metric, but must be compared by one score. Set it once, "
+                "outside the arms."
             )
         target = Options.of(point.settings).target
-        if target and (cause := out_of_range("study.target", target, config_of(point).eval.metric)):
+        if target and (cause := out_of_range("study.target", target, point.config().eval.metric)):
             raise InputError(cause)
 
 
-def _baseline(name: str | None, runs: list[Entry], whole: list[Point]) -> str:
+def _baseline(name: str | None, runs: list[Entry], everything: list[Point]) -> str:
     present = dict.fromkeys(run.arm for run in runs)
     # Tuning runs come first, and the first arm may have none.
-    known = list(dict.fromkeys([*(point.arm for point in whole if not point.is_tuning), *present]))
+    known = list(
+        dict.fromkeys([*(point.arm for point in everything if not point.is_tuning), *present])
+    )
     arms = [arm for arm in known if arm in present]
     if name is None:
         return arms[0]
-    fitting = [name] if name in known else [arm for arm in known if arm.startswith(f"{name}, ")]
-    if not fitting:
-        raise InputError(f"study.baseline = {name!r} is no arm. {suggest(name, known)}")
-    return next((arm for arm in fitting if arm in arms), arms[0])
+    matching = [name] if name in known else [arm for arm in known if arm.startswith(f"{name}, ")]
+    if not matching:
+        raise InputError(
+            f"study.baseline = {name!r} is not an arm of the study. {suggest(name, known)}"
+        )
+    return next((arm for arm in matching if arm in arms), arms[0])

@@ -1,4 +1,4 @@
-"""Carrying out a plan: prepare its data, check what is left to check, and run what is missing."""
+"""Running a study: preparing its data, checking its models, and running the missing runs."""
 
 import os
 import shutil
@@ -37,52 +37,56 @@ RESERVED = (record.FILE_NAME, "run.json", "report.html", "summary.csv", "figures
 
 
 def carry_out(make_plan: Callable[[], Plan], pool: WorkerPool) -> Plan:
-    """A run that fails is noted in the plan's record, and the others go on."""
+    """Run the study, and return its final plan. A failed run is recorded and stops no other.
+
+    With tuning seeds it plans twice, since tuning decides which runs are reported.
+    """
     plan = make_plan()
     for text in plan.left_out:
         warn(text)
     _run(plan, pool)
-    if plan.awaiting and (settled := make_plan()).awaiting < plan.awaiting:
-        _run(plan := settled, pool)
+    if plan.awaiting and (tuned := make_plan()).awaiting < plan.awaiting:
+        _run(plan := tuned, pool)
     return plan
 
 
 def _run(plan: Plan, pool: WorkerPool) -> None:
-    with _claim(plan.folder):
+    with _locked(plan.folder):
         names = plan.unfinished()
         for config in plan.configs.values():
             check_available(config)
-        _warn_of_unequal_starts(plan)
+        _warn_of_mixed_engines(plan)
         _prepare_data(plan, names)
         runtime = Runtime(threads=max(1, pool.size // max(1, len(names))))
-        tasks = [
+        jobs = [
             RunJob(
                 config=plan.configs[name], folder=plan.folder / name, runtime=runtime, resume=True
             )
             for name in names
         ]
         err.print(f"{plan.record.title}\n{work_left(plan)}")
-        # One seed shows a model's mistakes.
-        plan.starts.build(task.config.model_copy(update={"seed": 0}) for task in tasks)
+        # Building a model at one seed is enough to find its errors.
+        plan.starts.build(job.config.model_copy(update={"seed": 0}) for job in jobs)
         for name, shorter in plan.shorter.items():
-            _copy_to_go_on(plan.folder / shorter, plan.folder / name, plan.configs[name])
+            _copy_to_extend(plan.folder / shorter, plan.folder / name, plan.configs[name])
         plan.record.write(plan.folder)
-        with Tracker(tasks) as tracker:
-            for task, outcome in pool.work(tasks, tracker.watch):
-                tracker.finish(task, _note(plan, task, outcome))
+        with Tracker(jobs) as tracker:
+            for job, result in pool.work(jobs, tracker.watch):
+                tracker.finish(job, _record_result(plan, job, result))
         for name, config in plan.configs.items():
             if config.log.tensorboard and name not in names:
                 log_finished(plan.folder / name, RunRecord.read(plan.folder / name))
 
 
 def work_left(plan: Plan) -> str:
+    """Return a sentence that says how many runs remain."""
     further = f" {len(plan.shorter)} go on from runs with fewer rounds." if plan.shorter else ""
-    later = f" {plan.awaiting} more follow once the sweeps are settled." if plan.awaiting else ""
+    later = f" {plan.awaiting} more will follow after tuning." if plan.awaiting else ""
     return f"{len(plan.unfinished())} of {len(plan.configs)} runs to do.{further}{later}"
 
 
 def check_data(plan: Plan, names: list[str]) -> None:
-    """That each model, metric and sweep fits its data, as far as that is there yet."""
+    """Check that those runs' models, metrics and sweeps fit the datasets that exist so far."""
     configs = [plan.configs[name] for name in names]
     swept = [plan.configs[name] for name in plan.swept.intersection(names)]
     for path, model, metric in sorted(
@@ -98,8 +102,8 @@ def check_data(plan: Plan, names: list[str]) -> None:
 
 def _check_held_out(dataset: Dataset, share: float) -> None:
     users = np.arange(len(dataset.users))
-    # The first user nearly always settles it, which saves reading the rest.
-    sizes = ((places, dataset.statistics(places).sizes[:, 0]) for places in (users[:1], users))
+    # The first user nearly always has such a sample, which saves reading the rest.
+    sizes = ((indices, dataset.statistics(indices).sizes[:, 0]) for indices in (users[:1], users))
     if not any(held_out_sizes(dataset, *each, share, 0).any() for each in sizes):
         raise InputError(
             f"eval.validation = {share} holds out no sample of any user, so nothing could choose "
@@ -108,12 +112,13 @@ def _check_held_out(dataset: Dataset, share: float) -> None:
 
 
 def check_unused(folder: Path) -> None:
+    """Refuse a folder that holds files which a new study would overwrite."""
     if taken := [name for name in RESERVED if (folder / name).exists()]:
         raise InputError(f"{folder} already holds {taken[0]}. Choose another folder.")
 
 
 @contextmanager
-def _claim(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> Iterator[None]:
     is_new = not folder.exists()
     handle = lock_folder(folder, "study", create=True)
     try:
@@ -129,12 +134,12 @@ def _claim(folder: Path) -> Iterator[None]:
                 folder.rmdir()
 
 
-def _warn_of_unequal_starts(plan: Plan) -> None:
+def _warn_of_mixed_engines(plan: Plan) -> None:
     engines = {config.train.engine for config in plan.configs.values() if not config.model.weights}
     if len(engines) > 1:
         warn(
-            "The engines draw different initial weights from one seed, so runs on different "
-            "engines do not start alike. Set model.weights to give all of them one start."
+            "The runs differ in train.engine, and engines draw different initial weights from the "
+            "same seed. Set model.weights to start all runs from the same weights."
         )
 
 
@@ -152,24 +157,25 @@ def _prepare_data(plan: Plan, names: list[str]) -> None:
     check_data(plan, names)
 
 
-def _copy_to_go_on(shorter: Path, folder: Path, config: Config) -> None:
-    """The shorter run stays, so the study can still be shown with its earlier `rounds`."""
+def _copy_to_extend(shorter: Path, folder: Path, config: Config) -> None:
+    """Copy a shorter run to resume from. The original stays, for the earlier `rounds`."""
     with tempfile.TemporaryDirectory(prefix=".fedpace-", dir=folder.parent) as scratch:
-        left_out = shutil.ignore_patterns(MODEL_FILE, WEIGHTS_FILE, *RESERVED[2:])
-        with RunFolder(shutil.copytree(shorter, Path(scratch, "run"), ignore=left_out)) as run:
+        ignored = shutil.ignore_patterns(MODEL_FILE, WEIGHTS_FILE, *RESERVED[2:])
+        with RunFolder(shutil.copytree(shorter, Path(scratch, "run"), ignore=ignored)) as run:
             adopt(run.record, config)
             run.save_record(format=run_record.FORMAT)
         run.path.rename(folder)
 
 
-def _note(plan: Plan, task: RunJob, outcome: JobResult) -> str:
-    assert task.folder
-    runs = [run for run in plan.record.runs if run.folder == task.folder.name]
-    if not outcome.error:
+def _record_result(plan: Plan, job: RunJob, result: JobResult) -> str:
+    """Record a job's error in study.json, and return its line of progress."""
+    assert job.folder
+    runs = [run for run in plan.record.runs if run.folder == job.folder.name]
+    if not result.error:
         return f"{runs[0].title}: complete"
-    if plan.status(task.folder.name) == "diverged":
+    if plan.status(job.folder.name) == "diverged":
         return f"{runs[0].title}: diverged"
     for run in runs:
-        run.error = outcome.error
+        run.error = result.error
     plan.record.write(plan.folder)
-    return f"{runs[0].title}: failed. {outcome.error}"
+    return f"{runs[0].title}: failed. {result.error}"

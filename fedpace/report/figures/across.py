@@ -1,55 +1,55 @@
-"""Each arm's score from scenario to scenario, such as against the share of stragglers."""
+"""Each arm's score across scenarios, such as against the share of stragglers."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import cycle, islice
+from itertools import islice
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from fedpace.report.analysis import Analysis, Scenario, grouped
-from fedpace.report.figures.plot import COLOURS, LazyFigure, label_scores, legend, wrap
-from fedpace.studies.labels import label, short, text
+from fedpace.report.figures import plot
+from fedpace.report.figures.plot import LazyFigure
+from fedpace.studies.labels import label, short_key, value_text
 
-FIGURES = 12
+MAX_FIGURES = 12
 MARKERS = "os^D"
 
 
 def exhibits(analysis: Analysis) -> Iterator[LazyFigure]:
-    for index, (axis, rest, line) in enumerate(islice(_lines(analysis), FIGURES), start=1):
-        title = line[0].metric.title
-        caption = f"Test {title} against {short(axis)}{f', with {rest}' * bool(rest)}"
-        name = "across" if index == 1 else f"across-{index}"
-        yield LazyFigure(name, f"{caption}. Bars span the seeds", partial(_paint, axis, line))
+    """Yield a figure for each group of scenarios that differ in one key of the grid."""
+    for index, (key, fixed, scenarios) in enumerate(islice(_groups(analysis), MAX_FIGURES)):
+        caption = (
+            f"Test {scenarios[0].metric.title} by {short_key(key)}{f', with {fixed}' * bool(fixed)}"
+            ". Bars span the lowest to the highest seed."
+        )
+        yield LazyFigure(plot.numbered("across", index), caption, partial(_draw, key, scenarios))
 
 
-def _lines(analysis: Analysis) -> Iterator[tuple[str, str, list[Scenario]]]:
-    """Scenarios that differ in one key. Scores on two datasets are not on one scale."""
+def _groups(analysis: Analysis) -> Iterator[tuple[str, str, list[Scenario]]]:
     scored = [each for each in analysis.scenarios if each.has(each.metric.test)]
-    for axis in reversed([key for key in analysis.scenarios[0].choices if key != "dataset"]):
-        for rest, line in grouped(scored, partial(_without, axis)).items():
-            if len(line) > 1 and len({each.metric for each in line}) == 1:
-                yield axis, rest, line
+    # Scores on two datasets are not on one scale.
+    for key in reversed([key for key in analysis.scenarios[0].choices if key != "dataset"]):
+        for fixed, scenarios in grouped(scored, partial(_label_without, key)).items():
+            if len(scenarios) > 1 and len({each.metric for each in scenarios}) == 1:
+                yield key, fixed, scenarios
 
 
-def _without(axis: str, scenario: Scenario) -> str:
-    return label({key: value for key, value in scenario.choices.items() if key != axis})
+def _label_without(left_out: str, scenario: Scenario) -> str:
+    return label({key: value for key, value in scenario.choices.items() if key != left_out})
 
 
-def _paint(axis: str, line: list[Scenario], axes: Axes) -> None:
-    metric, names = line[0].metric, list(dict.fromkeys(a.name for each in line for a in each.arms))
-    entries: list[tuple[Artist, str]] = []
-    for index, (name, colour, marker) in enumerate(zip(names, cycle(COLOURS), cycle(MARKERS))):
-        found = [next((arm for arm in each.arms if arm.name == name), None) for each in line]
-        seeds = [list(arm.chosen.values(metric.test).values()) if arm else [] for arm in found]
-        places = [place + 0.3 * ((index + 0.5) / len(names) - 0.5) for place in range(len(line))]
-        lows, highs = ([end(own, default=math.nan) for own in seeds] for end in (min, max))
-        axes.vlines(places, lows, highs, color=colour, alpha=0.4)
-        means = [sum(own) / len(own) if own else math.nan for own in seeds]
-        entries.append((axes.plot(places, means, marker=marker, color=colour)[0], name))
-    axes.set_xticks(range(len(line)), [wrap(text(each.choices[axis]), 12) for each in line])
-    axes.set(xlabel=short(axis), xlim=(-0.4, len(line) - 0.6))
-    label_scores(axes.yaxis, metric, f"test {metric.title}")
+def _draw(key: str, scenarios: list[Scenario], axes: Axes) -> None:
+    metric, entries = scenarios[0].metric, []
+    arms = {arm.name: arm for scenario in scenarios for arm in scenario.arms}
+    for index, (name, arm) in enumerate(arms.items()):
+        found = (next((a for a in each.arms if a.name == name), None) for each in scenarios)
+        seeds = [each.chosen.values(metric.test) if each else {} for each in found]
+        shift, marker = 0.3 * ((index + 0.5) / len(arms) - 0.5), MARKERS[index % len(MARKERS)]
+        colours = [plot.colour_of(arm)] * len(seeds)
+        entries.append((plot.seed_ranges(axes, seeds, shift, colours, marker=marker), name))
+    ticks = [plot.wrap(value_text(each.choices[key]), 12) for each in scenarios]
+    axes.set_xticks(range(len(ticks)), ticks)
+    axes.set(xlabel=short_key(key), xlim=(-0.4, len(ticks) - 0.6))
+    plot.label_scores(axes.yaxis, metric, f"test {metric.title}")
     axes.grid(axis="y")
-    legend(axes, entries)
+    plot.legend(axes, entries)

@@ -1,153 +1,144 @@
-"""A measure against rounds, fleet time or bytes: the mean over seeds, in a band of their range."""
+"""Learning curves: a measure's mean and range over seeds, by rounds, trips, time or traffic."""
 
 import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
+from numpy.typing import ArrayLike
 
 from fedpace.common.tasks.metrics import METRICS
 from fedpace.report.analysis import Arm, Scenario
-from fedpace.report.figures.plot import COLOURS, GREY, INK, LazyFigure, label_scores, legend
+from fedpace.report.figures import plot
+from fedpace.report.figures.plot import LazyFigure
 from fedpace.report.trial import Trial
 
-AXES = {
-    "rounds": "round",
-    "trips": "users' trips",
-    "fleet_seconds": "fleet time (s)",
-    "bytes": "bytes sent, both ways",
-    "dissimilarity": "gradient dissimilarity",
-    "inexactness": "inexactness (gamma)",
-    "mu": "mu",
+# A measure's words in a caption, and on its axis.
+TITLES = {
+    "rounds": ("round", "round"),
+    "trips": ("number of trips", "trips (one user training once)"),
+    "fleet_seconds": ("fleet time", "fleet time (s)"),
+    "bytes": ("traffic", "bytes uploaded and downloaded"),
+    "dissimilarity": ("Dissimilarity of users' gradients", "gradient dissimilarity"),
+    "inexactness": ("Inexactness of local training", "inexactness (gamma)"),
+    "mu": ("Adaptive mu", "mu"),
 }
-BY = {
-    "rounds": " by round",
-    "trips": " by users' trips",
-    "fleet_seconds": " by the devices' time",
-    "bytes": " by traffic",
-}
-CURVES = {
-    "accuracy": ("test_accuracy", "Accuracy{}"),
-    "loss": ("test_loss", "Loss{}"),
-    "dissimilarity": ("dissimilarity", "How far users' gradients disagree"),
-    "inexactness": ("inexactness", "How far local training is from done"),
-    "mu": ("mu", "Adaptive mu"),
-}
-GRID_POINTS = 200
+ARMS_PER_PANEL, GRID_POINTS = 5, 200
 
 
-def _curves(scenario: Scenario) -> dict[str, tuple[str, str, str]]:
-    metric, main = scenario.metric, scenario.footing.cost if scenario.footing else "rounds"
-    title = metric.title[0].upper() + metric.title[1:]
-    others = {"time": "fleet_seconds", "bytes": "bytes"}
-    others |= {"trips": "trips"} if scenario.footing else {}
-    curves = {metric.name: (main, metric.test, title + BY[main])}
-    for name, x in others.items():
-        curves |= {} if x == main else {f"{metric.name}-by-{name}": (x, metric.test, title + BY[x])}
-    return curves | {
-        name: (main, y, caption.format(BY[main])) for name, (y, caption) in CURVES.items()
-    }
-
-
-def exhibits(scenario: Scenario) -> Iterator[LazyFigure]:
-    """Many arms are spread over several panels, each with the baseline."""
-    panels = max(1, math.ceil(len(scenario.rivals) / len(COLOURS)))
-    each = math.ceil(len(scenario.rivals) / panels)
-    for name, (x, y, caption) in _curves(scenario).items():
+def figures(scenario: Scenario) -> Iterator[LazyFigure]:
+    """Yield the curves. Many arms are split over several panels, each with the baseline."""
+    others = scenario.other_arms
+    panels = max(1, math.ceil(len(others) / ARMS_PER_PANEL))
+    size = math.ceil(len(others) / panels)
+    for name, (x, y) in _curves(scenario).items():
         for panel in range(panels):
-            arms = [scenario.baseline, *scenario.rivals[panel * each : (panel + 1) * each]]
-            series = [points for arm in arms for t in _trials(arm) if (points := _points(t, x, y))]
+            arms = [scenario.baseline, *others[panel * size : (panel + 1) * size]]
+            series = [_points(trial, x, y) for arm in arms for trial in arm.chosen.trials]
             if y == "mu":
                 series = [points for points in series if len({p[1] for p in points.values()}) > 1]
-            if series:
-                part = f" ({panel + 1} of {panels})" if panels > 1 else ""
-                yield LazyFigure(
-                    f"{name}-{panel + 1}" if panel else name,
-                    caption + part,
-                    partial(_paint, scenario, arms, x, y),
-                    height=2.9 + 0.1 * (each + 1),
+            if any(series):
+                title = TITLES[y][0] if y in TITLES else f"Test {_score_title(scenario, y)}"
+                caption = f"{title} by {TITLES[x][0]}" + f" ({panel + 1} of {panels})" * (
+                    panels > 1
                 )
+                draw = partial(_draw, scenario, arms, x, y)
+                yield LazyFigure(plot.numbered(name, panel), caption, draw, 3 + 0.1 * size)
 
 
-def _trials(arm: Arm) -> list[Trial]:
-    return [trial for trial in arm.chosen.trials if trial.history]
+def _curves(scenario: Scenario) -> dict[str, tuple[str, str]]:
+    """Return the measures on the x and y axes of each curve, by the figure's name."""
+    metric, main = scenario.metric, scenario.basis.cost if scenario.basis else "rounds"
+    costs = {"time": "fleet_seconds", "bytes": "bytes"}
+    costs |= {"trips": "trips"} if scenario.basis else {}
+    curves = {metric.name: (main, metric.test)}
+    curves |= {f"{metric.name}-by-{n}": (x, metric.test) for n, x in costs.items() if x != main}
+    others = "test_accuracy", "test_loss", "dissimilarity", "inexactness", "mu"
+    return curves | {y.removeprefix("test_"): (main, y) for y in others}
 
 
-def _points(trial: Trial, x: str, y: str) -> dict[Any, tuple[float, float]]:
+def _score_title(scenario: Scenario, y: str) -> str:
+    return scenario.metric.title if y == scenario.metric.test else y.removeprefix("test_")
+
+
+def _points(trial: Trial, x: str, y: str) -> dict[int, tuple[float, float]]:
+    """Return a run's points by round number."""
     return {
-        row["rounds"]: (across, up)
-        for row in trial.history
-        if (across := row[x]) is not None and (up := row.get(y)) is not None
+        round_number: (cost, value)
+        for round_number, row in enumerate(trial.history, start=1)
+        if (cost := row[x]) is not None and (value := row.get(y)) is not None
     }
 
 
-def _paint(scenario: Scenario, arms: list[Arm], x: str, y: str, axes: Axes) -> None:
-    colours = (INK, *COLOURS) if scenario.rivals else COLOURS
-    draw = _arm_by_cost if scenario.footing else _arm
-    lines = [(draw(axes, a, x, y, c), a.title) for a, c in zip(arms, colours, strict=False)]
-    legend(axes, [(line, title) for line, title in lines if line])
-    metric = scenario.metric if y == scenario.metric.test else METRICS.get(y.removeprefix("test_"))
-    label = f"test {metric.title}" if metric else AXES[y]
-    axes.set(xlabel=AXES[x], ylabel=label, xlim=(0, None))
+def _draw(scenario: Scenario, arms: list[Arm], x: str, y: str, axes: Axes) -> None:
+    draw_arm = _draw_at_equal_costs if scenario.basis else _draw_at_equal_rounds
+    plot.legend(axes, [(line, arm.title) for arm in arms if (line := draw_arm(axes, arm, x, y))])
+    axes.set(xlabel=TITLES[x][1], xlim=(0, None))
     axes.grid(axis="y")
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=x != "fleet_seconds"))
     if x == "bytes":
         axes.xaxis.set_major_formatter(EngFormatter("B"))
-    if metric:
-        label_scores(axes.yaxis, metric, label)
+    metric = scenario.metric if y == scenario.metric.test else METRICS.get(y.removeprefix("test_"))
+    if not metric:
+        axes.set_ylabel(TITLES[y][1])
+        return
+    plot.label_scores(axes.yaxis, metric, f"test {metric.title}")
     if y == scenario.metric.test:
-        for level, style in ((scenario.target, "--"), (scenario.guess, ":")):
+        for level, style in ((scenario.target, "--"), (scenario.trivial_score, ":")):
             if level is not None:
-                axes.axhline(level, color=GREY, linewidth=0.8, linestyle=style)
+                axes.axhline(level, color=plot.GREY, linewidth=0.8, linestyle=style)
         # One scale for all of a scenario's panels.
-        rows = (row for arm in scenario.arms for trial in _trials(arm) for row in trial.history)
-        axes.update_datalim(
-            [(0, v) for row in rows if (v := row.get(y)) is not None], updatex=False
-        )
+        rows = (row for arm in scenario.arms for t in arm.chosen.trials for row in t.history)
+        axes.update_datalim([(0, v) for row in rows if (v := row.get(y)) is not None], False)
         axes.autoscale(axis="y")
-    if metric and not metric.rises:
+    if not metric.rises:
         # One exploding run would flatten the rest.
         losses = np.concatenate([np.asarray(line.get_ydata()) for line in axes.lines])
         if losses.max() > (ceiling := 10 * float(np.median(losses))) > 0:
             axes.set_ylim(0, ceiling)
 
 
-def _arm(axes: Axes, arm: Arm, x: str, y: str, colour: str) -> Any:
-    """A run that is outside the mean, or outlasts it, gets a thin line of its own."""
-    counted = [points for trial in arm.chosen.counted if (points := _points(trial, x, y))]
-    shared = (
-        [number for number in counted[0] if all(number in p for p in counted)] if counted else []
-    )
+def _draw_at_equal_rounds(axes: Axes, arm: Arm, x: str, y: str) -> Line2D | None:
+    """Draw the mean over the rounds that all seeds have, and each run's other rounds alone."""
+    included = [points for trial in arm.chosen.included if (points := _points(trial, x, y))]
+    shared = [n for n in included[0] if all(n in points for points in included)] if included else []
     line = None
-    for trial in _trials(arm):
-        start = shared[-1] if shared and trial in arm.chosen.counted else 0
-        rest = [point for number, point in _points(trial, x, y).items() if number >= start]
+    for trial in arm.chosen.trials:
+        start = shared[-1] if shared and trial in arm.chosen.included else 0
+        rest = [point for n, point in _points(trial, x, y).items() if n >= start]
         if len(rest) > bool(start):
-            (line,) = axes.plot(*zip(*rest, strict=True), ".:", color=colour, lw=0.9, ms=2)
+            line = _draw_run(axes, arm, np.array(rest).T)
     if shared:
-        across, up = np.array([[points[number] for number in shared] for points in counted]).T
-        middle = across.mean(axis=1)
-        axes.fill_between(middle, up.min(axis=1), up.max(axis=1), color=colour, alpha=0.15, lw=0)
-        (line,) = axes.plot(middle, up.mean(axis=1), ".-" if len(shared) < 8 else "-", color=colour)
+        xs, ys = np.array([[points[n] for n in shared] for points in included]).T
+        line = _draw_mean(axes, arm, xs.mean(axis=1), ys.T, ".-" if len(shared) < 8 else "-")
     return line
 
 
-def _arm_by_cost(axes: Axes, arm: Arm, x: str, y: str, colour: str) -> Any:
-    """Seeds reach a round at different costs, so they are averaged at equal ones."""
-    line, counted = None, []
-    for trial in _trials(arm):
+def _draw_at_equal_costs(axes: Axes, arm: Arm, x: str, y: str) -> Line2D | None:
+    """Draw the mean of interpolated curves, since seeds reach a round at different costs."""
+    line, included = None, []
+    for trial in arm.chosen.trials:
         points = np.array(list(_points(trial, x, y).values())).T
-        if points.size and trial in arm.chosen.counted:
-            counted.append(points)
+        if points.size and trial in arm.chosen.included:
+            included.append(points)
         elif points.size:
-            (line,) = axes.plot(*points, ".:", color=colour, lw=0.9, ms=2)
-    if counted:
-        span = max(p[0, 0] for p in counted), min(p[0, -1] for p in counted)
-        grid = np.linspace(*span, GRID_POINTS)
-        up = np.array([np.interp(grid, across, values) for across, values in counted])
-        axes.fill_between(grid, up.min(axis=0), up.max(axis=0), color=colour, alpha=0.15, lw=0)
-        (line,) = axes.plot(grid, up.mean(axis=0), "-" if span[0] < span[1] else ".", color=colour)
+            line = _draw_run(axes, arm, points)
+    if included:
+        start, end = max(p[0, 0] for p in included), min(p[0, -1] for p in included)
+        grid = np.linspace(start, end, GRID_POINTS)
+        curves = [np.interp(grid, *points) for points in included]
+        line = _draw_mean(axes, arm, grid, curves, "-" if start < end else ".")
     return line
+
+
+def _draw_run(axes: Axes, arm: Arm, points: ArrayLike) -> Line2D:
+    return axes.plot(*np.asarray(points), ".:", color=plot.colour_of(arm), lw=0.9, ms=2)[0]
+
+
+def _draw_mean(axes: Axes, arm: Arm, xs: ArrayLike, curves: ArrayLike, style: str) -> Line2D:
+    colour, ys = plot.colour_of(arm), np.asarray(curves)
+    axes.fill_between(xs, ys.min(axis=0), ys.max(axis=0), color=colour, alpha=0.15, lw=0)
+    return axes.plot(xs, ys.mean(axis=0), style, color=colour)[0]

@@ -1,17 +1,18 @@
-"""Every figure that a scenario's runs allow, by the section of the page that shows it."""
+"""The list of a scenario's figures."""
 
 from fedpace.report.analysis import Scenario
-from fedpace.report.figures import comparisons, curves, staleness, sweeps, timeline
+from fedpace.report.figures import comparisons, curves, sweeps, trips
 from fedpace.report.figures.plot import LazyFigure
 
 
 def gallery(scenario: Scenario) -> dict[str, list[LazyFigure]]:
+    """Return every figure that the scenario has data for, by its section of the page."""
     return {
         "differences": list(comparisons.differences(scenario)),
-        "curves": list(curves.exhibits(scenario)),
-        "sweeps": list(sweeps.exhibits(scenario.tuning or scenario)),
+        "curves": list(curves.figures(scenario)),
+        "sweeps": list(sweeps.figures(scenario.tuning or scenario)),
         "decomposition": list(comparisons.decompositions(scenario)),
-        "timeline": list(timeline.exhibits(scenario)),
-        "staleness": list(staleness.exhibits(scenario)),
+        "timeline": list(trips.timelines(scenario)),
+        "staleness": list(trips.staleness(scenario)),
         "slow": list(comparisons.slow_users(scenario)),
     }

@@ -19,8 +19,8 @@ def study(folder, arms=ARMS):
     for name, (score, scores) in arms.items():
         prefix = "personal" if name in ("ditto", "local") else "test"
         users = {
-            f"u{n}": {"test_samples": 1000, "test_accuracy": 0.1, f"{prefix}_accuracy": own}
-            for n, own in enumerate(scores)
+            f"u{n}": {"test_samples": 1000, "test_accuracy": 0.1, f"{prefix}_accuracy": value}
+            for n, value in enumerate(scores)
         }
         columns = {f"{prefix}_accuracy": [score], f"{prefix}_accuracy_p50": [scores[2]]}
         columns[f"{prefix}_loss"] = [1]
@@ -43,14 +43,14 @@ def test_the_gap_and_who_is_better_off_alone(tmp_path):
     assert summary["global_score"] == pytest.approx([None, 0.1, 0.1, None])
     assert found.verdict.startswith("ditto is more accurate than fedavg.")
     for words in (
-        "fedavg 25%",
-        "worse than alone is 0% with ditto and 25% with fedavg",
-        "For the median user, no arm clearly beats fedavg",
-        "For the worst tenth of users, ditto and local clearly beat fedavg",
-        "as it is: 1 under local",
+        "closed is 50% with ditto and 25% with fedavg",
+        "worse than with local training is 0% with ditto and 25% with fedavg",
+        "For the median user, no arm is significantly better than fedavg",
+        "For the worst 10% of users, ditto and local are significantly better than fedavg",
+        "with the global model: 1 user with local",
     ):
         assert words in found.verdict
-    assert "gap closed" in found.report().read_text()
+    assert "gap closed" in found._repr_html_()
 
 
 def test_where_alone_beats_central_there_is_no_gap(tmp_path):

@@ -16,9 +16,9 @@ FORMULA = "=HYPERLINK(1)"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     study = HandmadeStudy(tmp_path_factory.mktemp("study"), target=0.5, title=MARKUP)
-    turns = {MARKUP: [("dropped", 2), ("lost", 0)], "ann": [("complete", 10), ("partial", 5)]}
-    users = {user: {"test_accuracy": 0.5} for user in turns}
-    run = {"turns": turns, "users": users, "columns": {"fleet_seconds": [1, 2]}}
+    trips = {MARKUP: [("dropped", 2), ("lost", 0)], "ann": [("complete", 10), ("partial", 5)]}
+    users = {user: {"test_accuracy": 0.5} for user in trips}
+    run = {"trips": trips, "users": users, "columns": {"fleet_seconds": [1, 2]}}
     for seed in range(3):
         study.add(FORMULA, seed, [0.2, 0.6 + seed / 100], **run)
         for mu in (0.1, 1):
@@ -49,7 +49,7 @@ def test_the_page_stands_alone_fits_the_screen_and_keeps_names_as_text(
 
     assert page.title() == page.inner_text("h1") == MARKUP
     assert page.locator("script, b").count() == 0
-    assert "no clear difference" in page.inner_text("#verdict .headline")
+    assert "no significant difference" in page.inner_text("#verdict .headline")
     assert page.locator("#verdict").bounding_box()["y"] < 400
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     pictures = page.locator("img").all()

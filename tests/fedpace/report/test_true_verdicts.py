@@ -31,7 +31,6 @@ def test_a_short_runs_first_rounds_are_not_its_score(tmp_path, final_part_only, 
 
 @pytest.mark.parametrize(("last", "final_part_only"), [({}, True), ({"last": 3}, False)])
 def test_only_a_count_that_was_given_may_reach_further_back(tmp_path, last, final_part_only):
-
     design = Design.of({"study": last}, "s", tmp_path, tmp_path)
     assert (
         Plan(design, {}, tmp_path / "out", Starts(WorkerPool(1))).record.final_part_only
@@ -42,9 +41,9 @@ def test_only_a_count_that_was_given_may_reach_further_back(tmp_path, last, fina
 @pytest.mark.parametrize(
     ("finals", "opening"),
     [
-        ((0.95, 0.95, 0.82), "A and B are ahead"),
-        ((0.95, 0.9, 0.82), "A is"),
-        ((0.9,) * 3, "The arms tie"),
+        ((0.95, 0.95, 0.82), "A and B score best"),
+        ((0.95, 0.9, 0.82), "A scores best"),
+        ((0.9,) * 3, "The arms have the same score"),
     ],
 )
 def test_arms_tie_only_if_all_do(study, finals, opening):
@@ -54,29 +53,32 @@ def test_arms_tie_only_if_all_do(study, finals, opening):
 
 
 @pytest.mark.parametrize(("samples", "clear"), [(40, False), (4000, True)])
-def test_seeds_that_agree_on_few_samples_settle_nothing(study, samples, clear):
+def test_seeds_that_agree_on_few_samples_are_not_significant(study, samples, clear):
     for arm, finals in (("A", [0.9, 0.8]), ("B", [0.85, 0.75])):
         study.add_arm(arm, finals, columns={"test_samples": [samples]})
     (row,) = fedpace.load(study.folder).differences.where(measure="test_accuracy")
     assert row["clear"] == clear and row["high"] - row["low"] >= 2 / samples
 
 
-def test_targets_met_one_evaluation_apart_are_no_clear_saving(tmp_path):
+def test_targets_met_one_evaluation_apart_are_no_significant_saving(tmp_path):
     study = HandmadeStudy(tmp_path, target=0.5)
     for seed in range(5):
         for arm, tenth in (("A", 0.49), ("B", 0.51)):
             study.add(arm, seed, [0.1, *[None] * 8, tenth, *[None] * 9, 0.6])
-    assert "in 10 rounds, against 20 rounds for A: no clear" in fedpace.load(tmp_path).verdict
+    verdict = fedpace.load(tmp_path).verdict
+    assert "in 10 rounds, while A needs 20 rounds. The saving is not significant." in verdict
 
 
 def test_equal_arms_are_called_different_at_most_5_percent_of_the_time():
     """Scores that move in steps, with a spread of about one step, as on a small test set."""
     rng, trials, counts = np.random.default_rng(0), 2000, []
-    for seeds, rivals, spread in itertools.product([2, 3, 5], [1, 4], [0.5, 1, 2]):
-        shape = trials, 1 + rivals, seeds
+    for seeds, others, spread in itertools.product([2, 3, 5], [1, 4], [0.5, 1, 2]):
+        shape = trials, 1 + others, seeds
         scores = np.rint(rng.normal(rng.random((trials, 1, seeds)), spread, shape)) / 40
         studies = (scores[:, 1:] - scores[:, :1]).tolist()
-        counts.append(sum(any(estimate(g, rivals, 1 / 40).is_clear for g in s) for s in studies))
+        counts.append(
+            sum(any(estimate(g, others, 1 / 40).is_significant for g in s) for s in studies)
+        )
     assert np.mean(counts) / trials <= 0.05
     # Each design alone has too few trials to be held to 5% without an allowance for chance.
     assert max(counts) <= binom.ppf(0.99, trials, 0.05)
@@ -92,10 +94,10 @@ def test_a_lower_error_wins_sweeps_targets_and_the_verdict(tmp_path):
             study.add(arm, seed, [None] * 2, columns=scores, entry=entry, metric="rmse", guess=19.5)
     loaded = fedpace.load(tmp_path)
     assert loaded.verdict.startswith(
-        "B has a better RMSE than A. B (mu=1) scores 10.1 RMSE against 20"
+        "B has a better RMSE than A. Test RMSE is 10.1 for B (mu=1) and 20 for A"
     )
-    assert "guessing the mean scores 19.5 RMSE, and A does no better" in loaded.verdict
-    assert "B reaches 12 RMSE in 2 rounds" in loaded.verdict
+    assert "guessing the mean scores 19.5 RMSE. A fails to beat this" in loaded.verdict
+    assert "B reaches the target RMSE of 12 in 2 rounds" in loaded.verdict
     assert loaded.summary.where(arm="B", chosen=True)["difference"] == pytest.approx([-9.9])
     assert loaded.plot().axes[0].get_ylabel() == "test RMSE"
     assert "ccuracy" not in json.dumps(loaded.plots()) + loaded._repr_html_()

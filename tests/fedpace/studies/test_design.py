@@ -69,8 +69,8 @@ def test_a_file_as_windows_saves_it_plans_the_same_runs(plan):
 
 
 def test_a_run_keeps_its_folder_however_its_settings_are_spelt(plan):
-    respelt = STUDY.replace("[0.1, 1.0]", "[1, 1e-1]").replace("rounds", "train.lr = 0.1\nrounds")
-    assert set(plan(respelt).configs) == set(plan().configs)
+    rewritten = STUDY.replace("[0.1, 1.0]", "[1, 1e-1]").replace("rounds", "train.lr = 0.1\nrounds")
+    assert set(plan(rewritten).configs) == set(plan().configs)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ arms.FedProx.algorithm.name = "fedprox"
 """
 
 
-def test_equal_arms_share_a_run_and_keep_their_own_settings(plan):
+def test_equal_arms_share_a_run_and_keep_their_settings(plan):
     made = plan(EQUALS)
     assert cells(made) == [
         (0, 0, "fedavg", 0),

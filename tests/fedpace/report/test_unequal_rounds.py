@@ -1,4 +1,4 @@
-"""Arms whose rounds are not alike, from numbers written by hand."""
+"""Arms whose rounds are not comparable, from numbers written by hand."""
 
 import pytest
 
@@ -20,9 +20,9 @@ def study(folder, timed=True, last=1):
             scores = [slope * seconds * number for number in range(1, rounds + 1)]
             columns = {"test_accuracy_slow": [score / 2 for score in scores]}
             columns |= {"fleet_seconds": [seconds] * rounds} if timed else {}
-            turns = {user: [("complete", 10)] * rounds for user in USERS}
+            trips = {user: [("complete", 10)] * rounds for user in USERS}
             run = made.add(
-                arm, seed, scores, columns=columns, config=config, turns=turns, users=USERS
+                arm, seed, scores, columns=columns, config=config, trips=trips, users=USERS
             )
             row = {
                 "node": "n",
@@ -59,15 +59,13 @@ def test_arms_are_compared_at_equal_time(tmp_path):
     assert "rounds_to_target" not in found.differences["measure"]
     assert not any("round" in caption for caption in found.plots().values())
     assert {"staleness", "accuracy-by-trips", "accuracy-by-bytes"} <= found.plots().keys()
-    assert (
-        "That is where waits ends" in found.verdict
-        and "30% is not reached by hurries" in found.verdict
-    )
+    assert "waits ends at that point" in found.verdict
+    assert "hurries fails to reach the target accuracy of 30%" in found.verdict
     page = found.report().read_text()
-    assert "trips to 30%" in page and "rounds to 30%" not in page
+    assert "trips to reach 30%" in page and "rounds to reach 30%" not in page
 
 
-def test_the_score_is_read_off_at_the_same_moments(tmp_path):
+def test_the_score_is_interpolated_at_the_same_times(tmp_path):
     moment = (60 + 55 + 50) / 3
     assert study(tmp_path, last=3).summary["test_accuracy"] == pytest.approx(
         [moment / 100, moment / 200]
@@ -82,11 +80,14 @@ def test_no_arm_is_scored_before_its_first_round_has_ended(tmp_path):
     made.add("dawdles", 0, [0.9], columns={"fleet_seconds": [101]})
     found = fedpace.load(tmp_path)
     assert found.summary["test_accuracy"][2] is None
-    assert "dawdles had not finished a round" in found.verdict and found.report().exists()
+    assert (
+        "no score for dawdles, whose first round ended later" in found.verdict
+        and found.report().exists()
+    )
 
 
 def test_without_a_clock_they_are_compared_at_equal_trips(tmp_path):
     found = study(tmp_path, timed=False)
     assert found.summary["test_accuracy"] == pytest.approx([0.6, 0.12])
-    assert "after 6 trips, as no devices were timed" in found.verdict
-    assert "waits reaches 30% in 4 trips" in found.verdict
+    assert "after 6 trips (time cannot be used, as no devices were timed" in found.verdict
+    assert "waits reaches the target accuracy of 30% in 4 trips" in found.verdict
