@@ -129,7 +129,7 @@ def _gap_closed(scenario: Scenario, arms: list[Arm]) -> Iterator[str]:
     if metric.merit(gap.mean) <= 0:
         text += " Pooling does not help, so there is no gap for federated training to close."
     elif closed := [f"{share(value)} with {arm}" for arm, value in shares if value is not None]:
-        text += f" The share of that gap that is closed is {listing(closed)}."
+        text += f" The share of this gap closed is {listing(closed)}."
         if not gap.is_significant:
             text += (
                 " These shares are unreliable, as local and central do not differ significantly."

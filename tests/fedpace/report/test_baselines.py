@@ -51,6 +51,7 @@ def test_the_gap_and_who_is_better_off_alone(tmp_path):
     ):
         assert words in found.verdict
     assert "gap closed" in found._repr_html_()
+    assert all(found.plot(name).axes[0].has_data() for name in found.plots())
 
 
 def test_where_alone_beats_central_there_is_no_gap(tmp_path):

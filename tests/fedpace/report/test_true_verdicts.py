@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 from tests.support.handmade import HandmadeStudy
+from tests.support.helpers import ROOT, record
 
 
 @pytest.fixture
@@ -101,3 +103,15 @@ def test_a_lower_error_wins_sweeps_targets_and_the_verdict(tmp_path):
     assert loaded.summary.where(arm="B", chosen=True)["difference"] == pytest.approx([-9.9])
     assert loaded.plot().axes[0].get_ylabel() == "test RMSE"
     assert "ccuracy" not in json.dumps(loaded.plots()) + loaded._repr_html_()
+
+
+def test_runs_of_an_earlier_release_get_their_caveats(tmp_path):
+    released = ROOT / "tests/fixtures/format-1"
+    assert "epsilon is unproven" in fedpace.load(released / "private/complete").verdict
+    assert "unproven" not in fedpace.load(released / "fedprox/complete").verdict
+    run = shutil.copytree(released / "fedprox/complete", tmp_path / "run")
+    fields = record(run)
+    fields["config"]["algorithm"]["mu_rule"] = "adaptive"
+    (run / "run.json").write_text(json.dumps(fields))
+    verdict = fedpace.load(run).verdict
+    assert "This run comes from an earlier release" in verdict and "adaptive mu" in verdict

@@ -61,7 +61,8 @@ def test_arms_are_compared_at_equal_time(tmp_path):
     assert {"staleness", "accuracy-by-trips", "accuracy-by-bytes"} <= found.plots().keys()
     assert "waits ends at that point" in found.verdict
     assert "hurries fails to reach the target accuracy of 30%" in found.verdict
-    page = found.report().read_text()
+    assert all(found.plot(name).axes[0].has_data() for name in found.plots())
+    page = found._repr_html_()
     assert "trips to reach 30%" in page and "rounds to reach 30%" not in page
 
 

@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import fedpace
+from fedpace.report import terminal
+from fedpace.report.analysis import Analysis
 from fedpace.runs.starts import Starts
 from fedpace.runs.worker_pool import JobResult
 from fedpace.server.storage.run_folder import RunFolder
@@ -108,17 +110,18 @@ def test_a_swept_value_is_chosen_at_seeds_that_are_not_reported(file, study_comm
     assert "4 of 24 runs to do" in study_command(*words, "study.seeds=3", "--dry-run").stdout
 
 
-def test_it_says_when_no_score_chose_a_value_and_what_the_runs_warned_of(
-    file, study_command, tmp_path
-):
+def test_it_says_when_no_score_chose_a_value_and_what_the_runs_warned_of(file, tmp_path, capsys):
     samples = np.ones((10, 4), np.float32), np.zeros(10, np.int32)
     mixed = samples[0], np.arange(10, dtype=np.int32) % 3
     data = toy.write(tmp_path / "data", dict.fromkeys("ab", (samples, mixed)), 4)
     append(file, "train.lr = [0.01, 0.1]\n")
     words = "eval.metric=auc", "eval.validation=0.3", "study.seeds=1", "eval.users=9"
-    said = study_command(f"data.path={data}", *words)
-    assert "FedProx has no validation score to choose by, so it uses its first" in said.stdout
-    assert "Only 2 users have test data" in said.stderr
+    study = run_study(file, f"data.path={data}", *words)
+    capsys.readouterr()
+    terminal.show(Analysis.read(study.path))
+    said = capsys.readouterr()
+    assert "FedProx has no validation score to choose by, so it uses its first" in said.out
+    assert "Only 2 users have test data" in said.err
 
 
 @pytest.mark.parametrize("released", ["format-1/study", "study-format-2"])
