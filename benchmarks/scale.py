@@ -69,7 +69,7 @@ def write_source(path: Path, users: int) -> None:
     np.savez(path, x=x.astype(np.float32), y=x[:, :3].argmax(axis=1), user=owners)
 
 
-def pace(cost: Cost) -> tuple[float, float]:
+def startup_and_round_seconds(cost: Cost) -> tuple[float, float]:
     """The seconds until the first round has ended, and those of a steady round."""
     steady = [number for number in cost.round_ends if WARM_ROUNDS <= number < ROUNDS]
     seconds = cost.round_ends[max(steady)] - cost.round_ends[min(steady)]
@@ -104,7 +104,10 @@ def users(folder: Path, count: int, repeats: int, names: list[str]) -> None:
             ]
             for turn in range(repeats)
         ]
-        starts, rounds = zip(*(zip(*map(pace, pair), strict=True) for pair in turns), strict=True)
+        starts, rounds = zip(
+            *(zip(*map(startup_and_round_seconds, pair), strict=True) for pair in turns),
+            strict=True,
+        )
         peak = max(many.megabytes for _, many in turns)
         cells = name, compare(starts, "s"), compare(rounds, "ms", 1000), f"{peak:,.0f} MB"
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -1,1 +1,1 @@
-"""Writes the manual's reference of commands, keys and the Python API from the code."""
+"""The generator of the manual's reference pages for commands, config keys and the Python API."""

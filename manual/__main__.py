@@ -1,3 +1,5 @@
+"""Write the generated pages to docs/reference."""
+
 from manual.pages import FOLDER, PAGES
 
 for name, write in PAGES.items():

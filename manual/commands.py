@@ -1,4 +1,4 @@
-"""The page of commands."""
+"""The reference page of the commands."""
 
 import inspect
 from collections.abc import Iterator
@@ -9,11 +9,12 @@ import typer
 from fedpace.cli import app
 from manual.markdown import code, page_of, table
 
-OPENING = """`fedpace COMMAND --help` prints the same. The exit code is 0 on success, 2 for bad
-input, 1 for a failed or diverged run and 130 after Ctrl-C."""
+OPENING = """`fedpace COMMAND --help` prints the same text. The exit code is 0 on success, 2 for
+bad input, 1 for a failed or diverged run and 130 after Ctrl-C."""
 
 
 def page() -> str:
+    """Return the page as Markdown."""
     group: Any = typer.main.get_command(app)
     blocks = (block for pair in group.commands.items() for block in _command(*pair))
     return page_of("Commands", [OPENING, *blocks])

@@ -1,4 +1,4 @@
-"""The page of config keys."""
+"""The reference page of the config keys."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from fedpace.common.config import Config
 from fedpace.common.config.fleet import Device
-from manual.docstrings import of_attributes
+from manual.api import attribute_docs
 from manual.markdown import code, page_of, table
 
 OPENING = """```sh
@@ -25,7 +25,7 @@ mu = 0.1
 
 `KEY=VALUE` overrides the file, and `KEY=`, or `""` in a file, restores a default. A path in a file
 is relative to that file, and one on the command line to the working folder. Tables and lists nest
-at most 20 deep. A key that would do nothing is refused."""
+at most 20 deep. A key that would have no effect is an error."""
 SEE = {
     "data": "[Preparing data](../how-to/prepare-data.md)",
     "model": "[Models](models.md) and [Your own model](../how-to/own-model.md)",
@@ -52,10 +52,10 @@ BOUNDS = {
     "exclusiveMaximum": "below",
     "multipleOf": "in steps of",
 }
-# Larger bounds only keep the arithmetic safe.
+# Larger bounds only guard against overflow.
 LARGEST_SHOWN = 10**4
 KINDS = {
-    "integer": "a whole number",
+    "integer": "an integer",
     "number": "a number",
     "string": "text",
     "boolean": "`true` or `false`",
@@ -65,6 +65,7 @@ KINDS = {
 
 
 def page() -> str:
+    """Return the page as Markdown."""
     defaults = Config()
     blocks = [OPENING, _table("", Config, defaults.model_dump())]
     for name, section in defaults:
@@ -81,17 +82,17 @@ def _table(prefix: str, section: type[BaseModel], defaults: dict[str, Any]) -> s
     rows = (
         (
             code(prefix + key + ".NAME" * (key == "options")),
-            " or ".join(dict.fromkeys(_takes(schemas[key]))),
+            " or ".join(dict.fromkeys(_accepted_values(schemas[key]))),
             code(defaults.get(key)),
             text,
         )
-        for key, text in of_attributes(section).items()
+        for key, text in attribute_docs(section).items()
         if key in schemas and "$ref" not in schemas[key]
     )
     return table(("key", "takes", "default", "meaning"), rows)
 
 
-def _takes(schema: dict[str, Any]) -> Iterator[str]:
+def _accepted_values(schema: dict[str, Any]) -> Iterator[str]:
     for option in schema.get("anyOf", [schema]):
         if "enum" in option or "const" in option:
             yield ", ".join(map(code, option.get("enum") or [option["const"]]))

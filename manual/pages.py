@@ -1,4 +1,4 @@
-"""Which pages are generated."""
+"""The generated pages, each with the function that returns its text."""
 
 from pathlib import Path
 

@@ -17,7 +17,7 @@ from fedpace.common.environment import OFFLINE, QUIET
 from fedpace.runtimes.ray_environment import offline_ray
 
 # The watcher shares the cores with what it times, so it looks seldom.
-POLL_SECONDS, MEMORY_SECONDS, CENSUS_SECONDS = 0.01, 0.1, 1.0
+POLL_SECONDS, MEMORY_SECONDS, SCAN_SECONDS = 0.01, 0.1, 1.0
 LIMIT_SECONDS = 1800
 
 
@@ -50,7 +50,7 @@ class ProcessTree:
         }
         self._started: list[subprocess.Popen[bytes]] = []
         self._members: set[psutil.Process] = set()
-        self._next_census = self._next_memory = 0.0
+        self._next_scan = self._next_memory = 0.0
         self.memory: list[Memory] = []
         self.launched = time.time()
 
@@ -97,7 +97,7 @@ class ProcessTree:
     def __exit__(self, *_: object) -> None:
         end = time.monotonic() + 30
         # Again and again, because one may start another just before it dies.
-        while self._census() and time.monotonic() < end:
+        while self._scan_processes() and time.monotonic() < end:
             for member in self._members:
                 with suppress(psutil.Error):
                     member.kill()
@@ -106,7 +106,7 @@ class ProcessTree:
             process.wait(30)
         self._home.cleanup()
 
-    def _census(self) -> set[psutil.Process]:
+    def _scan_processes(self) -> set[psutil.Process]:
         """Sessions catch orphans, and descent catches those that start a session of their own."""
         sessions = {process.pid for process in self._started}
         parents = {member.pid for member in self._members if member.is_running()}
@@ -124,9 +124,9 @@ class ProcessTree:
         if (now := time.monotonic()) < self._next_memory:
             return
         self._next_memory = now + MEMORY_SECONDS
-        if now >= self._next_census:
-            self._next_census = now + CENSUS_SECONDS
-            self._census()
+        if now >= self._next_scan:
+            self._next_scan = now + SCAN_SECONDS
+            self._scan_processes()
         sizes = {member.pid: _sizes(member.pid) for member in self._members}
         if first := sizes.get(self._started[0].pid):
             alive = [size for size in sizes.values() if size]

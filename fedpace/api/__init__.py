@@ -1,1 +1,1 @@
-"""fedpace from Python. Training happens in child processes, whatever the caller has imported."""
+"""The Python API. It trains in worker processes, so the caller's imports do not affect a run."""

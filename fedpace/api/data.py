@@ -1,4 +1,4 @@
-"""Preparing a dataset, and looking at it."""
+"""Preparing and inspecting a dataset from Python."""
 
 import os
 import tempfile
@@ -17,21 +17,20 @@ from fedpace.report.table import Table
 
 
 class Data:
-    """A prepared dataset. It stands in for its path, as in `{"data.path": data}`."""
+    """A prepared dataset. Use it wherever its path would go, as in `{"data.path": data}`."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path).resolve()
-        """Its folder."""
+        """The dataset's folder."""
         with closing(Dataset.open(self.path)) as dataset:
             self._summary, self._users = Summary(dataset), list(dataset.users)
             self._text = self._summary.text()
-            facts = self._summary.facts()
-        self.facts: dict[str, Any] = facts
-        """What `fedpace inspect --json` prints."""
+            self.facts: dict[str, Any] = self._summary.facts()
+            """The statistics that `fedpace inspect --json` prints."""
 
     @cached_property
     def users(self) -> Table:
-        """Each user's numbers of training and test samples."""
+        """A table of each user's numbers of training and test samples."""
         sizes = zip(self._users, self._summary.sizes.tolist(), strict=True)
         return Table({"user": u, "train_samples": n, "test_samples": m} for u, (n, m) in sizes)
 
@@ -42,14 +41,14 @@ class Data:
         return self._text
 
     def plot(self) -> "Picture":
-        """Users' sizes, their label mixes and some samples."""
+        """Draw the users' sizes, their label distributions and some samples, as a PNG image."""
         with tempfile.TemporaryDirectory() as scratch, closing(Dataset.open(self.path)) as dataset:
             picture.draw(dataset, self._summary, target := Path(scratch, "data.png"))
             return Picture(target.read_bytes())
 
 
 class Picture(bytes):
-    """A PNG file's bytes, which a notebook shows."""
+    """The bytes of a PNG image, which a notebook displays."""
 
     def _repr_png_(self) -> bytes:
         return bytes(self)
@@ -59,10 +58,17 @@ class Picture(bytes):
 
 
 def prepare(source: Any, out: str | PathLike[str], **options: Any) -> Data:
-    """As `fedpace prepare`. The options are its flags, such as `s="niid"` or `power_law=1`.
+    """Convert a source to a dataset in the folder `out`, as `fedpace prepare` does.
 
-    `source` may also be a data frame, `(x, y)`, `(x, y, user)`, or a dictionary of such arrays.
+    The options are that command's flags, such as `s="niid"` or `power_law=1`. Besides a path or a
+    dataset's name, `source` may be a data frame, `(x, y)`, `(x, y, user)`, or a dictionary of such
+    arrays.
     """
-    given = {k: os.fspath(v) if isinstance(v, PathLike) else v for k, v in options.items()}
-    convert(source, Path(out), PrepareOptions.model_validate(given))
+    convert(source, Path(out), prepare_options(options))
     return Data(out)
+
+
+def prepare_options(keywords: dict[str, Any]) -> PrepareOptions:
+    """Validate keyword arguments as flags of `fedpace prepare`."""
+    flags = {k: os.fspath(v) if isinstance(v, PathLike) else v for k, v in keywords.items()}
+    return PrepareOptions.model_validate(flags)

@@ -1,4 +1,4 @@
-"""Runs and studies on disk, as tables and plots."""
+"""Loading runs and studies as objects with tables and plots."""
 
 import os
 from functools import cached_property
@@ -6,12 +6,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fedpace.api.data import prepare_options
 from fedpace.common.config.settings import Settings
 from fedpace.common.console import inert
 from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import saved_model
 from fedpace.common.tasks.metrics import ACCURACY, METRICS
-from fedpace.data_prep.options import PrepareOptions
 from fedpace.report import page, tidy, verdict
 from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.figures import across
@@ -25,43 +25,43 @@ from fedpace.server.storage.tables import RoundRow
 
 
 class _Result:
-    """A folder as it was when it was loaded."""
+    """A snapshot of a run's or a study's folder."""
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
         self.path = analysis.folder
-        """Its folder."""
+        """The folder that it was loaded from."""
 
     @property
     def verdict(self) -> str:
-        """The report's opening words."""
+        """The conclusion that the report opens with."""
         return inert(str(verdict.of_study(self._analysis)))
 
     @cached_property
     def summary(self) -> Table:
-        """What summary.csv holds."""
+        """The rows of summary.csv, as a table."""
         return tidy.summary(self._analysis)
 
     @cached_property
     def curves(self) -> Table:
-        """A row for each evaluation, with the rounds, fleet seconds and bytes so far."""
+        """A table of every evaluation, with the rounds, fleet seconds and bytes so far."""
         return tidy.curves(self._analysis)
 
     def plots(self, scenario: int | str = 0) -> dict[str, str]:
-        """The names that `plot` takes, with their captions."""
-        return {name: exhibit.caption for name, exhibit in self._exhibits(scenario).items()}
+        """Return the names that `plot` accepts, each with its caption."""
+        return {name: figure.caption for name, figure in self._figures(scenario).items()}
 
     def plot(self, name: str | None = None, scenario: int | str = 0) -> Plot:
-        """A figure of the report, by default the score's. A scenario is a title or an index."""
-        exhibits = self._exhibits(scenario)
+        """Draw a report figure, by default the metric's. `scenario` is a title or an index."""
+        figures = self._figures(scenario)
         scores = {*METRICS, *(each.metric.name for each in self._analysis.scenarios)}
-        name = name or next((each for each in exhibits if each in scores), ACCURACY.name)
-        if name not in exhibits:
-            raise InputError(f"There is no plot {name!r} here, only: {', '.join(exhibits)}.")
-        return exhibits[name].draw()
+        name = name or next((each for each in figures if each in scores), ACCURACY.name)
+        if name not in figures:
+            raise InputError(f"There is no plot {name!r}. Choose one of: {', '.join(figures)}.")
+        return figures[name].draw()
 
     def report(self) -> Path:
-        """Write what `fedpace report` writes, and give the page's path."""
+        """Write the report, as `fedpace report` does, and return the path of its page."""
         return write_report(self._analysis)
 
     def __fspath__(self) -> str:
@@ -75,36 +75,36 @@ class _Result:
     def _repr_html_(self) -> str:
         return page.fragment(self._analysis)
 
-    def _exhibits(self, scenario: int | str) -> dict[str, LazyFigure]:
+    def _figures(self, scenario: int | str) -> dict[str, LazyFigure]:
         known: dict[int | str, Scenario] = dict(enumerate(self._analysis.scenarios))
         titles = {item.title: item for item in known.values()}
         if not (chosen := known.get(scenario) or titles.get(str(scenario))):
-            raise InputError(f"There is no scenario {scenario!r}, only: {list(titles)}.")
+            raise InputError(f"There is no scenario {scenario!r}. Choose one of: {list(titles)}.")
         parts = *gallery(chosen).values(), across.exhibits(self._analysis)
-        return {exhibit.name: exhibit for part in parts for exhibit in part}
+        return {figure.name: figure for part in parts for figure in part}
 
 
 class Run(_Result):
-    """What `run` and `load` give for a run."""
+    """The results of one run, as `run` and `load` return them."""
 
     def __init__(self, analysis: Analysis) -> None:
         super().__init__(analysis)
         (self._trial,) = analysis.trials
         assert self._trial.record
         self.status: str = self._trial.status
-        """`running`, `interrupted`, `failed`, `diverged` or `complete`."""
+        """One of `running`, `interrupted`, `failed`, `diverged` or `complete`."""
         self.config: Settings = dict(self._trial.settings)
-        """Every setting, under its dotted key."""
+        """The run's settings, by dotted key."""
         self.accuracy = self._trial.measures.get("test_accuracy")
-        """At the last evaluation, and of users' own models where they have such."""
+        """The test accuracy at the last evaluation, of the personal models if the run has them."""
         self.metric = self._trial.metric.name
-        """The name of the run's score."""
+        """The name of the metric that the run is scored by."""
         self.score = self._trial.measures.get(self._trial.metric.test)
-        """By `metric`, at the last evaluation."""
+        """The test value of `metric` at the last evaluation."""
         self.model_path = saved_model(self.path)
-        """The final model."""
+        """The path of the final model's file."""
         self.model_sha256 = self._trial.record.model_sha256
-        """The digest of its weights."""
+        """The SHA-256 digest of the final model's weights."""
 
     def predict(
         self,
@@ -115,57 +115,57 @@ class Run(_Result):
         data: str | PathLike[str] | None = None,
         **options: Any,
     ) -> Table:
-        """As `fedpace predict`, for anything that `prepare` takes. It loads Keras here."""
-        given = {k: os.fspath(v) if isinstance(v, PathLike) else v for k, v in options.items()}
-        whose = prediction.Whose(
+        """Return a table of predictions, as `fedpace predict` writes them.
+
+        `source` is anything that `prepare` accepts. This loads Keras in the calling process.
+        """
+        choice = prediction.ModelChoice(
             None if user is None else str(user), shared, os.fspath(data) if data else None
         )
-        return Table(
-            prediction.predict(self.path, source, PrepareOptions.model_validate(given), whose)
-        )
+        return Table(prediction.predict(self.path, source, prepare_options(options), choice))
 
     @cached_property
     def rounds(self) -> Table:
-        """What rounds.csv holds."""
+        """The rows of rounds.csv, one for each round."""
         rows = tables.read_rounds(self.path, len(self._trial.history))
         return Table((row.model_dump() for row in rows), RoundRow.model_fields)
 
     @cached_property
     def ledger(self) -> Table:
-        """What ledger.csv holds."""
+        """The rows of ledger.csv, one for each trip."""
         return Table(row.model_dump() for row in self._trial.ledger())
 
     @cached_property
     def users(self) -> Table:
-        """What users.csv holds."""
+        """The rows of users.csv, with each user's scores."""
         return Table(row.cells() for row in self._trial.users())
 
 
 class Study(_Result):
-    """What `study` and `load` give for a study."""
+    """The results of a study, as `study` and `load` return them."""
 
     @property
     def scenarios(self) -> list[str]:
-        """Their titles."""
+        """The titles of the study's scenarios."""
         return [scenario.title for scenario in self._analysis.scenarios]
 
     @cached_property
     def runs(self) -> Table:
-        """A row for each run. `load(study.path / row["folder"])` opens it."""
+        """A table with a row for each run. `load(study.path / row["folder"])` opens that run."""
         return tidy.runs(self._analysis)
 
     @cached_property
     def differences(self) -> Table:
-        """Each arm minus the baseline, for each measure, with its interval."""
+        """A table of each arm's differences from the baseline arm, with confidence intervals."""
         return tidy.differences(self._analysis)
 
     @cached_property
     def decomposition(self) -> Table:
-        """How much of a gain comes from keeping partial work, and how much from mu."""
+        """A table that splits a gain between keeping partial work and the proximal term."""
         return tidy.decomposition(self._analysis)
 
 
 def load(folder: str | PathLike[str]) -> Run | Study:
-    """Open a run's or a study's folder, finished or not. It writes nothing."""
+    """Load the run or the study in a folder, finished or not, without writing to it."""
     analysis = Analysis.read(Path(folder).resolve())
     return Run(analysis) if analysis.is_run else Study(analysis)

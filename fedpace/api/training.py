@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from fedpace.api.live_models import LiveModels
+from fedpace.api.model_files import ModelFiles
 from fedpace.api.results import Run, Study
 from fedpace.common.config.settings import (
     CODE_KEYS,
@@ -29,8 +29,8 @@ from fedpace.runs.resuming import adopt, other_settings
 from fedpace.runs.starts import Starts
 from fedpace.runs.worker_pool import RunJob, WorkerPool
 from fedpace.runs.worker_progress import Tracker
-from fedpace.runtimes.limits import NODE_LIMIT
-from fedpace.server.run.checks import pin_custom_code
+from fedpace.runtimes.limits import DEFAULT_NODES, NODE_LIMIT
+from fedpace.server.run.checks import pin_own_code
 from fedpace.server.storage import run_record
 from fedpace.server.storage.events import log_finished
 from fedpace.server.storage.run_record import RunRecord, Runtime
@@ -39,7 +39,7 @@ from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 
 Tables = Mapping[str, Any]
-"""Nested as in a TOML file, or with dotted keys."""
+"""Settings, nested as in a TOML file or with dotted keys."""
 
 
 def run(
@@ -53,15 +53,18 @@ def run(
     step_rate: float | None = None,
     resume: bool = False,
 ) -> Run:
-    """As `fedpace run`. With `resume`, a run of these settings in `out` is continued or loaded,
-    and taken further if `rounds` is higher. `model.name` may also be a Keras model, or a function
-    that builds one.
+    """Train one experiment in the folder `out`, as `fedpace run` does, and return its `Run`.
 
-    A mistake in the settings raises `InputError`, and a run that fails raises `RunError`. One that
-    diverges is a result, and is returned.
+    `config` is a TOML file or a dictionary of settings, and `overrides` replaces some of them.
+    `model.name` may also be a Keras model, or a function that builds one. With `resume`, a run with
+    these settings in `out` is continued, loaded if it is finished, or extended if `rounds` is
+    higher.
+
+    Invalid settings raise `InputError`, and a failed run raises `RunError`. A run that diverges is
+    returned like any other.
     """
     runtime = _runtime(on, nodes, slow_nodes, step_rate)
-    with LiveModels(folder := Path(out).resolve()) as models:
+    with ModelFiles(folder := Path(out).resolve()) as models:
         if isinstance(config, str | PathLike):
             base = from_file(Path(config))
         else:
@@ -69,7 +72,7 @@ def run(
         wanted = to_config(override(base, _settings(overrides, models)))
         if (code := Plugin.named(wanted.model.name)) and not code.member:
             wanted = wanted.with_values(model={"name": models.copy_of(code.file)})
-        _see_through(RunJob(config=wanted, folder=folder, runtime=runtime, resume=resume), folder)
+        _train_or_load(RunJob(config=wanted, folder=folder, runtime=runtime, resume=resume), folder)
     return Run(Analysis.read(folder))
 
 
@@ -80,65 +83,73 @@ def study(
     out: str | PathLike[str],
     jobs: int | None = None,
 ) -> Study:
-    """As `fedpace study`, from a file, a shipped study's name or a file's tables.
+    """Run a study in the folder `out`, as `fedpace study` does, and return its `Study`.
 
-    A second call does only what is missing. Failed runs raise nothing: the result lists them.
+    `design` is a study file, the name of a shipped study, or a dictionary with a study file's
+    tables. A second call trains only the missing runs. Failed runs raise no error: the result lists
+    them.
     """
     if jobs is not None and jobs < 1:
-        raise InputError(f"jobs = {jobs} should be at least 1.")
-    with LiveModels(folder := Path(out).resolve()) as models, WorkerPool(jobs or cores()) as pool:
+        raise InputError(f"jobs = {jobs} must be at least 1.")
+    with ModelFiles(folder := Path(out).resolve()) as models, WorkerPool(jobs or cores()) as pool:
         if isinstance(design, Mapping):
-            read = Design.of(_plain(design, models), folder.name, Path.cwd(), Path.cwd())
+            parsed = Design.of(_to_toml_values(design, models), folder.name, Path.cwd(), Path.cwd())
         else:
-            read = Design.read(os.fspath(design))
-        changes = flatten(_plain(overrides or {}, models))
-        plan = runner.carry_out(partial(Plan, read, changes, folder, Starts(pool)), pool)
+            parsed = Design.read(os.fspath(design))
+        changes = flatten(_to_toml_values(overrides or {}, models))
+        plan = runner.carry_out(partial(Plan, parsed, changes, folder, Starts(pool)), pool)
     result = Study(Analysis.read(plan.folder))
     result.report()
     return result
 
 
-def _see_through(task: RunJob, folder: Path) -> None:
-    if earlier := _record(folder):
-        if not task.resume:
-            raise InputError(f"{folder} already holds a run. Choose another, or pass resume=True.")
-        further = task.config.rounds > earlier.config.rounds
-        keys = other_settings(earlier, task.config)
-        if keys := [k for k in keys if not (further and k in ("rounds", "train.lr_decay_rounds"))]:
+def _train_or_load(job: RunJob, folder: Path) -> None:
+    if earlier := _read_record(folder):
+        if not job.resume:
             raise InputError(
-                f"{folder} holds a run with other settings ({', '.join(keys)}). Choose another."
+                f"{folder} already holds a run. Choose another out, or pass resume=True."
             )
-        adopt(earlier, task.config)
+        is_longer = job.config.rounds > earlier.config.rounds
+        keys = other_settings(earlier, job.config)
+        if keys := [
+            k for k in keys if not (is_longer and k in ("rounds", "train.lr_decay_rounds"))
+        ]:
+            raise InputError(
+                f"{folder} holds a run with other settings ({', '.join(keys)}). Choose another out."
+            )
+        adopt(earlier, job.config)
     if earlier and earlier.finished:
         _check_unchanged(earlier, folder)
     else:
-        _train(task, folder)
+        _train(job, folder)
 
 
 def _check_unchanged(record: RunRecord, folder: Path) -> None:
     pin_custom_code(record)
     with WorkerPool(1) as pool:
         if Starts(pool).other_than(record, record.config):
-            raise InputError(f"{folder} holds a run from other initial weights. Choose another.")
+            raise InputError(
+                f"{folder} holds a run with other initial weights. Choose another out."
+            )
     if record.config.log.tensorboard:
         log_finished(folder, record)
 
 
-def _train(task: RunJob, folder: Path) -> None:
+def _train(job: RunJob, folder: Path) -> None:
     err.print(f"Starting in {folder}. Loading the libraries takes a few seconds.")
-    with WorkerPool(1) as pool, Tracker([task]) as tracker:
-        ((_, outcome),) = pool.work([task], tracker.watch)
-    if outcome.bad_input:
-        raise InputError(outcome.error)
-    ended = _record(folder)
-    if not (ended and ended.finished):
-        raise RunError(outcome.error)
-    # The child's own warnings went to its log.
-    for text in filter(None, [*ended.notes, ended.error]):
+    with WorkerPool(1) as pool, Tracker([job]) as tracker:
+        ((_, result),) = pool.work([job], tracker.watch)
+    if result.bad_input:
+        raise InputError(result.error)
+    record = _read_record(folder)
+    if not (record and record.finished):
+        raise RunError(result.error)
+    # The worker printed its warnings only to its log.
+    for text in filter(None, [*record.notes, record.error]):
         warn(text)
 
 
-def _record(folder: Path) -> RunRecord | None:
+def _read_record(folder: Path) -> RunRecord | None:
     return RunRecord.read(folder) if (folder / run_record.FILE_NAME).exists() else None
 
 
@@ -146,21 +157,23 @@ def _runtime(on: str, nodes: int | None, slow_nodes: int, step_rate: float | Non
     if on == "local" and not (nodes or slow_nodes or step_rate):
         return Runtime()
     if on != "cluster":
-        raise InputError('on is "local" or "cluster", and only a cluster has nodes to set.')
-    nodes = 4 if nodes is None else nodes
+        raise InputError(
+            'on must be "local" or "cluster". nodes, slow_nodes and step_rate need "cluster".'
+        )
+    nodes = DEFAULT_NODES if nodes is None else nodes
     if not (1 <= nodes <= NODE_LIMIT and 0 <= slow_nodes <= nodes):
-        raise InputError(f"nodes goes from 1 to {NODE_LIMIT}, and slow_nodes from 0 to nodes.")
+        raise InputError(f"nodes must be from 1 to {NODE_LIMIT}, and slow_nodes from 0 to nodes.")
     if bool(slow_nodes) != (step_rate is not None and step_rate > 0):
         raise InputError("slow_nodes and a step_rate above 0 go together. Give both or neither.")
     return Runtime(on="cluster", nodes=nodes, slow_nodes=slow_nodes, step_rate=step_rate)
 
 
-def _settings(tables: Tables | None, models: LiveModels) -> dict[str, Any]:
-    return anchor_paths(flatten(_plain(tables or {}, models)), Path.cwd())
+def _settings(tables: Tables | None, models: ModelFiles) -> dict[str, Any]:
+    return anchor_paths(flatten(_to_toml_values(tables or {}, models)), Path.cwd())
 
 
-def _plain(tables: Tables, models: LiveModels) -> dict[str, Any]:
-    """Paths, ranges, tuples, NumPy's values and models become what a TOML file would hold."""
+def _to_toml_values(tables: Tables, models: ModelFiles) -> dict[str, Any]:
+    """Convert paths, ranges, tuples, NumPy values and models to what a TOML file can hold."""
 
     def convert(key: str, value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -174,12 +187,12 @@ def _plain(tables: Tables, models: LiveModels) -> dict[str, Any]:
         if key.endswith(".model.name") and callable(value):
             return models.name_of(value)
         is_code = key.endswith(CODE_KEYS)
-        way = (
+        remedy = (
             "Put the class in a file, and give file.py:Class"
             if is_code
             else "Give numbers, text, paths or lists"
         )
-        raise InputError(f"{key[1:]}: {value!r} cannot be a setting. {way}.")
+        raise InputError(f"{key[1:]}: {value!r} cannot be a setting. {remedy}.")
 
     check_nesting(tables)
     plain: dict[str, Any] = convert("", tables)

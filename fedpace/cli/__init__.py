@@ -11,16 +11,18 @@ from typing import Annotated, NoReturn
 import click
 import typer
 from typer.core import TyperCommand
+from typing_extensions import override
 
-from fedpace.cli import containers, data, fleets, network, predictions, runs, studies
+from fedpace.cli import data, network, results, runs, studies
 from fedpace.common.console import err
 from fedpace.common.errors import FedpaceError, InputError
 from fedpace.common.model.backends import withhold_keras_extras
 
 
 class _Command(TyperCommand):
-    """Click would take the last value of a flag that is given twice, and drop the first."""
+    """A command that rejects a repeated flag, of which Click would keep only the last value."""
 
+    @override
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[2]
         rest = super().parse_args(ctx, args)
@@ -43,13 +45,13 @@ for command in (
     runs.run,
     runs.resume,
     runs.replay,
-    predictions.predict,
+    results.predict,
     studies.study,
     studies.report,
-    fleets.calibrate,
+    results.calibrate,
     network.server,
     network.client,
-    containers.compose,
+    network.compose,
     network.credentials,
     network.health,
 ):
@@ -61,19 +63,22 @@ def overview(
     context: typer.Context,
     show_version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
 ) -> None:
-    """Federated learning with real stragglers. `fedpace demo` shows it at work."""
+    """Federated learning with real stragglers. Start with `fedpace demo`."""
     if show_version or context.invoked_subcommand is None:
         print(f"fedpace {version('fedpace')}" if show_version else context.get_help())
         raise typer.Exit
 
 
 def main() -> NoReturn:
-    # `docker stop` and a closed terminal end a run as tidily as Ctrl-C, unless nohup says not to.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    """Run the command that `sys.argv` names, and exit the process."""
+    # `docker stop` and a closed terminal stop a run as cleanly as Ctrl-C, except under nohup.
+    for signum in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, signal.default_int_handler)
     withhold_keras_extras()
     code = execute(sys.argv[1:])
+    if worker_pool := sys.modules.get("fedpace.runs.worker_pool"):
+        worker_pool.stop_resource_trackers()
     with suppress(OSError):
         sys.stdout.flush()
     # A normal exit would wait for any thread that is still inside a training step.
@@ -81,7 +86,7 @@ def main() -> NoReturn:
 
 
 def execute(arguments: list[str]) -> int:
-    """Gives the exit code."""
+    """Run a command in this process, print any error in one line, and return the exit code."""
     try:
         return app(arguments, prog_name="fedpace", standalone_mode=False) or 0
     except click.UsageError as error:

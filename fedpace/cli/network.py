@@ -1,6 +1,7 @@
-"""The commands that make up a federation by hand."""
+"""The commands that set up a federation over a network or in containers."""
 
 import os
+import shlex
 import socket
 import sys
 import threading
@@ -17,14 +18,15 @@ from fedpace.common.console import out as console
 from fedpace.common.errors import InputError
 from fedpace.runs import summary
 from fedpace.runtimes import address
-from fedpace.runtimes.credentials import Credentials, create
+from fedpace.runtimes.credentials import Credentials, create, require_tls, server_runtime
 from fedpace.runtimes.limits import NODE_LIMIT
-from fedpace.runtimes.protection import require_tls, server_runtime
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 
 
 class Engine(StrEnum):
+    """The values of --engine."""
+
     tensorflow = "tensorflow"
     jax = "jax"
 
@@ -37,15 +39,17 @@ def server(
     ] = None,
     runs: Annotated[
         Path | None,
-        typer.Option(help="Instead of -o: resume a matching run in here, or start the next run-N."),
+        typer.Option(
+            help="Instead of -o: a folder in which to resume a matching run or start run-N."
+        ),
     ] = None,
     listen: Annotated[
-        str, typer.Option(envvar="FEDPACE_LISTEN", help="HOST:PORT to listen on.")
+        str, typer.Option(envvar="FEDPACE_LISTEN", help="The HOST:PORT to listen on.")
     ] = address.DEFAULT,
     credentials: CredentialsFolder = None,
     insecure: Insecure = False,
 ) -> None:
-    """Train with nodes that `fedpace client` starts, here or elsewhere."""
+    """Run a server that trains with nodes started by `fedpace client`, on any machine."""
     config = settings.to_config(settings.from_arguments(arguments or []))
     secrets = str(credentials.resolve()) if credentials else None
     record = RunRecord(config=config, runtime=server_runtime(nodes, listen, secrets, insecure))
@@ -61,15 +65,19 @@ def server(
 
 def client(
     server: Server = address.DEFAULT,
-    data: Annotated[Path | None, typer.Option(help="A dataset. Default: the built-in one.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="The dataset. Default: the built-in one.")
+    ] = None,
     model: Annotated[
-        str | None, typer.Option(help="The FILE.py:build or FILE.keras that it may load, if any.")
+        str | None, typer.Option(help="The FILE.py:build or FILE.keras that the run may use.")
     ] = None,
     objective: Annotated[
-        str | None, typer.Option(help="The FILE.py:Class that it may load as train.objective.")
+        str | None, typer.Option(help="The FILE.py:Class that the run may use as train.objective.")
     ] = None,
     step_rate: StepRate = None,
-    name: Annotated[str | None, typer.Option(help="For the ledger. Default: the host's.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The node's name in the ledger. Default: the host name.")
+    ] = None,
     credentials: CredentialsFolder = None,
     insecure: Insecure = False,
     wait: Annotated[float, positive("Seconds to keep trying while no server answers.")] = 3600,
@@ -79,11 +87,15 @@ def client(
             envvar="FEDPACE_HEALTH_FILE", help="A file to touch every 2 s while connected."
         ),
     ] = None,
-    gpu: Annotated[bool, typer.Option("--gpu", help="For a run with train.device=gpu.")] = False,
-    engine: Annotated[Engine, typer.Option(help="The run's train.engine.")] = Engine.tensorflow,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Train on a GPU, for a run with train.device=gpu.")
+    ] = False,
+    engine: Annotated[
+        Engine, typer.Option(help="The engine to load. It must match the run's train.engine.")
+    ] = Engine.tensorflow,
     until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
-    """Serve a dataset's users to a server, until its run ends."""
+    """Run a node that trains a dataset's users for a server, until the run ends."""
     require_tls(server, bool(credentials), insecure)
     if until_stdin_closes:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
@@ -104,26 +116,63 @@ def client(
     path = str(data) if data else None
     node = make_node(name, path, model, objective, step_rate=step_rate, is_device=True)
     secrets = Credentials.read(credentials, with_key=False)
-    # Before joining, so that a returning node holds up the run as little as it can.
+    # Loading before joining keeps a restarted node from delaying the run.
     load_backend(engine.value, gpu)
     GrpcNode(create_app(lambda _: node), server, secrets, health_file).serve(wait)
     console.print("The server has ended the run.")
 
 
+def compose(
+    data: Annotated[Path, typer.Argument(help="The dataset to divide among the clients.")],
+    clients: Annotated[
+        int, typer.Option(min=1, max=NODE_LIMIT, help="How many client containers.")
+    ],
+    arguments: Arguments = None,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder to write.")] = Path("fleet"),
+    users_per_client: Annotated[
+        int | None,
+        typer.Option(min=1, help="Give each client this many random users. Default: use all."),
+    ] = None,
+    slow_clients: Annotated[
+        int, typer.Option(min=0, help="How many clients are limited by --step-rate or --cpus.")
+    ] = 0,
+    step_rate: StepRate = None,
+    cpus: Annotated[float | None, positive("Docker's CPU limit for each slow client.")] = None,
+) -> None:
+    """Write a Docker Compose project in which each client container holds only its own users."""
+    from fedpace.runtimes.compose import ClientContainer, write_project
+
+    config = settings.to_config(settings.from_arguments(arguments or []))
+    if bool(slow_clients) != bool(step_rate or cpus):
+        raise InputError("--slow-clients goes together with --step-rate or --cpus.")
+    if slow_clients > clients:
+        raise InputError(
+            f"--slow-clients {slow_clients} is more than the {clients} clients. Lower it."
+        )
+    containers = [ClientContainer(f"client-{index + 1}") for index in range(clients - slow_clients)]
+    containers += [
+        ClientContainer(f"slow-{index + 1}", step_rate, cpus) for index in range(slow_clients)
+    ]
+    write_project(data, config, containers, users_per_client, out)
+    console.print("Build the images once, with `docker compose build` in fedpace's checkout. Then:")
+    console.print(f"cd {shlex.quote(str(out))} && docker compose up")
+
+
 def credentials(
-    folder: Annotated[Path, typer.Argument(help="Where to write server/ and node/.")],
+    folder: Annotated[Path, typer.Argument(help="The folder in which to write server/ and node/.")],
     host: Annotated[
-        list[str] | None, typer.Option(help="A name or address by which nodes reach the server.")
+        list[str] | None,
+        typer.Option(help="A host name or IP address of the server. Repeat for several."),
     ] = None,
 ) -> None:
-    """Make a TLS certificate and a token for a server and its nodes."""
+    """Create a TLS certificate and a token for a server and its nodes."""
     create(folder, host or [])
     console.print(f"Start the server with --credentials {folder / 'server'}. Keep it secret.")
     console.print(f"Copy {folder / 'node'} to each node, for the client's --credentials.")
 
 
 def health(server: Server = address.DEFAULT, credentials: CredentialsFolder = None) -> None:
-    """Exit 0 if a server answers."""
+    """Check that a server answers, and exit with 0 if it does."""
     from fedpace.runtimes.channel import check_health
 
     check_health(server, Credentials.read(credentials, with_key=False))

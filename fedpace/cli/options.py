@@ -16,7 +16,13 @@ def _positive(value: float | None) -> float | None:
 
 
 def positive(help_text: str) -> object:
+    """Return an option that takes a finite number above 0."""
     return typer.Option(help=help_text, callback=_positive)
+
+
+def overrides(help_text: str) -> object:
+    """Return an argument that takes any number of KEY=VALUE words."""
+    return typer.Argument(metavar="[KEY=VALUE]...", help=help_text, show_default=False)
 
 
 Arguments = Annotated[
@@ -29,15 +35,23 @@ Arguments = Annotated[
 ]
 Out = Annotated[Path, typer.Option("--out", "-o", help="The folder to write.", show_default=False)]
 Run = Annotated[Path, typer.Argument(help="A run folder.", show_default=False)]
-StepRate = Annotated[float | None, positive("Training steps a second, at most, when throttled.")]
-SlowNodes = Annotated[int, typer.Option(min=0, help="How many of the nodes are throttled.")]
+StepRate = Annotated[
+    float | None, positive("The most training steps a second that a slow node takes.")
+]
+SlowNodes = Annotated[
+    int, typer.Option(min=0, help="How many of the nodes are limited to --step-rate.")
+]
 Server = Annotated[str, typer.Option(help="The server's HOST:PORT.")]
 CredentialsFolder = Annotated[
     Path | None,
     typer.Option(
         "--credentials",
         envvar=FOLDER_VARIABLE,
-        help="This side's folder from `fedpace credentials`: turns on TLS and the token.",
+        help="The server or node folder from `fedpace credentials`. Turns on TLS and a token.",
     ),
 ]
-Insecure = Annotated[bool, typer.Option("--insecure", help="Go beyond this machine without TLS.")]
+Insecure = Annotated[
+    bool, typer.Option("--insecure", help="Allow an address beyond this machine without TLS.")
+]
+CsvOut = Annotated[Path, typer.Option("--out", "-o", help="The CSV file to write.")]
+MovedData = Annotated[Path | None, typer.Option(help="The run's dataset, if it has moved.")]

@@ -1,4 +1,4 @@
-"""The commands that train on this machine."""
+"""The commands that train one run on this machine."""
 
 import itertools
 import os
@@ -9,24 +9,23 @@ from typing import Annotated
 
 import typer
 
-from fedpace.cli.options import Arguments, Out, Run, SlowNodes, StepRate
+from fedpace.cli.options import Arguments, MovedData, Out, Run, SlowNodes, StepRate, overrides
 from fedpace.common.config import settings
 from fedpace.common.console import err
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError, RunError
 from fedpace.runs import summary
 from fedpace.runs.resuming import adopt, with_changes
-from fedpace.runtimes.credentials import FOLDER_VARIABLE
-from fedpace.runtimes.limits import NODE_LIMIT
-from fedpace.runtimes.protection import check_no_weaker, server_runtime
+from fedpace.runtimes.credentials import FOLDER_VARIABLE, check_no_weaker, server_runtime
+from fedpace.runtimes.limits import DEFAULT_NODES, NODE_LIMIT
 from fedpace.server.storage.events import log_finished
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
 
-DEFAULT_NODES = 4
-
 
 class On(StrEnum):
+    """The values of --on."""
+
     local = "local"
     cluster = "cluster"
     simulation = "simulation"
@@ -34,13 +33,14 @@ class On(StrEnum):
 
 def demo(
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Default: a new folder runs/demo-N.")
+        Path | None,
+        typer.Option("--out", "-o", help="The folder to write. Default: a new runs/demo-N."),
     ] = None,
 ) -> None:
-    """Compare FedAvg and FedProx on four real nodes, two of them slow."""
+    """Compare FedAvg and FedProx on four node processes, two of them slow."""
     from fedpace.runs.demo import run_demo
 
-    numbered = (Path("runs", f"demo-{number}") for number in itertools.count(1))
+    numbered = (Path("runs", f"demo-{n}") for n in itertools.count(1))
     run_demo(out or next(path for path in numbered if not path.exists()))
 
 
@@ -50,38 +50,45 @@ def run(
     on: Annotated[
         On,
         typer.Option(
-            metavar="RUNTIME", help="What carries the messages: local, cluster or simulation."
+            metavar="RUNTIME",
+            help="Where to train: local (this process), cluster (a process for each node) or "
+            "simulation (Flower on Ray).",
         ),
     ] = On.local,
     nodes: Annotated[
         int | None,
-        typer.Option(min=1, max=NODE_LIMIT, help="For cluster and simulation. Default: 4."),
+        typer.Option(
+            min=1, max=NODE_LIMIT, help="How many nodes, on cluster or simulation. Default: 4."
+        ),
     ] = None,
     slow_nodes: SlowNodes = 0,
     step_rate: StepRate = None,
     threads: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="For local. Default: one for each core.")
+        int | None,
+        typer.Option(
+            min=1, max=1024, help="How many threads, on local. Default: one for each core."
+        ),
     ] = None,
     ray_address: Annotated[
-        str | None, typer.Option(help="For simulation: an existing Ray cluster's HOST:PORT.")
+        str | None, typer.Option(help="The HOST:PORT of an existing Ray cluster, on simulation.")
     ] = None,
 ) -> None:
-    """Train one experiment."""
+    """Train one experiment, and write its model and tables to a run folder."""
     config = settings.to_config(settings.from_arguments(arguments or []))
-    for flag, given, places in (
+    for flag, given, runtimes in (
         ("--nodes", nodes, [On.cluster, On.simulation]),
         ("--slow-nodes", slow_nodes, [On.cluster]),
         ("--step-rate", step_rate, [On.cluster]),
         ("--threads", threads, [On.local]),
         ("--ray-address", ray_address, [On.simulation]),
     ):
-        if given and on not in places:
-            raise InputError(f"{flag} needs --on {' or '.join(places)}.")
+        if given and on not in runtimes:
+            raise InputError(f"{flag} needs --on {' or '.join(runtimes)}.")
     nodes = nodes or (1 if on == On.local else DEFAULT_NODES)
     if bool(slow_nodes) != bool(step_rate):
         raise InputError("--slow-nodes and --step-rate go together. Give both or neither.")
     if slow_nodes > nodes:
-        raise InputError(f"--slow-nodes {slow_nodes} is more than the {nodes} nodes.")
+        raise InputError(f"--slow-nodes {slow_nodes} is more than the {nodes} nodes. Lower it.")
     if on == On.simulation:
         ray_address = ray_address or os.environ.get("RAY_ADDRESS")
     runtime = Runtime(
@@ -97,21 +104,18 @@ def run(
 
 def resume(
     run: Run,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as rounds=500, to take it further."),
-    ] = None,
-    data: Annotated[Path | None, typer.Option(help="The run's dataset, if it has moved.")] = None,
+    words: Annotated[list[str] | None, overrides("Settings to change, such as rounds=500.")] = None,
+    data: MovedData = None,
     credentials: Annotated[
-        Path | None, typer.Option(help="For a server's run: other credentials than it had.")
+        Path | None, typer.Option(help="For a server's run: a new credentials folder.")
     ] = None,
     insecure: Annotated[
-        bool, typer.Option("--insecure", help="For a server's run: go on without its protection.")
+        bool,
+        typer.Option("--insecure", help="For a server's run: allow it to lose TLS or its token."),
     ] = False,
 ) -> None:
-    """Continue a run from its last checkpoint, or take a finished one further."""
-    changes = settings.from_words(overrides or [])
-    changes |= {"data.path": str(data.resolve())} if data else {}
+    """Continue a run from its last checkpoint, or extend a finished one to more rounds."""
+    changes = _changes(words, data)
     folder = RunFolder(run)
     record = folder.record
     if changes:
@@ -138,47 +142,49 @@ def resume(
 
 def replay(
     run: Run,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Such as algorithm.partial_work=drop."),
+    words: Annotated[
+        list[str] | None, overrides("Settings to change, such as algorithm.partial_work=drop.")
     ] = None,
-    data: Annotated[
-        Path | None, typer.Option(help="The run's dataset, if it is elsewhere.")
-    ] = None,
+    data: MovedData = None,
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Keep the replay in this folder.")
+        Path | None, typer.Option("--out", "-o", help="A folder in which to keep the replay.")
     ] = None,
 ) -> None:
-    """Run a ledger again in one process: exactly, or with another algorithm."""
+    """Repeat a run with the stragglers that its ledger records, exactly or with other settings."""
     err.print(f"Replaying {run}. Loading the libraries takes a few seconds.")
     from fedpace.runs import launch
     from fedpace.runs.replay import prepare_replay
 
-    changes = settings.from_words(overrides or [])
-    changes |= {"data.path": str(data.resolve())} if data else {}
     with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
-        again = prepare_replay(run, changes, out or Path(scratch))
-        launch.finish(again.run)
-        rounds, differs = again.run.record.rounds_done, again.first_difference()
-        summary.show({"run": summary.facts(run, rounds), "replay": summary.facts(again.run.path)})
-    if differs is None:
+        replayed = prepare_replay(run, _changes(words, data), out or Path(scratch))
+        launch.finish(replayed.run)
+        rounds, first_difference = replayed.run.record.rounds_done, replayed.first_difference()
+        summary.show(
+            {"run": summary.facts(run, rounds), "replay": summary.facts(replayed.run.path)}
+        )
+    if first_difference is None:
         console.print(
             f"The replay is exact: all {rounds} rounds match, with model_sha256 "
-            f"{again.run.record.model_sha256}."
+            f"{replayed.run.record.model_sha256}."
         )
-    elif again.changes:
+    elif replayed.changes:
         console.print(
-            f"With the same stragglers and another {', '.join(again.changes)}, the model first "
-            f"differs in round {differs}."
+            f"With the same stragglers and another {', '.join(replayed.changes)}, the model first "
+            f"differs in round {first_difference}."
         )
     else:
         raise RunError(
-            f"The replay first differs in round {differs}. Exact replay needs the CPU type and "
-            "the library versions that run.json names, and an unedited ledger."
+            f"The replay first differs in round {first_difference}. Exact replay needs the CPU "
+            "type and the library versions that run.json names, and an unedited ledger."
         )
 
 
+def _changes(words: list[str] | None, data: Path | None) -> settings.Settings:
+    return settings.from_words(words or []) | ({"data.path": str(data.resolve())} if data else {})
+
+
 def finish(folder: RunFolder) -> None:
+    """Train a run to its end, and print its summary."""
     from fedpace.runs import launch
 
     launch.finish(folder, f"Starting in {folder.path}. Loading the libraries takes a few seconds.")

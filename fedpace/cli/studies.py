@@ -1,4 +1,4 @@
-"""The commands that run a study and report on it."""
+"""The commands that run a study and write a report."""
 
 from functools import partial
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedpace.cli.options import Out
+from fedpace.cli.options import Out, overrides
 from fedpace.common.console import err
 from fedpace.common.console import out as console
 from fedpace.common.errors import RunError
@@ -15,34 +15,31 @@ from fedpace.common.errors import RunError
 def study(
     file: Annotated[
         str,
-        typer.Argument(metavar="STUDY.toml|NAME", help="A study file, or a shipped one's name."),
+        typer.Argument(metavar="STUDY.toml|NAME", help="A study file, or a shipped study's name."),
     ],
     out: Out,
     words: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[KEY=VALUE]...",
-            help="Settings that override the file's. KEY=A,B sets an axis or a sweep.",
-            show_default=False,
-        ),
+        overrides("Settings that override the file's. KEY=A,B sets a grid axis or a sweep."),
     ] = None,
     jobs: Annotated[
         int | None, typer.Option(min=1, max=1024, help="How many cores to use. Default: all.")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the study and list its runs.")
+        bool, typer.Option("--dry-run", help="Check the study and list its runs, without training.")
     ] = False,
 ) -> None:
     """Run a grid of experiments over several seeds, and report which arm is best."""
     from fedpace.common.environment import cores
     from fedpace.runs.starts import Starts
     from fedpace.runs.worker_pool import WorkerPool
-    from fedpace.studies import overrides, runner
+    from fedpace.studies import runner
     from fedpace.studies.design import Design
+    from fedpace.studies.overrides import from_words
     from fedpace.studies.plan import Plan
 
     with WorkerPool(jobs or cores()) as pool:
-        changes = overrides.from_words(words or [])
+        changes = from_words(words or [])
         make_plan = partial(Plan, Design.read(file), changes, out, Starts(pool))
         if dry_run:
             plan = make_plan()

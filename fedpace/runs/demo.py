@@ -1,4 +1,4 @@
-"""FedAvg and FedProx on one throttled cluster, under one deadline."""
+"""The demo: FedAvg and FedProx on the same throttled cluster, with the same deadline."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,6 +35,7 @@ STUDY = StudyRecord(
 
 
 def run_demo(folder: Path) -> None:
+    """Train both algorithms in `folder`, print their results and write the report."""
     with ExitStack() as stack:
         runs = {
             title: stack.enter_context(
@@ -59,7 +60,7 @@ def run_demo(folder: Path) -> None:
 
 
 def _facts(trial: Trial) -> dict[str, str]:
-    """With the report's scores, which are means of the last few evaluations."""
+    """Return a run's summary with the report's scores, which average the last few evaluations."""
     return summary.facts(trial.folder) | {
         "test accuracy": trial.metric.show(trial.measures["test_accuracy"]),
         "test loss": wording.number(trial.measures["test_loss"]),

@@ -7,21 +7,21 @@ from fedpace.common.console import err
 from fedpace.common.errors import InputError
 from fedpace.runs.launch import connect, play
 from fedpace.runs.resuming import adopt, other_settings
-from fedpace.runtimes.protection import check_no_weaker
-from fedpace.server.run.checks import OtherDataError, OtherStartError, pin_custom_code
+from fedpace.runtimes.credentials import check_no_weaker
+from fedpace.server.run.checks import OtherDataError, OtherStartError, pin_own_code
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 
 
 def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:
-    """Finish the newest unfinished run of the same experiment, or else start the next number."""
+    """Finish the newest unfinished run of the same experiment, or else start the next `run-N`."""
     numbered = {
         int(match[1]): path
         for path in parent.glob("run-*")
         if (match := re.fullmatch(r"run-(\d+)", path.name))
     }
     unfinished = [
-        path for _, path in sorted(numbered.items(), reverse=True) if _continues(path, wanted)
+        path for _, path in sorted(numbered.items(), reverse=True) if _is_resumable(path, wanted)
     ]
     for path in unfinished:
         before = RunRecord.read(path).runtime
@@ -37,15 +37,15 @@ def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:
                     play(run, transport)
                 return run
             except OtherDataError:
-                err.print(f"{path} was trained on other data, and stays as it is.")
+                err.print(f"{path} was trained on other data, so it is not resumed.")
             except OtherStartError:
-                err.print(f"{path} began from other weights, and stays as it is.")
+                err.print(f"{path} began from other weights, so it is not resumed.")
         with RunFolder(parent / f"run-{max(numbered, default=0) + 1:03d}", wanted) as run:
             play(run, transport)
         return run
 
 
-def _continues(path: Path, wanted: RunRecord) -> bool:
+def _is_resumable(path: Path, wanted: RunRecord) -> bool:
     try:
         earlier = RunRecord.read(path)
         if earlier.finished or other_settings(earlier, wanted.config):

@@ -1,4 +1,4 @@
-"""A finished run's predictions for new samples."""
+"""Predicting new samples with a finished run's model."""
 
 import csv
 import tempfile
@@ -30,72 +30,76 @@ from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import as_cell
 
 BATCH = 128
-# The schema settles the rest.
+# The run's schema decides the other options of `prepare`.
 OPTIONS = {"decimal", "encoding", "sheet", "images"}
 OPTIONS |= {"label_column", "user_column", "skip_columns", "id_columns"}
 
 
-class Whose(NamedTuple):
-    """Which model predicts. By default a sample gets its user's own, where there are such."""
+class ModelChoice(NamedTuple):
+    """Which model predicts. By default a sample gets its user's personal model, if there is one."""
 
     user: str | None = None
     shared: bool = False
     data: str | None = None
-    """The run's dataset, for fine-tuning, if it has moved."""
+    """The path of the run's dataset, if it has moved. Only fine-tuning needs it."""
 
 
 def predict(
-    run: Path, source: object, options: PrepareOptions, whose: Whose
+    run: Path, source: object, options: PrepareOptions, choice: ModelChoice
 ) -> Iterator[dict[str, Any]]:
-    """A row for each sample, in order."""
+    """Yield a row of predictions for each sample of the source, in order."""
     for name in sorted(options.given - OPTIONS):
-        raise InputError(f"{flag(name)} is no option of predict: the run's schema settles that.")
+        raise InputError(
+            f"{flag(name)} is no option of predict: the run's schema decides it. Omit it."
+        )
     record = RunRecord.read(run)
     if not saved_model(run).exists():
         raise InputError(f"{run} has no model yet. `fedpace resume` finishes the run.")
     if record.status == "diverged":
-        raise InputError(f"{run} diverged, so its model predicts nothing.")
+        raise InputError(
+            f"{run} diverged, so its model cannot predict. Train with a lower train.lr."
+        )
     schema, model, outputs = _schema_of(run, record), None, None
-    own = _own_models(run, record, schema, whose)
-    if own and (column := record.dataset and record.dataset.user_column):
+    personal = _personal_models(run, record, schema, choice)
+    if personal and (column := record.dataset and record.dataset.user_column):
         options = (
             options if "user_column" in options.given else options.looking_for_users_in(column)
         )
-    without = 0
-    # Some layers of the global model have then never been trained.
-    is_partial = record.config.algorithm.personal not in ("none", "ditto")
+    n_global = 0
+    # With personal layers, those of the global model have never been trained.
+    has_personal_layers = record.config.algorithm.personal not in ("none", "ditto")
     with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
-        for x, facts, ids in model_inputs(source, schema, options, Path(scratch)):
-            users = facts.get("user", []) if whose.user is None else [whose.user] * len(x)
-            if own and users:
-                strict = is_partial or whose.user is not None
-                outputs, kinds = own.outputs(x, list(map(str, users)), strict)
-                facts, without = facts | {"model": list(kinds)}, without + kinds.count(SHARED)
-            elif own and is_partial:
+        for x, details, ids in model_inputs(source, schema, options, Path(scratch)):
+            users = details.get("user", []) if choice.user is None else [choice.user] * len(x)
+            if personal and users:
+                strict = has_personal_layers or choice.user is not None
+                outputs, kinds = personal.outputs(x, list(map(str, users)), strict)
+                details, n_global = details | {"model": list(kinds)}, n_global + kinds.count(SHARED)
+            elif personal and has_personal_layers:
                 raise InputError(
-                    "Each user of this run has a model of its own, and the samples name no user. "
-                    "Give --user-column or --user, or take the global model with --shared."
+                    "Each user of this run has a personal model, and the samples name no user. "
+                    "Give --user-column or --user, or use the global model with --shared."
                 )
             else:
-                without += len(x) if own else 0
-                # Only now, so that a mistake in the source is told at once.
-                model = model or _model_of(run, record, schema)
+                n_global += len(x) if personal else 0
+                # Keras loads late, so that an error in the source is reported at once.
+                model = model or _load_model(run, record, schema)
                 outputs = np.concatenate([model(x[i : i + BATCH]) for i in range(0, len(x), BATCH)])
-            columns = task_of(schema).predictions(outputs) | facts
-            columns = {_apart(name, columns): values for name, values in ids.items()} | columns
+            columns = task_of(schema).predictions(outputs) | details
+            columns = {
+                _unused_name(name, columns): values for name, values in ids.items()
+            } | columns
             yield from (
                 dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
             )
     if outputs is None:
         raise InputError("The source has no samples to predict.")
-    if without:
-        warn(f"{without:,} sample(s) name no user that the run knows, and got the global model.")
+    if n_global:
+        warn(f"{n_global:,} sample(s) name no user that the run knows, and got the global model.")
 
 
 def write_predictions(rows: Iterator[dict[str, Any]], out: Path) -> int:
-    """Gives their number. The file appears whole or not at all."""
-    if out.exists():
-        raise InputError(f"{out} already exists. Choose another name.")
+    """Write the rows to a new CSV file, atomically, and return their number."""
     count = 0
 
     def write(path: Path) -> None:
@@ -107,6 +111,8 @@ def write_predictions(rows: Iterator[dict[str, Any]], out: Path) -> int:
                 writer.writerow(map(_cell, row.values()))
 
     try:
+        if out.exists():
+            raise FileExistsError
         out.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(out, write, replace=False)
     except FileExistsError as error:
@@ -116,34 +122,36 @@ def write_predictions(rows: Iterator[dict[str, Any]], out: Path) -> int:
     return count
 
 
-def _apart(name: str, taken: Collection[str]) -> str:
-    """A source's column may be called `prediction` too."""
-    return _apart(f"source_{name}", taken) if name in taken else name
+def _unused_name(name: str, taken: Collection[str]) -> str:
+    """Prefix a source column's name until it differs from those of the output columns."""
+    return _unused_name(f"source_{name}", taken) if name in taken else name
 
 
 def _cell(value: Any) -> Any:
-    """A class such as -1 is a number to a spreadsheet, and needs no quote."""
+    """Format a value for CSV. A class such as -1 is a number, so it is not escaped."""
     if isinstance(value, str) and read_number(value, ".") is None:
         return as_cell(value)
     return f"{value:.8g}" if isinstance(value, float) else value
 
 
-def _own_models(
-    run: Path, record: RunRecord, schema: Schema, whose: Whose
+def _personal_models(
+    run: Path, record: RunRecord, schema: Schema, choice: ModelChoice
 ) -> PersonalModels | None:
     has_any = record.config.has_personal_models and record.rounds_done
-    if whose.user is not None and (whose.shared or not has_any):
-        cause = "--shared takes the global one" if has_any else "this run's users have none"
-        raise InputError(f"--user asks for a user's own model, and {cause}.")
-    if whose.data and (whose.shared or not record.config.eval.finetune_epochs):
-        raise InputError("--data is only for fine-tuning users' models, and none is done here.")
-    return PersonalModels(run, record, schema, whose.data) if has_any and not whose.shared else None
+    if choice.user is not None and (choice.shared or not has_any):
+        cause = "--shared asks for the global one" if has_any else "this run's users have none"
+        raise InputError(f"--user asks for a personal model, and {cause}. Leave it out.")
+    if choice.data and (choice.shared or not record.config.eval.finetune_epochs):
+        raise InputError("--data is only for fine-tuning, which is not done here. Leave it out.")
+    return (
+        PersonalModels(run, record, schema, choice.data) if has_any and not choice.shared else None
+    )
 
 
 def _schema_of(run: Path, record: RunRecord) -> Schema:
     if (run / schema_file.FILE_NAME).exists():
         return schema_file.read_schema(run)
-    # The first release kept it only in the dataset.
+    # The first release stored the schema only in the dataset.
     path = record.config.data.path
     if path is None and record.runtime.on not in ("server", "flower"):
         with closing(builtin_dataset()) as dataset:
@@ -156,8 +164,8 @@ def _schema_of(run: Path, record: RunRecord) -> Schema:
     )
 
 
-def _model_of(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array], Array]:
-    """A function from samples to logits."""
+def _load_model(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array], Array]:
+    """Load the run's global model as a function from samples to logits."""
     # A saved model opens on either backend.
     load_backend(backend := loaded_backend() or record.config.train.engine)
     import keras
@@ -171,7 +179,10 @@ def _model_of(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array],
         model = keras.saving.load_model(file, compile=False)
     if model is None:
         if ModelId.of(name) != record.model:
-            raise InputError(f"The model {name} has changed since the run, and is needed here.")
+            raise InputError(
+                f"The model {name} has changed since the run, and {file.name} cannot be loaded "
+                "without its custom layers. Restore the original."
+            )
         engine = record.engine.model_copy(update={"name": backend})
         model = build_learner(name, schema, record.config.seed, engine).model
         with wrap_user_errors(failure, name):

@@ -1,4 +1,4 @@
-"""What users' own models start from now. Only building them shows that, and their mistakes."""
+"""Building custom models in worker processes, to find their errors and their initial weights."""
 
 from collections.abc import Iterable
 
@@ -11,12 +11,14 @@ from fedpace.server.storage.run_record import RunRecord
 
 
 class Starts:
+    """A cache of the digests of the initial weights that configs start from."""
+
     def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
         self._digests: dict[object, str | None] = {}
 
     def build(self, configs: Iterable[Config]) -> None:
-        """Raises InputError for the first model that is at fault."""
+        """Build each model that needs checking, and raise `InputError` for the first faulty one."""
         wanted = (
             config
             for config in configs
@@ -25,16 +27,16 @@ class Starts:
             or config.train.objective
             or config.algorithm.personal in ("fedper", "fedbn")
         )
-        tasks = {_key(c): RunJob(config=c) for c in wanted if _key(c) not in self._digests}
-        if tasks and not self._digests:
+        jobs = {_key(c): RunJob(config=c) for c in wanted if _key(c) not in self._digests}
+        if jobs and not self._digests:
             err.print("Building the model, to check it and its initial weights.")
-        for task, outcome in self._pool.work(tasks.values()):
-            if outcome.bad_input:
-                raise InputError(outcome.error)
-            self._digests[_key(task.config)] = outcome.initial_sha256
+        for job, result in self._pool.work(jobs.values()):
+            if result.bad_input:
+                raise InputError(result.error)
+            self._digests[_key(job.config)] = result.initial_sha256
 
     def other_than(self, record: RunRecord, config: Config) -> str | None:
-        """The digest of the config's initial weights, if they are not those of that run."""
+        """Return the digest of the config's initial weights if it differs from the run's."""
         if record.initial_sha256 is None:
             return None
         self.build([config])
@@ -43,6 +45,7 @@ class Starts:
 
 
 def _key(config: Config) -> object:
+    """Return the settings that can change how a model is built or whether it is valid."""
     return (
         config.model,
         config.data,

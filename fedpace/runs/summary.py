@@ -1,4 +1,4 @@
-"""What finished runs came to, side by side."""
+"""The table that sums up finished runs in the terminal."""
 
 from collections import Counter
 from pathlib import Path
@@ -16,7 +16,7 @@ from fedpace.server.storage.tables import LedgerRow, RoundRow
 
 
 def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
-    """As of the run's last round, or an earlier one."""
+    """Return a run's summary as labelled cells, after its last round or after `rounds` rounds."""
     record = RunRecord.read(folder)
     rounds = record.rounds_done if rounds is None else rounds
     if not rounds:
@@ -31,17 +31,13 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
     return {
         "rounds": str(rounds),
         **{f"test {each.title}": each.show(getattr(last, each.test, None)) for each in shown},
-        **(_own_models(last, shown) if record.config.has_personal_models else {}),
-        **(
-            {}
-            if record.guess is None
-            else {f"{metric.title} of guessing": metric.show(record.guess)}
-        ),
-        **_ending(record, rounds),
-        **_pace(record, rows, ledger),
+        **(_personal_scores(last, shown) if record.config.has_personal_models else {}),
+        **({} if record.guess is None else {f"baseline {metric.title}": metric.show(record.guess)}),
+        **_final_state(record, rounds),
+        **_timing(record, rows, ledger),
         "steps planned": f"{sum(row.steps_planned for row in ledger):,}",
         "steps kept": f"{kept:,}",
-        "steps thrown away": f"{done - kept:,}",
+        "steps discarded": f"{done - kept:,}",
         **{f"updates {status}": f"{count:,}" for status, count in sorted(statuses.items())},
         "model_sha256": (
             (rounds == record.rounds_done and record.model_sha256) or last.model_sha256
@@ -49,14 +45,14 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
     }
 
 
-def _own_models(last: RoundRow, shown: list[Metric]) -> dict[str, str]:
+def _personal_scores(last: RoundRow, shown: list[Metric]) -> dict[str, str]:
     found = {
         f"personal {m.title}": m.show(getattr(last, column(m.test, True), None)) for m in shown
     }
     return found | {"users never trained": f"{last.personal_untrained or 0:,}"}
 
 
-def _pace(record: RunRecord, rounds: list[RoundRow], ledger: list[LedgerRow]) -> dict[str, str]:
+def _timing(record: RunRecord, rounds: list[RoundRow], ledger: list[LedgerRow]) -> dict[str, str]:
     found, seconds = {}, [row.fleet_seconds for row in rounds if row.fleet_seconds is not None]
     if len(seconds) == len(rounds):
         found["fleet time"] = f"{sum(seconds):,.{0 if sum(seconds) >= 100 else 2}f} s"
@@ -65,7 +61,7 @@ def _pace(record: RunRecord, rounds: list[RoundRow], ledger: list[LedgerRow]) ->
     return found
 
 
-def _ending(record: RunRecord, rounds: int) -> dict[str, str]:
+def _final_state(record: RunRecord, rounds: int) -> dict[str, str]:
     ending = {"stopped": str(record.stopped)} if record.stopped else {}
     if privacy := record.privacy:
         bound = "unbounded" if privacy.epsilon is None else f"{privacy.epsilon:.3g}"
@@ -76,6 +72,7 @@ def _ending(record: RunRecord, rounds: int) -> dict[str, str]:
 
 
 def show(columns: dict[str, dict[str, str]]) -> None:
+    """Print summaries side by side, each under its title."""
     table = Table("", box=box.SIMPLE_HEAD)
     for title in columns:
         table.add_column(title, justify="right")
@@ -86,11 +83,16 @@ def show(columns: dict[str, dict[str, str]]) -> None:
 
 
 def announce(folder: Path) -> None:
+    """Print a finished run's summary and where its files are."""
     cells, record = facts(folder), RunRecord.read(folder)
     show({record.config.algorithm.title: cells})
     if cells.get("steps kept") == "0":
-        why = "The ledger says why." if cells["steps planned"] != "0" else "The time was up first."
-        warn(f"No work was kept in any round, so the model is untrained. {why}")
+        cause = (
+            "The ledger says why." if cells["steps planned"] != "0" else "The time was up first."
+        )
+        warn(f"No work was kept in any round, so the model is untrained. {cause}")
     out.print(f"The model and its tables are in {folder}.")
     if record.personal:
-        out.print(f"Users' own weights are in its {FOLDER_NAME}, and `fedpace predict` uses them.")
+        out.print(
+            f"The personal weights are in its {FOLDER_NAME}, and `fedpace predict` uses them."
+        )

@@ -1,14 +1,15 @@
-"""A child process that trains one run after another: a task in, and a line of JSON out."""
+"""The code that runs inside a worker process, with the jobs it takes and the results it returns."""
 
 import gc
 import os
-import queue
 import signal
 import sys
 import threading
-from contextlib import suppress
+import time
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn
+
+from pydantic import BaseModel
 
 from fedpace.common.config import Config
 from fedpace.common.errors import FedpaceError, InputError, gist
@@ -19,72 +20,88 @@ from fedpace.common.protocol.messages import EngineId
 from fedpace.common.tasks.registry import metric_for
 from fedpace.runs import launch
 from fedpace.runs.resuming import adopt
-from fedpace.runs.worker_pool import JobResult, RunJob
 from fedpace.runtimes.nodes import open_dataset
 from fedpace.server.local_training import personal_weights, settled
 from fedpace.server.run.checks import initial_digest
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_folder import RunFolder
-from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.run_record import RunRecord, Runtime
+from fedpace.server.views import personal_weights
 
 
-def main() -> NoReturn:
+class RunJob(BaseModel):
+    """A run to train in `folder`, or, without a folder, a model to build and check."""
+
+    config: Config
+    folder: Path | None = None
+    runtime: Runtime = Runtime()
+    resume: bool = False
+
+
+class JobResult(BaseModel):
+    """How a `RunJob` ended."""
+
+    error: str | None = None
+    bad_input: bool = False
+    """Whether the error is an `InputError`."""
+    initial_sha256: str | None = None
+    """The digest of a built model's initial weights, or None if they differ from build to build."""
+
+
+def initialize(parent_pid: int, log: Connection, import_path: list[str]) -> None:
+    """Detach this process from the terminal, and make it exit when its parent does."""
+    # The terminal's signals then reach only the parent, which stops each worker with SIGTERM.
+    os.setpgid(0, 0)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    withhold_keras_extras()
-    # A user's model file may print or read, and must not do it on our pipes.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-
-    def listen() -> None:
-        for line in requests:
-            lines.put(line)
-        # The pipe closes however the parent ends, kill -9 included.
-        os._exit(1)
-
-    threading.Thread(target=listen, daemon=True).start()
-    with suppress(KeyboardInterrupt):
-        while True:
-            outcome = _attempt(RunJob.model_validate_json(lines.get()))
-            replies.write(outcome.model_dump_json().encode() + b"\n")
-            gc.collect()
-    sys.stderr.flush()
-    os._exit(130)
+    for output in (1, 2):
+        os.dup2(log.fileno(), output)
+    sys.path[:] = import_path
+    withhold_keras_extras()
+    threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
 
 
-def _attempt(task: RunJob) -> JobResult:
+def _exit_with_parent(parent_pid: int) -> None:
+    # loky's workers would wait forever for a parent that was killed.
+    while os.getppid() == parent_pid:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def execute(job: RunJob) -> JobResult:
+    """Do a job, and return any failure as a message."""
+    gc.collect()
     try:
-        if not task.folder:
-            load_backend(task.config.train.engine, task.config.train.device == "gpu")
-            return JobResult(initial_sha256=_initial_digest(task.config))
-        launch.finish(_open(task, task.folder))
+        if not job.folder:
+            return JobResult(initial_sha256=_check_model(job.config))
+        launch.finish(_open_run(job, job.folder))
     except FedpaceError as error:
         return JobResult(error=str(error), bad_input=isinstance(error, InputError))
-    except Exception as error:
+    except KeyboardInterrupt:
+        return JobResult(error="The worker process was interrupted by a signal.")
+    # loky would raise a model's SystemExit in the parent, and so end a whole study.
+    except (Exception, SystemExit) as error:
         return JobResult(error=gist(error))
     return JobResult()
 
 
-def _initial_digest(config: Config) -> str | None:
-    schema, engine = open_dataset(config.data.path).schema, EngineId(name=config.train.engine)
-    blueprint = BuildOptions(config.model.name or schema.default_model, schema, config, engine)
-    model = KerasModel(blueprint)
+def _check_model(config: Config) -> str | None:
+    """Check the model against the config, and return its initial weights' digest if repeatable."""
+    load_backend(config.train.engine, config.train.device == "gpu")
+    schema, engine = open_dataset(config.data.path).schema, RunRecord(config=config).wanted_engine
+    options = BuildOptions(config.model.name or schema.default_model, schema, config, engine)
+    model = KerasModel(options)
     metric_for(config.eval, schema, model.metrics)
     personal_weights(config.algorithm, model)
     settled(config, model)
     digest = initial_digest(model)
-    return digest if digest == initial_digest(KerasModel(blueprint)) else None
+    return digest if digest == initial_digest(KerasModel(options)) else None
 
 
-def _open(task: RunJob, folder: Path) -> RunFolder:
-    if not (task.resume and (folder / run_record.FILE_NAME).exists()):
-        return RunFolder(folder, RunRecord(config=task.config, runtime=task.runtime))
+def _open_run(job: RunJob, folder: Path) -> RunFolder:
+    if not (job.resume and (folder / run_record.FILE_NAME).exists()):
+        return RunFolder(folder, RunRecord(config=job.config, runtime=job.runtime))
     run = RunFolder(folder)
-    adopt(run.record, task.config)
-    run.record.runtime = task.runtime
+    adopt(run.record, job.config)
+    run.record.runtime = job.runtime
     return run
-
-
-if __name__ == "__main__":
-    main()

@@ -1,137 +1,181 @@
-"""Worker processes that stay warm from one run to the next, and end when we do."""
+"""A pool of worker processes that are reused from run to run and never outlive their parent."""
 
+import json
+import multiprocessing
 import os
-import select
+import re
+import signal
 import subprocess
 import sys
 import tempfile
-import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
-from pathlib import Path
-from typing import Self
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager, suppress
+from functools import cache
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from typing import Any, Self
+from unittest.mock import patch
 
-from pydantic import BaseModel
+import loky
+from loky.backend import resource_tracker as loky_resource_tracker
 
 from fedpace.common.config import Config
-from fedpace.server.storage.run_record import Runtime
+from fedpace.runs.worker import JobResult, RunJob, execute, initialize
 
-# -P keeps the working folder, and any server.py in it, off the import path.
-WORKER = [sys.executable, "-P", "-m", "fedpace.runs.worker"]
-SECONDS_TO_SAVE = 10.0
-TICK = 0.5
+__all__ = ["JobResult", "RunJob", "WorkerPool", "stop_resource_trackers"]
 
-
-class RunJob(BaseModel):
-    config: Config
-    folder: Path | None = None
-    """Without one, the task is only to build the model, and give its initial weights' digest."""
-    runtime: Runtime = Runtime()
-    resume: bool = False
-
-
-class JobResult(BaseModel):
-    error: str | None = None
-    bad_input: bool = False
-    initial_sha256: str | None = None
-    """None for a model that starts otherwise each time."""
-
-
-class _Worker:
-    def __init__(self, backend: tuple[str, str]) -> None:
-        self.backend = backend
-        """The engine and the device, which a process can choose only once."""
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            WORKER,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            # Ctrl-C then reaches us alone, and we pass it on once.
-            process_group=0,
-        )
-        assert self.process.stdin and self.process.stdout
-        self._requests, self._replies = self.process.stdin, self.process.stdout
-
-    def fileno(self) -> int:
-        return self._replies.fileno()
-
-    def give(self, task: RunJob) -> None:
-        # A dead worker is found when its answer is read.
-        with suppress(BrokenPipeError):
-            self._requests.write(task.model_dump_json().encode() + b"\n")
-            self._requests.flush()
-
-    def answer(self) -> JobResult:
-        if self.process.poll() is None and (line := self._replies.readline()).endswith(b"\n"):
-            return JobResult.model_validate_json(line)
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(SECONDS_TO_SAVE)
-        if self.process.returncode == -9:
-            return JobResult(error="Its process was killed, perhaps for lack of memory.")
-        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
-        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-        code = self.process.returncode
-        return JobResult(error=f"Its process ended with code {code}, after saying {last_line!r}.")
-
-    def close(self) -> None:
-        self.process.kill()
-        self.process.wait(30)
-        for file in (self._requests, self._replies, self._log):
-            with suppress(OSError):
-                file.close()
+CHECKPOINT_SECONDS = 10.0
+PROGRESS_SECONDS = 0.5
+# It keeps the working folder off the import path, where a user's file could hide a library.
+_SAFE_PATH = {"PYTHONSAFEPATH": "1"}
+_WORKER_ENVIRONMENT = _SAFE_PATH | {
+    # loky would take TensorFlow's caches for a leak, and replace the worker.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
+    # A dump of stacks would bury the last line that a crashed worker printed.
+    "PYTHONFAULTHANDLER": "",
+}
+_TRACKERS: Any = resource_tracker._resource_tracker, loky_resource_tracker._resource_tracker
 
 
 class WorkerPool:
+    """Up to `size` jobs at a time, each in a worker process. Use it in a `with` block."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._idle: list[_Worker] = []
-        self._busy: dict[_Worker, RunJob] = {}
+        self._busy: dict[Future[JobResult], tuple[_Worker, RunJob]] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         try:
-            for worker in self._busy:
-                worker.process.terminate()
-            end = time.monotonic() + SECONDS_TO_SAVE
-            for worker in self._busy:
-                with suppress(subprocess.TimeoutExpired):
-                    worker.process.wait(max(0, end - time.monotonic()))
+            saving = [future for future, (worker, _) in self._busy.items() if worker.interrupt()]
+            wait(saving, CHECKPOINT_SECONDS)
         finally:
-            for worker in (*self._busy, *self._idle):
+            for worker in [*(worker for worker, _ in self._busy.values()), *self._idle]:
                 worker.close()
 
     def work(
-        self, tasks: Iterable[RunJob], watch: Callable[[list[RunJob]], None] = lambda _: None
+        self, jobs: Iterable[RunJob], watch: Callable[[list[RunJob]], None] = lambda _: None
     ) -> Iterator[tuple[RunJob, JobResult]]:
-        """Outcomes as they come. Meanwhile `watch` is shown the tasks under way."""
-        waiting = deque(tasks)
+        """Yield each job with its result as it ends, and pass the running jobs to `watch`."""
+        waiting = deque(jobs)
         while waiting or self._busy:
             while waiting and len(self._busy) < self.size:
-                worker = self._worker_for(waiting[0].config)
-                self._busy[worker] = waiting.popleft()
-                worker.give(self._busy[worker])
-            ready = select.select(list(self._busy), [], [], TICK)[0]
-            watch(list(self._busy.values()))
-            for worker in [w for w in self._busy if w in ready or w.process.poll() is not None]:
-                outcome = worker.answer()
-                task = self._busy.pop(worker)
-                # Whatever went wrong may have left threads or state behind.
-                if outcome.error:
+                worker = self._worker_for((job := waiting.popleft()).config)
+                self._busy[worker.submit(job)] = worker, job
+            done, _ = wait(self._busy, PROGRESS_SECONDS, FIRST_COMPLETED)
+            watch([job for _, job in self._busy.values()])
+            for future in done:
+                worker, job = self._busy.pop(future)
+                crash = future.exception()
+                result = JobResult(error=worker.describe(crash)) if crash else future.result()
+                # A failed job may have left threads or state behind.
+                if result.error:
                     worker.close()
                 else:
                     self._idle.append(worker)
-                yield task, outcome
+                yield job, result
 
-    def _worker_for(self, config: Config) -> _Worker:
+    def _worker_for(self, config: Config) -> "_Worker":
         backend = config.train.engine, config.train.device
         if worker := next((each for each in self._idle if each.backend == backend), None):
             self._idle.remove(worker)
             return worker
-        # Arms on two engines take turns, so as many again may wait warm.
+        # Arms on two engines alternate, so up to `size` more workers may stay idle.
         if len(self._idle) + len(self._busy) >= 2 * self.size:
             self._idle.pop(0).close()
         return _Worker(backend)
+
+
+class _Worker:
+    """One process with an executor to itself, since a crash fails every job of an executor."""
+
+    def __init__(self, backend: tuple[str, str]) -> None:
+        self.backend = backend
+        """The engine and the device, which a process can choose only once."""
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        # A Connection is how a file descriptor is passed to a spawned process.
+        self._log_handle = Connection(os.dup(self._log.fileno()))
+        _start_resource_trackers()
+        self._executor = loky.ProcessPoolExecutor(
+            max_workers=1,
+            context=loky.backend.get_context("loky"),
+            initializer=initialize,
+            initargs=(os.getpid(), self._log_handle, _import_path(os.environ.get("PYTHONPATH"))),
+            env=_WORKER_ENVIRONMENT,
+        )
+        with _spawning():
+            self._pid: Future[int] = self._executor.submit(os.getpid)
+
+    def submit(self, job: RunJob) -> Future[JobResult]:
+        future = Future[JobResult]()
+        try:
+            future = self._executor.submit(execute, job)
+        except loky.BrokenProcessPool as error:
+            future.set_exception(error)
+        return future
+
+    def interrupt(self) -> bool:
+        """Ask the process to checkpoint its run, and return whether it had started at all."""
+        if started := self._pid.done() and not self._pid.exception():
+            with suppress(ProcessLookupError):
+                os.kill(self._pid.result(), signal.SIGTERM)
+        return started
+
+    def describe(self, crash: BaseException) -> str:
+        """Explain a crash by the exit code in loky's message and the last line of the log."""
+        code = match[1] if (match := re.search(r"\((-?\d+)\)}", str(crash))) else "unknown"
+        if code == str(-signal.SIGKILL):
+            return "The worker process was killed, perhaps for lack of memory."
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 300))
+        last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return f"The worker process exited with code {code}. Its last output was {last_line!r}."
+
+    def close(self) -> None:
+        self._executor.shutdown(kill_workers=True)
+        self._log_handle.close()
+        self._log.close()
+
+
+@contextmanager
+def _spawning() -> Iterator[None]:
+    """Let any process start a worker, which Ctrl-C cannot reach while it is still importing."""
+    parent = multiprocessing.current_process()
+    # A member of a multiprocessing.Pool may have no children, lest they be orphaned. Ours exit.
+    was_daemon, parent.daemon = parent.daemon, False
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        parent.daemon = was_daemon
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@cache
+def _import_path(_pythonpath: str | None) -> list[str]:
+    """Return the `fedpace` command's import path, so that a run finds the same modules there.
+
+    loky would pass on the caller's, which starts with the folder of a script or a notebook.
+    """
+    command = [sys.executable, "-P", "-c", "import json, sys; print(json.dumps(sys.path))"]
+    return list(json.loads(subprocess.check_output(command).splitlines()[-1]))
+
+
+@cache
+def _start_resource_trackers() -> None:
+    """Start the two processes that free loky's semaphores, which they then do without a warning."""
+    with patch.dict(os.environ, _SAFE_PATH, PYTHONWARNINGS="ignore"):
+        for tracker in _TRACKERS:
+            tracker.ensure_running()
+
+
+def stop_resource_trackers() -> None:
+    """Stop the resource trackers just before exiting. They would else end a moment after us."""
+    # They wait for every worker, and one that a second Ctrl-C spared waits for us.
+    if not multiprocessing.active_children():
+        for tracker in _TRACKERS:
+            tracker._stop()

@@ -1,4 +1,4 @@
-"""Progress of runs in other processes: a bar on a terminal, and a line now and then elsewhere."""
+"""Showing the progress of runs that worker processes train."""
 
 import time
 from contextlib import suppress
@@ -18,9 +18,11 @@ SECONDS_BETWEEN_LINES = 60
 
 
 class Tracker:
-    def __init__(self, tasks: list[RunJob]) -> None:
-        self._left = {t.folder: _work_left(t) for t in tasks}
-        self._runs, self._rounds, self._played = len(tasks), sum(self._left.values()), 0.0
+    """A progress bar in a terminal or a notebook, and an occasional line of text elsewhere."""
+
+    def __init__(self, jobs: list[RunJob]) -> None:
+        self._left = {job.folder: _rounds_left(job) for job in jobs}
+        self._runs, self._rounds, self._trained = len(jobs), sum(self._left.values()), 0.0
         self._start = self._last_line = time.monotonic()
         columns = BarColumn(bar_width=14), TextColumn("{task.description}", markup=False)
         live = err.is_terminal or err.is_jupyter
@@ -36,25 +38,27 @@ class Tracker:
         if not self._bar.disable:
             self._bar.stop()
 
-    def watch(self, under_way: list[RunJob]) -> None:
-        for task in under_way:
-            left = _work_left(task)
-            self._played += self._left[task.folder] - left
-            self._left[task.folder] = left
+    def watch(self, running: list[RunJob]) -> None:
+        """Update the display from the records of the running jobs."""
+        for job in running:
+            left = _rounds_left(job)
+            self._trained += self._left[job.folder] - left
+            self._left[job.folder] = left
         completed = self._rounds - sum(self._left.values())
         self._bar.update(self._line, description=self._state(), completed=completed)
         if self._bar.disable and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._print(self._state())
 
-    def finish(self, task: RunJob, text: str) -> None:
-        del self._left[task.folder]
+    def finish(self, job: RunJob, text: str) -> None:
+        """Count a job as finished, and print `text` about it."""
+        del self._left[job.folder]
         self._print(f"[{self._state()}] {text}")
 
     def _state(self) -> str:
         state = f"{self._runs - len(self._left)}/{self._runs} runs"
-        if not (self._played > 0 and self._left):
+        if not (self._trained > 0 and self._left):
             return state
-        seconds = (time.monotonic() - self._start) / self._played * sum(self._left.values())
+        seconds = (time.monotonic() - self._start) / self._trained * sum(self._left.values())
         return f"{state}, {timedelta(seconds=round(seconds))} left"
 
     def _print(self, text: str) -> None:
@@ -62,11 +66,11 @@ class Tracker:
         err.print(text)
 
 
-def _work_left(task: RunJob) -> float:
-    """In rounds. How many fit into a budget of time is unknown, so all such runs count alike."""
+def _rounds_left(job: RunJob) -> float:
+    """Return the rounds still to train. A run with a time budget counts as the default length."""
     done = 0.0
     with suppress(InputError):
-        if task.folder:
-            record = RunRecord.read(task.folder)
-            done = share_done(task.config, record.rounds_done, record.fleet_seconds or 0)
-    return (1 - done) * (ROUNDS if task.config.stop.fleet_seconds else task.config.rounds)
+        if job.folder:
+            record = RunRecord.read(job.folder)
+            done = share_done(job.config, record.rounds_done, record.fleet_seconds or 0)
+    return (1 - done) * (ROUNDS if job.config.stop.fleet_seconds else job.config.rounds)

@@ -1,1 +1,4 @@
-"""What carries the messages. Deprecated and private Flower names stay in this package."""
+"""The runtimes that carry messages between server and nodes.
+
+All uses of Flower's deprecated and private names are in this package.
+"""

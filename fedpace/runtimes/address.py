@@ -1,4 +1,4 @@
-"""HOST:PORT, as users type it."""
+"""Parsing and checking HOST:PORT addresses."""
 
 import ipaddress
 import socket
@@ -10,6 +10,7 @@ DEFAULT = "127.0.0.1:8080"
 
 
 def split(address: str) -> tuple[str, int]:
+    """Return the host and the port of an address."""
     try:
         parts = urlsplit(f"//{address}")
         if parts.hostname and parts.port is not None and parts.netloc == address:
@@ -20,6 +21,7 @@ def split(address: str) -> tuple[str, int]:
 
 
 def is_loopback(address: str) -> bool:
+    """Return whether only this machine can reach the address."""
     host, _ = split(address)
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -28,8 +30,8 @@ def is_loopback(address: str) -> bool:
 
 
 def require_listener(address: str, what: str) -> None:
-    """For peers whose own client would retry for many minutes."""
+    """Fail at once if nothing listens at the address. Ray's client would retry for minutes."""
     try:
         socket.create_connection(split(address), timeout=10).close()
     except OSError as error:
-        raise InputError(f"No {what} answers at {address}: {error}.") from error
+        raise InputError(f"No {what} answers at {address}: {error}. Check the address.") from error

@@ -1,4 +1,4 @@
-"""A server and its client processes on one machine."""
+"""The cluster runtime: a server and its node processes on one machine."""
 
 import os
 import secrets
@@ -15,12 +15,13 @@ from fedpace.runtimes.credentials import FOLDER_VARIABLE, TOKEN_VARIABLE, Creden
 from fedpace.runtimes.grpc_server import GrpcGrid, listen
 from fedpace.server.storage.run_record import Runtime
 
-# -P keeps the working folder, and any server.py in it, off the import path.
+# -P keeps the working folder, whose files could hide a library, off the import path.
 CLIENT = [sys.executable, "-P", "-m", "fedpace", "client", "--until-stdin-closes"]
 
 
 @contextmanager
 def open_grid(config: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
+    """Start the node processes, yield the grid that they join, and kill them afterwards."""
     # Loopback is open to every account on the machine, so even here nodes need a token.
     token = secrets.token_hex(32)
     with ExitStack() as stack:
@@ -30,18 +31,18 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
             log = stack.enter_context(tempfile.TemporaryFile())
             process = subprocess.Popen(
                 [*CLIENT, "--server", grid.address, *arguments],
-                # The pipe closes however we end, kill -9 included.
+                # The node exits when this pipe closes, which even kill -9 brings about.
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 env=os.environ | {TOKEN_VARIABLE: token, FOLDER_VARIABLE: ""},
-                # Ctrl-C then reaches the server alone, which would else record them as lost.
+                # Ctrl-C then reaches only the server, which would otherwise log lost nodes.
                 process_group=0,
             )
             stack.callback(process.wait, timeout=30)
             stack.callback(process.kill)
             nodes.append((process, log))
-        grid.watch = lambda: _check_nodes(nodes, all_joined=grid.joined >= len(nodes))
+        grid.check_nodes = lambda: _check_nodes(nodes, all_joined=grid.joined >= len(nodes))
         yield grid
 
 
@@ -58,13 +59,13 @@ def _node_arguments(config: Config, runtime: Runtime) -> Iterator[list[str]]:
 
 
 def _check_nodes(nodes: list[tuple[subprocess.Popen[bytes], IO[bytes]]], all_joined: bool) -> None:
-    """Nobody restarts these processes, so there is no point in waiting for a dead one."""
+    """Raise if waiting is pointless: every node has died, or one did before all had joined."""
     dead = [(process, log) for process, log in nodes if process.poll() is not None]
     if len(dead) == len(nodes) or (dead and not all_joined):
         process, log = dead[0]
         log.seek(0)
         last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
         raise RunError(
-            f"{len(dead)} of {len(nodes)} nodes are gone. The first ended with code "
-            f"{process.returncode}, after saying {last_line!r}."
+            f"{len(dead)} of {len(nodes)} nodes are gone. The first exited with code "
+            f"{process.returncode}. Its last output was {last_line!r}."
         )

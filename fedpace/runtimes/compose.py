@@ -1,4 +1,4 @@
-"""Writing a compose project in which each container can see only its own partition."""
+"""Writing a Docker Compose project in which each container sees only its own users' data."""
 
 import shutil
 import tempfile
@@ -28,27 +28,35 @@ MODULES = "modules"
 
 
 @dataclass(frozen=True)
-class Device:
+class ClientContainer:
+    """A client's service name, with its limits on training steps a second and on CPUs."""
+
     name: str
     step_rate: float | None = None
     cpus: float | None = None
 
 
 def write_project(
-    data: Path, config: Config, devices: list[Device], users_each: int | None, out: Path
+    data: Path,
+    config: Config,
+    clients: list[ClientContainer],
+    users_per_client: int | None,
+    out: Path,
 ) -> None:
-    """`users_each` None deals out every user. The folder appears whole or not at all."""
+    """Write the project to `out`, atomically. Without `users_per_client`, every user is used."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another.")
     if config.train.engine == "jax" or config.log.tensorboard:
         key = "log.tensorboard" if config.log.tensorboard else "train.engine=jax"
         raise InputError(f"{key} needs an extra that the images do not have. Use --on cluster.")
-    if config.algorithm.baseline == "central" and len(devices) > 1:
-        raise InputError("central needs one node that holds everything. Use `fedpace run`.")
+    if config.algorithm.baseline == "central" and len(clients) > 1:
+        raise InputError(
+            "algorithm.name=central needs one node that holds everything. Use `fedpace run`."
+        )
     if config.train.objective:
         ObjectiveId.of(config.train.objective, {})
     dataset = Dataset.open(data)
-    hands = _partitions(dataset, len(devices), users_each, config.seed)
+    shards = _assign_users(dataset, len(clients), users_per_client, config.seed)
     name = config.model.name or dataset.schema.default_model
     ModelId.of(name)
     assembly.load(config)
@@ -57,7 +65,7 @@ def write_project(
     with tempfile.TemporaryDirectory(prefix=".fedpace-", dir=out.parent) as scratch:
         project = Path(scratch, "project")
         (project / "runs").mkdir(parents=True)
-        # The code that clients run too, by the flags that allow it.
+        # The custom code that clients also run, by the name of the flag that allows it.
         code: dict[str, str] = {}
         if model := Plugin.named(name):
             name = code["model"] = _copy_into(project, model, f"model{model.file.suffix}")
@@ -72,32 +80,30 @@ def write_project(
             weights = weights_file(config.model.weights)
             mounts.append("start.keras" if weights.suffix == ".keras" else "start.weights.h5")
             settings["model"]["weights"] = shutil.copyfile(weights, project / mounts[0]).name
-        if algorithm := Plugin.named(config.algorithm.name):
-            settings["algorithm"]["name"] = _copy_into(project, algorithm, "algorithm.py")
-            mounts.append("algorithm.py")
-        if selector := Plugin.named(config.selection.name):
-            settings["selection"]["name"] = _copy_into(project, selector, "selector.py")
-            mounts.append("selector.py")
+        for section, file in (("algorithm", "algorithm.py"), ("selection", "selector.py")):
+            if plugin := Plugin.named(settings[section].get("name")):
+                settings[section]["name"] = _copy_into(project, plugin, file)
+                mounts.append(file)
         if trace := config.fleet.trace_file:
             mounts.append(shutil.copyfile(trace, project / "trace.csv").name)
             settings["fleet"]["trace"] = mounts[-1]
         (project / "config.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
         credentials.create(project / "secrets", ["server"])
-        services = {"server": _server(len(devices), code, mounts)}
-        for device, hand in zip(devices, hands, strict=True):
-            write_subset(dataset, hand, project / "data" / device.name)
-            services[device.name] = _client(device, code)
+        services = {"server": _server(len(clients), code, mounts)}
+        for client, shard in zip(clients, shards, strict=True):
+            write_subset(dataset, shard, project / "data" / client.name)
+            services[client.name] = _client(client, code)
         for service in services.values() if (project / MODULES).exists() else []:
             service["volumes"].append(f"./{MODULES}:/project/{MODULES}:ro")
             service["environment"]["PYTHONPATH"] = f"/project/{MODULES}"
         text = yaml.safe_dump({"services": services}, sort_keys=False)
         (project / "docker-compose.yml").write_text(text)
-        _open_to_containers(project)
+        _set_permissions(project)
         project.replace(out)
 
 
 def _copy_into(project: Path, code: Plugin, file_name: str) -> str:
-    """With the user's modules that it imports. Gives its name there."""
+    """Copy a plugin and the user's modules that it imports, and return its name in the project."""
     shutil.copyfile(code.file, project / file_name)
     for module, source in imported_modules(code.file).items() if code.member else []:
         target = project.joinpath(MODULES, *module.split("."))
@@ -107,11 +113,16 @@ def _copy_into(project: Path, code: Plugin, file_name: str) -> str:
     return str(Plugin(Path(file_name), code.member))
 
 
-def _partitions(dataset: Dataset, count: int, users_each: int | None, seed: int) -> list[list[str]]:
-    users, needed = dataset.users, count * (users_each or 1)
+def _assign_users(
+    dataset: Dataset, count: int, users_per_client: int | None, seed: int
+) -> list[list[str]]:
+    users, needed = dataset.users, count * (users_per_client or 1)
     if len(users) < needed:
-        raise InputError(f"{count} clients need {needed} users; {dataset.name} has {len(users)}.")
-    if users_each:
+        raise InputError(
+            f"{count} clients need {needed} users; {dataset.name} has {len(users)}. Lower "
+            "--clients or --users-per-client."
+        )
+    if users_per_client:
         users = [
             users[i] for i in stream(seed, "compose").choice(len(users), needed, replace=False)
         ]
@@ -145,18 +156,20 @@ def _server(nodes: int, code: dict[str, str], files: list[str]) -> dict[str, Any
     }
 
 
-def _client(device: Device, code: dict[str, str]) -> dict[str, Any]:
+def _client(client: ClientContainer, code: dict[str, str]) -> dict[str, Any]:
     command = ["--server=server:8080", f"--wait={CLIENT_WAIT_SECONDS}", "--data=/data"]
-    command += [f"--name={device.name}"]
-    command += [f"--step-rate={device.step_rate}"] if device.step_rate else []
+    command += [f"--name={client.name}"]
+    command += [f"--step-rate={client.step_rate}"] if client.step_rate else []
     command += [f"--{kind}=/project/{name}" for kind, name in code.items()]
-    service = _service("client", code, command, f"./data/{device.name}:/data:ro")
-    return service | {"depends_on": ["server"]} | ({"cpus": device.cpus} if device.cpus else {})
+    service = _service("client", code, command, f"./data/{client.name}:/data:ro")
+    return service | {"depends_on": ["server"]} | ({"cpus": client.cpus} if client.cpus else {})
 
 
-def _open_to_containers(project: Path) -> None:
-    """Clients run under another uid and must read what they mount. The folders above the mounts
-    stay closed, which keeps other accounts on the host out."""
+def _set_permissions(project: Path) -> None:
+    """Let the clients, which run under another uid, read what they mount.
+
+    The folders above the mounts stay private, which keeps out other accounts on the host.
+    """
     for pattern in (
         "data/*",
         "data/*/*",

@@ -1,4 +1,4 @@
-"""TLS and the shared token: making them, and reading one side's share."""
+"""The TLS certificate and the shared token: creating them, reading them and requiring them."""
 
 import ipaddress
 import os
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Self
 
 from fedpace.common.errors import InputError
+from fedpace.runtimes import address
+from fedpace.server.storage.run_record import Runtime
 
 CERTIFICATE, KEY, TOKEN = "certificate.pem", "key.pem", "token"
 TOKEN_VARIABLE, FOLDER_VARIABLE = "FEDPACE_TOKEN", "FEDPACE_CREDENTIALS"
@@ -18,6 +20,8 @@ VALID_DAYS = 825
 
 @dataclass(frozen=True, repr=False)
 class Credentials:
+    """The token, the server's certificate and, on the server, its private key."""
+
     token: str | None = None
     certificate: bytes | None = None
     key: bytes | None = None
@@ -25,11 +29,11 @@ class Credentials:
     def __post_init__(self) -> None:
         token = self.token
         if token is not None and not (token and token.isascii() and token.isprintable()):
-            raise InputError("A token is one line of ASCII text, and not empty.")
+            raise InputError("A token must be one line of ASCII text, and not empty.")
 
     @classmethod
     def read(cls, folder: str | Path | None, *, with_key: bool) -> Self:
-        """Without a folder there is no TLS, and a token only if the environment has one."""
+        """Read a credentials folder. Without one, use no TLS, and $FEDPACE_TOKEN if it is set."""
         if folder is None:
             return cls(os.environ.get(TOKEN_VARIABLE) or None)
         path = Path(folder)
@@ -43,7 +47,9 @@ class Credentials:
             if with_key:
                 check.load_cert_chain(path / CERTIFICATE, path / KEY, password="")
         except (ssl.SSLError, UnicodeDecodeError) as error:
-            raise InputError(f"The credentials in {path} are damaged: {error}.") from error
+            raise InputError(
+                f"The credentials in {path} are damaged: {error}. Copy them again."
+            ) from error
         except OSError as error:
             raise InputError(
                 f"Cannot read {error.filename}: {error.strerror}. Give the "
@@ -53,7 +59,7 @@ class Credentials:
 
 
 def create(folder: Path, hosts: list[str]) -> None:
-    """Write server/ and node/. Nodes trust this one self-signed certificate and no other."""
+    """Write new credentials to server/ and node/. Nodes trust only this self-signed certificate."""
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -89,3 +95,45 @@ def create(folder: Path, hosts: list[str]) -> None:
         for name, content in files.items():
             (side / name).touch(mode=0o600)
             (side / name).write_bytes(content)
+
+
+def require_tls(host_port: str, has_credentials: bool, insecure: bool) -> None:
+    """Refuse a non-loopback address without TLS, unless `insecure` allows it."""
+    if has_credentials and insecure:
+        raise InputError("--credentials turns TLS on, and --insecure turns it off. Give one.")
+    if not (address.is_loopback(host_port) or has_credentials or insecure):
+        raise InputError(
+            f"{host_port} is beyond this machine, and without TLS anybody on the network could "
+            "read or poison the model. Give --credentials, from `fedpace credentials`, or "
+            "--insecure on a network that you trust."
+        )
+
+
+def server_runtime(
+    nodes: int | None, listen: str, credentials: str | None, insecure: bool
+) -> Runtime:
+    """Check a server's security flags, and return the `Runtime` that records them."""
+    require_tls(listen, bool(credentials), insecure)
+    has_token = bool(os.environ.get(TOKEN_VARIABLE))
+    return Runtime(
+        on="server",
+        nodes=nodes,
+        listen=listen,
+        credentials=credentials,
+        has_token=has_token,
+        insecure=insecure,
+    )
+
+
+def check_no_weaker(before: Runtime, after: Runtime, insecure: bool) -> None:
+    """Refuse to resume a run without the TLS or the token it had, unless `insecure` allows it."""
+    if before.on != "server" or after.credentials or insecure:
+        return
+    if before.credentials:
+        raise InputError("The run had TLS. Give --credentials, or --insecure to resume without it.")
+    if before.has_token is not False and not after.has_token:
+        had = "had" if before.has_token else "may have had"
+        raise InputError(
+            f"The run {had} a token. Set {TOKEN_VARIABLE} again, or give --insecure to admit "
+            "any node."
+        )

@@ -1,4 +1,4 @@
-"""The two apps as `flwr run` loads them, set up by Flower's run config and node config."""
+"""The ServerApp and the ClientApp for `flwr run`, configured by its run config and node config."""
 
 import os
 import sys
@@ -35,12 +35,12 @@ if _SIMULATES:
 
 
 def _path(value: object) -> Path:
-    """No shell has seen it, as it comes from inside a quoted list of settings."""
+    """Return a path with `~` expanded, which no shell does inside a quoted list of settings."""
     return Path(str(value)).expanduser()
 
 
 def _settings(context: Context) -> settings.Settings:
-    """The run config's keys over those of the file that it names. Empty means not set."""
+    """Return the config file's settings, overridden by the non-empty keys of the run config."""
     given = {key: value for key, value in context.run_config.items() if value != ""}
     keys = {key: value for key, value in given.items() if key in settings.KEYS}
     base = settings.from_file(_path(given["config"])) if "config" in given else {}
@@ -66,27 +66,27 @@ def _check_ray_cluster(config: Config) -> None:
     import ray
 
     # Flower connects on another thread.
-    give_up = time.monotonic() + config.nodes.wait
+    deadline = time.monotonic() + config.nodes.wait
     while not ray.is_initialized():
-        if time.monotonic() > give_up:
+        if time.monotonic() > deadline:
             raise RunError(f"No Ray cluster answers at {os.environ['RAY_ADDRESS']}.")
         time.sleep(0.1)
-    check_machines(config, like_this_one=False)
+    check_machines(config, include_this_one=False)
 
 
 def _node(context: Context) -> Node:
-    own = context.node_config
+    given = context.node_config
     # A simulated node has no operator but the one who submits the run.
     simulated = "flwr-clientapp" not in Path(sys.argv[0]).name
     run = _settings(context) if simulated else {}
-    data, model = own.get("data", run.get("data.path")), own.get("model", run.get("model.name"))
-    objective = own.get("objective", run.get("train.objective"))
+    data, model = given.get("data", run.get("data.path")), given.get("model", run.get("model.name"))
+    objective = given.get("objective", run.get("train.objective"))
     return make_node(
-        str(own.get("name", f"node-{own.get('partition-id', context.node_id)}")),
+        str(given.get("name", f"node-{given.get('partition-id', context.node_id)}")),
         str(_path(data)) if data else None,
         str(_path(model)) if model else None,
         str(_path(objective)) if objective else None,
-        step_rate=float(own.get("step-rate", 0)) or None,
+        step_rate=float(given.get("step-rate", 0)) or None,
         is_device=not simulated,
     )
 

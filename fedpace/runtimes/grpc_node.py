@@ -1,4 +1,4 @@
-"""A ClientApp at the far end of Flower's gRPC stream, reconnecting until the run ends."""
+"""The node's end of Flower's gRPC stream."""
 
 import re
 import threading
@@ -19,21 +19,22 @@ from fedpace.common.console import err, warn
 from fedpace.common.errors import InputError, RunError
 from fedpace.common.protocol.flower_records import APP_RAISED, reason_for
 from fedpace.runtimes import frames, wire
-from fedpace.runtimes.channel import open_channel
+from fedpace.runtimes.channel import open_channel, with_heartbeat
 from fedpace.runtimes.credentials import Credentials
-from fedpace.runtimes.heartbeat import with_pulse
 from fedpace.runtimes.mailbox import empty_context
 
 RETRY_SECONDS = 0.5
-HEARTBEAT_SECONDS = 2
+HEALTH_FILE_SECONDS = 2
 TLS_MISMATCH = re.compile("CERTIFICATE_VERIFY_FAILED|WRONG_VERSION_NUMBER|Hostname Verif", re.I)
 
 
-class _Goodbye(Exception):
-    """The run has ended. The server may say so in the middle of a message."""
+class _RunEnded(Exception):
+    """The server has ended the run, which it may announce in the middle of a message."""
 
 
 class GrpcNode:
+    """A node that serves a ClientApp over the stream, and reconnects until the run ends."""
+
     def __init__(
         self, app: ClientApp, server: str, credentials: Credentials, health_file: Path | None = None
     ) -> None:
@@ -42,18 +43,18 @@ class GrpcNode:
         self._connected = False
 
     def serve(self, wait: float) -> None:
-        """Returns when the server is done; raises after `wait` seconds without one."""
-        give_up, announce = time.monotonic() + wait, True
+        """Handle requests until the run ends. Raise after `wait` seconds without a server."""
+        deadline, announce = time.monotonic() + wait, True
         while True:
             try:
                 self._join()
-            except _Goodbye:
+            except _RunEnded:
                 return
             except grpc.RpcError as error:
-                self._check_refusal(error)
+                self._raise_if_permanent(error)
             if self._connected:
-                self._connected, give_up, announce = False, time.monotonic() + wait, True
-            if time.monotonic() > give_up:
+                self._connected, deadline, announce = False, time.monotonic() + wait, True
+            if time.monotonic() > deadline:
                 raise RunError(
                     f"No server answered at {self._server} within {wait:g} s. Check --server, and "
                     "that both sides use --credentials or neither does."
@@ -66,19 +67,24 @@ class GrpcNode:
     def _join(self) -> None:
         inbox: SimpleQueue[list[bytes] | None] = SimpleQueue()
         outbox: SimpleQueue[Iterable[ClientMessage] | None] = SimpleQueue()
-        replies = with_pulse(outbox, ClientMessage())
+        replies = with_heartbeat(outbox, ClientMessage())
         token = [(wire.TOKEN_KEY, self._credentials.token)] if self._credentials.token else []
         # The channel closes first, which ends the reader.
-        with ThreadPoolExecutor(1) as reader, open_channel(self._server, self._credentials) as line:
-            stream: Any = FlowerServiceStub(line).Join(replies, metadata=token)
+        with (
+            ThreadPoolExecutor(1) as reader,
+            open_channel(self._server, self._credentials) as channel,
+        ):
+            stream: Any = FlowerServiceStub(channel).Join(replies, metadata=token)
             try:
                 if "fedpace" in dict(stream.initial_metadata() or ()):
                     self._connected = True
                     err.print(f"Connected to {self._server}.")
-                    threading.Thread(target=self._beat, args=[stream], daemon=True).start()
+                    threading.Thread(
+                        target=self._touch_health_file, args=[stream], daemon=True
+                    ).start()
                 reading = reader.submit(_read, stream, inbox)
                 for request in iter(inbox.get, None):
-                    reply = frames.cut(self._answer(request))
+                    reply = frames.split(self._handle(request))
                     outbox.put(
                         ClientMessage(fit_res=ClientMessage.FitRes(parameters=frame))
                         for frame in reply
@@ -89,11 +95,11 @@ class GrpcNode:
             finally:
                 outbox.put(None)
 
-    def _answer(self, request: list[bytes]) -> list[bytes]:
+    def _handle(self, request: list[bytes]) -> list[bytes]:
         try:
             message_type, content = wire.decode(request)
             if not isinstance(content, RecordDict):
-                raise ValueError("an error is no request")
+                raise ValueError("it is an error, not a request")
             reply = self._app(_message(message_type, content), empty_context())
             parts = wire.encode(reply)
         except ValueError as error:
@@ -103,13 +109,13 @@ class GrpcNode:
             warn(reason_for(reply))
         return parts
 
-    def _beat(self, stream: Any) -> None:
+    def _touch_health_file(self, stream: Any) -> None:
         while self._health_file and stream.is_active():
             self._health_file.touch()
-            time.sleep(HEARTBEAT_SECONDS)
+            time.sleep(HEALTH_FILE_SECONDS)
 
-    def _check_refusal(self, error: Any) -> None:
-        """Trying again mends none of these."""
+    def _raise_if_permanent(self, error: Any) -> None:
+        """Raise for a wrong token or certificate, which retrying cannot fix."""
         if error.code() == grpc.StatusCode.UNAUTHENTICATED:
             raise InputError(
                 f"The server at {self._server} refused this node: its token is wrong or missing. "
@@ -123,9 +129,9 @@ class GrpcNode:
 
 
 def _read(stream: Any, inbox: SimpleQueue[list[bytes] | None]) -> None:
-    """Beside the work, so that the server need not wait for that to have its goodbye heard."""
+    """Queue requests on a separate thread, so that a shutdown is noticed during training."""
     try:
-        while parts := frames.gather(_requests(stream)):
+        while parts := frames.join(_requests(stream)):
             inbox.put(parts)
     finally:
         stream.cancel()
@@ -135,7 +141,7 @@ def _read(stream: Any, inbox: SimpleQueue[list[bytes] | None]) -> None:
 def _requests(stream: Any) -> Iterator[Parameters]:
     for each in stream:
         if each.HasField("reconnect_ins"):
-            raise _Goodbye
+            raise _RunEnded
         if each.HasField("fit_ins"):
             yield each.fit_ins.parameters
 

@@ -1,7 +1,7 @@
-"""A Grid over Flower's gRPC stream.
+"""The server's end of Flower's gRPC stream, as a Flower Grid.
 
-The service and its messages are Flower's. The server around them is ours, because Flower's takes
-no token check, turns Ctrl-C into success and needs minutes to notice a silent node.
+The service and its messages are Flower's. The server is fedpace's, because Flower's cannot check a
+token, reports Ctrl-C as success and takes minutes to notice a silent node.
 """
 
 import hmac
@@ -21,6 +21,7 @@ from flwr.proto.transport_pb2 import ClientMessage, ServerMessage
 from flwr.proto.transport_pb2_grpc import add_FlowerServiceServicer_to_server
 from grpc_health.v1.health import HealthServicer
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
+from typing_extensions import override
 
 from fedpace.common.config import Config
 from fedpace.common.console import err, warn
@@ -28,29 +29,32 @@ from fedpace.common.environment import share_one_heap
 from fedpace.common.errors import InputError
 from fedpace.common.protocol.flower_records import APP_RAISED, NODE_UNAVAILABLE
 from fedpace.runtimes import address, frames, wire
-from fedpace.runtimes.credentials import Credentials
-from fedpace.runtimes.heartbeat import with_pulse
-from fedpace.runtimes.limits import CHANNEL_OPTIONS, GOODBYE_SECONDS, NODE_LIMIT
+from fedpace.runtimes.channel import with_heartbeat
+from fedpace.runtimes.credentials import Credentials, require_tls
+from fedpace.runtimes.limits import CHANNEL_OPTIONS, NODE_LIMIT, SHUTDOWN_SECONDS
 from fedpace.runtimes.mailbox import MailboxGrid
-from fedpace.runtimes.protection import require_tls
 from fedpace.server.storage.run_record import Runtime
 
-GOODBYE = ServerMessage(reconnect_ins=ServerMessage.ReconnectIns())
+SHUTDOWN = ServerMessage(reconnect_ins=ServerMessage.ReconnectIns())
 
 
 @dataclass
 class _Stream:
+    """The state of one node's connection."""
+
     outbox: SimpleQueue[Iterable[ServerMessage] | None] = field(default_factory=SimpleQueue)
-    unanswered: deque[Message] = field(default_factory=deque)
-    """Only the first is on its way, so the next reply is to that one."""
+    pending: deque[Message] = field(default_factory=deque)
+    """The requests without a reply. Only the first has been sent, so the next reply is to it."""
 
 
 class GrpcGrid(MailboxGrid):
+    """A grid whose nodes each hold one stream open, and get one request at a time."""
+
     def __init__(self, token: str | None) -> None:
         super().__init__()
         self.address = ""
-        self.watch: Callable[[], None] = lambda: None
-        """Called whenever the server looks for nodes. It may raise to end the wait."""
+        self.check_nodes: Callable[[], None] = lambda: None
+        """A hook that runs whenever the server lists its nodes. It may raise to end the wait."""
         self.joined = 0
         self._token = token
         self._node_ids = itertools.count(2)
@@ -58,32 +62,37 @@ class GrpcGrid(MailboxGrid):
         self._streams: dict[int, _Stream] = {}
         self._has_ended = False
 
+    @override
     def get_node_ids(self) -> list[int]:
-        self.watch()
+        self.check_nodes()
         with self._lock:
             return list(self._streams)
 
+    @override
     def send(self, message: Message) -> None:
         with self._lock:
             if stream := self._streams.get(message.metadata.dst_node_id):
-                if not stream.unanswered:
-                    stream.outbox.put(self._request(stream, message))
-                stream.unanswered.append(message)
+                if not stream.pending:
+                    stream.outbox.put(self._frames(stream, message))
+                stream.pending.append(message)
                 return
         self._deliver_loss(message)
 
     def say_goodbye(self) -> None:
-        """And wait for the nodes to hang up, as closing first would lose what is under way."""
+        """Tell the nodes that the run has ended, and wait for them to disconnect.
+
+        Closing the server first would lose the message while it is still in transit.
+        """
         with self._lock:
             self._has_ended = True
             for stream in self._streams.values():
-                stream.outbox.put([GOODBYE])
+                stream.outbox.put([SHUTDOWN])
             if not self._lock.wait_for(lambda: not self._streams, 2):
-                err.print(f"Waiting up to {GOODBYE_SECONDS} s for the nodes to hang up.")
-                self._lock.wait_for(lambda: not self._streams, GOODBYE_SECONDS)
+                err.print(f"Waiting up to {SHUTDOWN_SECONDS} s for the nodes to disconnect.")
+                self._lock.wait_for(lambda: not self._streams, SHUTDOWN_SECONDS)
 
     def Join(self, requests: Iterator[ClientMessage], context: Any) -> Iterator[ServerMessage]:
-        """One node's stream. Nothing is read from it before its token is checked."""
+        """Serve one node's stream. Nothing is read from it before its token is checked."""
         offered = dict(context.invocation_metadata()).get(wire.TOKEN_KEY, "")
         if self._token and not hmac.compare_digest(offered.encode(), self._token.encode()):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
@@ -92,7 +101,7 @@ class GrpcGrid(MailboxGrid):
             node = next(self._node_ids)
             self._streams[node] = stream
             if self._has_ended:
-                stream.outbox.put([GOODBYE])
+                stream.outbox.put([SHUTDOWN])
         if not context.add_callback(lambda: self._detach(node)):
             # gRPC hands us even the calls that it has already refused or seen cancelled.
             self._detach(node)
@@ -101,15 +110,15 @@ class GrpcGrid(MailboxGrid):
             self.joined += 1
         context.send_initial_metadata([("fedpace", "welcome")])
         threading.Thread(target=self._read, args=[stream, requests], daemon=True).start()
-        yield from with_pulse(stream.outbox, ServerMessage())
+        yield from with_heartbeat(stream.outbox, ServerMessage())
 
-    def _request(self, stream: _Stream, message: Message) -> Iterator[ServerMessage]:
+    def _frames(self, stream: _Stream, message: Message) -> Iterator[ServerMessage]:
         try:
             parts = wire.encode(message)
         except ValueError as error:
-            self._answer(stream, Error(APP_RAISED, f"cannot send the message: {error}"))
+            self._resolve(stream, Error(APP_RAISED, f"cannot send the message: {error}"))
             return
-        for frame in frames.cut(parts):
+        for frame in frames.split(parts):
             if self._has_ended:
                 return
             yield ServerMessage(fit_ins=ServerMessage.FitIns(parameters=frame))
@@ -117,26 +126,26 @@ class GrpcGrid(MailboxGrid):
     def _read(self, stream: _Stream, requests: Iterator[ClientMessage]) -> None:
         try:
             while (body := _receive(requests)) is not None:
-                self._answer(stream, body)
+                self._resolve(stream, body)
                 del body  # Or each idle node's thread would keep a model in memory.
         finally:
             stream.outbox.put(None)
 
-    def _answer(self, stream: _Stream, body: RecordDict | Error) -> None:
+    def _resolve(self, stream: _Stream, body: RecordDict | Error) -> None:
         with self._lock:
-            if not stream.unanswered:
+            if not stream.pending:
                 return
-            message = stream.unanswered.popleft()
-            if stream.unanswered:
-                stream.outbox.put(self._request(stream, stream.unanswered[0]))
+            message = stream.pending.popleft()
+            if stream.pending:
+                stream.outbox.put(self._frames(stream, stream.pending[0]))
         self.deliver(Message(body, reply_to=message))
 
     def _detach(self, node: int) -> None:
         with self._lock:
             stream = self._streams.pop(node)
             stream.outbox.put(None)
-            while stream.unanswered:
-                self._deliver_loss(stream.unanswered.popleft())
+            while stream.pending:
+                self._deliver_loss(stream.pending.popleft())
             self._lock.notify_all()
 
     def _deliver_loss(self, message: Message) -> None:
@@ -144,9 +153,9 @@ class GrpcGrid(MailboxGrid):
 
 
 def _receive(requests: Iterator[ClientMessage]) -> RecordDict | Error | None:
-    """None once the stream has ended. A malformed reply is an empty one, which gets rejected."""
+    """Return the next reply, or None at the stream's end. A malformed reply becomes empty."""
     try:
-        parts = frames.gather(
+        parts = frames.join(
             each.fit_res.parameters for each in requests if each.HasField("fit_res")
         )
         return None if parts is None else wire.decode(parts)[1]
@@ -160,8 +169,9 @@ def _receive(requests: Iterator[ClientMessage]) -> RecordDict | Error | None:
 
 
 @contextmanager
-def listen(where: str, credentials: Credentials) -> Iterator[GrpcGrid]:
-    address.split(where)
+def listen(host_port: str, credentials: Credentials) -> Iterator[GrpcGrid]:
+    """Start a gRPC server at the address, and yield its grid."""
+    address.split(host_port)
     share_one_heap()
     grid = GrpcGrid(credentials.token)
     # A node holds a thread for as long as it stays. The spare ones answer health checks.
@@ -174,15 +184,15 @@ def listen(where: str, credentials: Credentials) -> Iterator[GrpcGrid]:
     try:
         if credentials.key:
             tls = grpc.ssl_server_credentials([(credentials.key, credentials.certificate)])
-            port = server.add_secure_port(where, tls)
+            port = server.add_secure_port(host_port, tls)
         else:
-            port = server.add_insecure_port(where)
+            port = server.add_insecure_port(host_port)
     except RuntimeError as error:
         raise InputError(
-            f"Cannot listen on {where}: the port is in use, or the address is not this machine's. "
-            "Choose another with --listen."
+            f"Cannot listen on {host_port}: the port is in use, or the address is not this "
+            "machine's. Choose another with --listen."
         ) from error
-    grid.address = f"{where.rpartition(':')[0]}:{port}"
+    grid.address = f"{host_port.rpartition(':')[0]}:{port}"
     server.start()
     try:
         yield grid
@@ -192,13 +202,13 @@ def listen(where: str, credentials: Credentials) -> Iterator[GrpcGrid]:
     else:
         grid.say_goodbye()
     finally:
-        # After Ctrl-C there is no goodbye, so the nodes stay, ready for the run to be resumed.
+        # After Ctrl-C no shutdown message is sent, so the nodes wait for the run to resume.
         server.stop(0).wait(1)
 
 
 @contextmanager
 def open_grid(_: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
-    """For nodes that others start."""
+    """Yield the grid of `fedpace server`, whose nodes are started separately."""
     assert runtime.listen
     require_tls(runtime.listen, bool(runtime.credentials), runtime.insecure)
     with listen(runtime.listen, Credentials.read(runtime.credentials, with_key=True)) as grid:

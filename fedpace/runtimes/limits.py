@@ -1,23 +1,24 @@
-"""The sizes and times that both ends of the gRPC stream keep to."""
+"""Limits on nodes, sizes and times, and the gRPC options that both ends of a stream use."""
 
 MESSAGE_LIMIT = 512 * 2**20
 FRAME_BYTES = 2**20
 HEADER_LIMIT = 64 * 2**20
 METADATA_LIMIT = 16 * 2**10
 NODE_LIMIT = 1000
+DEFAULT_NODES = 4
 
-PULSE_SECONDS = 2
-# A peer that has sent no byte for so long is pinged, and given up if it does not answer in time.
+HEARTBEAT_SECONDS = 2
+# A peer that is silent for this long is pinged, and dropped unless it answers in PING_SECONDS.
 SILENCE_SECONDS = 12
 PING_SECONDS = 5
-# A goodbye waits behind up to 4 frames that are under way, which take 6 minutes at 100 kbit/s.
-GOODBYE_SECONDS = 600
+# The shutdown message queues behind up to 4 frames, which take 6 minutes at 100 kbit/s.
+SHUTDOWN_SECONDS = 600
 
 CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", MESSAGE_LIMIT),
     ("grpc.max_receive_message_length", MESSAGE_LIMIT),
     ("grpc.absolute_max_metadata_size", METADATA_LIMIT),
-    # Left to itself, gRPC widens its window until it buffers a whole model for each node.
+    # By default gRPC widens its window until it buffers a whole model for each node.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 2 * FRAME_BYTES),
     ("grpc.keepalive_time_ms", 1000 * SILENCE_SECONDS),

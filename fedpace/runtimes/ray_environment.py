@@ -1,8 +1,8 @@
-"""Keeping Ray on this machine.
+"""Keeping Ray from using the network beyond this machine.
 
-Ray binds every interface unless told that it is no cluster. Even with usage statistics off, its
-dashboard process asks the cloud metadata addresses where it is, and after `ray start` it reports
-that the statistics are off.
+Ray binds every interface unless told that it is not a cluster. Even with usage statistics off, its
+dashboard process queries the cloud metadata addresses, and after `ray start` it reports that the
+statistics are off.
 """
 
 import os
@@ -16,13 +16,18 @@ _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 @contextmanager
 def without_dashboard() -> Iterator[None]:
-    """For a Ray that this process starts. `include_dashboard=False` still starts that process."""
+    """Keep a Ray that this process starts on loopback, and without its dashboard process.
+
+    `include_dashboard=False` alone still starts that process.
+    """
     with patch.dict(os.environ, _LOOPBACK), patch("ray._private.node.Node.start_api_server"):
         yield
 
 
 def offline_ray(home: Path) -> dict[str, str]:
-    """Variables for another program that starts Ray, given an empty folder. It loses sight of the
-    user's own home, and of packages that are installed there."""
+    """Return the environment variables that keep another program's Ray offline.
+
+    `home` is an empty folder that replaces the user's home, and so hides packages installed there.
+    """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return _LOOPBACK | {"HOME": str(home), "RAY_USAGE_STATS_REPORT_URL": ""}

@@ -1,7 +1,7 @@
-"""Making sure that every machine of a Ray cluster would train alike.
+"""Checking that every machine of a Ray cluster would compute the same updates.
 
-Flower gives each of a simulated node's messages to any actor, so what a node said on joining a run
-is true of only one machine.
+Flower may give a simulated node's messages to any actor, so that node's handshake describes only
+one machine.
 """
 
 import hashlib
@@ -19,33 +19,35 @@ from fedpace.runtimes.nodes import make_node
 
 
 @dataclass(frozen=True)
-class Inventory:
+class Fingerprint:
+    """Everything on one machine that decides what training computes there."""
+
     files: dict[str, object]
-    """What identifies each, by the words for it in a message."""
+    """The identity of the dataset, the model and the objective, by their names in messages."""
     platform: str
-    arithmetic: str | None
-    """None if the model draws unseeded random numbers."""
+    numerics_digest: str | None
+    """The digest of a trial step, or None if the model draws unseeded random numbers."""
 
 
-def check_machines(config: Config, *, like_this_one: bool) -> None:
-    """Ray must be connected."""
+def check_machines(config: Config, *, include_this_one: bool) -> None:
+    """Compare the machines of the Ray cluster that this process is connected to."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     members = ray.nodes()  # type: ignore[no-untyped-call]
     machines = [m for m in members if m["Alive"] and m["Resources"].get("CPU", 0) >= 1]
     if not machines:
-        raise InputError("No machine of the Ray cluster offers a CPU.")
+        raise InputError("No machine of the Ray cluster offers a CPU. Start one with --num-cpus.")
     # One call, so that the process ends and frees its copy of TensorFlow.
-    task, asked = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_inventory), []
+    task, pending = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_fingerprint), []
     for machine in sorted(machines, key=lambda m: m["NodeManagerHostname"]):
-        there = NodeAffinitySchedulingStrategy(machine["NodeID"], soft=False)
+        on_machine = NodeAffinitySchedulingStrategy(machine["NodeID"], soft=False)
         name = f"the machine {machine['NodeManagerHostname']} ({machine['NodeManagerAddress']})"
-        asked.append((name, task.options(scheduling_strategy=there).remote(config)))
-    found = [("this machine", _inventory(config))] if like_this_one else []
-    for name, answer in asked:
+        pending.append((name, task.options(scheduling_strategy=on_machine).remote(config)))
+    found = [("this machine", _fingerprint(config))] if include_this_one else []
+    for name, result in pending:
         try:
-            found.append((name, ray.get(answer, timeout=config.nodes.timeout)))
+            found.append((name, ray.get(result, timeout=config.nodes.timeout)))
         except ray.exceptions.RayError as error:
             cause = getattr(error, "cause", error)
             if isinstance(cause, FedpaceError):
@@ -53,40 +55,41 @@ def check_machines(config: Config, *, like_this_one: bool) -> None:
             raise RunError(
                 f"Cannot check {name}, which needs this release of fedpace: {gist(cause)}"
             ) from error
-    for name, inventory in found[1:]:
-        compare(*found[0], name, inventory)
+    for name, fingerprint in found[1:]:
+        compare(*found[0], name, fingerprint)
 
 
-def _inventory(config: Config) -> Inventory:
+def _fingerprint(config: Config) -> Fingerprint:
     objective = config.train.objective
     node = make_node("", config.data.path, config.model.name, objective)
     dataset = node.dataset
     model = config.model.name or dataset.schema.default_model
-    use = ModelSpec(
+    spec = ModelSpec(
         id=ModelId.of(model),
         objective=ObjectiveId.of(objective, config.train.options) if objective else None,
     )
     digests = dataset.statistics(np.arange(len(dataset.users))).digests
     samples = hashlib.sha256(repr(dataset.users).encode() + digests.tobytes()).hexdigest()
-    warm = node.warm_engine(use)
-    return Inventory(
+    warm = node.warm_engine(spec)
+    return Fingerprint(
         {
             f"dataset {dataset.name}": (dataset.schema, samples),
-            f"model {model}": use.id,
-            f"objective {objective}": use.objective,
+            f"model {model}": spec.id,
+            f"objective {objective}": spec.objective,
         },
         f"{environment.cpu()}, {environment.versions()}",
         warm.numerics_digest if warm.repeatable else None,
     )
 
 
-def compare(first_name: str, first: Inventory, name: str, other: Inventory) -> None:
+def compare(first_name: str, first: Fingerprint, name: str, other: Fingerprint) -> None:
+    """Raise if two machines differ, or only warn if their platforms explain the difference."""
     for what, identity in first.files.items():
         if other.files.get(what) != identity:
             raise InputError(
                 f"The {what} differs between {first_name} and {name}. Copy one to all machines."
             )
-    if other.arithmetic == first.arithmetic:
+    if other.numerics_digest == first.numerics_digest:
         return
     trial = f"A trial step gives other weights on {name} than on {first_name}"
     if other.platform == first.platform:

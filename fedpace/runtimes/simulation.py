@@ -1,4 +1,4 @@
-"""Flower's simulation runtime on Ray, lent out as a Grid."""
+"""The simulation runtime: Flower's simulation on Ray, as a Grid."""
 
 import logging
 import signal
@@ -32,6 +32,7 @@ STOP_SECONDS = 15
 
 @contextmanager
 def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
+    """Start Ray and Flower's simulation, and yield the simulation's grid."""
     if config.train.engine == "jax":
         raise InputError(
             "Flower's simulation loads TensorFlow in its workers, so it cannot run "
@@ -46,19 +47,19 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
         from flwr.simulation import run_simulation
 
         if runtime.ray_address:
-            check_machines(config, like_this_one=True)
+            check_machines(config, include_this_one=True)
         # Flower runs a ServerApp on a side thread, which Ctrl-C never reaches. So this one only
-        # lends its grid to the main thread.
-        lender, lent, finished = ServerApp(), Future[Grid](), threading.Event()
+        # passes its grid to the main thread.
+        app, shared_grid, finished = ServerApp(), Future[Grid](), threading.Event()
 
-        @lender.main()
-        def lend(grid: Grid, _: Context) -> None:
-            lent.set_result(grid)
+        @app.main()
+        def share_grid(grid: Grid, _: Context) -> None:
+            shared_grid.set_result(grid)
             finished.wait()
 
         simulation = ThreadPoolExecutor(1).submit(
             run_simulation,
-            lender,
+            app,
             create_app(
                 partial(
                     _simulated_node, config.data.path, config.model.name, config.train.objective
@@ -68,12 +69,12 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
             backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0}},
         )
         try:
-            either: list[Future[Any]] = [lent, simulation]
+            either: list[Future[Any]] = [shared_grid, simulation]
             wait(either, config.nodes.wait, FIRST_COMPLETED)
-            if not lent.done():
+            if not shared_grid.done():
                 cause = simulation.exception() if simulation.done() else None
                 raise RunError(f"The simulation did not start. {gist(cause) if cause else ''}")
-            yield lent.result()
+            yield shared_grid.result()
         finally:
             finished.set()
             wait([simulation], STOP_SECONDS)

@@ -1,4 +1,4 @@
-"""A Message on Flower's gRPC stream: a JSON header, then each array's bytes."""
+"""The encoding of a Flower Message on the gRPC stream: a JSON header, then each array's bytes."""
 
 import zlib
 from collections.abc import Sequence
@@ -11,23 +11,25 @@ from fedpace.common.protocol.flower_records import APP_RAISED, records
 from fedpace.runtimes.limits import HEADER_LIMIT, MESSAGE_LIMIT
 
 TOKEN_KEY = "fedpace-token"
-# A header starts so, and goes on with the eight digits of a checksum of all that follows them.
+# A header starts with this, then eight hex digits: the checksum of the rest of the message.
 _MARK = b'{"crc32":"'
 _DIGITS = slice(len(_MARK), len(_MARK) + 8)
 
 
 class DamageError(ValueError):
-    """The message is not what was sent. TCP's own checksum lets some errors through."""
+    """A message failed its checksum. TCP's own checksum lets some errors through."""
 
 
 class ArrayHeader(BaseModel):
+    """The type and shape of one array in a message."""
+
     dtype: str
     shape: tuple[NonNegativeInt, ...]
     stype: str
 
 
 class Header(BaseModel):
-    """It names no sender and no round: a reply is tied to its request by the stream alone."""
+    """A message's type, texts and array shapes. The stream alone ties a reply to its request."""
 
     message_type: str
     error: str | None = None
@@ -36,7 +38,7 @@ class Header(BaseModel):
 
 
 def encode(message: Message) -> list[bytes]:
-    """Raises ValueError past a limit."""
+    """Return a message's header and arrays as bytes. Raise `ValueError` if it is too large."""
     header, parts = Header(message_type=message.metadata.message_type), []
     if message.has_error():
         header.error = message.error.reason or ""
@@ -54,9 +56,9 @@ def encode(message: Message) -> list[bytes]:
 
 
 def decode(parts: Sequence[bytes]) -> tuple[str, RecordDict | Error]:
-    """The message's type and body. Raises ValueError for anything malformed."""
+    """Return a message's type and body. Raise `ValueError` if it is malformed."""
     first, *rest = _within_limits(list(parts))
-    # With neither, it may be an older release's refusal, which should be heard.
+    # A message with neither mark nor checksum may be an older release's error, worth reporting.
     if first.startswith(_MARK) != (first[_DIGITS] == _checksum([first[_DIGITS.stop :], *rest])):
         raise DamageError("it was damaged on the way")
     header = Header.model_validate_json(first)

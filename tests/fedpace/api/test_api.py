@@ -7,6 +7,7 @@ import pytest
 
 import fedpace
 from fedpace.runs.starts import Starts
+from fedpace.runs.worker import execute
 from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
@@ -49,8 +50,20 @@ def test_mistakes_are_input_errors_and_harm_no_run(reference_run, toy_data, tmp_
         fedpace.run(toy.exacting(toy_data), out=reference_run)
     with pytest.raises(fedpace.InputError, match="other settings"):
         fedpace.run(toy.settings(toy_data), out=reference_run, resume=True)
+
+
+def test_a_finished_run_of_a_custom_model_is_loaded(reference_run, toy_data, monkeypatch):
+    checked = []
+
+    def work_in_this_process(_, jobs):
+        checked.extend((job, execute(job)) for job in jobs)
+        return checked
+
+    monkeypatch.setattr(WorkerPool, "work", work_in_this_process)
     again = fedpace.run(toy.exacting(toy_data), out=reference_run, resume=True)
     assert again.model_sha256 == record(reference_run)["model_sha256"]
+    ((_, result),) = checked
+    assert result.initial_sha256 == record(reference_run)["initial_sha256"]
 
 
 def test_a_run_of_the_default_model_counts_as_the_same_settings(quick, toy_data):

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-import fedpace as package
+import fedpace
 from tests.support import toy
 from tests.support.handmade import HandmadeStudy
-from tests.support.helpers import FEDPACE, command, fedpace
+from tests.support.helpers import FEDPACE, command
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_a_run_is_never_overwritten(reference_run):
 
 
 def test_help_shows_brackets_as_they_are():
-    text = fedpace("run", "--help").stdout
+    text = command("run", "--help").stdout
     assert "[CONFIG.toml]" in text and "[default: local]" in text and "\\[" not in text
 
 
@@ -48,7 +48,7 @@ def test_quick_commands_load_neither_tensorflow_nor_flower(tmp_path, arguments):
     line = [sys.executable, "-X", "importtime", FEDPACE, *arguments.split()]
     report = subprocess.run(line, capture_output=True, text=True, cwd=tmp_path, timeout=60).stderr
     modules = {line.rpartition("|")[2].strip() for line in report.splitlines()}
-    assert "typer" in modules and not {"tensorflow", "keras", "flwr"} & modules
+    assert "typer" in modules and not {"tensorflow", "keras", "flwr", "loky"} & modules
 
 
 def test_control_codes_in_names_never_reach_a_terminal(tmp_path):
@@ -57,7 +57,7 @@ def test_control_codes_in_names_never_reach_a_terminal(tmp_path):
     study.add_arm(name, [0.5, 0.6])
     study.add_arm("other", [0.1, 0.2])
     (tmp_path / "study.toml").write_text('[arms."a\\u001b[2J\\u009b\\u202eb"]')
-    loaded = package.load(study.folder)
+    loaded = fedpace.load(study.folder)
     for text in (
         command("report", study.folder).stdout,
         command("study", tmp_path / "study.toml", "-o", tmp_path / "out", "--dry-run").stdout,

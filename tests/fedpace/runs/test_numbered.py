@@ -9,10 +9,13 @@ from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 from tests.support import toy
 from tests.support.helpers import record
+from tests.support.without_keras.numpy_engine import NumpyEngine, NumpyModel
 
 
 def test_only_a_matching_unfinished_run_is_resumed(tmp_path, monkeypatch):
     runs, link = tmp_path / "runs", tmp_path / "data"
+    monkeypatch.setattr("fedpace.runs.launch.KerasModel", NumpyModel)
+    monkeypatch.setattr("fedpace.runtimes.nodes.keras_engine", NumpyEngine)
 
     def up(data_seed=0, **changes):
         # One path with changing content, as a container's mount is.

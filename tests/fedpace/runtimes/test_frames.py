@@ -14,19 +14,19 @@ from fedpace.runtimes.limits import MESSAGE_LIMIT
 def test_messages_come_whole_out_of_small_frames(messages, frame_bytes):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(frames, "FRAME_BYTES", frame_bytes)
-        sent = [frame for parts in messages for frame in frames.cut(parts)]
+        sent = [frame for parts in messages for frame in frames.split(parts)]
     assert all(sum(map(len, frame.tensors)) <= frame_bytes for frame in sent)
     stream = iter(sent)
-    assert [frames.gather(stream) for _ in messages] == messages
-    assert frames.gather(stream) is None
+    assert [frames.join(stream) for _ in messages] == messages
+    assert frames.join(stream) is None
 
 
-def frame(lacking, *pieces):
-    return Parameters(tensors=pieces, tensor_type=str(lacking))
+def frame(remaining, *pieces):
+    return Parameters(tensors=pieces, tensor_type=str(remaining))
 
 
 def test_a_stream_that_ends_in_mid_message_gives_none():
-    assert frames.gather([frame(2, b"a"), frame(1, b"b")]) is None
+    assert frames.join([frame(2, b"a"), frame(1, b"b")]) is None
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_a_stream_that_ends_in_mid_message_gives_none():
 )
 def test_frames_that_do_not_add_up(stream, cause):
     with pytest.raises(frames.FramingError, match=cause):
-        frames.gather(stream)
+        frames.join(stream)
 
 
 @pytest.mark.parametrize(

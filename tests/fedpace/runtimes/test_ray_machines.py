@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from fedpace.common.errors import InputError
-from fedpace.runtimes.ray_machines import Inventory, compare
+from fedpace.runtimes.ray_machines import Fingerprint, compare
 
-HEAD = Inventory({"dataset /data": "digest"}, "Xeon", "step")
+HEAD = Fingerprint({"dataset /data": "digest"}, "Xeon", "step")
 
 
 def test_other_files_are_refused():
@@ -18,7 +18,7 @@ def test_other_files_are_refused():
 def test_only_another_platform_excuses_another_trial_step(capsys):
     compare("head", HEAD, "worker", replace(HEAD, platform="EPYC"))
     assert not capsys.readouterr().err
-    compare("head", HEAD, "worker", replace(HEAD, platform="EPYC", arithmetic="other"))
+    compare("head", HEAD, "worker", replace(HEAD, platform="EPYC", numerics_digest="other"))
     assert "replay will not be exact" in capsys.readouterr().err
     with pytest.raises(InputError, match="imports or reads"):
-        compare("head", HEAD, "worker", replace(HEAD, arithmetic="other"))
+        compare("head", HEAD, "worker", replace(HEAD, numerics_digest="other"))

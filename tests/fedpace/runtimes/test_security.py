@@ -3,11 +3,13 @@ import threading
 from queue import SimpleQueue
 
 import grpc
+import numpy as np
 import pytest
 from flwr.app import Message
 from flwr.proto.transport_pb2 import ClientMessage
 from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
+import fedpace
 from fedpace.client.app import create_app
 from fedpace.common.errors import InputError
 from fedpace.common.model.identity import ModelId
@@ -16,14 +18,13 @@ from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
 from fedpace.common.protocol.messages import ModelSpec, Request
 from fedpace.runtimes import wire
 from fedpace.runtimes.channel import check_health, open_channel
-from fedpace.runtimes.credentials import Credentials, create
+from fedpace.runtimes.credentials import Credentials, create, require_tls
 from fedpace.runtimes.grpc_node import GrpcNode
 from fedpace.runtimes.grpc_server import listen
 from fedpace.runtimes.limits import HEADER_LIMIT, MESSAGE_LIMIT, METADATA_LIMIT
 from fedpace.runtimes.nodes import make_node
-from fedpace.runtimes.protection import require_tls
 from tests.support import toy
-from tests.support.helpers import FEDPACE, command, real_data, record, table
+from tests.support.helpers import FEDPACE, command, record, table
 from tests.support.processes import free_port, wait_for
 
 
@@ -45,17 +46,21 @@ def mine(secrets):
     return Credentials.read(secrets / "node", with_key=False)
 
 
-def test_the_26_mb_model_passes_over_tls(processes, secrets, tmp_path):
+@pytest.mark.usefixtures("without_keras")
+def test_a_26_mb_model_passes_over_tls(processes, secrets, tmp_path):
     data, run, address = tmp_path / "data", tmp_path / "run", f"localhost:{free_port()}"
-    command("prepare", real_data("leaf-femnist"), "-o", data)
-    words = "model.name=leaf-cnn rounds=2 train.steps=1 train.clients_per_round=2 --nodes 1"
+    # A linear model of 6,603 features and 1,000 classes is as large as LEAF's CNN.
+    y, classes = np.arange(40) % 2, ",".join(map(str, range(1000)))
+    x = np.random.default_rng(0).normal(y[:, None] - 0.5, 1, (40, 6603))
+    fedpace.prepare((x, y), data, users=2, labels=classes)
+    words = "model.name=softmax rounds=2 train.steps=1 train.clients_per_round=2 --nodes 1"
     flags = "--listen", address, "--credentials", secrets / "server", "-o", run
     server = processes.fedpace("server", *words.split(), *flags)
     flags = "--server", address, "--credentials", secrets / "node", "--data", data
     processes.fedpace("client", *flags).finish()
     assert "warning" not in server.finish()
     assert [row["status"] for row in table(run, "ledger")] == ["complete"] * 4
-    assert int(table(run, "rounds")[0]["bytes_up"]) == 2 * 4 * 6_603_710
+    assert int(table(run, "rounds")[0]["bytes_up"]) == 2 * 4 * 6_604_000
     assert (secrets / "node/token").read_text() not in str(record(run))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fedpace
-from fedpace.api.live_models import LiveModels
+from fedpace.api.model_files import ModelFiles
 from fedpace.common.data.schema import Schema
 from tests.support import toy
 from tests.support.helpers import PATIENCE, built, command, load_keras, record, table
@@ -58,18 +58,18 @@ class Doubling(keras.layers.Layer):
 def test_a_model_starts_from_its_weights_with_its_optimiser(train, toy_data, tmp_path, layer):
     model = keras.Sequential([keras.Input((4,)), layer(), keras.layers.Dense(3)])
     model.compile(keras.optimizers.Adam(0.02), keras.losses.SparseCategoricalCrossentropy(True))
-    name = LiveModels(tmp_path).name_of(model)
-    assert name == LiveModels(tmp_path).name_of(model)
+    name = ModelFiles(tmp_path).name_of(model)
+    assert name == ModelFiles(tmp_path).name_of(model)
     run = train(toy.settings(toy_data, model__name=name, rounds=0, train__lr=None))
     found = keras.saving.load_model(run / "model.keras", {"Doubling": Doubling})
     assert all(map(np.array_equal, found.get_weights(), model.get_weights()))
     assert record(run)["config"]["train"]["optimizer"] == "compiled"
     assert_resumes_and_predicts(run, toy_data)
     model.set_weights([2 * array for array in model.get_weights()])
-    assert name != LiveModels(tmp_path).name_of(model)
+    assert name != ModelFiles(tmp_path).name_of(model)
 
 
-def test_what_cannot_be_passed_on_is_refused_with_the_way(tmp_path):
+def test_what_cannot_be_passed_on_is_refused_with_a_remedy(tmp_path):
     lock = threading.Lock()
     with pytest.raises(fedpace.InputError, match=r"file\.py:build"):
         fedpace.run({"model.name": lambda *_: lock}, out=tmp_path / "run")
@@ -78,7 +78,7 @@ def test_what_cannot_be_passed_on_is_refused_with_the_way(tmp_path):
 
 def rebuilt(given, folder):
     try:
-        name = LiveModels(folder).name_of(given)
+        name = ModelFiles(folder).name_of(given)
     finally:
         keras.config.set_dtype_policy("float32")
     return built(name, Schema(kind="vector", shape=(4,), classes=3, default_model="softmax"))
@@ -104,7 +104,7 @@ class Forgetful(keras.layers.Layer):
 def test_a_model_that_a_keras_file_cannot_hold_is_refused(tmp_path):
     model = keras.Sequential([keras.Input((4,)), Forgetful(), keras.layers.Dense(3)])
     model.layers[0].factor = 25
-    with pytest.raises(fedpace.InputError, match="gives other outputs"):
+    with pytest.raises(fedpace.InputError, match="changes its outputs"):
         rebuilt(model, tmp_path)
     model.save(tmp_path / "own.keras")
     with pytest.raises(fedpace.InputError, match=r"needs 'Forgetful'.*file\.py:build"):

@@ -1,4 +1,4 @@
-"""A model or a builder that exists only in the caller's process, as a file that a run can load."""
+"""Saving a model or a builder from the caller's process as a file that a run can load."""
 
 import base64
 import re
@@ -6,20 +6,20 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from fedpace.api.live_digests import digest_of, is_model, is_own
+from fedpace.api.model_digest import digest_of, is_model, is_user_code
 from fedpace.common.data import schema_file
 from fedpace.common.errors import InputError, gist
 from fedpace.common.files import write_atomically
 from fedpace.common.plugins import Plugin
 
-# Python code, like any other file that a run's model.name may point to.
+# A pickled model is wrapped in a Python file, so that model.name can load it like any builder.
 _LOADER = '''"""A model that was given to fedpace from Python {}.{}, which is needed to load it."""
 
 import base64
@@ -48,47 +48,49 @@ def build(input_shape, num_classes):
 '''
 
 
-class LiveModels:
-    """Keeps them in the folder of a run or a study, under names that follow their content. Use it
-    in a `with`, which removes new files again if the settings are refused."""
+class ModelFiles:
+    """The model files in the folder of a run or a study, named by their content.
+
+    Use it in a `with` block, which removes the new files if the settings turn out to be invalid.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._was_there, self._written = folder, folder.exists(), list[Path]()
+        self._folder, self._existed, self._written = folder, folder.exists(), list[Path]()
 
-    def __enter__(self) -> "LiveModels":
+    def __enter__(self) -> "ModelFiles":
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, InputError) and self._written:
             for path in self._written:
                 path.unlink()
-            if not self._was_there:
+            if not self._existed:
                 with suppress(OSError):
                     self._folder.rmdir()
 
-    def name_of(self, given: Any) -> str:
-        """What stands for it as model.name."""
+    def name_of(self, model: Any) -> str:
+        """Save a Keras model or a builder function, and return the model.name that loads it."""
         try:
-            title, content, identity = _of_model(given) if is_model(given) else _of_builder(given)
+            stem, content, digest = (_export_model if is_model(model) else _export_builder)(model)
         except Exception as error:
             raise InputError(
-                f"model.name: {given!r} cannot be passed to the process that trains "
-                f"({gist(error)}). Give a function build(input_shape, num_classes) that makes all "
-                "that it needs, or put one in a file and give file.py:build."
+                f"model.name: {model!r} cannot be passed to the worker process "
+                f"({gist(error)}). Give a function build(input_shape, num_classes) that creates "
+                "everything it uses, or put one in a file and give file.py:build."
             ) from error
-        return self._keep(title, content, identity)
+        return self._store(stem, content, digest)
 
     def copy_of(self, file: Path) -> str:
-        """A saved model, which a notebook may well save over."""
+        """Copy a saved model, which a notebook may later overwrite, and return its model.name."""
         digest = Plugin(file, "").digest("model")
-        # A run's own model stays beside its schema, by which it is checked.
+        # A model that a run saved stays beside its schema, against which it is checked.
         if file.parent == self._folder or file.with_name(schema_file.FILE_NAME).exists():
             return str(file)
-        return self._keep(file.stem, file.read_bytes(), digest)
+        return self._store(file.stem, file.read_bytes(), digest)
 
-    def _keep(self, title: str, content: bytes, identity: str) -> str:
+    def _store(self, stem: str, content: bytes, digest: str) -> str:
         is_saved = not content.startswith(_LOADER[:9].encode())
-        path = self._folder / f"{title}-{identity[:12]}{'.keras' if is_saved else '.py'}"
+        path = self._folder / f"{stem}-{digest[:12]}{'.keras' if is_saved else '.py'}"
         if not path.exists():
             try:
                 self._folder.mkdir(parents=True, exist_ok=True)
@@ -99,12 +101,12 @@ class LiveModels:
         return str(Plugin(path, "" if is_saved else "build"))
 
 
-def _of_builder(function: Any) -> tuple[str, bytes, str]:
-    """A title, the file's content and a digest."""
-    title = re.sub(r"\W", "", getattr(function, "__name__", ""))[:40] or "builder"
+def _export_builder(function: Any) -> tuple[str, bytes, str]:
+    """Return the file's stem, its content and the builder's digest."""
+    stem = re.sub(r"\W", "", getattr(function, "__name__", ""))[:40] or "builder"
     keras = sys.modules.get("keras")
     if not keras or (policy := keras.config.dtype_policy().name) == "float32":
-        return title, _loader(function), digest_of(function)
+        return stem, _loader(function), digest_of(function)
 
     def under_policy(*arguments: Any) -> Any:
         import keras
@@ -112,13 +114,13 @@ def _of_builder(function: Any) -> tuple[str, bytes, str]:
         keras.config.set_dtype_policy(policy)
         return function(*arguments)
 
-    return title, _loader(under_policy), digest_of((function, policy))
+    return stem, _loader(under_policy), digest_of((function, policy))
 
 
-def _of_model(model: Any) -> tuple[str, bytes, str]:
+def _export_model(model: Any) -> tuple[str, bytes, str]:
     import keras
 
-    custom = {keras.saving.get_registered_name(each): each for each in _custom_parts(model)}
+    custom = {keras.saving.get_registered_name(each): each for each in _custom_objects(model)}
     custom |= {each.__name__: each for each in custom.values()}
     with (
         tempfile.TemporaryDirectory(prefix="fedpace-") as scratch,
@@ -128,72 +130,55 @@ def _of_model(model: Any) -> tuple[str, bytes, str]:
         saved, copy = path.read_bytes(), keras.saving.load_model(path, custom, safe_mode=False)
     # Keras's file has LoRA's factors merged into the kernels.
     weights = model.get_weights() if any(v.name.startswith("lora_") for v in model.weights) else []
-    _check_alike(model, copy)
+    _check_same_outputs(model, copy)
     has_lambda = any(isinstance(x, keras.layers.Lambda) for x in model._flatten_layers())
     content = _loader((saved, custom, weights)) if custom or weights or has_lambda else saved
     return "model", content, digest_of((model, sorted(custom.items())))
 
 
-def _check_alike(model: Any, copy: Any) -> None:
-    """A layer's config may leave out what it computes with."""
-    for given in getattr(model, "inputs", None) or []:
-        shape = [2 if length is None else length for length in given.shape]
-        x = np.random.default_rng(0).uniform(0, 2, shape).astype(given.dtype)
+def _check_same_outputs(model: Any, copy: Any) -> None:
+    """Raise if the reloaded copy differs, as when a layer's config omits one of its settings."""
+    for tensor in getattr(model, "inputs", None) or []:
+        shape = [2 if length is None else length for length in tensor.shape]
+        x = np.random.default_rng(0).uniform(0, 2, shape).astype(tensor.dtype)
         try:
             first, again, copied = (np.asarray(each(x), float) for each in (model, model, copy))
         except Exception:
-            # The run then says why, with samples like the data's.
+            # The run reports this error itself, on samples that fit the dataset.
             return
         if np.array_equal(first, again) and not np.allclose(first, copied, 1e-2, 1e-4):
-            raise ValueError("Keras's saved copy of it gives other outputs")
+            raise ValueError("saving and reloading it with Keras changes its outputs")
 
 
-def _custom_parts(model: Any) -> Iterator[Any]:
-    """The classes and functions that Keras cannot find by itself."""
+def _custom_objects(model: Any) -> Iterator[Any]:
+    """Yield the user's classes and functions that Keras needs in order to load the model."""
     import keras
 
     layers = list(model._flatten_layers())
     parts = [value for layer in layers for value in (layer, *vars(layer).values())]
     parts += keras.tree.flatten([getattr(model._compile_metrics, "_user_metrics", None)])
-    kinds = (
-        keras.Layer,
-        keras.Loss,
-        keras.Metric,
-        keras.Optimizer,
-        keras.Initializer,
-        keras.Regularizer,
-    )
+    kinds = keras.Layer | keras.Loss | keras.Metric | keras.Optimizer
+    kinds |= keras.Initializer | keras.Regularizer | keras.constraints.Constraint
     for part in parts:
-        found = type(part) if isinstance(part, (*kinds, keras.constraints.Constraint)) else part
+        found = type(part) if isinstance(part, kinds) else part
         if (
             isinstance(found, type | FunctionType)
-            and is_own(found)
+            and is_user_code(found)
             and found.__name__ != "<lambda>"
         ):
             yield found
 
 
 def _loader(given: Any) -> bytes:
+    """Return a Python file that holds `given`, pickled with all the user's code that it needs."""
     import cloudpickle
 
     with ExitStack() as stack:
-        for module in [
-            m for m in list(sys.modules.values()) if type(m) is ModuleType and is_own(m)
-        ]:
-            stack.enter_context(_by_value(module))
+        registered = cloudpickle.list_registry_pickle_by_value()
+        for name, module in list(sys.modules.items()):
+            is_module = type(module) is ModuleType and module.__name__ == name
+            if is_module and is_user_code(module) and name not in registered:
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
         pickled = base64.b64encode(cloudpickle.dumps(given))
     return _LOADER.format(*sys.version_info[:2], pickled).encode()
-
-
-@contextmanager
-def _by_value(module: ModuleType) -> Iterator[None]:
-    import cloudpickle
-
-    is_new = sys.modules.get(module.__name__) is module
-    if is_new := is_new and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
-        cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        if is_new:
-            cloudpickle.unregister_pickle_by_value(module)
