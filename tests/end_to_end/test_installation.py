@@ -1,16 +1,34 @@
 """The package as users get it, outside the checkout."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
 import tomllib
 import venv
+from pathlib import Path
 
 import pytest
 from packaging.specifiers import SpecifierSet
 
 from tests.support.helpers import ROOT, record, table
+
+# It comes with Flower, and starts much faster than pip.
+UV = Path(sys.executable).with_name("uv")
+LINKED = "server", "client", "common", "data_prep"
+# Imports the package beside a user's files, then lists which of the given names are installed.
+PROBE = """
+import sys
+from importlib.util import find_spec
+
+import fedpace.client, fedpace.data_prep, fedpace.server
+
+assert "Run" in fedpace.__all__ and issubclass(fedpace.InputError, Exception)
+sys.path.remove("")
+print(*fedpace.__path__, *filter(find_spec, sys.argv[1:]), sep="\\n")
+"""
 
 
 def call(*command, **options):
@@ -19,23 +37,65 @@ def call(*command, **options):
     return done.stdout
 
 
-@pytest.mark.usefixtures("without_keras")
-def test_a_wheel_runs_the_demo_from_any_folder(tmp_path):
-    pip = sys.executable, "-m", "pip"
-    call(*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT)
-    home = tmp_path / "env"
-    venv.create(home)
-    # Borrows the dependencies. The checkout's own link is a .pth file there, and is not followed.
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """Each way to give the package to an installer, as that installer's arguments."""
+    folder = tmp_path_factory.mktemp("sources")
+    call(sys.executable, "-m", "hatchling", "build", "--directory", folder, cwd=ROOT)
+    (repository := folder / "repository").mkdir()
+    no_bytecode = shutil.ignore_patterns("__pycache__")
+    for name in ("fedpace", *LINKED):
+        shutil.copytree(ROOT / name, repository / name, symlinks=True, ignore=no_bytecode)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, repository)
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.org"
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=test"]):
+        call(*git, *words, cwd=repository)
+    return {
+        "wheel": list(folder.glob("*.whl")),
+        "source archive": list(folder.glob("*.tar.gz")),
+        "git URL": [f"git+{repository.as_uri()}"],
+        "editable": ["--editable", ROOT],
+    }
+
+
+def install(arguments, folder):
+    """Install into a new environment, put a user's files in `folder`, and return the bin folder."""
+    venv.create(home := folder / "env", symlinks=True)
+    # This borrows the dependencies. The checkout's own link is a .pth file there, and is not read.
     (site,) = home.glob("lib/python*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    wheel = next(tmp_path.glob("*.whl"))
-    call(*pip, "--python", home / "bin/python", "install", "--no-deps", "--ignore-installed", wheel)
-    (tmp_path / "server.py").write_text("raise SystemExit('the wrong server.py')")
-    assert call(
-        home / "bin/python", "-Pc", "import fedpace.server as s; print(s.__file__)"
-    ).startswith(str(site))
+    flags = "--no-deps", "--no-build-isolation", "--no-index", "--no-cache", "--no-config"
+    call(UV, "pip", "install", "--python", home / "bin/python", *flags, *arguments)
+    for name in LINKED:
+        (folder / f"{name}.py").write_text(f"raise SystemExit('the wrong {name}.py')")
+    # As in the folder into which the repository was cloned.
+    (folder / "fedpace").mkdir()
+    return home / "bin"
 
-    printed = call(home / "bin/fedpace", "demo", cwd=tmp_path)
+
+def files_under(package):
+    found = (
+        Path(top, name) for top, _, names in os.walk(package, followlinks=True) for name in names
+    )
+    return {str(path.relative_to(package)) for path in found if "__pycache__" not in path.parts}
+
+
+@pytest.mark.parametrize("source", ["wheel", "source archive", "git URL", "editable"])
+def test_an_install_exposes_the_whole_package_and_nothing_else(sources, tmp_path, source):
+    python = install(sources[source], tmp_path) / "python"
+    folders = [path.name for path in ROOT.iterdir() if path.is_dir() and path.name.isidentifier()]
+    package, *importable = call(python, "-c", PROBE, *folders, cwd=tmp_path).splitlines()
+    assert importable == ["fedpace"]
+    assert Path(package).is_relative_to(ROOT if source == "editable" else tmp_path)
+    expected = {"py.typed", "__init__.pyi", "report/templates/report.html"}
+    expected |= {"studies/shipped/phones.toml", *(f"{name}/__init__.py" for name in LINKED)}
+    assert expected < files_under(package) == files_under(ROOT / "fedpace")
+
+
+@pytest.mark.usefixtures("without_keras")
+def test_a_wheel_runs_the_demo_from_any_folder(sources, tmp_path):
+    printed = call(install(sources["wheel"], tmp_path) / "fedpace", "demo", cwd=tmp_path)
     assert "FedAvg" in printed and "FedProx" in printed and "steps kept" in printed
     assert "FedProx" in (tmp_path / "runs/demo-1/report.html").read_text()
     for name, status in (("fedavg", "dropped"), ("fedprox", "partial")):
