@@ -8,7 +8,7 @@ from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.identity import ModelId
 from fedpace.common.objective import ObjectiveFile
 from fedpace.common.plugins import imports_digest
-from fedpace.common.protocol.messages import ModelSpec, ObjectiveId, Request, Response
+from fedpace.common.protocol.messages import ModelSpec, PluginId, Request, Response
 
 
 class AllowedCode(NamedTuple):
@@ -56,12 +56,12 @@ class SitePolicy:
         return self.model
 
 
-def _allowed(name: str | None, wanted: ObjectiveId | None, kind: str, flag: str) -> str | None:
+def _allowed(name: str | None, wanted: PluginId | None, kind: str, flag: str) -> str | None:
     if wanted is None:
         return None
     if name is None:
         raise _not_named(kind, f"{flag} FILE.py:{wanted.name}")
-    if ObjectiveId.of(name, dict(wanted.options), kind) != wanted:
+    if PluginId.of(name, dict(wanted.options), kind) != wanted:
         raise _differs(kind, name)
     return name
 

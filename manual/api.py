@@ -10,7 +10,7 @@ from typing import Any
 import griffe
 
 import fedpace
-from fedpace.server.flower.strategy import Preset
+from fedpace.server.flower.presets import Preset
 from manual.markdown import code, page_of, table
 
 OPENING = "These are all the public names. [From Python](../how-to/python.md) has examples."

@@ -81,7 +81,7 @@ def _table(prefix: str, section: type[BaseModel], defaults: dict[str, Any]) -> s
     schemas = section.model_json_schema()["properties"]
     rows = (
         (
-            code(prefix + key + ".NAME" * (key == "options")),
+            code(prefix + key + ".NAME" * key.endswith("options")),
             " or ".join(dict.fromkeys(_accepted_values(schemas[key]))),
             code(defaults.get(key)),
             text,

@@ -79,6 +79,13 @@ def load(config: Config, is_replay: bool = False) -> Plugins:
     return plugins
 
 
+def check_built_in(config: Config) -> None:
+    """Refuse built-in parts that conflict, without running any custom code."""
+    algorithm = _algorithm_parts(config.with_values(algorithm={"name": "fedavg"}))
+    selector = SELECTORS.get(config.selection.name, Uniform)(config)
+    _check_needs(config, Plugins(algorithm, selector, None))
+
+
 def assemble(
     config: Config,
     plugins: Plugins,

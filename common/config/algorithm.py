@@ -191,16 +191,6 @@ class Algorithm(Section):
                 "algorithm.options are for an algorithm from a file of your own. Remove them, or "
                 "give an objective's options as train.options."
             )
-        if self.is_asynchronous and self.correction == "scaffold":
-            raise ValueError(
-                "SCAFFOLD (algorithm.correction) needs the control variate to stand still while "
-                f"users train, and algorithm.schedule={self.schedule} changes it. Use synchronous."
-            )
-        if self.schedule == "fedasync" and self.normalize:
-            raise ValueError(
-                "FedNova (algorithm.normalize) scales updates, and fedasync mixes whole models. "
-                "Use fedbuff."
-            )
         return self
 
     @property

@@ -84,7 +84,7 @@ class EngineId(Content):
         return f"{self.name} (numerics version {self.arithmetic})"
 
 
-class ObjectiveId(Content):
+class PluginId(Content):
     """A custom objective or client part, by digest. It is never a path that a node would open."""
 
     name: str
@@ -115,8 +115,8 @@ class ModelSpec(Content):
     id: ModelId
     engine: EngineId = EngineId()
     frozen_sha256: str | None = None
-    objective: ObjectiveId | None = None
-    part: ObjectiveId | None = None
+    objective: PluginId | None = None
+    part: PluginId | None = None
     personal: Personal | None = None
     imports_sha256: str | None = None
     """A digest of the user's modules that the custom code imports."""

@@ -30,7 +30,7 @@ from fedpace.runs.starts import Starts
 from fedpace.runs.worker_pool import RunJob, WorkerPool
 from fedpace.runs.worker_progress import Tracker
 from fedpace.runtimes.limits import DEFAULT_NODES, NODE_LIMIT
-from fedpace.server.run.checks import pin_own_code
+from fedpace.server.run.checks import pin_custom_code
 from fedpace.server.storage import run_record
 from fedpace.server.storage.events import log_finished
 from fedpace.server.storage.run_record import RunRecord, Runtime

@@ -45,6 +45,7 @@ for command in (
     runs.run,
     runs.resume,
     runs.replay,
+    runs.check,
     results.predict,
     studies.study,
     studies.report,

@@ -74,6 +74,9 @@ def client(
     objective: Annotated[
         str | None, typer.Option(help="The FILE.py:Class that the run may use as train.objective.")
     ] = None,
+    part: Annotated[
+        str | None, typer.Option(help="The FILE.py:Class that the run may use as train.part.")
+    ] = None,
     step_rate: StepRate = None,
     name: Annotated[
         str | None, typer.Option(help="The node's name in the ledger. Default: the host name.")
@@ -102,7 +105,7 @@ def client(
     from fedpace.client.app import create_app
     from fedpace.common.model.backends import load_backend
     from fedpace.common.model.identity import ModelId
-    from fedpace.common.protocol.messages import ObjectiveId
+    from fedpace.common.protocol.messages import PluginId
     from fedpace.runtimes.grpc_node import GrpcNode
     from fedpace.runtimes.nodes import make_node
 
@@ -112,9 +115,11 @@ def client(
     if model:
         ModelId.of(model)
     if objective:
-        ObjectiveId.of(objective, {})
+        PluginId.of(objective, {})
+    if part:
+        PluginId.of(part, {}, "client part")
     path = str(data) if data else None
-    node = make_node(name, path, model, objective, step_rate=step_rate, is_device=True)
+    node = make_node(name, path, model, objective, part, step_rate=step_rate, is_device=True)
     secrets = Credentials.read(credentials, with_key=False)
     # Loading before joining keeps a restarted node from delaying the run.
     load_backend(engine.value, gpu)

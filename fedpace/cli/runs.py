@@ -172,11 +172,30 @@ def replay(
             f"With the same stragglers and another {', '.join(replayed.changes)}, the model first "
             f"differs in round {first_difference}."
         )
+    elif replayed.began_earlier:
+        console.print(
+            f"The replay first differs in round {first_difference}. An earlier release began the "
+            "run, and a replay follows today's rules and numerics."
+        )
     else:
         raise RunError(
             f"The replay first differs in round {first_difference}. Exact replay needs the CPU "
             "type and the library versions that run.json names, and an unedited ledger."
         )
+
+
+def check(
+    part: Annotated[str, typer.Argument(help="The part, as FILE.py:Class.")],
+    words: Annotated[
+        list[str] | None, overrides("Settings for its runs, such as algorithm.options.alpha=0.1.")
+    ] = None,
+) -> None:
+    """Check that a custom part gives runs that repeat, resume and replay to the same bytes."""
+    err.print(f"Checking {part}. Loading the libraries takes a few seconds.")
+    from fedpace.conformance import check_part
+
+    for line in check_part(part, settings.from_words(words or [])):
+        console.print(line)
 
 
 def _changes(words: list[str] | None, data: Path | None) -> settings.Settings:

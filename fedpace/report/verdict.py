@@ -11,7 +11,6 @@ from fedpace.report import findings, wording
 from fedpace.report.analysis import Analysis, Arm, Scenario
 from fedpace.report.intervals import Estimate
 from fedpace.report.wording import count, listing
-from fedpace.server.storage.run_record import RunRecord
 
 TOO_FEW = "there are too few finished seeds to compare the arms"
 
@@ -142,7 +141,8 @@ def _privacy(scenario: Scenario) -> Iterator[str]:
             f"There is no privacy guarantee for {listing(seeded)}, because anyone who knows the "
             "seed can reproduce seeded noise. For a guarantee, set privacy.noise=secret."
         )
-    if any(_is_privacy_unverified(trial.record) for trial in scenario.trials if trial.record):
+    records = (trial.record for trial in scenario.trials if trial.record)
+    if any(record.privacy and record.privacy_unverified for record in records):
         yield (
             "Some runs started before fedpace checked the dataset's schema and the fleet's "
             "devices for privacy leaks, so their epsilon is unproven."
@@ -160,17 +160,9 @@ def _caveats(analysis: Analysis) -> Iterator[str]:
         yield f"The means leave out {statuses.total()} of {total} ({which}){final}."
     if any(trial.entry.is_tuning for trial in analysis.trials):
         yield "These are only the tuning runs. Run the study again to get the final results."
-    if earlier := dict.fromkeys(s for run in analysis.records for s in _earlier_methods(run)):
+    if earlier := dict.fromkeys(s for run in analysis.records for s in run.earlier_methods):
         lead = "This run" if analysis.is_run else "At least one run"
         yield f"{lead} comes from an earlier release, and would give other results today."
         yield from earlier
     if not analysis.is_run and any(record.stopped == "target" for record in analysis.records):
         yield "Some runs stopped on reaching the target, so compare their costs, not their scores."
-
-
-def _is_privacy_unverified(record: RunRecord) -> bool:
-    return bool(record.privacy) and record.privacy_rules < 2
-
-
-def _earlier_methods(record: RunRecord) -> list[str]:
-    return ["Its adaptive mu or FedNova has changed since."] * record.has_superseded_algorithm

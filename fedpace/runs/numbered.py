@@ -8,7 +8,7 @@ from fedpace.common.errors import InputError
 from fedpace.runs.launch import connect, play
 from fedpace.runs.resuming import adopt, other_settings
 from fedpace.runtimes.credentials import check_no_weaker
-from fedpace.server.run.checks import OtherDataError, OtherStartError, pin_own_code
+from fedpace.server.run.checks import OtherDataError, OtherStartError, pin_custom_code
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 

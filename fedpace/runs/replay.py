@@ -10,7 +10,7 @@ from fedpace.common.config.settings import CODE_KEYS, Settings
 from fedpace.common.errors import InputError
 from fedpace.common.model.identity import ModelId
 from fedpace.common.plugins import short_name
-from fedpace.common.protocol.messages import EngineId, ObjectiveId
+from fedpace.common.protocol.messages import EngineId, PluginId
 from fedpace.server.local_training import follows_model
 from fedpace.server.storage import tables
 from fedpace.server.storage.run_folder import RunFolder
@@ -137,7 +137,7 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     for key, field in (("objective", "objective_sha256"), ("part", "part_sha256")):
         old, new = getattr(earlier.config.train, key), getattr(config.train, key)
         if f"train.{key}" in changed and old and new:
-            moved = ObjectiveId.of(new, {}, key)
+            moved = PluginId.of(new, {}, key)
             if (moved.name, moved.source_sha256) == (short_name(old), getattr(earlier, field)):
                 changes.remove(f"train.{key}")
         if f"train.{key}" not in changes:

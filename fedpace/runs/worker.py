@@ -21,12 +21,11 @@ from fedpace.common.tasks.registry import metric_for
 from fedpace.runs import launch
 from fedpace.runs.resuming import adopt
 from fedpace.runtimes.nodes import open_dataset
-from fedpace.server.local_training import personal_weights, settled
+from fedpace.server.local_training import check_batch_size, personal_weights, settled
 from fedpace.server.run.checks import initial_digest
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
-from fedpace.server.views import personal_weights
 
 
 class RunJob(BaseModel):
@@ -88,12 +87,12 @@ def execute(job: RunJob) -> JobResult:
 def _check_model(config: Config) -> str | None:
     """Check the model against the config, and return its initial weights' digest if repeatable."""
     load_backend(config.train.engine, config.train.device == "gpu")
-    schema, engine = open_dataset(config.data.path).schema, RunRecord(config=config).wanted_engine
+    schema, engine = open_dataset(config.data.path).schema, EngineId(name=config.train.engine)
     options = BuildOptions(config.model.name or schema.default_model, schema, config, engine)
     model = KerasModel(options)
     metric_for(config.eval, schema, model.metrics)
     personal_weights(config.algorithm, model)
-    settled(config, model)
+    check_batch_size(settled(config, model), model)
     digest = initial_digest(model)
     return digest if digest == initial_digest(KerasModel(options)) else None
 

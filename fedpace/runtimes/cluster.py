@@ -50,6 +50,7 @@ def _node_arguments(config: Config, runtime: Runtime) -> Iterator[list[str]]:
     shared = ["--data", config.data.path] if config.data.path else []
     shared += ["--model", config.model.name] if config.model.name else []
     shared += ["--objective", config.train.objective] if config.train.objective else []
+    shared += ["--part", config.train.part] if config.train.part else []
     shared += ["--engine", config.train.engine]
     shared += ["--gpu"] if config.train.device == "gpu" else []
     for index in range((runtime.nodes or 1) - runtime.slow_nodes):

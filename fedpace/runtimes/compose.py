@@ -16,7 +16,7 @@ from fedpace.common.model.global_model import weights_file
 from fedpace.common.model.identity import ModelId, check_kind
 from fedpace.common.plugin_imports import imported_modules
 from fedpace.common.plugins import Plugin
-from fedpace.common.protocol.messages import ObjectiveId
+from fedpace.common.protocol.messages import PluginId
 from fedpace.common.seeding import stream
 from fedpace.data_prep.subset import write_subset
 from fedpace.runtimes import credentials
@@ -54,7 +54,7 @@ def write_project(
             "algorithm.name=central needs one node that holds everything. Use `fedpace run`."
         )
     if config.train.objective:
-        ObjectiveId.of(config.train.objective, {})
+        PluginId.of(config.train.objective, {})
     dataset = Dataset.open(data)
     shards = _assign_users(dataset, len(clients), users_per_client, config.seed)
     name = config.model.name or dataset.schema.default_model
@@ -72,9 +72,9 @@ def write_project(
         # The server never opens this path. It is there for `fedpace replay` on the host.
         settings = config.model_dump(exclude_none=True)
         settings |= {"data": {"path": str(data.resolve())}, "model": {"name": name}}
-        if objective := Plugin.named(config.train.objective):
-            code["objective"] = _copy_into(project, objective, "objective.py")
-            settings["train"]["objective"] = code["objective"]
+        for key in ("objective", "part"):
+            if plugin := Plugin.named(settings["train"].get(key)):
+                settings["train"][key] = code[key] = _copy_into(project, plugin, f"{key}.py")
         mounts = []
         if config.model.weights:
             weights = weights_file(config.model.weights)

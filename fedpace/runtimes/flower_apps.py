@@ -81,11 +81,13 @@ def _node(context: Context) -> Node:
     run = _settings(context) if simulated else {}
     data, model = given.get("data", run.get("data.path")), given.get("model", run.get("model.name"))
     objective = given.get("objective", run.get("train.objective"))
+    part = given.get("part", run.get("train.part"))
     return make_node(
         str(given.get("name", f"node-{given.get('partition-id', context.node_id)}")),
         str(_path(data)) if data else None,
         str(_path(model)) if model else None,
         str(_path(objective)) if objective else None,
+        str(_path(part)) if part else None,
         step_rate=float(given.get("step-rate", 0)) or None,
         is_device=not simulated,
     )

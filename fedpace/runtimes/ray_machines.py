@@ -14,7 +14,8 @@ from fedpace.common.config import Config
 from fedpace.common.console import warn
 from fedpace.common.errors import FedpaceError, InputError, RunError, gist
 from fedpace.common.model.identity import ModelId
-from fedpace.common.protocol.messages import ModelSpec, ObjectiveId
+from fedpace.common.plugins import imports_digest
+from fedpace.common.protocol.messages import ModelSpec, PluginId
 from fedpace.runtimes.nodes import make_node
 
 
@@ -60,13 +61,15 @@ def check_machines(config: Config, *, include_this_one: bool) -> None:
 
 
 def _fingerprint(config: Config) -> Fingerprint:
-    objective = config.train.objective
-    node = make_node("", config.data.path, config.model.name, objective)
+    objective, part = config.train.objective, config.train.part
+    node = make_node("", config.data.path, config.model.name, objective, part)
     dataset = node.dataset
     model = config.model.name or dataset.schema.default_model
     spec = ModelSpec(
         id=ModelId.of(model),
-        objective=ObjectiveId.of(objective, config.train.options) if objective else None,
+        objective=PluginId.of(objective, config.train.options) if objective else None,
+        part=PluginId.of(part, config.train.part_options, "client part") if part else None,
+        imports_sha256=imports_digest(model, objective, part),
     )
     digests = dataset.statistics(np.arange(len(dataset.users))).digests
     samples = hashlib.sha256(repr(dataset.users).encode() + digests.tobytes()).hexdigest()
@@ -76,6 +79,7 @@ def _fingerprint(config: Config) -> Fingerprint:
             f"dataset {dataset.name}": (dataset.schema, samples),
             f"model {model}": spec.id,
             f"objective {objective}": spec.objective,
+            f"client part {part}": spec.part,
         },
         f"{environment.cpu()}, {environment.versions()}",
         warm.numerics_digest if warm.repeatable else None,

@@ -60,11 +60,7 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
         simulation = ThreadPoolExecutor(1).submit(
             run_simulation,
             app,
-            create_app(
-                partial(
-                    _simulated_node, config.data.path, config.model.name, config.train.objective
-                )
-            ),
+            create_app(partial(_simulated_node, config)),
             runtime.nodes or 1,
             backend_config={"client_resources": {"num_cpus": 1, "num_gpus": 0}},
         )
@@ -80,10 +76,9 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
             wait([simulation], STOP_SECONDS)
 
 
-def _simulated_node(
-    data: str | None, model: str | None, objective: str | None, context: Context
-) -> Node:
-    return make_node(f"node-{int(context.node_config['partition-id']) + 1}", data, model, objective)
+def _simulated_node(config: Config, context: Context) -> Node:
+    name, train = f"node-{int(context.node_config['partition-id']) + 1}", config.train
+    return make_node(name, config.data.path, config.model.name, train.objective, train.part)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from fedpace.common.config.experiment import FEDSGD
 from fedpace.common.config.settings import Settings, override, to_config
 from fedpace.common.errors import InputError
 from fedpace.common.plugins import short_name
+from fedpace.server import assembly
 from fedpace.studies.design import RUN_LIMIT, Design, Options, is_sweep
 from fedpace.studies.labels import Choices, by_label, label
 
@@ -44,7 +45,9 @@ class Point:
     def config(self) -> Config:
         """Return the checked config of its run."""
         skipped = ("study.", "prepare.")
-        return to_config({k: v for k, v in self.settings.items() if not k.startswith(skipped)})
+        config = to_config({k: v for k, v in self.settings.items() if not k.startswith(skipped)})
+        assembly.check_built_in(config)
+        return config
 
 
 def points(design: Design) -> list[Point]:
@@ -88,7 +91,8 @@ def _seeds(design: Design) -> tuple[list[int], list[int]]:
 
 def _arm_axes(design: Design, grid: Axes) -> Axes:
     """Return the axes of the grid that make arms and not scenarios."""
-    prefixes = ["algorithm.", "selection.", "train.concurrency", "train.objective", "eval.finetune"]
+    prefixes = ["algorithm.", "selection.", "train.concurrency", "eval.finetune"]
+    prefixes += ["train.objective", "train.part"]
     prefixes += [] if design.arms else ["train.lr", "compression.", "privacy."]
     axes = {key: values for key, values in grid.items() if key.startswith(tuple(prefixes))}
     return axes if axes or design.arms else grid

@@ -17,7 +17,7 @@ from fedpace.common.model.global_model import BuildOptions, GlobalModel, ModelMa
 from fedpace.common.model.identity import ModelId, check_kind
 from fedpace.common.plugins import imports_digest
 from fedpace.common.protocol.handshake import NodeInfo, UserStats
-from fedpace.common.protocol.messages import EngineId, ModelSpec, ObjectiveId, Request
+from fedpace.common.protocol.messages import EngineId, ModelSpec, PluginId, Request
 from fedpace.common.tasks.registry import check_metric, metric_for
 from fedpace.server.local_training import class_weights, personal_weights, settled
 from fedpace.server.nodes.dispatcher import Call, Dispatcher
@@ -162,8 +162,8 @@ def _build_model(
         id=model_id,
         engine=engine,
         frozen_sha256=model.frozen.sha256,
-        objective=ObjectiveId.of(train.objective, train.options) if train.objective else None,
-        part=ObjectiveId.of(train.part, train.part_options, "client part") if train.part else None,
+        objective=PluginId.of(train.objective, train.options) if train.objective else None,
+        part=PluginId.of(train.part, train.part_options, "client part") if train.part else None,
         personal=personal_weights(config.algorithm, model),
         imports_sha256=imports_digest(name, train.objective, train.part),
     )

@@ -201,6 +201,7 @@ def test_a_selector_gets_its_losses_and_nobody_waits_for_them(quick, toy_data, s
     assert len(starts) > 60
     assert all(user == max(losses, key=losses.get) for user, losses in starts)
     assert sum(int(row["polled"] or 0) for row in table(run, "rounds")) >= 2 * len(starts)
-    assert max(pauses(run, "slow-1")) < 1e-3
+    # It pauses for its own users' losses, which take it 4/3 of a step, and not for the slow node's.
+    assert max(pauses(run, "slow-1")) < 4 / 3 / 41 + 1e-3
     assert_reached(run, models_of(run, start)[-1])
     assert memory.replays_exactly(run)

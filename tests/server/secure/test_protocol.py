@@ -295,12 +295,13 @@ def test_a_selector_that_reads_no_losses_may_choose_and_gets_none(quick, toy_dat
         keys = {"selection.name": f"{file}:InTurn", "train.clients_per_round": 2}
         return toy.settings(toy_data) | keys
 
-    run, plain = quick(settings("blind") | SECURE), quick(settings("plain", line="pass"))
+    secure = {"privacy.secure_aggregation": True}
+    run, plain = quick(settings("blind") | secure), quick(settings("plain", line="pass"))
     users = [row["user"] for row in table(run, "ledger")]
     assert users == [row["user"] for row in table(plain, "ledger")] and len(set(users)) == 5
     assert_reached(run, weights_of(plain))
     assert memory.replays_exactly(run)
     with pytest.raises(InputError, match="InTurn needs each user's own loss"):
-        quick(settings("undeclared", needs="fedpace.Selector.needs") | SECURE)
+        quick(settings("undeclared", needs="fedpace.Selector.needs") | secure)
     with pytest.raises(RunError, match="calls `losses`"):
-        quick(settings("asking", line="self.losses(candidates)") | SECURE)
+        quick(settings("asking", line="self.losses(candidates)") | secure)
