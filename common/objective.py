@@ -1,4 +1,4 @@
-"""A local loss of one's own: what it may do, and what it is given."""
+"""The public interface for a custom local loss."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,53 +12,56 @@ from fedpace.common.plugins import PluginType
 
 @dataclass
 class Batch:
-    """Tensors, for `keras.ops`."""
+    """The tensors that `Objective.loss` receives, for use with `keras.ops`."""
 
     x: Any
-    """The samples, as the model takes them."""
+    """The inputs, as the model takes them."""
     y: Any
-    """Class numbers, or in regression one column of targets, as the model learns them."""
+    """The class indices, or in regression one column of targets, scaled as for training."""
     logits: Any
-    """A row for each sample: a logit for each class, or in regression its one value."""
+    """The outputs, a row for each sample: a logit for each class, or in regression one value."""
     usual_loss: Any
-    """The one number that the step would descend without an objective."""
+    """The scalar loss that the step would minimise without an objective."""
     weights: list[Any]
-    """The trainable ones."""
+    """The model's current trainable weights."""
     global_weights: list[Any]
-    """The same, as the user was given them."""
+    """The trainable weights of the global model that the user received."""
     prepared: dict[str, Any]
-    """What `prepare` gave for this user, as float32."""
+    """The values that `prepare` returned for this user, as float32."""
     sample_weight: Any
-    """Each sample's weight, or None where there are no sample or class weights. They count
-    once in `usual_loss`, and multiply the rest of `loss` if that is a number for each sample."""
+    """Each sample's weight, or None where there are no sample or class weights. They apply
+    once in `usual_loss`, and multiply the rest of `loss` if that is per sample."""
     _global_logits: Callable[[], Any] = field(repr=False)
 
     @cached_property
     def global_logits(self) -> Any:
-        """Of the model that the user was given. They cost a pass only if they are used."""
+        """The logits of the global model that the user received. They cost a forward pass only if
+        they are used."""
         return self._global_logits()
 
 
 class Objective:
-    """Override `loss`, and `prepare` if it needs facts about the user's data."""
+    """A custom local loss. Override `loss`, and `prepare` if it needs statistics of a user's
+    data."""
 
     options: Mapping[str, Any]
-    """Those under train.options: numbers and texts."""
+    """The values under train.options, which are numbers or strings."""
     classes: int
-    """Their number, which is 1 in regression."""
+    """The number of classes, which is 1 in regression."""
 
     def prepare(self, x: NDArray[Any], y: NDArray[Any]) -> Mapping[str, ArrayLike]:
-        """In NumPy, from all of a user's training samples, before its first step. Each value must
-        have the same shape for every user."""
+        """Compute values for `batch.prepared` in NumPy from all of a user's training samples,
+        before its first step. Each value must have the same shape for every user."""
         return {}
 
     def loss(self, batch: Batch) -> Any:
-        """A number, or one for each sample. It is compiled into the step."""
+        """Return the loss, as a scalar or with one value per sample. It is compiled into the
+        step."""
         raise NotImplementedError
 
 
 class ObjectiveFile(NamedTuple):
-    """As the operator of this machine named it."""
+    """An objective's file.py:Class on this machine, and its options."""
 
     name: str
     options: Mapping[str, Any]

@@ -1,1 +1,1 @@
-"""A node's arithmetic, behind one interface."""
+"""Engines, which train and evaluate a model on a node."""

@@ -1,4 +1,4 @@
-"""What a node needs of an engine. Batches, clocks and messages are none of an engine's concern."""
+"""The interface of an engine. Batch order, clocks and messages are the node's concern."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
@@ -14,29 +14,33 @@ from fedpace.common.objective import ObjectiveFile
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 
+BatchPlan = tuple[NDArray[np.int64], NDArray[np.int64]]
+"""The sample indices of some batches, concatenated, and the size of each batch."""
+
 
 class LocalTrainer(Protocol):
-    """One user's training, under way."""
+    """One user's local training, in progress."""
 
     def step(self, indices: NDArray[np.int64], sizes: NDArray[np.int64]) -> float:
-        """Take a step for each batch, given their samples end to end and their sizes. Returns
-        when they are done, with the loss summed over every sample seen so far."""
+        """Take a step on each batch of a `BatchPlan`, and wait until they are done. Return the
+        loss summed over every sample seen so far."""
 
-    def weights(self) -> Weights: ...
+    def weights(self) -> Weights:
+        """Return the weights after the steps so far."""
 
 
 class Sums(NamedTuple):
-    """Over one user's samples."""
+    """Evaluation results, summed over one user's samples."""
 
     correct: int
     loss: float
     counters: Vector
-    """Of the model's compiled metrics."""
+    """The counters of the model's compiled metrics."""
 
 
 class Engine(Protocol):
-    """Trains and scores one model. Any number of threads may share it. Weights go in and out
-    without the frozen ones."""
+    """Trains and scores one model, for any number of threads. Weights are passed without the
+    frozen ones."""
 
     id: EngineId
     platform: str
@@ -44,62 +48,75 @@ class Engine(Protocol):
     trainable: Trainable
     frozen_sha256: str | None
     needs_large_batches: bool
-    """Whether BatchNorm takes its statistics over nothing but the batch."""
+    """Whether BatchNorm takes its statistics over the batch axis alone."""
 
     def with_frozen(self, arrays: Weights, sha256: str) -> Self:
-        """The same with other frozen weights. It shares what is compiled."""
+        """Return a copy with other frozen weights, which shares the compiled code."""
 
     def trial_weights(self) -> Weights:
-        """The model as seed 0 makes it."""
+        """Return the model's initial weights for seed 0."""
 
-    def prepare(self, recipe: StepSpec, padding: Padding) -> None:
-        """Compile whatever such steps need, so that no user's clock pays for it."""
+    def prepare(self, spec: StepSpec, padding: Padding) -> None:
+        """Compile this kind of step, so that compiling counts against no user's deadline."""
 
     def begin(
         self,
         weights: Weights,
         samples: TrainingSamples,
-        task: TrainRequest,
+        request: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None = None,
     ) -> LocalTrainer:
-        """`anchor` is the global model, where that is not what the user starts from. A thread may
-        have one descent with an anchor and one without under way together."""
+        """Start a user's training from `weights`.
+
+        `anchor` is the global model, if the user starts from another. A thread may have one
+        trainer with an anchor and one without in progress at a time.
+        """
 
     def score(self, weights: Weights, users: Iterable[Samples]) -> list[Sums]:
-        """A user's score must not depend on who else is scored."""
+        """Evaluate each user's samples. A result must not depend on who else is scored."""
 
-    def metric_values(self, counters: Vector) -> dict[str, float]: ...
+    def metric_values(self, counters: Vector) -> dict[str, float]:
+        """Compute the model's compiled metrics from their counters."""
 
     def outputs(self, weights: Weights, x: NDArray[Any]) -> NDArray[np.float32]:
-        """For one user's samples: logits, or one value each."""
+        """Return each sample's logits, or in regression its predicted value."""
 
-    def gradient(self, weights: Weights, samples: TrainingSamples) -> Vector:
-        """Of the mean loss over all the samples, with the model as it is in evaluation."""
+    def gradient(
+        self, weights: Weights, samples: TrainingSamples, anchor: Weights | None = None
+    ) -> Vector:
+        """Return the gradient of the mean loss over all the samples, in inference mode.
+
+        With `anchor`, the global model that the user received, the loss is the custom objective
+        if there is one. Its `prepare` sees all the samples, and its `loss` sees them in order, in
+        batches of `EVALUATION_BATCH` that are weighted by their sizes.
+        """
 
 
 class Lane(NamedTuple):
+    """One user's part in a call that trains several users side by side."""
+
     task: TrainRequest
     correction: Vector | None
-    plan: tuple[NDArray[np.int64], NDArray[np.int64]]
-    """All of its batches, as `LocalTrainer.step` takes them."""
+    plan: BatchPlan
 
 
 @runtime_checkable
 class CohortEngine(Engine, Protocol):
-    """One that can also train users side by side, each to the bytes that `begin` gives it."""
+    """An engine that can also train users side by side, with the same bytes as `begin` gives."""
 
     def lanes_for(self, cohort: int, rows: int, fixed: bool) -> int:
-        """How many of them a call should take. It is 1 for a model that cannot be padded."""
+        """Return how many users one call should train: as many as fit in memory, the whole cohort
+        if `fixed`, or 1 if the model's batches cannot be padded."""
 
     def keep(self, users: Iterable[tuple[str, TrainingSamples]]) -> StackedSamples | None:
-        """On the device, if they fit."""
+        """Copy these users' samples to the device, or return None if they do not fit."""
 
     def train_together(
-        self, weights: Weights, stock: StackedSamples, group: Sequence[Lane]
+        self, weights: Weights, samples: StackedSamples, group: Sequence[Lane]
     ) -> tuple[Stack, list[float]]:
-        """Also gives each user's loss, summed over the samples that it saw."""
+        """Train a group of users. Return their weights, and each one's loss summed over samples."""
 
 
 EngineMaker = Callable[[str, Schema, EngineId, ObjectiveFile | None], Engine]
-"""Takes a model's name, the data's schema, and the engine and objective that the run asks for."""
+"""Builds an engine from a model's name, the schema, and the run's engine id and objective."""

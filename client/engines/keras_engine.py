@@ -1,13 +1,14 @@
-"""What every engine that runs a Keras model does alike."""
+"""The base class of the engines that run a Keras model."""
 
 import copy
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable, Sized
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from fedpace.client.data import (
     EVALUATION_BATCH,
@@ -17,7 +18,7 @@ from fedpace.client.data import (
     bundles,
     rows_of,
 )
-from fedpace.client.engines.base import LocalTrainer, Sums
+from fedpace.client.engines.base import Engine, LocalTrainer, Sums
 from fedpace.common.data.samples import Samples
 from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
 from fedpace.common.model.weights import Vector, Weights, join
@@ -26,127 +27,160 @@ from fedpace.common.protocol.training import FEWEST_FOR_BATCHNORM, TrainRequest
 from fedpace.common.seeding import stream
 
 
-class KerasEngine(ABC):
+class TrainerArgs(NamedTuple):
+    """The arguments of `Engine.begin`, with the kind of step that they call for."""
+
+    spec: StepSpec
+    weights: Weights
+    samples: TrainingSamples
+    request: TrainRequest
+    correction: Vector | None
+    anchor: Weights | None = None
+
+
+class KerasEngine(Engine):
+    """The part of an engine that is the same on every backend."""
+
     def __init__(self, learner: Learner, engine_id: EngineId) -> None:
         self.learner, self.id, self.trainable = learner, engine_id, learner.trainable
-        self._trial, frozen = learner.split_weights()
-        self.frozen_sha256 = frozen.sha256
-        self._frozen = list(map(self._tensor, frozen.arrays))
-        self._ready: set[object] = set()
-        self.needs_large_batches = learner.traits.needs_large_batches
+        self._trial_weights, frozen = learner.split_weights()
+        self._frozen, self.frozen_sha256 = self._tensors(frozen.arrays), frozen.sha256
+        self._compiled: set[object] = set()
+        self.needs_large_batches = learner.properties.needs_large_batches
 
-    def prepare(self, recipe: StepSpec, padding: Padding) -> None:
-        """By taking one step."""
-        if (key := (recipe, self._shapes(padding))) in self._ready:
+    @override
+    def prepare(self, spec: StepSpec, padding: Padding) -> None:
+        if (key := (spec, self._shape_key(padding))) in self._compiled:
             return
         schema, rows = self.learner.schema, min(2, padding.rows)
         x = np.zeros((rows, *schema.input_shape), schema.input_dtype)
         y, ones = np.zeros(rows, schema.target_dtype), np.ones(rows, np.float32)
-        samples = WeightedSamples(x, y, ones) if recipe.weighted else Samples(x, y)
-        correction = np.zeros(self.trainable.size, np.float32) if recipe.correction else None
-        task = TrainRequest.trial(recipe, padding)
-        descent = self._descent(recipe, self._trial, samples, task, correction, None)
-        descent.step(np.arange(rows), np.array([rows]))
-        self._ready.add(key)
+        samples = WeightedSamples(x, y, ones) if spec.weighted else Samples(x, y)
+        correction = np.zeros(self.trainable.size, np.float32) if spec.correction else None
+        request = TrainRequest.trial(spec, padding)
+        args = TrainerArgs(spec, self._trial_weights, samples, request, correction)
+        self._compile_step(key, args, rows)
 
+    @override
     def begin(
         self,
         weights: Weights,
         samples: TrainingSamples,
-        task: TrainRequest,
+        request: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None = None,
     ) -> LocalTrainer:
-        recipe = self._recipe(task, samples, correction)
-        self.prepare(recipe, task.padding)
-        return self._descent(recipe, weights, samples, task, correction, anchor)
+        spec = self._step_spec(request, samples, correction)
+        args = TrainerArgs(spec, weights, samples, request, correction, anchor)
+        self._compile_for(args)
+        return self._trainer(args)
 
+    @override
     def trial_weights(self) -> Weights:
-        return self._trial
+        return self._trial_weights
 
+    @override
     def with_frozen(self, arrays: Weights, sha256: str) -> Self:
         other = copy.copy(self)
-        other._frozen, other.frozen_sha256 = list(map(self._tensor, arrays)), sha256
+        other._frozen, other.frozen_sha256 = self._tensors(arrays), sha256
         return other
 
+    @override
     def score(self, weights: Weights, users: Iterable[Samples]) -> list[Sums]:
-        values, found = self._evaluating(weights), []
+        values, sums = self._inference_values(weights), []
         width = 2 + sum(math.prod(v.shape) for v in self.learner.metrics.variables)
-        for bundle in bundles(users):
-            rows = iter(self._score(values, bundle).reshape(-1, width))
-            for size in bundle.sizes:
+        for batches in bundles(users):
+            rows = iter(self._score(values, batches).reshape(-1, width))
+            for size in batches.sizes:
                 total = sum((next(rows) for _ in range(0, size, EVALUATION_BATCH)), np.zeros(width))
-                found.append(Sums(int(total[0]), total[1], total[2:]))
-        return found
+                sums.append(Sums(int(total[0]), total[1], total[2:]))
+        return sums
 
+    @override
     def metric_values(self, counters: Vector) -> dict[str, float]:
         return self.learner.metrics.values(counters)
 
+    @override
     def outputs(self, weights: Weights, x: NDArray[Any]) -> NDArray[np.float32]:
-        values, starts = self._evaluating(weights), range(0, len(x), EVALUATION_BATCH)
+        values, starts = self._inference_values(weights), range(0, len(x), EVALUATION_BATCH)
         batches = (x[start : start + EVALUATION_BATCH].copy() for start in starts)
         return np.concatenate([self._outputs(values, batch) for batch in batches])
 
-    def gradient(self, weights: Weights, samples: TrainingSamples) -> Vector:
-        values, total = self._evaluating(weights), np.zeros(self.trainable.size, np.float32)
+    @override
+    def gradient(
+        self, weights: Weights, samples: TrainingSamples, anchor: Weights | None = None
+    ) -> Vector:
+        values, total = self._inference_values(weights), np.zeros(self.trainable.size, np.float32)
+        objective = self._objective_inputs(anchor, samples) if anchor else None
         for start in range(0, len(samples.y), EVALUATION_BATCH):
             batch = rows_of(samples, slice(start, start + EVALUATION_BATCH))
-            parts = [np.asarray(part) for part in self._gradient(values, batch)]
+            parts = [np.asarray(part) for part in self._gradient(values, batch, objective)]
             total += join(parts) * (len(batch.y) / len(samples.y))
         return total
 
-    def _recipe(self, task: TrainRequest, samples: Sized, correction: Vector | None) -> StepSpec:
-        """Takes x, y and any weights."""
-        is_small = self.needs_large_batches and task.batch_size < FEWEST_FOR_BATCHNORM
-        found = {"weighted": len(samples) > 2, "small_batch": is_small}
-        return task.recipe(correction is not None).model_copy(update=found)
+    def _compile_for(self, args: TrainerArgs) -> None:
+        """Compile whatever this user's steps need, before its clock starts."""
+        self.prepare(args.spec, args.request.padding)
 
-    def _optimizer_at_rest(self, recipe: StepSpec) -> list[Any]:
-        own = self.learner.optimizer
-        return list(map(self._tensor, own.initial_values())) if own and recipe.compiled else []
+    def _compile_step(self, key: object, args: TrainerArgs, rows: int) -> None:
+        self._trainer(args).step(np.arange(rows), np.array([rows]))
+        self._compiled.add(key)
 
-    def _training(self, weights: Weights, task: TrainRequest) -> Values:
-        return self._values(weights, task.stream("dropout"))
+    def _step_spec(
+        self, request: TrainRequest, arrays: Sized, correction: Vector | None
+    ) -> StepSpec:
+        """Return the kind of step for a request whose `arrays` are x, y and any sample weights."""
+        is_small = self.needs_large_batches and request.batch_size < FEWEST_FOR_BATCHNORM
+        of_data = {"weighted": len(arrays) > 2, "small_batch": is_small}
+        return request.recipe(correction is not None).model_copy(update=of_data)
 
-    def _lesson(self, given: Weights, samples: TrainingSamples) -> ObjectiveInputs | None:
+    def _initial_optimizer(self, spec: StepSpec) -> list[Any]:
+        optimizer = self.learner.optimizer
+        return self._tensors(optimizer.initial_values()) if optimizer and spec.compiled else []
+
+    def _correction_terms(self, correction: Vector | None) -> list[Any]:
+        return [] if correction is None else self._tensors(self.trainable.split(correction))
+
+    def _objective_inputs(
+        self, anchor: Weights, samples: TrainingSamples
+    ) -> ObjectiveInputs | None:
         if not self.learner.objective:
             return None
         prepared = self.learner.objective.prepare(Samples(samples.x, samples.y))
-        return ObjectiveInputs(
-            *self._evaluating(given)[:2], {k: self._tensor(v) for k, v in prepared.items()}
-        )
+        tensors = {name: self._tensor(value) for name, value in prepared.items()}
+        return ObjectiveInputs(*self._inference_values(anchor)[:2], tensors)
 
-    def _evaluating(self, weights: Weights) -> Values:
+    def _training_values(self, weights: Weights, request: TrainRequest) -> Values:
+        return self._values(weights, request.stream("dropout"))
+
+    def _inference_values(self, weights: Weights) -> Values:
         return self._values(weights, stream(0, "evaluation"))
 
-    def _values(self, weights: Weights, seeds: np.random.Generator) -> Values:
-        trainable, state = (list(map(self._tensor, g)) for g in self.learner.arrays(weights, seeds))
+    def _values(self, weights: Weights, rng: np.random.Generator) -> Values:
+        trainable, state = map(self._tensors, self.learner.from_weights(weights, rng))
         return Values(trainable, state, self._frozen)
 
-    @abstractmethod
-    def _shapes(self, padding: Padding) -> object:
-        """The part of it on which a compilation depends."""
-
-    @abstractmethod
-    def _descent(
-        self,
-        recipe: StepSpec,
-        weights: Weights,
-        samples: TrainingSamples,
-        task: TrainRequest,
-        correction: Vector | None,
-        anchor: Weights | None,
-    ) -> LocalTrainer: ...
+    def _tensors(self, arrays: Iterable[NDArray[Any]]) -> list[Any]:
+        return list(map(self._tensor, arrays))
 
     @abstractmethod
     def _tensor(self, array: NDArray[Any]) -> Any: ...
 
     @abstractmethod
-    def _score(self, values: Values, bundle: EvalBatches) -> NDArray[np.float64]:
-        """A row for each batch: its hits, its summed loss and the compiled metrics' counters."""
+    def _shape_key(self, padding: Padding) -> object:
+        """Return the part of the padding on which a compiled step depends."""
+
+    @abstractmethod
+    def _trainer(self, args: TrainerArgs) -> LocalTrainer: ...
+
+    @abstractmethod
+    def _score(self, values: Values, batches: EvalBatches) -> NDArray[np.float64]:
+        """Return a row for each batch: its correct count, summed loss and metrics' counters."""
 
     @abstractmethod
     def _outputs(self, values: Values, x: NDArray[Any]) -> NDArray[np.float32]: ...
 
     @abstractmethod
-    def _gradient(self, values: Values, batch: TrainingSamples) -> list[Any]: ...
+    def _gradient(
+        self, values: Values, batch: TrainingSamples, objective: ObjectiveInputs | None
+    ) -> list[Any]: ...

@@ -1,4 +1,4 @@
-"""A user's step, in `keras.ops`. An engine adds gradients, loops, compilation and devices."""
+"""The local step, in `keras.ops`. An engine adds gradients, loops, compilation and devices."""
 
 from collections.abc import Callable
 from itertools import zip_longest
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from keras import ops
 
-from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
+from fedpace.common.model.learning.learner import Learner, Minibatch, ObjectiveInputs, Values
 from fedpace.common.model.learning.normalization import moving_statistics
 from fedpace.common.model.weights import Vector
 from fedpace.common.protocol.messages import StepSpec
@@ -18,10 +18,12 @@ BETA_1, BETA_2, EPSILON = 0.9, 0.999, 1e-7
 LOSS_SCALE = 2.0**15
 
 Differentiate = Callable[[Callable[[list[Any]], Any], list[Any]], Any]
-"""Takes a function that gives (number, rest) and its argument. Gives (gradients, rest)."""
+"""Takes a function that returns (loss, aux) and its argument, and returns (gradients, aux)."""
 
 
 class Hyperparameters(NamedTuple):
+    """The scalars of a step. They are tensors, so that a new value needs no new compilation."""
+
     lr: Any
     mu: Any
     momentum: Any
@@ -29,32 +31,86 @@ class Hyperparameters(NamedTuple):
     clip: Any
 
     @classmethod
-    def of(cls, task: TrainRequest) -> Vector:
-        return np.array([getattr(task, name) or 0 for name in cls._fields], np.float32)
+    def vector(cls, request: TrainRequest) -> Vector:
+        """Return a request's values in the order of the fields."""
+        return np.array([getattr(request, name) or 0 for name in cls._fields], np.float32)
 
-    def like(self, tensor: Any) -> "Hyperparameters":
-        return Hyperparameters(*(ops.cast(rate, tensor.dtype) for rate in self))
+    def cast_like(self, tensor: Any) -> "Hyperparameters":
+        """Return the same values in a tensor's dtype."""
+        return Hyperparameters(*(ops.cast(value, tensor.dtype) for value in self))
 
 
 class Slots(NamedTuple):
-    """For each trainable variable. Those that the recipe does not use are None."""
+    """One trainable weight and its optimiser slots. Those that the step does not use are None."""
 
     weight: Any
     anchor: Any = None
     correction: Any = None
     velocity: Any = None
+    """The momentum buffer, or Adam's first moment."""
     square: Any = None
-    """Adam's second moment. Its first is the velocity."""
+    """Adam's second moment."""
 
 
-class Minibatch(NamedTuple):
-    """The tensors of one step."""
+class TrainState(NamedTuple):
+    """What a step changes, for an engine that passes values and has no variables."""
 
-    x: Any
-    y: Any
-    weights: Any = None
-    mask: Any = None
-    """0 for each row that only fills the batch up."""
+    weights: list[Any]
+    velocities: list[Any]
+    squares: list[Any]
+    state: list[Any]
+    optimizer: list[Any]
+    """The variables of the model's compiled optimiser."""
+
+    @classmethod
+    def initial(
+        cls, spec: StepSpec, weights: list[Any], state: list[Any], optimizer: list[Any]
+    ) -> "TrainState":
+        """Return the state before a user's first step, with any moments at zero."""
+        used = spec.momentum or spec.adam, spec.adam
+        first, second = (list(map(ops.zeros_like, weights)) if each else [] for each in used)
+        return cls(weights, first, second, state, optimizer)
+
+
+class StepInputs(NamedTuple):
+    """What a step only reads. Lists that it does not use are empty."""
+
+    hyperparameters: Any
+    anchor: list[Any]
+    correction: list[Any]
+    frozen: list[Any]
+    objective: ObjectiveInputs | None = None
+
+
+def train_step(
+    learner: Learner,
+    differentiate: Differentiate,
+    spec: StepSpec,
+    carry: TrainState,
+    inputs: StepInputs,
+    batch: Minibatch,
+    step: Any,
+) -> tuple[TrainState, Any]:
+    """Take step number `step`, counting from 1. Return the new state and the loss before it."""
+    values = Values(carry.weights, carry.state, inputs.frozen)
+    hyper = Hyperparameters(*ops.unstack(inputs.hyperparameters))
+    gradients, state, loss = backward(learner, differentiate, values, batch, spec, inputs.objective)
+    gradients = clip_by_norm(gradients, hyper.clip) if spec.clip else gradients
+    columns = carry.weights, inputs.anchor, inputs.correction, carry.velocities, carry.squares
+    slots = [Slots(*row) for row in zip_longest(*columns)]
+    if spec.compiled:
+        weights, optimizer = compiled_update(
+            learner, spec, hyper, slots, gradients, carry.optimizer
+        )
+        return TrainState(weights, [], [], state, optimizer), loss
+    after = TrainState([], [], [], state, [])
+    for index, (slot, gradient) in enumerate(zip(slots, gradients, strict=True)):
+        typed = hyper.cast_like(gradient)
+        direction, slot = update_direction(spec, typed, slot, gradient, step)
+        after.weights.append(learner.constrain(index, slot.weight - typed.lr * direction))
+        after.velocities.extend([slot.velocity] if carry.velocities else [])
+        after.squares.extend([slot.square] if carry.squares else [])
+    return after, loss
 
 
 def backward(
@@ -62,143 +118,81 @@ def backward(
     differentiate: Differentiate,
     values: Values,
     batch: Minibatch,
-    recipe: StepSpec | None,
-    lesson: ObjectiveInputs | None = None,
+    spec: StepSpec | None,
+    objective: ObjectiveInputs | None,
 ) -> Any:
-    """The gradients, the state after the batch, and its loss. Without a recipe, the model behaves
-    as it does in evaluation."""
-    x, y, weights, mask = batch
+    """Return a batch's gradients, the model's state after it, and its loss. Without a spec, the
+    model runs in inference mode."""
 
     def attempt(scale: Any = None) -> Any:
-        def objective(trainable: list[Any]) -> Any:
-            tried = values._replace(trainable=trainable)
-            with moving_statistics(bool(recipe and recipe.small_batch)):
-                loss, state = learner.loss(tried, x, y, bool(recipe), mask, lesson, weights)
+        def scaled_loss(trainable: list[Any]) -> Any:
+            current = values._replace(trainable=trainable)
+            with moving_statistics(bool(spec and spec.small_batch)):
+                loss, state = learner.loss(current, batch, bool(spec), objective)
             return loss if scale is None else loss * scale, (state, loss)
 
-        gradients, (state, loss) = differentiate(objective, values.trainable)
+        gradients, (state, loss) = differentiate(scaled_loss, values.trainable)
         return gradients if scale is None else [g / scale for g in gradients], state, loss
 
-    if not learner.traits.scales_loss:
+    if not learner.properties.scales_loss:
         return attempt()
 
     # Half precision loses small gradients unless the loss is scaled up. Where that overflows,
-    # Keras skips the step. A user may have only a few, so here it is taken at a lower scale.
-    def again(scale: Any, *_: Any) -> Any:
-        found = attempt(scale)
-        finite = ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in found[0]]))
-        return ops.where(finite, 0.0, scale / 2), *found
+    # Keras skips the step. A user may have only a few steps, so it is retried at a lower scale.
+    def retry(scale: Any, *_: Any) -> Any:
+        result = attempt(scale)
+        finite = ops.all(ops.stack([ops.all(ops.isfinite(g)) for g in result[0]]))
+        return ops.where(finite, 0.0, scale / 2), *result
 
     start = ops.array(LOSS_SCALE), values.trainable, values.state, ops.array(0.0)
-    return tuple(ops.while_loop(lambda scale, *_: scale >= 1, again, start)[1:])
+    return tuple(ops.while_loop(lambda scale, *_: scale >= 1, retry, start)[1:])
 
 
 def _norm(gradients: list[Any]) -> Any:
     return ops.sqrt(sum(ops.sum(ops.square(ops.cast(g, "float32"))) for g in gradients))
 
 
-def clipped(gradients: list[Any], limit: Any, norm: Callable[[list[Any]], Any] = _norm) -> Any:
+def clip_by_norm(gradients: list[Any], limit: Any, norm: Callable[[list[Any]], Any] = _norm) -> Any:
+    """Scale the gradients so that their global norm is at most `limit`."""
     scale = limit / ops.maximum(norm(gradients), limit)
     return [gradient * ops.cast(scale, gradient.dtype) for gradient in gradients]
 
 
-def direction(
-    recipe: StepSpec, rates: Hyperparameters, slot: Slots, gradient: Any, number: Any
+def update_direction(
+    spec: StepSpec, hyper: Hyperparameters, slot: Slots, gradient: Any, step: Any
 ) -> tuple[Any, Slots]:
-    """What the rate multiplies in step `number`, counting from 1, and the slot's new moments."""
-    if recipe.weight_decay and not recipe.adam:
-        gradient += rates.weight_decay * slot.weight
-    if recipe.proximal:
-        gradient += rates.mu * (slot.weight - slot.anchor)
-    if recipe.correction:
+    """Return what the learning rate multiplies for one weight, and its updated slots."""
+    if spec.weight_decay and not spec.adam:
+        gradient += hyper.weight_decay * slot.weight
+    if spec.proximal:
+        gradient += hyper.mu * (slot.weight - slot.anchor)
+    if spec.correction:
         gradient += slot.correction
-    if recipe.momentum:
-        gradient += rates.momentum * slot.velocity
+    if spec.momentum:
+        gradient += hyper.momentum * slot.velocity
         return gradient, slot._replace(velocity=gradient)
-    if not recipe.adam:
+    if not spec.adam:
         return gradient, slot
     first = slot.velocity + (gradient - slot.velocity) * (1 - BETA_1)
     second = slot.square + (ops.square(gradient) - slot.square) * (1 - BETA_2)
-    number = ops.cast(number, "float32")
-    unbiasing = ops.sqrt(1 - ops.power(BETA_2, number)) / (1 - ops.power(BETA_1, number))
-    found = first * ops.cast(unbiasing, first.dtype) / (ops.sqrt(second) + EPSILON)
-    if recipe.weight_decay:
-        found += rates.weight_decay * slot.weight
-    return found, slot._replace(velocity=first, square=second)
+    step = ops.cast(step, "float32")
+    bias_correction = ops.sqrt(1 - ops.power(BETA_2, step)) / (1 - ops.power(BETA_1, step))
+    direction = first * ops.cast(bias_correction, first.dtype) / (ops.sqrt(second) + EPSILON)
+    if spec.weight_decay:
+        direction += hyper.weight_decay * slot.weight
+    return direction, slot._replace(velocity=first, square=second)
 
 
 def compiled_update(
     learner: Learner,
-    recipe: StepSpec,
-    rates: Hyperparameters,
+    spec: StepSpec,
+    hyper: Hyperparameters,
     slots: list[Slots],
     gradients: list[Any],
     variables: list[Any],
 ) -> tuple[list[Any], list[Any]]:
-    """The weights and the optimiser's variables after a step of the model's own optimiser."""
+    """Apply the model's compiled optimiser. Return the new weights and optimiser variables."""
     assert learner.optimizer
     pairs = zip(slots, gradients, strict=True)
-    whole = [direction(recipe, rates.like(g), slot, g, None)[0] for slot, g in pairs]
-    return learner.optimizer.apply([slot.weight for slot in slots], whole, variables, rates.lr)
-
-
-class TrainState(NamedTuple):
-    """What a step changes, for an engine that has values and no variables."""
-
-    weights: list[Any]
-    velocities: list[Any]
-    squares: list[Any]
-    state: list[Any]
-    optimizer: list[Any]
-    """The variables of the model's own."""
-
-    @classmethod
-    def at_rest(
-        cls, recipe: StepSpec, weights: list[Any], state: list[Any], optimizer: list[Any]
-    ) -> "TrainState":
-        wanted = recipe.momentum or recipe.adam, recipe.adam
-        first, second = (list(map(ops.zeros_like, weights)) if each else [] for each in wanted)
-        return cls(weights, first, second, state, optimizer)
-
-
-class StepInputs(NamedTuple):
-    """What it only reads. Lists that the recipe does not use are empty."""
-
-    rates: Any
-    anchor: list[Any]
-    correction: list[Any]
-    frozen: list[Any]
-    lesson: ObjectiveInputs | None = None
-
-
-def advance(
-    learner: Learner,
-    differentiate: Differentiate,
-    recipe: StepSpec,
-    carry: TrainState,
-    given: StepInputs,
-    batch: Minibatch,
-    number: Any,
-) -> tuple[TrainState, Any]:
-    """A whole step, and the batch's loss before it."""
-    values, rates = (
-        Values(carry.weights, carry.state, given.frozen),
-        Hyperparameters(*ops.unstack(given.rates)),
-    )
-    gradients, state, loss = backward(learner, differentiate, values, batch, recipe, given.lesson)
-    gradients = clipped(gradients, rates.clip) if recipe.clip else gradients
-    columns = carry.weights, given.anchor, given.correction, carry.velocities, carry.squares
-    if recipe.compiled:
-        slots = [Slots(*row) for row in zip_longest(*columns)]
-        weights, optimizer = compiled_update(
-            learner, recipe, rates, slots, gradients, carry.optimizer
-        )
-        return TrainState(weights, [], [], state, optimizer), loss
-    after = TrainState([], [], [], state, [])
-    for position, (gradient, *row) in enumerate(zip_longest(gradients, *columns)):
-        typed = rates.like(gradient)
-        found, slot = direction(recipe, typed, Slots(*row), gradient, number)
-        after.weights.append(learner.constrained(position, slot.weight - typed.lr * found))
-        after.velocities.extend([slot.velocity] if carry.velocities else [])
-        after.squares.extend([slot.square] if carry.squares else [])
-    return after, loss
+    directions = [update_direction(spec, hyper.cast_like(g), s, g, None)[0] for s, g in pairs]
+    return learner.optimizer.apply([slot.weight for slot in slots], directions, variables, hyper.lr)

@@ -1,1 +1,1 @@
-"""Models: their names, their weights and building them in Keras."""
+"""Models: identifying them, building them in Keras and handling their weights."""

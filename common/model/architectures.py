@@ -1,4 +1,4 @@
-"""The built-in models. Each takes a dataset's schema and gives logits."""
+"""The built-in models. Each takes a dataset's schema and outputs logits."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fedpace.common.data.schema import Schema
 
 # Higher ids share an embedding's rows.
-MOST_IDS, ID_WIDTH = 2**17, 16
+MAX_IDS, ID_WIDTH = 2**17, 16
 
 
 def _sequential(schema: Schema, *layers: Any) -> Any:
@@ -22,31 +22,32 @@ def _sequential(schema: Schema, *layers: Any) -> Any:
 
 
 def _with_ids_embedded(schema: Schema, inputs: Any) -> Any:
-    """An id's size means nothing. Columns have an embedding each, and tokens share one."""
+    """Replace id columns by embeddings. Each column has its own, and tokens share one."""
     from keras import initializers, layers, ops
 
-    ids = [place for place, size in enumerate(schema.id_ranges) if size]
-    numbers = [place for place, size in enumerate(schema.id_ranges) if not size]
+    ids = [column for column, size in enumerate(schema.id_ranges) if size]
+    numbers = [column for column, size in enumerate(schema.id_ranges) if not size]
     are_tokens = not numbers and len(set(schema.id_ranges)) == 1 and len(ids) > 2
     parts = [ops.take(inputs, numbers, axis=1)] if numbers else []
-    for places in [ids] if are_tokens else [[place] for place in ids]:
+    for columns in [ids] if are_tokens else [[column] for column in ids]:
         # The last row is for ids that the data did not have.
-        size = schema.id_ranges[places[0]]
-        found = ops.cast(ops.clip(ops.take(inputs, places, axis=1), 0, size), "int32")
-        start = initializers.RandomNormal(stddev=len(places) ** -0.5)
-        embedding = layers.Embedding(min(size + 1, MOST_IDS), ID_WIDTH, start)
-        parts.append(layers.Flatten()(embedding(ops.mod(found, MOST_IDS))))
+        size = schema.id_ranges[columns[0]]
+        values = ops.cast(ops.clip(ops.take(inputs, columns, axis=1), 0, size), "int32")
+        initializer = initializers.RandomNormal(stddev=len(columns) ** -0.5)
+        embedding = layers.Embedding(min(size + 1, MAX_IDS), ID_WIDTH, initializer)
+        parts.append(layers.Flatten()(embedding(ops.mod(values, MAX_IDS))))
     return ops.concatenate(parts, axis=1) if parts[1:] else parts[0]
 
 
 def softmax(schema: Schema) -> Any:
+    """Build a linear model: softmax regression, or linear regression for a numeric label."""
     from keras import layers
 
     return _sequential(schema, *([layers.Flatten()] if len(schema.input_shape) > 1 else []))
 
 
 def mlp(schema: Schema) -> Any:
-    """The 2NN of McMahan et al. 2017."""
+    """Build the two-hidden-layer network (2NN) of McMahan et al. 2017."""
     from keras import layers
 
     hidden = [layers.Dense(200, activation="relu") for _ in range(2)]
@@ -68,28 +69,28 @@ def _two_convolutions(schema: Schema, hidden: int) -> Any:
 
 
 def dropout_cnn(schema: Schema) -> Any:
-    """The model of Reddi et al. 2021 for EMNIST."""
+    """Build the EMNIST model of Reddi et al. 2021."""
     import keras
     from keras import layers
 
-    start = {"kernel_initializer": "glorot_normal"}
+    glorot = {"kernel_initializer": "glorot_normal"}
     return keras.Sequential(
         [
             keras.Input(schema.input_shape, dtype=schema.input_dtype),
-            layers.Conv2D(32, 3, activation="relu", **start),
-            layers.Conv2D(64, 3, activation="relu", **start),
+            layers.Conv2D(32, 3, activation="relu", **glorot),
+            layers.Conv2D(64, 3, activation="relu", **glorot),
             layers.MaxPool2D(),
             layers.Dropout(0.25),
             layers.Flatten(),
-            layers.Dense(128, activation="relu", **start),
+            layers.Dense(128, activation="relu", **glorot),
             layers.Dropout(0.5),
-            layers.Dense(schema.classes, **start),
+            layers.Dense(schema.classes, **glorot),
         ]
     )
 
 
 def celeba_cnn(schema: Schema) -> Any:
-    """LEAF's model for CelebA."""
+    """Build LEAF's model for CelebA."""
     from keras import layers
 
     blocks = []
@@ -106,10 +107,10 @@ def celeba_cnn(schema: Schema) -> Any:
 
 
 def char_lstm(schema: Schema) -> Any:
-    """LEAF's model for Shakespeare."""
+    """Build LEAF's model for Shakespeare."""
     from keras import initializers, layers
 
-    # Keras's default initial weights pass on so little that SGD long guesses only spaces.
+    # Keras's default initialisers give so weak a signal that the model long predicts only spaces.
     return _sequential(
         schema,
         layers.Embedding(len(schema.vocabulary), 8, initializers.RandomNormal(stddev=1)),
@@ -119,6 +120,7 @@ def char_lstm(schema: Schema) -> Any:
 
 
 def bag_of_words(schema: Schema) -> Any:
+    """Build a text classifier that max-pools token embeddings."""
     from keras import layers
 
     embedding = layers.Embedding(len(schema.vocabulary), 32)
@@ -126,8 +128,9 @@ def bag_of_words(schema: Schema) -> Any:
 
 
 class Architecture(NamedTuple):
+    """A built-in model: the kinds of data that it accepts, and the function that builds it."""
+
     kinds: tuple[str, ...]
-    """The kinds of data that it can take."""
     build: Callable[[Schema], Any]
 
 

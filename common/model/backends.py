@@ -1,13 +1,17 @@
-"""Loading the library that Keras computes with. A process can have only one."""
+"""The registry of engines, and the loading of their Keras backends. A process can have only one.
+
+Libraries are imported by name, so that the core can read `ENGINES` without depending on them.
+"""
 
 import gc
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedpace.common.environment import DETERMINISM
 from fedpace.common.errors import InputError
@@ -17,83 +21,43 @@ from fedpace.common.errors import InputError
 _KERAS_EXTRAS = ("scipy.signal", "matplotlib", "pandas")
 _withheld: list[str] = []
 
-
-def withhold_keras_extras() -> None:
-    """For fedpace's own processes. In a user's program Keras stays whole."""
-    _withheld[:] = _KERAS_EXTRAS
-
-
-def check_installed(engine: str) -> None:
-    if engine == "jax" and "jax" not in sys.modules and find_spec("jax") is None:
-        raise InputError("train.engine=jax needs fedpace's extra [jax]. Install it.")
-
-
-def load_backend(engine: str, gpu: bool = False) -> None:
-    """Only a process's first call decides whether it sees a GPU."""
-
-    if (loaded := loaded_backend()) not in (None, engine):
-        raise InputError(
-            f"train.engine is {engine}, and this process has loaded Keras on {loaded}. Start a "
-            f"client with --engine {engine}, or your own program with KERAS_BACKEND={engine}."
-        )
-    check_installed(engine)
-    (load_jax if engine == "jax" else load_tensorflow)(gpu)
-
-
-def loaded_backend() -> str | None:
-    backend = getattr(sys.modules.get("keras"), "backend", None)
-    return backend.backend() if backend else None
-
-
-@contextmanager
-def importing(*also_withheld: str) -> Iterator[None]:
-    # Collecting among these imports' many lasting objects would only waste time.
-    gc.disable()
-    names = [*_withheld, *also_withheld] if _withheld else []
-    absent: dict[str, Any] = {name: None for name in names if name not in sys.modules}
-    sys.modules.update(absent)
-    # Their C++ greets on stderr before it reads any log level.
-    stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(null, 2)
-        yield
-    finally:
-        os.dup2(stderr, 2)
-        for descriptor in (stderr, null):
-            os.close(descriptor)
-        for name in absent:
-            del sys.modules[name]
-        gc.freeze()
-        gc.enable()
-
-
-# One thread for each operation, since the order of a sum follows their number.
+# One thread for each operation, since the order of a sum depends on the number of threads.
 JAX_CPU = {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1", "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0"}
-# Memory is taken as it is needed, so that several processes fit on one card.
+# Both libraries allocate GPU memory on demand, so that several processes fit on one card.
 JAX_GPU = JAX_CPU | {"JAX_PLATFORMS": "", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+TENSORFLOW_GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "TF_DETERMINISTIC_OPS": "1"}
 # Otherwise kernels are chosen by timing them, and some sum in the order in which threads arrive.
-GPU_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+XLA_GPU_FLAGS = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+
+
+def load_tensorflow(gpu: bool = False) -> None:
+    """Import TensorFlow with deterministic settings, unless it is imported already."""
+    if "tensorflow" in sys.modules:
+        return
+    any_device = {key: value for key, value in DETERMINISM.items() if "CUDA" not in key}
+    os.environ.update(any_device | TENSORFLOW_GPU if gpu else DETERMINISM)
+    with _quiet_fast_import("jax"):
+        import_module("tensorflow")
 
 
 def load_jax(gpu: bool = False) -> None:
-    """Unless someone has already done it with their own settings."""
+    """Import Keras on JAX with deterministic settings, unless Keras is imported already."""
     if "keras" in sys.modules:
         return
-    flags = {"XLA_FLAGS": f"{GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"}
+    flags = {"XLA_FLAGS": f"{XLA_GPU_FLAGS} {os.environ.get('XLA_FLAGS', '')}"}
     os.environ.update((JAX_GPU | flags if gpu else JAX_CPU) | {"KERAS_BACKEND": "jax"})
     # Keras would import it wherever it is installed, and a model's use of it could not be traced.
-    absent: Any = None
-    sys.modules.setdefault("tensorflow", absent)
-    with importing():
-        import jax
-        import keras  # noqa: F401
-
+    blocked: Any = None
+    sys.modules.setdefault("tensorflow", blocked)
+    with _quiet_fast_import():
+        jax = import_module("jax")
+        import_module("keras")
         jax.devices()
 
 
 @contextmanager
-def refusing_tensorflow() -> Iterator[None]:
-    """Adds the remedy to the error of a model that reached for it."""
+def _explain_tensorflow_import() -> Iterator[None]:
+    """Add the remedy to the error of a model that imports TensorFlow under JAX."""
     try:
         yield
     except InputError as error:
@@ -103,32 +67,107 @@ def refusing_tensorflow() -> Iterator[None]:
             cause = cause.__context__
         if not (isinstance(cause, ImportError) and "tensorflow" in str(cause).lower()):
             raise
-        place = re.split(r": (?:\w+Error|Exception)", str(error))[0]
+        where = re.split(r": (?:\w+Error|Exception)", str(error))[0]
         what = "it imports TensorFlow" if cause.name else str(cause).partition(". ")[0]
         raise InputError(
-            f"{place}: {what}, which train.engine=jax cannot run. Write it with `keras` and "
+            f"{where}: {what}, which train.engine=jax cannot run. Write it with `keras` and "
             "`keras.ops`, or set train.engine=tensorflow."
         ) from error
 
 
-# With growth, several nodes fit on one card.
-TENSORFLOW_GPU = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "TF_DETERMINISTIC_OPS": "1"}
+class EngineSpec(NamedTuple):
+    """What fedpace knows of an engine before it imports the engine's library.
+
+    The name is also that of the library, of its Keras backend, and of the package under
+    `fedpace.client.engines` whose module `engine` has a function `build_engine`.
+    """
+
+    name: str
+    title: str
+    """The library's name in messages."""
+    gpu_package: str
+    """What pip must install for the library to use a GPU."""
+    load: Callable[[bool], None]
+    """Imports the library, for a GPU if the argument is true."""
+    extra: str | None = None
+    """The extra of fedpace that installs the library, if it is optional."""
+    build_device: str | None = None
+    """The device on which a node builds its model, if not the library's default."""
+    explain_errors: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Adds this engine's remedies to the errors of building a model."""
 
 
-def load_tensorflow(gpu: bool = False) -> None:
-    """Import TensorFlow with our settings, unless someone has already done it with theirs."""
-    if "tensorflow" in sys.modules:
-        return
-    on_gpu = {
-        key: value for key, value in DETERMINISM.items() if "CUDA" not in key
-    } | TENSORFLOW_GPU
-    os.environ.update(on_gpu if gpu else DETERMINISM)
-    with importing("jax"):
-        import tensorflow  # noqa: F401
+# The lambdas look their loaders up at each call, so that a test can replace them.
+_DEFAULT = EngineSpec(
+    "tensorflow", "TensorFlow", "tensorflow[and-cuda]", lambda gpu: load_tensorflow(gpu)
+)
+_JAX = EngineSpec(
+    "jax",
+    "JAX",
+    "jax[cuda13]",
+    lambda gpu: load_jax(gpu),
+    extra="jax",
+    build_device="cpu",
+    explain_errors=_explain_tensorflow_import,
+)
+ENGINES = {spec.name: spec for spec in (_DEFAULT, _JAX)}
 
 
-def sees_gpu() -> bool:
-    load_tensorflow()
-    import tensorflow as tf
+def engine_spec(name: str) -> EngineSpec:
+    """Return an engine's entry. An unknown name gets the default engine, so that the server can
+    report the mismatch when the node joins."""
+    return ENGINES.get(name, _DEFAULT)
 
-    return bool(tf.config.list_logical_devices("GPU"))
+
+def check_installed(engine: str) -> None:
+    """Raise InputError if the engine's library is optional and missing."""
+    extra = engine_spec(engine).extra
+    if extra and engine not in sys.modules and find_spec(engine) is None:
+        raise InputError(
+            f"train.engine={engine} needs fedpace's extra [{extra}], which is not installed. "
+            f"Run: pip install 'fedpace[{extra}]'"
+        )
+
+
+def load_backend(engine: str, gpu: bool = False) -> None:
+    """Load the engine's Keras backend. A process's first call decides whether it sees a GPU."""
+    if (loaded := loaded_backend()) not in (None, engine):
+        raise InputError(
+            f"train.engine is {engine}, and this process has loaded Keras on {loaded}. Start a "
+            f"client with --engine {engine}, or your own program with KERAS_BACKEND={engine}."
+        )
+    check_installed(engine)
+    engine_spec(engine).load(gpu)
+
+
+def loaded_backend() -> str | None:
+    """Return the name of Keras's backend, or None if Keras is not imported yet."""
+    backend = getattr(sys.modules.get("keras"), "backend", None)
+    return backend.backend() if backend else None
+
+
+def withhold_keras_extras() -> None:
+    """Make Keras load without its optional imports. Only fedpace's own processes call this."""
+    _withheld[:] = _KERAS_EXTRAS
+
+
+@contextmanager
+def _quiet_fast_import(*also_withheld: str) -> Iterator[None]:
+    # These imports create many long-lived objects, so garbage collection would only waste time.
+    gc.disable()
+    names = [*_withheld, *also_withheld] if _withheld else []
+    blocked: dict[str, Any] = {name: None for name in names if name not in sys.modules}
+    sys.modules.update(blocked)
+    # Their C++ writes to stderr before it reads any log level.
+    stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(null, 2)
+        yield
+    finally:
+        os.dup2(stderr, 2)
+        for descriptor in (stderr, null):
+            os.close(descriptor)
+        for name in blocked:
+            del sys.modules[name]
+        gc.freeze()
+        gc.enable()

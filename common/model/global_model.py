@@ -1,4 +1,4 @@
-"""All that the server needs of a model. It never runs one on samples."""
+"""The server's interface to a model, and the files in which a run saves one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,18 +16,19 @@ from fedpace.common.tasks.metrics import CompiledMetric
 
 
 class ModelOptimizer(NamedTuple):
-    """The optimiser that a model was compiled with."""
+    """A summary of the optimiser that a model was compiled with."""
 
     name: str
     lr: float | None
     sgd_momentum: float | None
-    """Only if it is SGD with nothing but a rate and a momentum."""
+    """The momentum, if the optimiser is SGD with no other option."""
     obstacles: list[str]
-    """What it has that a user's short training cannot follow."""
+    """Its features that local training cannot support."""
 
 
 class GlobalModel(Protocol):
-    """Its weights go in and out without the frozen ones."""
+    """What the server needs of a model, which it never runs on samples. Weights are passed without
+    the frozen ones."""
 
     trainable: Trainable
     frozen: Frozen
@@ -39,23 +40,25 @@ class GlobalModel(Protocol):
     objective: Objective | None
     optimizer: ModelOptimizer | None
     needs_large_batches: bool
-    """Whether BatchNorm takes its statistics over nothing but the batch."""
+    """Whether BatchNorm takes its statistics over the batch axis alone."""
 
     @property
     def layers(self) -> list[Layer]:
-        """Those that have such weights, in the order in which they are called."""
+        """The layers that have non-frozen weights, in the order in which they are called."""
 
-    def initial_weights(self) -> Weights: ...
+    def initial_weights(self) -> Weights:
+        """Return the weights with which the run starts."""
 
     def metric_values(self, counters: Vector) -> dict[str, float]:
-        """From the compiled metrics' counters, summed over any samples."""
+        """Compute the compiled metrics from their counters, summed over any samples."""
 
-    def save(self, weights: Weights, path: Path) -> None: ...
+    def save(self, weights: Weights, path: Path) -> None:
+        """Save the model with these weights and its frozen ones."""
 
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """All that decides the model with which a run starts."""
+    """Everything that determines the model with which a run starts."""
 
     name: str
     schema: Schema
@@ -67,23 +70,27 @@ ModelMaker = Callable[[BuildOptions], GlobalModel]
 
 
 MODEL_FILE = "model.keras"
-# For a model that Keras cannot describe, such as a subclass without get_config.
+# For a model that Keras cannot serialise, such as a subclass without get_config.
 WEIGHTS_FILE = "model.weights.h5"
 
 
 def saved_model(run: Path) -> Path:
+    """Return the path of a run's saved model, which may not exist yet."""
     return run / (WEIGHTS_FILE if (run / WEIGHTS_FILE).exists() else MODEL_FILE)
 
 
-def weights_file(given: str) -> Path:
-    """The file that model.weights stands for."""
-    path = Path(given)
+def weights_file(source: str) -> Path:
+    """Resolve the value of model.weights, a file or a run folder, to a file."""
+    path = Path(source)
     if path.is_dir():
         if not saved_model(path).exists():
-            raise InputError(f"model.weights: {path} is not the folder of a finished run.")
+            raise InputError(
+                f"model.weights: {path} is not the folder of a finished run, since it has no "
+                f"{MODEL_FILE}. Finish the run with `fedpace resume`, or give a model file."
+            )
         return saved_model(path)
     if not path.exists():
-        raise InputError(f"model.weights: there is no {path}.")
+        raise InputError(f"model.weights: there is no {path}. Check the path.")
     if not path.name.endswith((".keras", ".weights.h5")):
         raise InputError(
             f"model.weights takes a .keras file, a .weights.h5 file or a run folder, not {path}. "

@@ -1,4 +1,4 @@
-"""Which model a name stands for, and whether it suits the data, without building it."""
+"""Identifying a model and checking that it suits the data, without building it."""
 
 from typing import Self
 
@@ -11,27 +11,31 @@ from fedpace.common.plugins import Plugin
 
 
 class ModelId(BaseModel):
-    """How a server names a model to its nodes: never by a path that they would open."""
+    """A model's identity as the server sends it to nodes. It is never a path that they would
+    open."""
 
     model_config = ConfigDict(frozen=True)
 
     name: str
     """A built-in model, or the function in a user's file."""
     source_sha256: str | None = None
-    """Of that file, which may have any name on each machine."""
+    """The digest of that file, which may have any name on each machine."""
 
     @classmethod
     def of(cls, name: str) -> Self:
+        """Identify the model that a value of model.name refers to."""
         if name in ARCHITECTURES:
             return cls(name=name)
         if not (code := Plugin.named(name)):
             raise InputError(
-                f"A model of your own is written file.py:build, or is a .keras file, not {name}."
+                f"model.name = {name} is not a built-in model. Give a custom model as "
+                "file.py:build, or as a .keras file."
             )
         return cls(name=code.member, source_sha256=code.digest("model"))
 
 
 def check_kind(name: str, schema: Schema) -> None:
+    """Raise InputError if a built-in model does not accept this kind of data."""
     if name in ARCHITECTURES and schema.kind not in ARCHITECTURES[name].kinds:
         raise InputError(
             f"The model {name} does not fit this data, which is {schema}. "

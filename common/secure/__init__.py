@@ -1,1 +1,1 @@
-"""The arithmetic of secure aggregation, on which nodes and server must agree."""
+"""The encoding and cryptography of secure aggregation, which nodes and server share."""

@@ -12,59 +12,66 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from numpy.typing import NDArray
 
-# Values at a time, so that every mask is added while they are in the cache.
+# Values are masked this many at a time, so that they stay in the cache for every mask.
 CHUNK = 2**16
 _ZEROS = memoryview(bytes(4 * CHUNK))
 
 SeededMask = tuple[bytes, int]
-"""A key, and 1 to add its stream or -1 to take it away."""
+"""A key, and 1 to add its pseudorandom stream or -1 to subtract it."""
 
 
 def derive(secret: bytes, *purpose: str, length: int = 16) -> bytes:
+    """Derive a key for one purpose from a secret, with HKDF-SHA256."""
     return HKDF(hashes.SHA256(), length, None, repr(purpose).encode()).derive(secret)
 
 
 def commitment(seed: bytes) -> bytes:
+    """Return a hash by which a reconstructed seed can be verified."""
     return hashlib.sha256(derive(seed, "commitment")).digest()
 
 
 class KeyPair:
-    """X25519, from a seed that is short enough to be shared."""
+    """An X25519 key pair, derived from a seed that is short enough for secret sharing."""
 
     def __init__(self, seed: bytes) -> None:
         self._private = X25519PrivateKey.from_private_bytes(derive(seed, "x25519", length=32))
         self.public = self._private.public_key().public_bytes_raw()
 
     def agree(self, other: bytes, *purpose: str) -> bytes:
+        """Derive a key that is shared with the owner of the public key `other`."""
         return derive(self._private.exchange(X25519PublicKey.from_public_bytes(other)), *purpose)
 
-    def seal(self, other: bytes, sender: str, holder: str, text: bytes) -> bytes:
-        # Each key seals one text, so its nonce can be fixed.
-        return AESGCM(self.agree(other, "seal", sender, holder)).encrypt(bytes(12), text, None)
+    def seal(self, other: bytes, sender: str, holder: str, plaintext: bytes) -> bytes:
+        """Encrypt the one message from `sender` to `holder`, with AES-GCM."""
+        # Each key encrypts one message, so its nonce can be fixed.
+        return AESGCM(self.agree(other, "seal", sender, holder)).encrypt(bytes(12), plaintext, None)
 
     def open(self, other: bytes, sender: str, holder: str, sealed: bytes) -> bytes:
+        """Decrypt and authenticate what `seal` produced."""
         return AESGCM(self.agree(other, "seal", sender, holder)).decrypt(bytes(12), sealed, None)
 
     def pairwise(self, user: str, neighbours: dict[str, bytes]) -> list[SeededMask]:
-        """Each is cancelled by the neighbour's own."""
+        """Return a user's mask with each neighbour, which that neighbour's mask cancels."""
         return [(self.agree(key, "mask"), 1 if user < n else -1) for n, key in neighbours.items()]
 
 
 def own_mask(seed: bytes) -> SeededMask:
+    """Return a user's self mask, which the server removes once it has reconstructed the seed."""
     return derive(seed, "mask"), 1
 
 
 def split(secret: bytes, threshold: int, count: int) -> list[bytes]:
-    """Share number n is at place n - 1."""
+    """Split a secret into Shamir shares. Share number n is at index n - 1."""
     return [share for _, share in Shamir.split(threshold, count, secret, ssss=False)]
 
 
 def combine(shares: dict[int, bytes]) -> bytes:
+    """Reconstruct a secret from shares, keyed by their numbers."""
     return Shamir.combine(list(shares.items()), ssss=False)
 
 
 def apply_masks(values: NDArray[np.uint32], masks: Iterable[SeededMask]) -> None:
-    """In place, modulo 2^32, with AES in counter mode for the streams."""
+    """Add the masks to the values in place, modulo 2^32. The streams are AES in counter mode."""
     ciphers = [(Cipher(algorithms.AES(k), modes.CTR(bytes(16))).encryptor(), s) for k, s in masks]
     buffer = bytearray(4 * CHUNK + 16)
     stream = np.frombuffer(buffer, "<u4", CHUNK)

@@ -1,1 +1,1 @@
-"""What is learnt, and how it is scored."""
+"""The learning tasks, classification and regression, and their metrics."""

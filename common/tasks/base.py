@@ -1,4 +1,4 @@
-"""What the server and its nodes need of a task."""
+"""The interface of a learning task."""
 
 from typing import Any, NamedTuple, Protocol
 
@@ -12,40 +12,52 @@ Array = NDArray[Any]
 
 
 class Pooled(NamedTuple):
+    """A split's scores, pooled over users."""
+
     values: dict[str, float]
-    """By the columns' names, less the split's."""
+    """The scores by column name, without the prefix of the split."""
     guess: float | None = None
-    """What always guessing scores by the run's metric."""
+    """The score of the constant baseline, by the run's metric."""
     resolution: float = 0
-    """The least step of that metric which the samples can show."""
+    """The smallest difference in that metric which these samples can show."""
 
 
 class Task(Protocol):
+    """How a kind of label is summarised, scored and predicted. It uses NumPy and never Keras."""
+
     metrics: tuple[str, ...]
-    """Those that apply, the default first."""
+    """The names of the metrics that apply, the default first."""
     guessing_loss: float | None
+    """The loss of an uninformed model, if that is known without the data."""
 
     def summarise(self, labels: Array) -> LabelStats:
-        """On a node, its users' training labels."""
+        """Summarise the training labels of a node's users."""
 
     def best_guess(self, summaries: list[LabelStats]) -> float | None:
-        """The commonest class, or the mean."""
+        """Return the constant baseline's prediction: the most common class, or the mean."""
 
     def needs_outputs(self, metric: str) -> bool:
-        """Whether an engine's own count of hits and loss is too little."""
+        """Return whether the metric needs the model's outputs, beyond the engine's sums."""
 
     def assess(
-        self, metric: str, score: Score, outputs: Array | None, y: Array, guess: float | None
+        self, metric: str, score: Score, outputs: Array | None, y: Array, baseline: float | None
     ) -> tuple[Score, MetricState]:
-        """On a node, for one user. The tally leaves the node only summed with its others."""
+        """Complete one user's score on its node. The state leaves the node only summed over
+        users."""
 
     def sample_losses(self, outputs: Array, targets: Array) -> Array:
-        """By the task's default loss. The targets are as the model takes them."""
+        """Return each sample's default loss in float64, from `Engine.outputs` and the model's
+        targets.
 
-    def pool(self, metric: Metric, scores: list[Score], tally: MetricState) -> Pooled:
-        """On the server. The scores have samples, and come in a fixed order."""
+        Training uses `Head.losses` instead, which runs Keras's fused float32 ops on the model's raw
+        outputs. The two agree up to rounding, but recorded runs depend on the bits of each.
+        """
 
-    def user_scores(self, metric: Metric, score: Score) -> dict[str, float]: ...
+    def pool(self, metric: Metric, scores: list[Score], state: MetricState) -> Pooled:
+        """Pool users' scores on the server. They all have samples, and come in a fixed order."""
+
+    def user_scores(self, metric: Metric, score: Score) -> dict[str, float]:
+        """Return one user's scores by metric name."""
 
     def predictions(self, outputs: Array) -> dict[str, list[Any]]:
-        """By column, `prediction` first."""
+        """Convert outputs to the columns of a table of predictions, `prediction` first."""

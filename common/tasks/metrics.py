@@ -1,4 +1,5 @@
-"""The scores that a run can go by: their columns, which way is better and how they are shown."""
+"""Metrics: their columns, direction and formatting, and exact sums of compiled metrics'
+counters."""
 
 import math
 from collections.abc import Iterable
@@ -15,46 +16,53 @@ PERCENTILES = (10, 50, 90)
 
 @dataclass(frozen=True)
 class Metric:
+    """A score by which a run is judged."""
+
     name: str
     title: str
     rises: bool
     """Whether higher is better."""
     is_share: bool = False
-    """From 0 to 1."""
+    """Whether it lies between 0 and 1."""
     as_percent: bool = False
 
     @property
     def test(self) -> str:
+        """The name of its column for the test split."""
         return f"test_{self.name}"
 
     @property
     def validation(self) -> str:
+        """The name of its column for the validation split."""
         return f"validation_{self.name}"
 
     @property
     def percentiles(self) -> tuple[str, ...]:
+        """The names of its columns for percentiles over users."""
         return tuple(f"{self.test}_p{percent}" for percent in PERCENTILES)
 
     @property
     def groups(self) -> tuple[str, str]:
-        """The columns for a fleet's slow users, and for the rest."""
+        """The names of its columns for a fleet's slow users and for the rest."""
         return f"{self.test}_slow", f"{self.test}_rest"
 
     def pooled(self, users: Iterable[tuple[float | None, int]]) -> float | None:
-        """Of users' scores and samples. For AUC and balanced accuracy it is a mean of the users'
-        own, not one over their samples."""
+        """Combine users' (score, sample count) pairs. For AUC and balanced accuracy this is a
+        weighted mean of the users' scores, not the score of their pooled samples."""
         power = 2 if self.name == "rmse" else 1
         known = [(v**power, n) for v, n in users if v is not None and abs(v) < 1e100]
         return math.pow(fmean(*zip(*known, strict=True)), 1 / power) if known else None
 
     def merit(self, value: float) -> float:
-        """Of a score or of a difference: higher is always better."""
+        """Return a score or a difference with the sign that makes higher better."""
         return value if self.rises else -value
 
     def reaches(self, value: float | None, target: float) -> bool:
+        """Return whether a score is at least as good as the target."""
         return value is not None and self.merit(value) >= self.merit(target)
 
     def show(self, value: float | None) -> str:
+        """Format a score for display."""
         if value is None:
             return "-"
         if self.is_share:
@@ -79,49 +87,53 @@ METRICS = {
 
 
 class CompiledMetric(BaseModel):
-    """One that a user's Keras model brings."""
+    """A metric that a custom Keras model was compiled with."""
 
     name: str
     rises: bool | None
-    """None where Keras does not know."""
+    """Whether higher is better, or None if Keras does not know."""
 
 
 def column(name: str, personal: bool) -> str:
-    """That of a score, or of the same for users' own models."""
+    """Return a score's column name, for the global model or for personal models."""
     return f"personal_{name.removeprefix('test_')}" if personal else name
 
 
 def is_taken(name: str) -> bool:
-    """Whether a column for a metric of this name could clash with one of fedpace's."""
+    """Return whether a metric of this name could clash with one of fedpace's columns."""
     ends = tuple(f"_p{percent}" for percent in PERCENTILES)
     ends += tuple(f"{known}_{group}" for known in METRICS for group in ("slow", "rest"))
     return name in (*METRICS, "samples", "auc_bound") or name.endswith(ends)
 
 
 def out_of_range(key: str, value: float | None, metric: str | None) -> str | None:
-    """Why a target cannot be meant. Until a metric is named, it is taken for a share."""
+    """Return a message if a key's value is impossible for the metric, which defaults to
+    accuracy."""
     known = METRICS.get(metric or ACCURACY.name)
     if value is None or value <= 1 or not (known and known.is_share):
         return None
-    other = "" if metric else " For an error, set eval.metric too."
-    return f"{key} = {value:g} should be less than or equal to 1, as a share is.{other}"
+    hint = "" if metric else " For an error such as RMSE, set eval.metric too."
+    return f"{key} = {value:g} should be less than or equal to 1, as {known.title} is.{hint}"
 
 
-# Every float32 is a whole number of these, and so is any sum of them.
+# Every float32 is an integer multiple of this, so sums of those integers are exact in any order.
 UNIT = 2.0**-149
 
 Exact = list[int | None]
-"""None stands for NaN or infinity."""
+"""Counters in multiples of `UNIT`. None stands for NaN or infinity."""
 
 
 def exact(counters: Vector) -> Exact:
+    """Convert sums of float32 counters to integers without rounding."""
     return [int(value / UNIT) if np.isfinite(value) else None for value in counters.tolist()]
 
 
 def add(parts: Iterable[Exact]) -> Exact:
+    """Sum counters element by element, skipping empty lists."""
     columns = zip(*filter(None, parts), strict=True)
     return [None if None in column else sum(column) for column in columns]
 
 
 def rounded(total: Exact) -> Vector:
+    """Convert exact counters back to floats."""
     return np.array([np.nan if value is None else value * UNIT for value in total])

@@ -1,4 +1,4 @@
-"""The task of a dataset, and the metric of a run."""
+"""Choosing a dataset's task and a run's metric."""
 
 from fedpace.common.config.sections import Evaluation
 from fedpace.common.data.schema import Schema
@@ -10,30 +10,34 @@ from fedpace.common.tasks.regression import Regression
 
 
 def task_of(schema: Schema) -> Task:
+    """Return the task that a dataset's schema describes."""
     return Regression(schema) if schema.task == "regression" else Classification(schema)
 
 
 def check_metric(name: str | None, schema: Schema) -> None:
-    """As far as that can be done without the model, whose own metrics may have any other name."""
-    fitting = task_of(schema).metrics
-    if name in METRICS and name not in fitting:
+    """Raise InputError if a built-in metric does not apply to the data. Any other name passes,
+    since it may be one of the model's compiled metrics."""
+    built_in = task_of(schema).metrics
+    if name in METRICS and name not in built_in:
         raise InputError(
-            f"eval.metric = {name} does not apply to {schema}. Choose from {', '.join(fitting)}."
+            f"eval.metric = {name} does not apply to {schema}. Choose from {', '.join(built_in)}."
         )
 
 
 def metric_for(settings: Evaluation, schema: Schema, compiled: list[CompiledMetric]) -> Metric:
-    fitting, own = task_of(schema).metrics, {each.name: each.rises for each in compiled}
-    check_metric(name := settings.metric or fitting[0], schema)
+    """Resolve eval.metric among the task's metrics and the model's compiled ones."""
+    built_in, custom = task_of(schema).metrics, {each.name: each.rises for each in compiled}
+    check_metric(name := settings.metric or built_in[0], schema)
     if name in METRICS:
         return METRICS[name]
-    if name not in own:
+    if name not in custom:
         raise InputError(
             f"eval.metric = {name} is not one of the model's metrics. Choose from "
-            f"{', '.join([*fitting, *own])}."
+            f"{', '.join([*built_in, *custom])}."
         )
-    if (rises := settings.better == "higher" if settings.better else own[name]) is None:
+    if (rises := settings.better == "higher" if settings.better else custom[name]) is None:
         raise InputError(
-            f"Keras does not know which way {name} is better. Set eval.better to higher or lower."
+            f"eval.metric = {name}: Keras does not know whether higher or lower is better. Set "
+            "eval.better to higher or lower."
         )
     return Metric(name, name, rises)

@@ -8,13 +8,13 @@ from fedpace.client.training import train
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
 from fedpace.common.model.weights import sha256
-from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId, Padding, StepSpec
+from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 from tests.support import toy, zoo
 
 
-def engine_for(name, data, arithmetic=NUMERICS_VERSION):
-    return keras_engine(name, Dataset.open(data).schema, EngineId(arithmetic=arithmetic))
+def engine_for(name, data):
+    return keras_engine(name, Dataset.open(data).schema, EngineId())
 
 
 @pytest.fixture(scope="module")
@@ -31,18 +31,17 @@ def trained(engine, size=41, **changes):
 
 
 @pytest.mark.parametrize(
-    ("name", "arithmetic", "compiled"),
+    ("name", "on_xla"),
     [
-        ("softmax", 3, True),
-        ("softmax", 2, False),
-        (zoo.name("nested_softmax"), 3, True),
-        (zoo.name("compute_loss"), 3, False),
-        (toy.model("normalising"), 3, False),
-        (toy.model("convolving"), 3, False),
+        ("softmax", True),
+        (zoo.name("nested_softmax"), True),
+        (zoo.name("compute_loss"), False),
+        (toy.model("normalising"), False),
+        (toy.model("convolving"), False),
     ],
 )
-def test_the_layers_and_the_runs_arithmetic_choose_the_path(toy_data, name, arithmetic, compiled):
-    assert (type(engine_for(name, toy_data, arithmetic)).__name__ == "CompiledEngine") == compiled
+def test_the_layers_choose_the_engine(toy_data, name, on_xla):
+    assert (type(engine_for(name, toy_data)).__name__ == "XlaEngine") == on_xla
 
 
 def test_no_size_of_user_or_count_of_steps_compiles_again(engine):

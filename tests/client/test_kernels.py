@@ -21,7 +21,7 @@ from fedpace.client.engines.tensorflow.kernels import speed_up  # noqa: E402
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics  # noqa: E402
 from fedpace.common.model.learning.heads import Head  # noqa: E402
 from fedpace.common.model.learning.learner import Learner  # noqa: E402
-from fedpace.common.model.learning.traits import ModelProperties  # noqa: E402
+from fedpace.common.model.learning.properties import ModelProperties  # noqa: E402
 
 CASES = {
     "the cnn's convolution": ((14, 14, 32), lambda: layers.Conv2D(64, 5, padding="same")),

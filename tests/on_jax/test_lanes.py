@@ -9,7 +9,8 @@ import pytest
 
 from fedpace.client.engines import cache
 from fedpace.client.engines.jax import kernels
-from fedpace.client.engines.jax.engine import JaxEngine, lane_bytes
+from fedpace.client.engines.jax.engine import JaxEngine
+from fedpace.client.engines.jax.memory import lane_bytes
 from fedpace.common.errors import InputError
 from tests.support import toy
 from tests.support.helpers import DEVICE, command, record, saved_weights, table

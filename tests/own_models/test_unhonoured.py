@@ -1,4 +1,4 @@
-"""What a run cannot follow in a model is refused by name before round 1."""
+"""A feature of a model that a run cannot support is refused by name before round 1."""
 
 import pytest
 

@@ -1,1 +1,1 @@
-"""Keras models on JAX. Import these modules after `load_jax`."""
+"""The JAX engine. Import these modules after `load_jax`."""

@@ -1,4 +1,4 @@
-"""Quicker ways, on a GPU and across lanes, to compute what some Keras layers compute."""
+"""Implementations of some Keras layers that are faster on a GPU and across lanes."""
 
 from functools import partial, reduce
 from itertools import product
@@ -9,7 +9,8 @@ from keras import layers, ops
 
 
 def speed_up(model: Any) -> None:
-    """Changes only how this instance computes: its weights and its config stay Keras's."""
+    """Patch this model instance's Conv2D and MaxPooling2D layers. Its weights and config are
+    kept."""
     for layer in model._flatten_layers():
         if not layer.built or getattr(layer, "data_format", None) != "channels_last":
             continue
@@ -24,21 +25,22 @@ def _is_plain(layer: Any) -> bool:
 
 
 def _max_pool(window: tuple[int, int], padding: str, x: Any) -> Any:
-    """XLA's own gradient is a scatter, which is slow when it has to be deterministic."""
+    """Max-pool by comparing slices. XLA's own gradient is a scatter, which is slow if
+    deterministic."""
     if padding == "same":
-        spare = [-side % size for side, size in zip(x.shape[1:3], window, strict=True)]
-        edges = [(0, 0), *((each // 2, each - each // 2) for each in spare), (0, 0)]
+        missing = [-side % size for side, size in zip(x.shape[1:3], window, strict=True)]
+        edges = [(0, 0), *((each // 2, each - each // 2) for each in missing), (0, 0)]
         x = jnp.pad(x, edges, constant_values=-jnp.inf)
     (height, width), (tall, wide) = x.shape[1:3], window
     x = x[:, : height - height % tall, : width - width % wide]
     x = x.reshape(len(x), height // tall, tall, width // wide, wide, -1)
     cells = [x[:, :, row, :, column] for row, column in product(range(tall), range(wide))]
-    # Among equals the first takes the gradient, as in Keras's layer.
+    # In a tie the first cell gets the gradient, as in Keras's layer.
     return reduce(lambda best, cell: jnp.where((best >= cell) | jnp.isnan(best), best, cell), cells)
 
 
 def _convolve(padding: str, x: Any, kernel: Any) -> Any:
-    """As a product of patches, which across lanes is one batched matrix product."""
+    """Convolve as a product of patches, which across lanes is one batched matrix product."""
     tall, wide, _, filters = kernel.shape
     if padding == "same":
         x = jnp.pad(x, [(0, 0), *(((n - 1) // 2, n // 2) for n in (tall, wide)), (0, 0)])

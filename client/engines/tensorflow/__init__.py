@@ -1,1 +1,1 @@
-"""Keras models on TensorFlow. Import these modules after `load_tensorflow`."""
+"""The TensorFlow engine. Import these modules after `load_tensorflow`."""

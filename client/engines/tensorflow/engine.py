@@ -1,4 +1,4 @@
-"""The `Engine` that runs a Keras model as TensorFlow graphs."""
+"""The engines that run a Keras model on TensorFlow, and the choice between them."""
 
 import threading
 from typing import Any
@@ -6,118 +6,166 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from fedpace.client.data import EvalBatches, TrainingSamples
-from fedpace.client.engines.base import LocalTrainer
-from fedpace.client.engines.keras_engine import KerasEngine
-from fedpace.client.engines.local_step import Hyperparameters, Slots
-from fedpace.client.engines.tensorflow.graphs import Graphs
+from fedpace.client.engines.base import Engine, LocalTrainer
+from fedpace.client.engines.keras_engine import KerasEngine, TrainerArgs
+from fedpace.client.engines.local_step import Hyperparameters, Slots, StepInputs, TrainState
+from fedpace.client.engines.tensorflow import kernels
+from fedpace.client.engines.tensorflow.graphs import Graphs, tensor
+from fedpace.client.engines.tensorflow.xla import XlaTrainer, is_dense
 from fedpace.common import environment
-from fedpace.common.model.backends import sees_gpu
+from fedpace.common.model.architectures import ARCHITECTURES
+from fedpace.common.model.learning.checks import can_pad
 from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
-from fedpace.common.model.weights import Vector, Weights
+from fedpace.common.model.weights import Weights
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 
-tensor = tf.convert_to_tensor
+
+def build_engine(name: str, learner: Learner, engine_id: EngineId) -> Engine:
+    """Choose an engine by the model's layers. A choice by timing would not be repeatable."""
+    if _has_gpu():
+        return TensorFlowEngine(learner, engine_id)
+    kernels.speed_up(learner.model)
+    is_built_in = name in ARCHITECTURES
+    if is_dense(learner.model) and can_pad(learner, is_built_in):
+        kernels.speed_up_narrow_dense(learner.model)
+        # Inline, a `cond` in a custom loss or metric can deadlock.
+        return XlaEngine(learner, engine_id, inline=is_built_in, autograph=False)
+    has_custom_code = not is_built_in or bool(learner.objective)
+    inline = name == "softmax" and not has_custom_code
+    return TensorFlowEngine(learner, engine_id, inline=inline, autograph=has_custom_code)
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.list_logical_devices("GPU"))
 
 
 class TensorFlowEngine(KerasEngine):
-    """Each thread trains in variables of its own."""
+    """An engine that runs ordinary TensorFlow graphs. Each thread trains in its own variables."""
 
     def __init__(
-        self, learner: Learner, engine_id: EngineId, *, inline: bool = False, plain: bool = False
+        self, learner: Learner, engine_id: EngineId, *, inline: bool = False, autograph: bool = True
     ) -> None:
         super().__init__(learner, engine_id)
         self.platform = f"{environment.cpu()}, TensorFlow {tf.__version__}"
-        self.on_gpu = sees_gpu()
-        self._threads = threading.local()
-        self.graphs = Graphs(learner, inline, plain)
-
-    def _shapes(self, padding: Padding) -> object:
-        return None
-
-    def _descent(
-        self,
-        recipe: StepSpec,
-        weights: Weights,
-        samples: TrainingSamples,
-        task: TrainRequest,
-        correction: Vector | None,
-        anchor: Weights | None,
-    ) -> LocalTrainer:
-        values = self._training(weights, task)
-        terms = [] if correction is None else self.trainable.split(correction)
-        pulling = self._training(anchor, task).trainable if anchor else None
-        slots = self._slots(recipe, values.trainable, pulling, list(map(tensor, terms)))
-        lesson = self._lesson(anchor or weights, samples)
-        state = values.state, self._optimizer_at_rest(recipe)
-        fixed = values.frozen, list(map(tensor, samples))
-        return _LocalTrainer(self, recipe, slots, state, fixed, Hyperparameters.of(task), lesson)
+        self.on_gpu = _has_gpu()
+        self._thread_local = threading.local()
+        self.graphs = Graphs(learner, inline, autograph)
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         return tensor(array)
 
-    def _score(self, values: Values, bundle: EvalBatches) -> NDArray[np.float64]:
-        return np.asarray(self.graphs.score(values, *map(tensor, (*bundle.samples, bundle.bounds))))
+    def _shape_key(self, padding: Padding) -> object:
+        return None
+
+    def _trainer(self, args: TrainerArgs) -> LocalTrainer:
+        spec, weights, samples, request, correction, anchor = args
+        values = self._training_values(weights, request)
+        anchor_values = self._training_values(anchor, request).trainable if anchor else None
+        slots = self._slots(
+            spec, values.trainable, anchor_values, self._correction_terms(correction)
+        )
+        objective = self._objective_inputs(anchor or weights, samples)
+        hyper = tensor(Hyperparameters.vector(request))
+        inputs = objective, values.frozen, self._tensors(samples), hyper
+        state = values.state, self._initial_optimizer(spec)
+        return _GraphTrainer(self.graphs, spec, slots, state, inputs)
+
+    def _score(self, values: Values, batches: EvalBatches) -> NDArray[np.float64]:
+        arrays = *batches.samples, batches.bounds
+        return np.asarray(self.graphs.score(values, *self._tensors(arrays)))
 
     def _outputs(self, values: Values, x: NDArray[Any]) -> NDArray[np.float32]:
         return np.asarray(self.graphs.outputs(values, tensor(x)))
 
-    def _gradient(self, values: Values, batch: TrainingSamples) -> list[Any]:
-        return list(self.graphs.gradient(values, list(map(tensor, batch))))
+    def _gradient(
+        self, values: Values, batch: TrainingSamples, objective: ObjectiveInputs | None
+    ) -> list[Any]:
+        return list(self.graphs.gradient(values, self._tensors(batch), objective))
 
     def _slots(
-        self, recipe: StepSpec, start: list[Any], anchor: list[Any] | None, correction: list[Any]
+        self, spec: StepSpec, start: list[Any], anchor: list[Any] | None, correction: list[Any]
     ) -> list[Slots]:
-        unused, has_velocity = [None] * len(start), recipe.momentum or recipe.adam
-        resting = [tf.zeros_like(value) for value in start] if has_velocity else []
-        whose = "own" if anchor else "shared"
+        unused, has_velocity = [None] * len(start), spec.momentum or spec.adam
+        zeros = [tf.zeros_like(value) for value in start] if has_velocity else []
+        model = "personal" if anchor else "shared"
         columns = (
-            self._variables(f"{whose} weights", start),
-            (anchor or start) if recipe.proximal else unused,
-            correction if recipe.correction else unused,
-            self._variables(f"{whose} velocities", resting) if has_velocity else unused,
-            self._variables(f"{whose} squares", resting) if recipe.adam else unused,
+            self._variables(f"{model} weights", start),
+            (anchor or start) if spec.proximal else unused,
+            correction if spec.correction else unused,
+            self._variables(f"{model} velocities", zeros) if has_velocity else unused,
+            self._variables(f"{model} squares", zeros) if spec.adam else unused,
         )
         return [Slots(*row) for row in zip(*columns, strict=True)]
 
     def _variables(self, name: str, values: list[Any]) -> list[Any]:
-        """This thread's variables of that name, set to the values."""
-        if not hasattr(self._threads, name):
-            setattr(self._threads, name, [tf.Variable(value) for value in values])
-        variables: list[Any] = getattr(self._threads, name)
+        """Return this thread's variables of that name, set to the values."""
+        if not hasattr(self._thread_local, name):
+            setattr(self._thread_local, name, [tf.Variable(value) for value in values])
+        variables: list[Any] = getattr(self._thread_local, name)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value, read_value=False)
         return variables
 
 
-class _LocalTrainer:
-    def __init__(
-        self,
-        engine: TensorFlowEngine,
-        recipe: StepSpec,
-        slots: list[Slots],
-        state: tuple[list[Any], list[Any]],
-        fixed: tuple[list[Any], list[Any]],
-        rates: Vector,
-        lesson: ObjectiveInputs | None,
-    ) -> None:
-        """`state` is the model's and its optimiser's, `fixed` the frozen weights and samples."""
-        self._engine, self._recipe, self._slots, self._state = engine, recipe, slots, state
-        self._fixed, self._lesson = fixed, lesson
-        self._rates, self._done, self._loss_sum = tensor(rates), 0, tensor(np.float64(0))
+class _GraphTrainer(LocalTrainer):
+    """A trainer that updates variables in place, by `Graphs.steps`."""
 
+    def __init__(
+        self, graphs: Graphs, spec: StepSpec, slots: list[Slots], state: Any, inputs: Any
+    ) -> None:
+        self._graphs, self._spec, self._slots = graphs, spec, slots
+        self._state, self._inputs = state, inputs
+        self._done, self._loss_sum = 0, tensor(np.float64(0))
+
+    @override
     def step(self, indices: NDArray[np.int64], sizes: NDArray[np.int64]) -> float:
         plan = [tensor(part.astype(np.int32)) for part in (indices, np.r_[0, sizes.cumsum()])]
-        numbers = self._rates, tensor(np.int32(self._done)), self._loss_sum
-        self._state, self._loss_sum = self._engine.graphs.steps(
-            self._recipe, self._slots, self._lesson, self._state, *self._fixed, *plan, *numbers
+        progress = tensor(np.int32(self._done)), self._loss_sum
+        self._state, self._loss_sum = self._graphs.steps(
+            self._spec, self._slots, self._state, *self._inputs, *plan, *progress
         )
         self._done += len(sizes)
         # A GPU returns before it has finished, and this waits for it.
         return float(self._loss_sum)
 
+    @override
     def weights(self) -> Weights:
         trained = [slot.weight.value() for slot in self._slots]
-        return self._engine.learner.weights(trained, self._state[0])
+        return list(map(np.asarray, self._graphs.learner.to_weights(trained, self._state[0])))
+
+
+class XlaEngine(TensorFlowEngine):
+    """An engine that trains dense models in an XLA loop, since their steps are too short to run op
+    by op. It compiles once for each `StepSpec` and padded batch size, whatever the users' sizes."""
+
+    _last_converted: tuple[Weights, list[Any]] = [], []
+
+    def _training_values(self, weights: Weights, request: TrainRequest) -> Values:
+        if self.learner.variables.state:
+            return super()._training_values(weights, request)
+        # A round's users share one copy of the weights, which no step writes to.
+        if (last := self._last_converted)[0] is not weights:
+            trainable = super()._training_values(weights, request).trainable
+            self._last_converted = last = weights, trainable
+        return Values(last[1], [], self._frozen)
+
+    def _shape_key(self, padding: Padding) -> object:
+        return padding.rows
+
+    def _trainer(self, args: TrainerArgs) -> LocalTrainer:
+        spec, weights, samples, request, correction, anchor = args
+        values = self._training_values(weights, request)
+        anchor_values = (self._training_values(anchor, request) if anchor else values).trainable
+        inputs = StepInputs(
+            tensor(Hyperparameters.vector(request)),
+            anchor_values if spec.proximal else [],
+            self._correction_terms(correction),
+            values.frozen,
+        )
+        optimizer = self._initial_optimizer(spec)
+        carry = TrainState.initial(spec, values.trainable, values.state, optimizer)
+        return XlaTrainer(self.graphs, spec, carry, inputs, samples, request.padding.rows)

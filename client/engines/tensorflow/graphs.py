@@ -9,31 +9,35 @@ import tensorflow as tf
 
 from fedpace.client.engines.local_step import (
     Hyperparameters,
-    Minibatch,
     Slots,
     backward,
-    clipped,
+    clip_by_norm,
     compiled_update,
-    direction,
+    update_direction,
 )
-from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
+from fedpace.common.model.learning.learner import Learner, Minibatch, ObjectiveInputs, Values
 from fedpace.common.protocol.messages import StepSpec
 
 Graph = Callable[..., Any]
+tensor = tf.convert_to_tensor
+
+# From this many elements on, one compiled pass over a variable beats a pass for each term.
+MIN_FUSED_SIZE = 2**18
 
 
 class Graphs:
-    """Weights, data and rates are all arguments, so none of them causes another trace."""
+    """A model's traced graphs. Weights, data and hyperparameters are arguments, and never retrace.
 
-    def __init__(self, learner: Learner, inline: bool, plain: bool) -> None:
-        """`inline` runs every op on the calling thread. That halves the cost of a tiny model's
-        step, but goes without oneDNN's kernels, which convolutions need more. A `plain` model has
-        only Keras's own code, which traces sooner without AutoGraph."""
-        self._autograph = not plain
-        self._learner, schema = learner, learner.schema
+    `inline` runs every op on the calling thread. That halves the cost of a tiny model's step, but
+    goes without oneDNN's kernels, which convolutions need. Only custom code needs `autograph`,
+    which slows tracing.
+    """
+
+    def __init__(self, learner: Learner, inline: bool, autograph: bool) -> None:
+        self.learner, self._autograph, schema = learner, autograph, learner.schema
         self._executor = "SINGLE_THREADED_EXECUTOR" if inline else ""
         self._traced: dict[object, Graph] = {}
-        self._tracing = threading.Lock()
+        self._lock = threading.Lock()
         self.traces = 0
         self._values = Values(
             *([tf.TensorSpec(v.shape, v.dtype) for v in group] for group in learner.variables)
@@ -41,78 +45,83 @@ class Graphs:
         # An open batch dimension needs no padding, so BatchNorm sees only real samples.
         self._x = tf.TensorSpec((None, *schema.input_shape), schema.input_dtype)
         self._y = tf.TensorSpec([None], schema.target_dtype)
-        self._integers = tf.TensorSpec([None], tf.int32)
+        self._indices = tf.TensorSpec([None], tf.int32)
 
-    def samples(self, weighted: bool) -> list[Any]:
+    def sample_specs(self, weighted: bool) -> list[Any]:
+        """Return the signature of x, y and any sample weights."""
         return [self._x, self._y, *[tf.TensorSpec([None], tf.float32)] * weighted]
 
     def steps(
         self,
-        recipe: StepSpec,
+        spec: StepSpec,
         slots: list[Slots],
-        lesson: ObjectiveInputs | None,
-        state: Any,
-        *inputs: Any,
+        state: tuple[list[Any], list[Any]],
+        objective: ObjectiveInputs | None,
+        *arguments: Any,
     ) -> Any:
-        """Also takes frozen weights, samples, indices, bounds, rates, and the steps and loss so
-        far. Gives state and loss."""
-        numbers = [
-            tf.TensorSpec([len(Hyperparameters._fields)], tf.float32),
-            tf.TensorSpec([], tf.int32),
-        ]
-        numbers.append(tf.TensorSpec([], tf.float64))
-        fixed = self._values.frozen, self.samples(recipe.weighted), self._integers, self._integers
-        graph = self.traced(
-            recipe, partial(self._steps, recipe), (slots, lesson, state, *fixed, *numbers)
-        )
-        return graph(slots, lesson, state, *inputs)
+        """Run training steps on the slots' variables, and return the new state and loss sum.
 
-    def score(self, *inputs: Any) -> Any:
-        """Takes values, x, y and bounds. Gives each batch's hits, summed loss and counters."""
-        signature = self._values, self._x, self._y, self._integers
-        return self.traced("score", self._score, signature)(*inputs)
+        `state` is the model's and its compiled optimiser's. `_steps` unpacks the other arguments.
+        """
+        hyper = tf.TensorSpec([len(Hyperparameters._fields)], tf.float32)
+        inputs = objective, self._values.frozen, self.sample_specs(spec.weighted), hyper
+        progress = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float64)
+        signature = slots, state, *inputs, self._indices, self._indices, *progress
+        graph = self.traced(spec, partial(self._steps, spec), signature)
+        return graph(slots, state, objective, *arguments)
+
+    def score(self, values: Values, x: Any, y: Any, bounds: Any) -> Any:
+        """Return a row for each batch: its correct count, summed loss and metrics' counters."""
+        signature = self._values, self._x, self._y, self._indices
+        return self.traced("score", self._score, signature)(values, x, y, bounds)
 
     def outputs(self, values: Values, x: Any) -> Any:
-        return self.traced("outputs", self._learner.logits, (self._values, self._x))(values, x)
+        """Return a batch's logits."""
+        return self.traced("outputs", self.learner.logits, (self._values, self._x))(values, x)
 
-    def gradient(self, values: Values, samples: list[Any]) -> Any:
-        """The model behaves as it does in evaluation."""
-        signature = self._values, self.samples(weighted=len(samples) > 2)
-        return self.traced(("gradient", len(samples)), self._gradient, signature)(values, samples)
+    def gradient(
+        self, values: Values, samples: list[Any], objective: ObjectiveInputs | None
+    ) -> Any:
+        """Return a batch's gradients in inference mode."""
+        signature = self._values, self.sample_specs(weighted=len(samples) > 2), objective
+        key = "gradient", len(samples), objective is None
+        return self.traced(key, self._gradient, signature)(values, samples, objective)
 
     def traced(self, key: object, function: Graph, signature: tuple[Any, ...]) -> Graph:
-        with self._tracing, tf.experimental.function_executor_type(self._executor):
+        """Return the graph that is cached under `key`, tracing the function if there is none."""
+        with self._lock, tf.experimental.function_executor_type(self._executor):
             if key not in self._traced:
                 self.traces += 1
                 traceable = tf.function(function, autograph=self._autograph)
                 self._traced[key] = traceable.get_concrete_function(*signature)
 
-        def run(*inputs: Any) -> Any:
+        def run(*arguments: Any) -> Any:
             with tf.experimental.function_executor_type(self._executor):
-                return self._traced[key](*inputs)
+                return self._traced[key](*arguments)
 
         return run
 
-    def _gradient(self, values: Values, samples: list[Any]) -> Any:
-        return backward(self._learner, differentiate, values, Minibatch(*samples), None)[0]
-
-    def _steps(
-        self, recipe: StepSpec, slots: list[Slots], lesson: ObjectiveInputs | None, *inputs: Any
+    def _gradient(
+        self, values: Values, samples: list[Any], objective: ObjectiveInputs | None
     ) -> Any:
-        state, frozen, samples, indices, bounds, numbers, done, loss_sum = inputs
-        rates, steps = Hyperparameters(*tf.unstack(numbers)), tf.size(bounds) - 1
+        batch = Minibatch(*samples)
+        return backward(self.learner, differentiate, values, batch, None, objective)[0]
+
+    def _steps(self, spec: StepSpec, slots: list[Slots], *arguments: Any) -> Any:
+        state, objective, frozen, samples, scalars, indices, bounds, done, loss_sum = arguments
+        learner, hyper = self.learner, Hyperparameters(*tf.unstack(scalars))
+        steps = tf.size(bounds) - 1
 
         def step(index: Any, state: Any, loss_sum: Any) -> Any:
-            batch = indices[bounds[index] : bounds[index + 1]]
+            rows = indices[bounds[index] : bounds[index + 1]]
             values = Values([slot.weight.read_value() for slot in slots], state[0], frozen)
-            tensors = Minibatch(*(tf.gather(part, batch) for part in samples))
-            gradients, own, loss = backward(
-                self._learner, differentiate, values, tensors, recipe, lesson
+            batch = Minibatch(*(tf.gather(part, rows) for part in samples))
+            gradients, after, loss = backward(
+                learner, differentiate, values, batch, spec, objective
             )
-            number = done + index + 1
-            state = own, descend(self._learner, recipe, rates, slots, gradients, number, state[1])
-            loss_sum += tf.cast(loss, tf.float64) * tf.cast(tf.size(batch), tf.float64)
-            return index + 1, state, loss_sum
+            optimizer = _apply(learner, spec, hyper, slots, gradients, done + index + 1, state[1])
+            loss_sum += tf.cast(loss, tf.float64) * tf.cast(tf.size(rows), tf.float64)
+            return index + 1, (after, optimizer), loss_sum
 
         start = 0, state, loss_sum
         end = tf.while_loop(lambda index, *_: index < steps, step, start, parallel_iterations=1)
@@ -122,83 +131,80 @@ class Graphs:
         def batch(index: Any) -> Any:
             # A gather copies, so a batch's alignment in memory is the same wherever it lies.
             rows = tf.range(bounds[index], bounds[index + 1])
-            found = self._learner.assess(values, tf.gather(x, rows), tf.gather(y, rows))
-            hits, losses, counters = (tf.cast(part, tf.float64) for part in found)
-            return tf.concat([[tf.reduce_sum(hits), tf.reduce_sum(losses)], counters], axis=0)
+            results = self.learner.evaluate(values, tf.gather(x, rows), tf.gather(y, rows))
+            correct, losses, counters = (tf.cast(part, tf.float64) for part in results)
+            return tf.concat([[tf.reduce_sum(correct), tf.reduce_sum(losses)], counters], axis=0)
 
         batches = tf.range(tf.size(bounds) - 1)
         return tf.map_fn(batch, batches, fn_output_signature=tf.float64, parallel_iterations=1)
 
 
-# From this size on, one compiled pass over a variable beats a pass for each term.
-FUSE_FROM = 2**18
-
-
 def differentiate(function: Callable[[list[Any]], Any], weights: list[Any]) -> Any:
+    """Implement `local_step.Differentiate` with a gradient tape."""
     with tf.GradientTape() as tape:
         tape.watch(weights)
-        loss, rest = function(weights)
+        loss, aux = function(weights)
     gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-    # Dense, so that every row of an Embedding keeps its pull to the anchor.
-    return tf.nest.map_structure(tf.convert_to_tensor, (gradients, rest))
+    # Dense, so that the proximal term reaches every row of an Embedding.
+    return tf.nest.map_structure(tensor, (gradients, aux))
 
 
-def descend(
+def _apply(
     learner: Learner,
-    recipe: StepSpec,
-    rates: Hyperparameters,
+    spec: StepSpec,
+    hyper: Hyperparameters,
     slots: list[Slots],
     gradients: list[Any],
-    number: Any,
+    step: Any,
     optimizer: list[Any],
 ) -> list[Any]:
-    """Takes and gives the variables of the model's own optimiser."""
-    if recipe.clip:
-        gradients = clipped(gradients, rates.clip, _norm)
-    if recipe.compiled:
+    """Apply gradients to the slots' variables, and return the compiled optimiser's new state."""
+    if spec.clip:
+        gradients = clip_by_norm(gradients, hyper.clip, _norm)
+    if spec.compiled:
         read = [slot._replace(weight=slot.weight.read_value()) for slot in slots]
-        weights, optimizer = compiled_update(learner, recipe, rates, read, gradients, optimizer)
+        weights, optimizer = compiled_update(learner, spec, hyper, read, gradients, optimizer)
         for slot, weight in zip(slots, weights, strict=True):
             slot.weight.assign(weight)
         return optimizer
-    is_plain = not (recipe.proximal or recipe.momentum or recipe.weight_decay)
-    is_plain &= not (recipe.clip or recipe.correction or recipe.adam)
+    terms = spec.proximal, spec.momentum, spec.weight_decay, spec.clip, spec.correction, spec.adam
     # Once nothing reads the old weights, they are updated in place and not copied.
     with tf.control_dependencies(gradients):
-        for position, (slot, gradient) in enumerate(zip(slots, gradients, strict=True)):
-            typed = rates.like(gradient)
-            if not is_plain and gradient.shape.num_elements() >= FUSE_FROM:
-                _fused_update(recipe, typed, slot, gradient, number)
+        for index, (slot, gradient) in enumerate(zip(slots, gradients, strict=True)):
+            typed = hyper.cast_like(gradient)
+            if any(terms) and gradient.shape.num_elements() >= MIN_FUSED_SIZE:
+                _fused_update(spec, typed, slot, gradient, step)
             else:
-                delta = _direction(recipe, typed, slot, gradient, number)
+                delta = _update_slots(spec, typed, slot, gradient, step)
                 tf.raw_ops.ResourceApplyGradientDescent(
                     var=slot.weight.handle, alpha=typed.lr, delta=delta
                 )
-            kept = learner.constrained(position, slot.weight)
-            if kept is not slot.weight:
-                slot.weight.assign(kept)
+            constrained = learner.constrain(index, slot.weight)
+            if constrained is not slot.weight:
+                slot.weight.assign(constrained)
     return optimizer
 
 
 def _norm(gradients: list[Any]) -> Any:
-    """Recorded runs depend on the order in which these ops sum."""
+    # Recorded runs depend on the order in which these ops sum.
     return tf.sqrt(tf.add_n([tf.cast(2 * tf.nn.l2_loss(g), tf.float32) for g in gradients]))
 
 
 def _fused_update(
-    recipe: StepSpec, rates: Hyperparameters, slot: Slots, gradient: Any, number: Any
+    spec: StepSpec, hyper: Hyperparameters, slot: Slots, gradient: Any, step: Any
 ) -> None:
-    def update(rates: Hyperparameters, slot: Slots, gradient: Any, number: Any) -> None:
-        slot.weight.assign_sub(rates.lr * _direction(recipe, rates, slot, gradient, number))
+    def update(hyper: Hyperparameters, slot: Slots, gradient: Any, step: Any) -> None:
+        slot.weight.assign_sub(hyper.lr * _update_slots(spec, hyper, slot, gradient, step))
 
-    tf.function(update, jit_compile=True, autograph=False)(rates, slot, gradient, number)
+    tf.function(update, jit_compile=True, autograph=False)(hyper, slot, gradient, step)
 
 
-def _direction(
-    recipe: StepSpec, rates: Hyperparameters, slot: Slots, gradient: Any, number: Any
+def _update_slots(
+    spec: StepSpec, hyper: Hyperparameters, slot: Slots, gradient: Any, step: Any
 ) -> Any:
-    found, after = direction(recipe, rates, slot, gradient, number)
+    """Assign a weight's new moments, and return its update direction."""
+    direction, after = update_direction(spec, hyper, slot, gradient, step)
     for variable, value in zip(slot, after, strict=True):
         if value is not variable:
             variable.assign(value)
-    return found
+    return direction

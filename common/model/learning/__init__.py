@@ -1,1 +1,1 @@
-"""What a Keras model learns by, in `keras.ops`. Import these modules once Keras is loaded."""
+"""A Keras model's loss, metrics and optimiser, for any backend. Import after `load_backend`."""

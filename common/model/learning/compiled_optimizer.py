@@ -19,7 +19,7 @@ _STATELESS += ["_apply_weight_decay", "_backend_update_step", "_clip_by_norm"]
 _Stateless = type(
     "Stateless", (keras.Optimizer,), {n: getattr(BaseOptimizer, n) for n in _STATELESS}
 )
-_PER_RUN = {
+_UNSUPPORTED = {
     "use_ema": "a moving average of the weights",
     "gradient_accumulation_steps": "accumulated gradients",
     "loss_scale_factor": "a loss_scale_factor",
@@ -27,13 +27,14 @@ _PER_RUN = {
 
 
 class CompiledOptimizer:
-    """Its variables start afresh for each user's training, as those of SGD and Adam do."""
+    """A stateless copy of a model's optimiser. Its variables are reset for each user's training."""
 
-    def __init__(self, given: Any, variables: list[Any]) -> None:
-        self._given, self._trainable, self._building = given, variables, threading.Lock()
+    def __init__(self, optimizer: Any, variables: list[Any]) -> None:
+        self._original, self._trainable, self._lock = optimizer, variables, threading.Lock()
 
     @classmethod
     def of(cls, model: Any) -> Self | None:
+        """Wrap the model's optimiser, or return None if it has none."""
         if (optimizer := getattr(model, "optimizer", None)) is None:
             return None
         # The step scales the loss itself.
@@ -42,38 +43,40 @@ class CompiledOptimizer:
         )
 
     def describe(self) -> ModelOptimizer:
-        given, name = self._given, type(self._given).__name__
-        obstacles = [what for key, what in _PER_RUN.items() if getattr(given, key, None)]
-        if isinstance(given, keras.optimizers.MultiOptimizer):
+        """Summarise the optimiser for the server, with any features that a run cannot support."""
+        optimizer, name = self._original, type(self._original).__name__
+        obstacles = [what for key, what in _UNSUPPORTED.items() if getattr(optimizer, key, None)]
+        if isinstance(optimizer, keras.optimizers.MultiOptimizer):
             return ModelOptimizer(name, None, None, ["several optimisers in it"])
-        if not isinstance(given._learning_rate, keras.Variable):
+        if not isinstance(optimizer._learning_rate, keras.Variable):
             return ModelOptimizer(name, None, None, ["a schedule for its rate", *obstacles])
         obstacles += ["variables that start from the weights"] * self._copies_weights()
-        # By way of text, or float32's 0.001 would become 0.0010000000474974513.
-        lr = float(str(ops.convert_to_numpy(given.learning_rate)))
+        # Parsed from text, or float32's 0.001 would become 0.0010000000474974513.
+        lr = float(str(ops.convert_to_numpy(optimizer.learning_rate)))
         extras = ("nesterov", "weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
-        is_plain = type(given) is keras.optimizers.SGD and not any(
-            getattr(given, k) for k in extras
-        )
-        return ModelOptimizer(name, lr, given.momentum if is_plain else None, obstacles)
+        is_sgd = type(optimizer) is keras.optimizers.SGD
+        is_plain = is_sgd and not any(getattr(optimizer, key) for key in extras)
+        return ModelOptimizer(name, lr, optimizer.momentum if is_plain else None, obstacles)
 
     def initial_values(self) -> Weights:
-        """Call it before any step is compiled, since it makes variables."""
-        with self._building:
+        """Return its variables' initial values. This creates variables, so call it before
+        tracing."""
+        with self._lock:
             return self._built[1]
 
     def apply(
         self, weights: list[Any], gradients: list[Any], variables: list[Any], lr: Any
     ) -> tuple[list[Any], list[Any]]:
-        """The weights and its own variables after a step."""
+        """Return the weights and the optimiser's variables after one step."""
         optimizer = self._built[0]
         pairs = zip(optimizer.variables, variables, strict=True)
-        given = [lr if variable is optimizer._learning_rate else value for variable, value in pairs]
-        weights, variables = optimizer.stateless_apply(given, gradients, weights)
+        state = [lr if variable is optimizer._learning_rate else value for variable, value in pairs]
+        weights, variables = optimizer.stateless_apply(state, gradients, weights)
         return list(weights), list(variables)
 
     def _copies_weights(self) -> bool:
-        """As a schedule-free one does. They would be those of round 1 in every round."""
+        """Return whether its variables start as copies of the weights, as in a schedule-free
+        optimiser. They would be the weights of round 1 in every round."""
         # One that cannot be copied fails later, and only if the run uses it.
         with suppress(Exception):
             probe = self._copy()
@@ -82,19 +85,19 @@ class CompiledOptimizer:
         return False
 
     def _copy(self) -> Any:
-        kind = type(self._given)
+        kind = type(self._original)
         stateless: Any = type(kind.__name__, (kind, _Stateless), {})
-        fresh = stateless.from_config(self._given.get_config())
+        copy = stateless.from_config(self._original.get_config())
         # A subclass may leave its own settings out of its config.
-        for name, value in vars(self._given).items():
+        for name, value in vars(self._original).items():
             if isinstance(value, int | float) and not name.startswith(("_", "built")):
-                setattr(fresh, name, value)
-        return fresh
+                setattr(copy, name, value)
+        return copy
 
     @cached_property
     def _built(self) -> tuple[Any, Weights]:
-        fresh = self._copy()
-        spared = list(filter(self._given._is_excluded_from_weight_decay, self._trainable))
-        fresh.exclude_from_weight_decay(var_list=spared)
-        fresh.build(self._trainable)
-        return fresh, [ops.convert_to_numpy(variable) for variable in fresh.variables]
+        copy = self._copy()
+        excluded = list(filter(self._original._is_excluded_from_weight_decay, self._trainable))
+        copy.exclude_from_weight_decay(var_list=excluded)
+        copy.build(self._trainable)
+        return copy, [ops.convert_to_numpy(variable) for variable in copy.variables]

@@ -1,4 +1,4 @@
-"""What a model's outputs mean: their logits, their default loss, and how to tell which they are."""
+"""The kinds of model output, with their logits and default loss, and how to detect the kind."""
 
 from collections.abc import Iterator
 from enum import Enum
@@ -10,11 +10,13 @@ from keras import ops
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
-from fedpace.common.model.learning.trial_inputs import trial_inputs
+from fedpace.common.model.learning.probing import synthetic_inputs
 from fedpace.common.seeding import stream
 
 
 class Head(Enum):
+    """A kind of model output. Its name is stored in run.json, and its value is used in messages."""
+
     LOGITS = "a logit for each class"
     SOFTMAX = "probabilities that sum to 1"
     SIGMOIDS = "a sigmoid for each class"
@@ -24,53 +26,57 @@ class Head(Enum):
 
     @classmethod
     def plain(cls, schema: Schema) -> "Head":
+        """Return the head of a built-in model for this data."""
         return cls.VALUE if schema.task == "regression" else cls.LOGITS
 
     @property
-    def is_squashed(self) -> bool:
+    def gives_probabilities(self) -> bool:
+        """Whether the outputs have passed through a softmax or a sigmoid."""
         return self in (Head.SOFTMAX, Head.SIGMOIDS, Head.SIGMOID)
 
     @property
     def is_one_unit(self) -> bool:
+        """Whether the model outputs one number for each sample."""
         return self in (Head.LOGIT, Head.SIGMOID, Head.VALUE)
 
     def logits(self, outputs: Any) -> Any:
-        """One for each class, or in regression the value."""
-        found = _matrix(outputs)
-        if self.is_squashed and getattr(found, "_keras_logits", None) is not None:
-            found = found._keras_logits
+        """Convert outputs to a logit for each class, or in regression to a column of values."""
+        matrix = _as_matrix(outputs)
+        if self.gives_probabilities and getattr(matrix, "_keras_logits", None) is not None:
+            matrix = matrix._keras_logits
         elif self is Head.SOFTMAX:
-            found = _log(found)
-        elif self.is_squashed:
-            found = _log(found) - _log(1 - found)
+            matrix = _log(matrix)
+        elif self.gives_probabilities:
+            matrix = _log(matrix) - _log(1 - matrix)
         two_classes = self in (Head.LOGIT, Head.SIGMOID)
-        return ops.concatenate([ops.zeros_like(found), found], axis=1) if two_classes else found
+        return ops.concatenate([ops.zeros_like(matrix), matrix], axis=1) if two_classes else matrix
 
     def losses(self, y: Any, outputs: Any) -> Any:
-        """Each sample's cross-entropy or squared error."""
-        found = _matrix(outputs)
+        """Return each sample's cross-entropy or squared error, as a differentiable tensor.
+
+        Training and evaluation use this. `Task.sample_losses` is its NumPy counterpart.
+        """
+        matrix = _as_matrix(outputs)
         if self is Head.VALUE:
-            return ops.square(found[:, 0] - y)
+            return ops.square(matrix[:, 0] - y)
         if self.is_one_unit:
-            column = ops.cast(y[:, None], "float32")
-            return ops.binary_crossentropy(column, found, from_logits=not self.is_squashed)[:, 0]
+            column, from_logits = ops.cast(y[:, None], "float32"), not self.gives_probabilities
+            return ops.binary_crossentropy(column, matrix, from_logits)[:, 0]
         if self is Head.SOFTMAX:
-            return ops.sparse_categorical_crossentropy(y, found)
-        # A new tensor, or Keras would look behind a softmax that arithmetic 1 takes for logits.
-        logits = ops.reshape(self.logits(outputs), (-1, found.shape[1]))
-        return ops.sparse_categorical_crossentropy(y, logits, from_logits=True)
+            return ops.sparse_categorical_crossentropy(y, matrix)
+        return ops.sparse_categorical_crossentropy(y, self.logits(outputs), from_logits=True)
 
 
-def head_of(name: str, model: Any, schema: Schema) -> Head:
-    """By what the model gives, since a softmax may hide in any layer or function."""
-    x = trial_inputs(model, schema, 16)
+def detect_head(name: str, model: Any, schema: Schema) -> Head:
+    """Detect a model's head from its outputs, since any layer or function may hide a softmax."""
+    x = synthetic_inputs(model, schema, 16)
     width = _checked_width(name, model(x), len(x), schema)
     if schema.task == "regression" or schema.classes == 1:
         return Head.plain(schema)
     sums_to_one, seen = True, 0
-    for changes in _shaken(model):
+    for changes in _perturbations(model):
         with keras.StatelessScope(changes):
-            outputs = ops.convert_to_numpy(_matrix(model(x)))
+            outputs = ops.convert_to_numpy(_as_matrix(model(x)))
         outputs = outputs[np.isfinite(outputs).all(axis=1)]
         if ((outputs < 0) | (outputs > 1.001)).any():
             return Head.LOGIT if width == 1 else Head.LOGITS
@@ -78,18 +84,19 @@ def head_of(name: str, model: Any, schema: Schema) -> Head:
         seen += len(outputs)
     if not seen:
         raise InputError(
-            f"The model {name} gives only NaN or infinite outputs on made-up samples, so nothing "
-            "shows whether they are logits or probabilities. Guard its divisions and logarithms."
+            f"The model {name} gives only NaN or infinite outputs on synthetic samples, so it is "
+            "unknown whether they are logits or probabilities. Guard its divisions and logarithms."
         )
     return Head.SIGMOID if width == 1 else Head.SOFTMAX if sums_to_one else Head.SIGMOIDS
 
 
-def _shaken(model: Any) -> Iterator[list[tuple[Any, Any]]]:
-    """Other weights. Untrained logits may lie from 0 to 1 by chance, but not under all of these."""
+def _perturbations(model: Any) -> Iterator[list[tuple[Any, Any]]]:
+    """Yield replacements for some weights. Untrained logits may lie between 0 and 1 by chance, but
+    not under all of these."""
     yield []
     rng = stream(0, "shaking")
     floats = [(v, ops.convert_to_numpy(v)) for v in model.weights if "float" in v.dtype]
-    # What is wholly positive may be a variance, and has to stay so.
+    # A vector that is all positive may be a variance, which must stay positive.
     biases = [(v, value) for v, value in floats if value.ndim < 2 and not (value > 0).all()]
     noises = [4 * rng.standard_normal(value.shape) for _, value in biases]
     for sign in (1, -1):
@@ -118,13 +125,13 @@ def _checked_width(name: str, outputs: Any, count: int, schema: Schema) -> int:
     )
 
 
-def _matrix(outputs: Any) -> Any:
-    (found,) = keras.tree.flatten(outputs)
-    found = found if len(found.shape) == 2 else found[:, None]
-    # Any new tensor would have lost the logits that Keras keeps beside a softmax.
-    is_single = keras.backend.standardize_dtype(found.dtype) == "float32"
-    return found if is_single else ops.cast(found, "float32")
+def _as_matrix(outputs: Any) -> Any:
+    (matrix,) = keras.tree.flatten(outputs)
+    matrix = matrix if len(matrix.shape) == 2 else matrix[:, None]
+    # Any new tensor would lose the logits that Keras keeps beside a softmax.
+    is_float32 = keras.backend.standardize_dtype(matrix.dtype) == "float32"
+    return matrix if is_float32 else ops.cast(matrix, "float32")
 
 
-def _log(chances: Any) -> Any:
-    return ops.log(ops.maximum(chances, 1e-30))
+def _log(probabilities: Any) -> Any:
+    return ops.log(ops.maximum(probabilities, 1e-30))

@@ -1,7 +1,7 @@
 """A Keras model as pure functions of its weights, for any backend to differentiate and compile."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -10,20 +10,32 @@ from keras import ops
 from fedpace.common.data.schema import Schema
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics
 from fedpace.common.model.learning.compiled_optimizer import CompiledOptimizer
-from fedpace.common.model.learning.traits import ModelProperties, in_call_order
+from fedpace.common.model.learning.custom_objective import CustomObjective
+from fedpace.common.model.learning.probing import layers_in_call_order
+from fedpace.common.model.learning.properties import ModelProperties
 from fedpace.common.model.partition import Frozen, Layer
 from fedpace.common.model.weights import Trainable, Weights
 from fedpace.common.objective import Batch
 
-if TYPE_CHECKING:
-    from fedpace.common.model.learning.custom_objective import CustomObjective
-
 
 class Values(NamedTuple):
+    """A value for each of a model's variables, in three groups."""
+
     trainable: list[Any]
     state: list[Any]
     """What a call may change: statistics, and the seeds of Dropout and the like."""
     frozen: list[Any]
+
+
+class Minibatch(NamedTuple):
+    """The tensors of one step."""
+
+    x: Any
+    y: Any
+    weights: Any = None
+    """These multiply the samples' losses, whose sum is still divided by their number."""
+    mask: Any = None
+    """0 for each row of padding. Only a model that passes `can_pad` may be given one."""
 
 
 class ObjectiveInputs(NamedTuple):
@@ -34,166 +46,163 @@ class ObjectiveInputs(NamedTuple):
     prepared: dict[str, Any]
 
 
-class Assessment(NamedTuple):
-    hits: Any
-    losses: Any
-    counters: Any
-    """Of the compiled metrics, for the whole batch."""
-
-
 class Learner:
+    """A Keras model with stateless functions for its loss, logits and metrics.
+
+    Its `Weights` are the non-frozen ones, in the order of `model.weights`.
+    """
+
     def __init__(
-        self, model: Any, schema: Schema, traits: ModelProperties, metrics: CompiledMetrics
-    ):
-        self.model, self.schema, self.traits, self.metrics = model, schema, traits, metrics
+        self, model: Any, schema: Schema, properties: ModelProperties, metrics: CompiledMetrics
+    ) -> None:
+        self.model, self.schema, self.properties, self.metrics = model, schema, properties, metrics
         self.objective: CustomObjective | None = None
         self.optimizer = CompiledOptimizer.of(model)
-        frozen = [model.weights[position] for position in traits.frozen]
-        at_rest = {id(variable) for variable in frozen}
-        live = [variable for variable in model.weights if id(variable) not in at_rest]
-        self._positions = position = {id(variable): index for index, variable in enumerate(live)}
-        state = [v for v in model.non_trainable_variables if id(v) not in at_rest]
+        frozen = [model.weights[position] for position in properties.frozen]
+        frozen_ids = {id(variable) for variable in frozen}
+        non_frozen = [variable for variable in model.weights if id(variable) not in frozen_ids]
+        self._positions = {id(variable): index for index, variable in enumerate(non_frozen)}
+        state = [v for v in model.non_trainable_variables if id(v) not in frozen_ids]
         self.variables = Values(list(model.trainable_variables), state, frozen)
-        shapes = {position[id(v)]: tuple(v.shape) for v in model.trainable_variables}
-        self.trainable = Trainable(shapes, len(live))
-        # None marks a seed: state of the model, but no weight of it.
-        self._state_positions = [position.get(id(variable)) for variable in state]
-
-    def split_weights(self) -> tuple[Weights, Frozen]:
-        """The model's own, as the live ones and the rest."""
-        weights = self.model.get_weights()
-        frozen = Frozen.among(weights, self.traits.frozen)
-        return frozen.live(weights), frozen
+        shapes = {self._positions[id(v)]: tuple(v.shape) for v in model.trainable_variables}
+        self.trainable = Trainable(shapes, len(non_frozen))
+        # None marks a seed, which is state but not a weight.
+        self._state_positions = [self._positions.get(id(variable)) for variable in state]
 
     @property
     def has_seeds(self) -> bool:
+        """Whether the model has random layers, such as Dropout."""
         return None in self._state_positions
 
     @property
     def has_statistics(self) -> bool:
+        """Whether a call updates non-trainable weights, as BatchNorm does."""
         return any(position is not None for position in self._state_positions)
 
-    def arrays(self, weights: Weights, seeds: np.random.Generator) -> tuple[Weights, Weights]:
-        """The trainable values and the state that live weights stand for."""
+    def split_weights(self) -> tuple[Weights, Frozen]:
+        """Return the model's current non-frozen and frozen weights."""
+        weights = self.model.get_weights()
+        frozen = Frozen.among(weights, self.properties.frozen)
+        return frozen.live(weights), frozen
+
+    def from_weights(self, weights: Weights, rng: np.random.Generator) -> tuple[Weights, Weights]:
+        """Split weights into the trainable values and the state, drawing the seeds from `rng`."""
         state = [
-            seeds.integers(2**30, size=v.shape).astype(v.dtype) if index is None else weights[index]
+            rng.integers(2**30, size=v.shape).astype(v.dtype) if index is None else weights[index]
             for index, v in zip(self._state_positions, self.variables.state, strict=True)
         ]
         return [weights[index] for index in self.trainable.positions], state
 
-    def weights(self, trainable: list[Any], state: list[Any]) -> Weights:
-        return list(map(np.asarray, self.in_order(trainable, state)))
-
-    def in_order(self, trainable: list[Any], state: list[Any]) -> list[Any]:
-        """As the live weights are, and so without the seeds."""
+    def to_weights(self, trainable: list[Any], state: list[Any]) -> list[Any]:
+        """Undo `from_weights`, dropping the seeds. Tensors stay on their device."""
         positions = [*self.trainable.positions, *self._state_positions]
-        placed = {i: v for i, v in zip(positions, trainable + state, strict=True) if i is not None}
-        return [placed[index] for index in range(len(placed))]
-
-    def loss(
-        self,
-        values: Values,
-        x: Any,
-        y: Any,
-        training: bool,
-        mask: Any = None,
-        lesson: ObjectiveInputs | None = None,
-        weights: Any = None,
-    ) -> Any:
-        """A batch's, with the penalties, and the state after it. Where `can_pad` says so, a mask
-        leaves out the rows that it gives 0. With a lesson, the loss is the objective's. The
-        weights multiply the samples' losses, whose sum is still divided by their number."""
-        if lesson:
-            assert self.objective and mask is None
-            batch, penalties, state = self.batch(values, x, y, training, lesson, weights)
-            return sum(penalties, self.objective.loss(batch)), state
-        _, loss, penalties, state = self._forward(values, x, y, training, mask, weights)
-        return sum(penalties, loss), state
-
-    def batch(
-        self,
-        values: Values,
-        x: Any,
-        y: Any,
-        training: bool,
-        lesson: ObjectiveInputs,
-        weights: Any = None,
-    ) -> Any:
-        """As an objective sees it, with the model's penalties and the state after it."""
-        outputs, loss, penalties, state = self._forward(values, x, y, training, None, weights)
-        given = partial(self.logits, Values(lesson.trainable, lesson.state, values.frozen), x)
-        models, logits = (values.trainable, lesson.trainable), self.traits.head.logits(outputs)
-        # Or subtracting them from the outputs would broadcast, and nothing would say so.
-        y = y[:, None] if self.schema.task == "regression" else y
-        batch = Batch(x, y, logits, loss, *models, lesson.prepared, weights, given)
-        return batch, penalties, state
+        by_position = dict(zip(positions, trainable + state, strict=True))
+        return [by_position[index] for index in range(self.trainable.count)]
 
     def layers(self) -> list[Layer]:
-        """In the order in which they finish."""
-        every = in_call_order(self.model, self.schema)
-        found = [
+        """Return the layers that have non-frozen weights, in the order in which they finish."""
+        layers = [
             Layer(
                 layer.name,
                 sorted(self._positions[id(v)] for v in layer.weights if id(v) in self._positions),
                 is_leaf=bool(layer._trainable_variables or layer._non_trainable_variables),
                 is_batchnorm=isinstance(layer, keras.layers.BatchNormalization),
             )
-            for layer in every
+            for layer in layers_in_call_order(self.model, self.schema)
         ]
-        return [layer for layer in found if layer.positions]
+        return [layer for layer in layers if layer.positions]
+
+    def loss(
+        self,
+        values: Values,
+        batch: Minibatch,
+        training: bool,
+        objective_inputs: ObjectiveInputs | None = None,
+    ) -> Any:
+        """Return a batch's loss, penalties included, and the model's state after the batch. With
+        `objective_inputs`, the loss is the custom objective's."""
+        if objective_inputs:
+            assert self.objective and batch.mask is None
+            view, penalties, state = self.objective_batch(values, batch, training, objective_inputs)
+            return sum(penalties, self.objective.loss(view)), state
+        _, loss, penalties, state = self._forward(values, batch, training)
+        return sum(penalties, loss), state
+
+    def objective_batch(
+        self, values: Values, batch: Minibatch, training: bool, inputs: ObjectiveInputs
+    ) -> Any:
+        """Return the `Batch` that an objective gets, the model's penalties and its next state."""
+        outputs, loss, penalties, state = self._forward(values, batch, training)
+        global_model = Values(inputs.trainable, inputs.state, values.frozen)
+        view = Batch(
+            x=batch.x,
+            # A column, or subtracting the targets from the outputs would silently broadcast.
+            y=batch.y[:, None] if self.schema.task == "regression" else batch.y,
+            logits=self.properties.head.logits(outputs),
+            usual_loss=loss,
+            weights=values.trainable,
+            global_weights=inputs.trainable,
+            prepared=inputs.prepared,
+            sample_weight=batch.weights,
+            _global_logits=partial(self.logits, global_model, batch.x),
+        )
+        return view, penalties, state
 
     def logits(self, values: Values, x: Any) -> Any:
+        """Return the logits in inference mode, or in regression the predicted values."""
         with self._scope(values):
-            return self.traits.head.logits(self.model(x, training=False))
+            return self.properties.head.logits(self.model(x, training=False))
 
-    def assess(self, values: Values, x: Any, y: Any) -> Assessment:
-        head, counted = self.traits.head, self.metrics.variables
-        with self._scope(values, [(v, ops.zeros(v.shape, v.dtype)) for v in counted]) as scope:
+    def evaluate(self, values: Values, x: Any, y: Any) -> Any:
+        """Return which samples are predicted correctly, each sample's loss, and the compiled
+        metrics' counters for the whole batch."""
+        head, counters = self.properties.head, self.metrics.variables
+        with self._scope(values, [(v, ops.zeros(v.shape, v.dtype)) for v in counters]) as scope:
             outputs = self.model(x, training=False)
-            hits = ops.argmax(head.logits(outputs), axis=1) == ops.cast(y, "int32")
-            if self.traits.loss == "default":
+            correct = ops.argmax(head.logits(outputs), axis=1) == ops.cast(y, "int32")
+            if self.properties.loss == "default":
                 losses = head.losses(y, outputs)
             else:
-                losses = ops.ones_like(y, "float32") * self._own_loss(x, y, outputs, False)
-            if counted:
-                self.model.compute_metrics(x, self.traits.targets(y, self.schema.classes), outputs)
-        parts = [ops.ravel(ops.cast(scope.get_current_value(v), "float32")) for v in counted]
-        return Assessment(hits, losses, ops.concatenate(parts) if parts else ops.zeros((0,)))
+                batch_loss = self._custom_loss(Minibatch(x, y), outputs, False)
+                losses = ops.ones_like(y, "float32") * batch_loss
+            if counters:
+                targets = self.properties.targets(y, self.schema.classes)
+                self.model.compute_metrics(x, targets, outputs)
+        parts = [ops.ravel(ops.cast(scope.get_current_value(v), "float32")) for v in counters]
+        return correct, losses, ops.concatenate(parts) if parts else ops.zeros((0,))
 
-    def constrained(self, position: int, value: Any) -> Any:
-        """Takes a place among the trainable variables."""
-        constraint = self.variables.trainable[position].constraint
-        return constraint(value) if constraint and self.traits.constraints else value
+    def constrain(self, index: int, value: Any) -> Any:
+        """Apply the constraint of the trainable variable at `index`, if it has one."""
+        constraint = self.variables.trainable[index].constraint
+        return constraint(value) if constraint else value
 
-    def _forward(
-        self, values: Values, x: Any, y: Any, training: bool, mask: Any, weights: Any
-    ) -> Any:
+    def _forward(self, values: Values, batch: Minibatch, training: bool) -> Any:
+        x, y, weights, mask = batch
         with self._scope(values) as scope:
             outputs = self.model(x, training=training)
-            if self.traits.loss != "default":
-                loss = self._own_loss(x, y, outputs, training, mask, weights)
+            if self.properties.loss != "default":
+                loss = self._custom_loss(batch, outputs, training)
             else:
-                losses = self.traits.head.losses(y, outputs)
+                losses = self.properties.head.losses(y, outputs)
                 losses = losses if weights is None else losses * weights
                 shares = None if mask is None else mask / ops.maximum(ops.sum(mask), 1)
                 loss = ops.mean(losses) if shares is None else ops.sum(losses * shares)
-            added = [] if self.traits.loss == "compute_loss" else self.model.losses
+            added = [] if self.properties.loss == "compute_loss" else self.model.losses
             penalties = [ops.cast(ops.sum(penalty), "float32") for penalty in added]
         return outputs, loss, penalties, [scope.get_current_value(v) for v in self.variables.state]
 
-    def _own_loss(
-        self, x: Any, y: Any, outputs: Any, training: bool, mask: Any = None, weights: Any = None
-    ) -> Any:
+    def _custom_loss(self, batch: Minibatch, outputs: Any, training: bool) -> Any:
+        x, y, weights, mask = batch
         if mask is not None:
-            # Keras divides a weighted loss by all rows, and not by the sum of their weights.
+            # Keras divides a weighted loss by the number of rows, not by the sum of their weights.
             mask = mask * (ops.cast(ops.size(mask), "float32") / ops.maximum(ops.sum(mask), 1))
             weights = mask if weights is None else mask * weights
-        targets = self.traits.targets(y, self.schema.classes)
-        loss = self.traits.own_loss(self.model, x, targets, outputs, training, weights)
-        # Of a loss that is not reduced, `fit` descends the sum.
+        targets = self.properties.targets(y, self.schema.classes)
+        loss = self.properties.custom_loss(self.model, x, targets, outputs, training, weights)
+        # `fit` minimises the sum of a loss that is not reduced.
         return ops.sum(ops.cast(loss, "float32"))
 
-    def _scope(self, values: Values, more: list[tuple[Any, Any]] | None = None) -> Any:
+    def _scope(self, values: Values, extra: list[tuple[Any, Any]] | None = None) -> Any:
         groups = zip(self.variables, values, strict=True)
         pairs = [pair for group in groups for pair in zip(*group, strict=True)]
-        return keras.StatelessScope(pairs + (more or []), collect_losses=True)
+        return keras.StatelessScope(pairs + (extra or []), collect_losses=True)

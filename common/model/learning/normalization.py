@@ -1,4 +1,4 @@
-"""Where Keras's normalising layers need help: stored constants, and batches that are too small."""
+"""Patches to Keras's normalisation layers, for very small batches and for stateless calls."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,9 +11,9 @@ from keras import layers
 _uses_moving_statistics = ContextVar("moving statistics", default=False)
 
 
-def over_batch_alone(model: Any) -> list[Any]:
-    """The BatchNorm layers that train on vectors. Those on images and sequences have many values
-    from each sample."""
+def vector_batchnorms(model: Any) -> list[Any]:
+    """Return the trainable BatchNorm layers whose inputs are vectors. They get one value from each
+    sample, while those on images and sequences get many."""
     return [
         layer
         for layer in model._flatten_layers()
@@ -25,37 +25,39 @@ def over_batch_alone(model: Any) -> list[Any]:
 
 
 def allow_moving_statistics(model: Any) -> None:
-    """Makes those layers follow `moving_statistics`."""
-    for layer in over_batch_alone(model):
+    """Patch the model's `vector_batchnorms` to obey `moving_statistics`."""
+    for layer in vector_batchnorms(model):
         layer.call = partial(_batchnorm_call, layer.call)
 
 
 @contextmanager
-def moving_statistics(wanted: bool) -> Iterator[None]:
-    """Those layers then normalise as in evaluation, and leave their statistics as they are."""
-    before = _uses_moving_statistics.set(wanted)
+def moving_statistics(enabled: bool) -> Iterator[None]:
+    """If enabled, make patched layers normalise as in inference and leave their statistics
+    alone."""
+    token = _uses_moving_statistics.set(enabled)
     try:
         yield
     finally:
-        _uses_moving_statistics.reset(before)
+        _uses_moving_statistics.reset(token)
 
 
 def _batchnorm_call(
-    call: Callable[..., Any], inputs: Any, training: Any = None, **rest: Any
+    call: Callable[..., Any], inputs: Any, training: Any = None, **options: Any
 ) -> Any:
-    return call(inputs, training=False if _uses_moving_statistics.get() else training, **rest)
+    return call(inputs, training=False if _uses_moving_statistics.get() else training, **options)
 
 
-def follow_weights(model: Any) -> None:
-    """Makes each adapted Normalization read its weights anew in every call. Keras copies them into
-    constants, where no other weights would reach them."""
+def track_normalization_weights(model: Any) -> None:
+    """Patch each adapted Normalization layer to read its weights in every call. Keras copies them
+    into constants, which a stateless call would not replace."""
     for layer in model._flatten_layers():
         if isinstance(layer, layers.Normalization) and layer.weights:
-            layer.call = partial(_call, layer)
+            layer.call = partial(_normalization_call, layer)
 
 
-class _View:
-    """Takes the new constants, so that the layer, which threads share, keeps its own."""
+class _LayerProxy:
+    """A proxy that holds the new constants, so that the layer, which threads share, is
+    unchanged."""
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer
@@ -64,7 +66,7 @@ class _View:
         return getattr(self._layer, name)
 
 
-def _call(layer: Any, inputs: Any) -> Any:
-    view = _View(layer)
-    type(layer).finalize_state(view)
-    return type(layer).call(view, inputs)
+def _normalization_call(layer: Any, inputs: Any) -> Any:
+    proxy = _LayerProxy(layer)
+    type(layer).finalize_state(proxy)
+    return type(layer).call(proxy, inputs)

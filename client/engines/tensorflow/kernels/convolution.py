@@ -12,40 +12,42 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-# Outside these, the transforms cost more than they save.
-LEAST_TAPS, LEAST_CHANNELS, MOST_PIXELS = 25, 16, 32 * 32
+# Outside these limits, the transforms cost more than they save.
+MIN_TAPS, MIN_CHANNELS, MAX_PIXELS = 25, 16, 32 * 32
 
 
-def suits(layer: Any) -> bool:
+def supports(layer: Any) -> bool:
+    """Return whether a layer is a convolution that `convolve` computes faster."""
     return (
         type(layer) is keras.layers.Conv2D
         and (layer.strides, layer.dilation_rate, layer.groups) == ((1, 1), (1, 1), 1)
         and (layer.padding, layer.data_format) == ("same", "channels_last")
         and all(taps % 2 for taps in layer.kernel_size)
-        and np.prod(layer.kernel_size) >= LEAST_TAPS
-        and min(layer.kernel.shape[2:]) >= LEAST_CHANNELS
+        and np.prod(layer.kernel_size) >= MIN_TAPS
+        and min(layer.kernel.shape[2:]) >= MIN_CHANNELS
     )
 
 
 def convolve(direct: Callable[[Any, Any], Any], x: Any, kernel: Any) -> Any:
+    """Convolve by Fourier transform, or by `direct` if the image is large or of unknown size."""
     _, height, width, _ = x.shape
-    if not (height and width) or height * width > MOST_PIXELS:
+    if not (height and width) or height * width > MAX_PIXELS:
         return direct(x, kernel)
     return SpectralConvolution((height, width), kernel.shape[:2])(x, tf.convert_to_tensor(kernel))
 
 
 class Transform(NamedTuple):
-    """Two real matrices: one for the height, and one for the width at each height frequency."""
+    """A 2-D transform as two real matrices: one for the height, and one for the width."""
 
     height: Any
     width: Any
 
 
 class SpectralConvolution:
-    """Stride 1 and "same" padding, for a kernel with odd sides."""
+    """A convolution with stride 1 and "same" padding, for a kernel with odd sides."""
 
     def __init__(self, image: tuple[int, int], kernel: tuple[int, int]) -> None:
-        # Long enough that what wraps around meets only zeros.
+        # Long enough that the circular wrap-around meets only zeros.
         rows, columns = (size + taps // 2 for size, taps in zip(image, kernel, strict=True))
         self._down = (np.arange(-(-rows // 2)) + 0.5) / (rows + rows % 2)
         self._across = np.arange(columns) / columns
@@ -55,6 +57,7 @@ class SpectralConvolution:
         self._inverse = self._backward(*pixels)
 
     def __call__(self, x: Any, kernel: Any) -> Any:
+        """Convolve a batch of images with a kernel."""
         _, height, width, _ = x.shape
         spectrum = _apply(self._image, tf.transpose(x, (1, 2, 0, 3)))
         products = tf.matmul(spectrum, _apply(self._kernel, kernel))
@@ -88,7 +91,7 @@ def _matmul(matrix: Any, x: Any) -> Any:
 
 
 def _apply(transform: Transform, x: Any) -> Any:
-    """From (height, width, n, channels) to (products, n, channels)."""
+    """Transform (height, width, n, channels) into (products, n, channels)."""
     height, width, _, channels = x.shape
     frequencies = len(transform.height) // 2
     x = _matmul(transform.height, tf.reshape(x, (height, -1)))

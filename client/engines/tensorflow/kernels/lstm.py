@@ -1,4 +1,4 @@
-"""An LSTM whose loops hold only what depends on the step before.
+"""An LSTM whose loops hold only what depends on the previous step.
 
 The input's projection and the weights' gradients are each one large product over all steps.
 """
@@ -10,7 +10,8 @@ import keras
 import tensorflow as tf
 
 
-def suits(layer: Any) -> bool:
+def supports(layer: Any) -> bool:
+    """Return whether a layer is a standard LSTM, which `whole_sequence_call` can replace."""
     return (
         type(layer) is keras.layers.LSTM
         and layer.activation is keras.activations.tanh
@@ -22,14 +23,15 @@ def suits(layer: Any) -> bool:
 
 
 def whole_sequence_call(layer: Any) -> Callable[..., Any]:
-    plain, cell = layer.call, layer.cell
+    """Return a faster `call` for the layer. It uses Keras's for a mask or an initial state."""
+    original, cell = layer.call, layer.cell
 
     def call(
         sequences: Any, initial_state: Any = None, mask: Any = None, training: bool = False
     ) -> Any:
         _, length, features = sequences.shape
         if initial_state is not None or mask is not None or length is None:
-            return plain(sequences, initial_state=initial_state, mask=mask, training=training)
+            return original(sequences, initial_state=initial_state, mask=mask, training=training)
         x = tf.reshape(tf.transpose(sequences, (1, 0, 2)), (-1, features))
         projected = tf.nn.bias_add(tf.matmul(x, cell.kernel), cell.bias)
         projected = tf.reshape(projected, (length, -1, 4 * cell.units))
@@ -44,30 +46,30 @@ def _recur(projected: Any, kernel: Any) -> Any:
     length, units = projected.shape[0], kernel.shape[0]
     zeros = tf.zeros((tf.shape(projected)[1], units))
 
-    def forward(before: Any, now: Any) -> Any:
-        h, c, *_ = before
-        i, f, g, o = tf.split(now + tf.matmul(h, kernel), 4, axis=1)
+    def forward(previous: Any, current: Any) -> Any:
+        h, c, *_ = previous
+        i, f, g, o = tf.split(current + tf.matmul(h, kernel), 4, axis=1)
         i, f, g, o = tf.sigmoid(i), tf.sigmoid(f), tf.tanh(g), tf.sigmoid(o)
         c = f * c + i * g
-        squashed = tf.tanh(c)
-        return o * squashed, c, squashed, i, f, g, o
+        tanh_c = tf.tanh(c)
+        return o * tanh_c, c, tanh_c, i, f, g, o
 
-    h, c, squashed, i, f, g, o = tf.scan(forward, projected, (zeros,) * 7, parallel_iterations=1)
+    h, c, tanh_c, i, f, g, o = tf.scan(forward, projected, (zeros,) * 7, parallel_iterations=1)
 
     def gradient(upstream: Any) -> Any:
         h_before, c_before = (tf.concat([zeros[None], part[:-1]], axis=0) for part in (h, c))
         transposed = tf.transpose(kernel)
         sigmoid, tanh = tf.raw_ops.SigmoidGrad, tf.raw_ops.TanhGrad
 
-        def backward(after: Any, now: Any) -> Any:
-            (dh, dc, _), (upstream, c_before, squashed, i, f, g, o) = after, now
+        def backward(after: Any, current: Any) -> Any:
+            (dh, dc, _), (upstream, c_before, tanh_c, i, f, g, o) = after, current
             dh += upstream
-            dc += tanh(y=squashed, dy=dh * o)
+            dc += tanh(y=tanh_c, dy=dh * o)
             gates = [sigmoid(y=i, dy=dc * g), sigmoid(y=f, dy=dc * c_before), tanh(y=g, dy=dc * i)]
-            gates = tf.concat([*gates, sigmoid(y=o, dy=dh * squashed)], axis=1)
+            gates = tf.concat([*gates, sigmoid(y=o, dy=dh * tanh_c)], axis=1)
             return tf.matmul(gates, transposed), dc * f, gates
 
-        steps = tf.convert_to_tensor(upstream), c_before, squashed, i, f, g, o
+        steps = tf.convert_to_tensor(upstream), c_before, tanh_c, i, f, g, o
         start = zeros, zeros, tf.tile(zeros, (1, 4))
         gates = tf.scan(backward, steps, start, parallel_iterations=1, reverse=True)[2]
         flat = tf.reshape(h_before, (-1, units)), tf.reshape(gates, (-1, 4 * units))
