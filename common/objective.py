@@ -41,8 +41,7 @@ class Batch:
 
 
 class Objective:
-    """A custom local loss. Override `loss`, and `prepare` if it needs statistics of a user's
-    data."""
+    """A custom local loss. Override `loss`, and `prepare` if it needs a user's statistics."""
 
     options: Mapping[str, Any]
     """The values under train.options, which are numbers or strings."""
@@ -55,8 +54,7 @@ class Objective:
         return {}
 
     def loss(self, batch: Batch) -> Any:
-        """Return the loss, as a scalar or with one value per sample. It is compiled into the
-        step."""
+        """Return a scalar loss, or one for each sample. It is compiled into the step."""
         raise NotImplementedError
 
 

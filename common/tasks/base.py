@@ -42,15 +42,14 @@ class Task(Protocol):
     def assess(
         self, metric: str, score: Score, outputs: Array | None, y: Array, baseline: float | None
     ) -> tuple[Score, MetricState]:
-        """Complete one user's score on its node. The state leaves the node only summed over
-        users."""
+        """Complete one user's score on its node, which sends only the sum of users' states."""
 
     def sample_losses(self, outputs: Array, targets: Array) -> Array:
-        """Return each sample's default loss in float64, from `Engine.outputs` and the model's
-        targets.
+        """Return each sample's default loss in float64, given the result of `Engine.outputs`.
 
-        Training uses `Head.losses` instead, which runs Keras's fused float32 ops on the model's raw
-        outputs. The two agree up to rounding, but recorded runs depend on the bits of each.
+        The targets are as the model takes them. Training uses `Head.losses` instead, which runs
+        Keras's fused float32 ops on the raw outputs. The two agree up to rounding, but recorded
+        runs depend on the bits of each.
         """
 
     def pool(self, metric: Metric, scores: list[Score], state: MetricState) -> Pooled:

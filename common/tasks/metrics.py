@@ -1,5 +1,4 @@
-"""Metrics: their columns, direction and formatting, and exact sums of compiled metrics'
-counters."""
+"""Metrics' columns, direction and format, and exact sums of compiled metrics' counters."""
 
 import math
 from collections.abc import Iterable
@@ -107,8 +106,7 @@ def is_taken(name: str) -> bool:
 
 
 def out_of_range(key: str, value: float | None, metric: str | None) -> str | None:
-    """Return a message if a key's value is impossible for the metric, which defaults to
-    accuracy."""
+    """Return a message if a key's value is impossible for the metric, by default accuracy."""
     known = METRICS.get(metric or ACCURACY.name)
     if value is None or value <= 1 or not (known and known.is_share):
         return None

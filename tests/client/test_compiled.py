@@ -1,4 +1,4 @@
-"""Dense models' steps under XLA."""
+"""The choice of an engine, and dense models' steps under XLA."""
 
 import pytest
 
@@ -7,14 +7,16 @@ from fedpace.client.engines.registry import keras_engine
 from fedpace.client.training import train
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
+from fedpace.common.errors import InputError
+from fedpace.common.model import backends
 from fedpace.common.model.weights import sha256
-from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
+from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 from tests.support import toy, zoo
 
 
 def engine_for(name, data):
-    return keras_engine(name, Dataset.open(data).schema, EngineId())
+    return keras_engine(name, Dataset.open(data).schema, EngineId(arithmetic=1))
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +36,7 @@ def trained(engine, size=41, **changes):
     ("name", "on_xla"),
     [
         ("softmax", True),
-        (zoo.name("nested_softmax"), True),
+        (zoo.name("adapted_and_nested_softmax"), True),
         (zoo.name("compute_loss"), False),
         (toy.model("normalising"), False),
         (toy.model("convolving"), False),
@@ -42,6 +44,28 @@ def trained(engine, size=41, **changes):
 )
 def test_the_layers_choose_the_engine(toy_data, name, on_xla):
     assert (type(engine_for(name, toy_data)).__name__ == "XlaEngine") == on_xla
+
+
+def test_an_engine_has_this_releases_numerics_whatever_was_asked_for(engine):
+    assert engine.id == EngineId(name="tensorflow", arithmetic=NUMERICS_VERSION)
+
+
+def test_an_entry_in_the_registry_decides_what_is_checked_and_loaded(monkeypatch):
+    loads = []
+    entry = backends.EngineSpec("absent", "Absent", "absent[cuda]", loads.append, extra="more")
+    monkeypatch.setattr(backends, "loaded_backend", lambda: None)
+    monkeypatch.setitem(backends.ENGINES, "absent", entry)
+    with pytest.raises(InputError, match=r"train.engine=absent .* 'fedpace\[more\]'"):
+        backends.load_backend("absent")
+    monkeypatch.setitem(backends.ENGINES, "absent", entry._replace(extra=None))
+    backends.load_backend("absent", gpu=True)
+    assert loads == [True]
+
+
+def test_dropout_masks_follow_the_round(engine):
+    # With one sample there is nothing to shuffle, so only the masks can differ.
+    first, again, second = (trained(engine, 1, round=number, steps=12) for number in (1, 1, 2))
+    assert first == again != second
 
 
 def test_no_size_of_user_or_count_of_steps_compiles_again(engine):

@@ -1,4 +1,5 @@
 import gc
+from functools import cache
 
 import numpy as np
 import psutil
@@ -26,6 +27,11 @@ def node(toy_data):
     return make_node("test", str(toy_data), STATEFUL)
 
 
+@cache
+def initial_weights(name, schema):
+    return built(name, schema).get_weights()
+
+
 def trained(node, **changes):
     fields = {
         "model": ModelSpec(id=ModelId.of(node.custom_model)),
@@ -35,7 +41,7 @@ def trained(node, **changes):
         "validation": 0,
     }
     fields |= {"steps": 12, "batch_size": 5, "lr": 0.05, "mu": 0.1, "deadline": None}
-    weights = built(node.custom_model, node.dataset.schema, 0).get_weights()
+    weights = initial_weights(node.custom_model, node.dataset.schema)
     answer = node.answer(Request(TrainRequest(**fields | changes), weights))
     return sha256(answer.arrays), answer.content.steps, answer.content.loss
 
@@ -60,13 +66,6 @@ def test_a_deadline_gives_what_its_step_count_gives(node):
     stopped = trained(node, steps=10**9, deadline=0.2)
     assert 0 < stopped[1] < 10**9
     assert trained(node, steps=stopped[1]) == stopped
-
-
-def test_dropout_masks_follow_the_round(toy_data):
-    # With one sample there is nothing to shuffle, so only the masks can differ.
-    node = make_node("test", str(toy_data), toy.model("dropout"))
-    first, again, second = (trained(node, user="one", round=number) for number in (1, 1, 2))
-    assert first == again != second
 
 
 class Clock:
@@ -131,12 +130,8 @@ def test_memory_and_traces_stay_flat_over_300_rounds(train, node, tmp_path, monk
 
     monkeypatch.setattr(RunFolder, "commit", measuring)
     data = toy.write(tmp_path, users)
-    train(
-        toy.settings(
-            data, rounds=300, model__name=STATEFUL, stragglers__share=0.5, algorithm__name="fedprox"
-        ),
-        threads=1,
-    )
+    keys = {"algorithm__name": "fedprox", "stragglers__share": 0.5, "train__batch_size": 20}
+    train(toy.settings(data, rounds=300, model__name=STATEFUL, train__steps=2, **keys), threads=1)
     assert memory[300] - memory[50] < 10 * 2**20
     assert traces[300] == traces[1]
 

@@ -15,44 +15,35 @@ import keras  # noqa: E402
 from keras import losses, optimizers  # noqa: E402
 
 LOGITS = losses.SparseCategoricalCrossentropy(from_logits=True)
-CHANCES, OWN = "sparse_categorical_crossentropy", None
+PROBABILITIES, COMPILED = "sparse_categorical_crossentropy", None
 # The data, and the loss with which a user of `fit` would compile the model.
 ZOO = {
-    "softmax": ("three", CHANCES),
-    "softmax_layer": ("three", CHANCES),
-    "nested_softmax": ("three", CHANCES),
-    "softmax_by_hand": ("three", CHANCES),
-    "log_softmax": ("three", LOGITS),
-    "sigmoids": ("three", CHANCES),
+    "shared_and_softmax": ("three", PROBABILITIES),
+    "lora_and_softmax_layer": ("three", PROBABILITIES),
+    "adapted_and_nested_softmax": ("three", PROBABILITIES),
+    "add_loss_and_softmax_by_hand": ("three", PROBABILITIES),
+    "regularisers_and_log_softmax": ("three", LOGITS),
+    "sigmoids": ("three", PROBABILITIES),
     "one_logit": ("two", losses.BinaryCrossentropy(from_logits=True)),
-    "one_sigmoid": ("two", "binary_crossentropy"),
+    "frozen_and_one_sigmoid": ("two", "binary_crossentropy"),
     "nested_sigmoid": ("two", "binary_crossentropy"),
-    "focal": ("three", OWN),
-    "binary_focal": ("two", OWN),
-    "smoothed_and_weighted": ("three", OWN),
-    "hinge": ("two", OWN),
-    "loss_function": ("three", OWN),
+    "focal": ("three", COMPILED),
+    "binary_focal": ("two", COMPILED),
+    "subclass_and_weighted_smooth_loss": ("three", COMPILED),
+    "hinge": ("two", COMPILED),
+    "batchnorm_and_loss_function": ("three", COMPILED),
     "value": ("value", "mse"),
-    "huber": ("value", OWN),
-    "compute_loss": ("three", OWN),
+    "huber": ("value", COMPILED),
+    "attention_and_compute_loss": ("sequence", COMPILED),
     "compute_loss_with_super": ("three", LOGITS),
-    "add_loss": ("three", LOGITS),
-    "regularisers": ("three", LOGITS),
     "constraints": ("three", LOGITS),
-    "shared": ("three", LOGITS),
-    "frozen": ("three", LOGITS),
-    "adapted": ("three", LOGITS),
-    "batchnorm": ("three", LOGITS),
-    "lora": ("three", LOGITS),
-    "subclass": ("three", LOGITS),
-    "gru": ("sequence", CHANCES),
-    "attention": ("sequence", LOGITS),
+    "gru": ("sequence", PROBABILITIES),
     "masked_tokens": ("text", LOGITS),
     "masked_mean": ("text", LOGITS),
-    "mixed_float16": ("three", CHANCES),
+    "mixed_float16": ("three", PROBABILITIES),
     "mixed_bfloat16": ("three", LOGITS),
 }
-ONE_HOT = ("focal", "smoothed_and_weighted")
+ONE_HOT = ("focal", "subclass_and_weighted_smooth_loss")
 # Half precision rounds a batch's sums otherwise in another order of the samples.
 TOLERANCES = {"mixed_float16": 1e-3, "mixed_bfloat16": 5e-3}
 
@@ -62,8 +53,14 @@ def fitted(function, data, samples, optimizer, loss, **options):
     start, y = model.get_weights(), np.eye(3)[y] if function in ONE_HOT else y
     weight = model._compile_loss and model._compile_loss._user_loss_weights
     optimizer, loss = optimizer or model.optimizer, loss or getattr(model, "loss", None)
-    model.compile(optimizer, loss, weight, run_eagerly=True)
-    model.fit(x, y, batch_size=len(x), epochs=4, verbose=0, **options)
+    # JAX compiles each eager op, which is slower than compiling the whole step.
+    model.compile(optimizer, loss, weight, run_eagerly=ENGINE != "jax")
+    if options:
+        model.fit(x, y, batch_size=len(x), epochs=4, verbose=0, **options)
+    else:
+        # The step that `fit` takes, without its slow input pipeline.
+        for _ in range(4):
+            model.train_on_batch(x, y)
     assert max(np.abs(a - b).max() for a, b in zip(start, model.get_weights(), strict=True)) > 0.02
     return model
 
@@ -103,9 +100,9 @@ def test_the_zoo(on_keras, tmp_path, caplog, function):
     )
     if kind != "value":
         threshold = 0.5 if record(run)["outputs"] == "sigmoid" else 0
-        guesses = outputs[:, 0] > threshold if outputs.shape[1] == 1 else outputs.argmax(axis=1)
+        predicted = outputs[:, 0] > threshold if outputs.shape[1] == 1 else outputs.argmax(axis=1)
         accuracy = float(table(run, "rounds")[-1]["test_accuracy"])
-        assert accuracy == pytest.approx((guesses == y).mean())
+        assert accuracy == pytest.approx((predicted == y).mean())
 
 
 @pytest.mark.parametrize(
@@ -132,14 +129,14 @@ def test_adam(on_keras, tmp_path, function, changes, options):
 def test_the_compiled_optimiser(on_keras, tmp_path, name):
     samples, function = zoo.write(tmp_path, "three"), f"with_{name}"
     run = on_keras(settings(tmp_path, function, rounds=1, train__epochs=4, train__lr=None))
-    assert_ends_in(run, fitted(function, tmp_path, samples, OWN, OWN), 1e-5)
+    assert_ends_in(run, fitted(function, tmp_path, samples, COMPILED, COMPILED), 1e-5)
     assert not record(run)["notes"]
 
 
 def test_a_rate_among_the_keys_sets_the_compiled_optimiser_aside(on_keras, tmp_path):
     samples = zoo.write(tmp_path, "three")
     run = on_keras(settings(tmp_path, "with_adam", rounds=1, train__epochs=4, train__lr=0.2))
-    assert_ends_in(run, fitted("with_adam", tmp_path, samples, optimizers.SGD(0.2), OWN))
+    assert_ends_in(run, fitted("with_adam", tmp_path, samples, optimizers.SGD(0.2), COMPILED))
     assert "in place of the model's compiled Adam" in record(run)["notes"][0]
 
 
@@ -173,5 +170,5 @@ def test_sample_and_class_weights(on_keras, tmp_path, function, is_weighted, cla
     by_class = np.array(by_class.get(classes, [1, 1, 1]), float)
     options = {"class_weight": dict(enumerate(by_class))}
     options = {"sample_weight": weights * by_class[y]} if is_weighted else options
-    loss = ZOO.get(function, (None, LOGITS))[1]
+    loss = LOGITS if function == "regularisers" else COMPILED
     assert_ends_in(run, fitted(function, data, (x, y), optimizers.SGD(0.2), loss, **options))

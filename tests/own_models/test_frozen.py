@@ -1,4 +1,4 @@
-"""Frozen weights stay home, and a run may start from saved ones."""
+"""Frozen weights are sent only once, and a run may start from saved ones."""
 
 import shutil
 
@@ -12,6 +12,8 @@ from tests.support import toy, zoo
 from tests.support.helpers import command, record, saved_weights, table
 
 FLEET = {"fleet.file": toy.laden("")["fleet.file"], "stragglers.deadline": 1}
+# A node's trial step has compiled this batch size already.
+COMPILED_SIZE = {"train.batch_size": 20}
 
 
 def test_only_the_head_travels_and_is_charged_for(on_keras, toy_data):
@@ -51,10 +53,10 @@ def test_only_the_head_travels_and_is_charged_for(on_keras, toy_data):
 
 
 def test_lora_learns_from_a_saved_model_and_through_resume(train, toy_data, tmp_path):
-    base = train(toy.settings(toy_data, model__name=zoo.name("plain")))
+    base = train(toy.settings(toy_data, model__name=zoo.name("plain")) | COMPILED_SIZE)
     file = shutil.copy(base / "model.keras", tmp_path / "base.keras")
     settings = toy.settings(toy_data, model__name=zoo.name("lora"), model__weights=str(file))
-    start, short, whole = (train(settings | {"rounds": n}) for n in (0, 2, 4))
+    start, short, whole = (train(settings | COMPILED_SIZE | {"rounds": n}) for n in (0, 2, 4))
     x = toy.USERS["b"][0][0]
     np.testing.assert_array_equal(
         zoo.trained("lora", toy_data, start)(x), zoo.trained("plain", toy_data, base)(x)
@@ -89,13 +91,13 @@ def test_a_run_starts_from_an_earlier_one(on_keras, toy_data, tmp_path):
 
 def test_saved_statistics_of_a_normalization_layer_are_used(on_keras, toy_data, tmp_path):
     """Keras's layer computes with copies of its weights, which loading must refresh."""
-    model = zoo.fresh("adapted", toy_data)
+    function = "adapted_and_nested_softmax"
+    model = zoo.fresh(function, toy_data)
     layer = model.layers[0]
     layer.adapt(toy.USERS["b"][0][0] * 3)
     model.save_weights(file := tmp_path / "start.weights.h5")
-    keys = {"model__name": zoo.name("adapted"), "model__weights": str(file), "train__lr": 1e-9}
-    run = on_keras(toy.settings(toy_data, rounds=1, **keys))
+    keys = {"model__name": zoo.name(function), "model__weights": str(file), "train__lr": 1e-9}
+    run = on_keras(toy.settings(toy_data, rounds=1, **keys) | COMPILED_SIZE)
     x, y = map(np.concatenate, zip(*(test for _, test in toy.USERS.values()), strict=True))
-    logits = model(x).numpy().astype(float)
-    loss = (np.log(np.exp(logits).sum(axis=1)) - logits[np.arange(len(y)), y]).mean()
+    loss = -np.log(model(x).numpy().astype(float)[np.arange(len(y)), y]).mean()
     assert float(table(run, "rounds")[0]["test_loss"]) == pytest.approx(loss, rel=1e-5)

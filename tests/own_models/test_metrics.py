@@ -9,11 +9,11 @@ from tests.support.helpers import command, record, table
 
 def test_they_are_pooled_and_can_be_the_score(on_keras, tmp_path):
     x, y = zoo.write(tmp_path, "two", sizes=(150, 9, 30))
-    settings = toy.settings(
-        tmp_path, model__name=zoo.name("with_metrics"), eval__metric="precision", train__lr=0.3
-    )
+    keys = {"eval__metric": "precision", "train__lr": 0.3, "train__batch_size": 20}
+    settings = toy.settings(tmp_path, model__name=zoo.name("with_metrics"), **keys)
     run, spread = on_keras(settings), on_keras(settings, nodes=3)
     model, last = zoo.trained("with_metrics", tmp_path, run), table(run, "rounds")[-1]
+    model.run_eagerly = True
     expected = model.evaluate(x, y, batch_size=len(x), verbose=0, return_dict=True)
     for ours in ("precision", "keras_auc", "keras_accuracy", "loss"):
         theirs = expected[ours.removeprefix("keras_")]
@@ -30,12 +30,13 @@ def test_they_are_pooled_and_can_be_the_score(on_keras, tmp_path):
 
 def test_those_that_cannot_be_pooled_are_named(on_keras, tmp_path):
     x, y = zoo.write(tmp_path, "three", sizes=(20, 9))
-    run = on_keras(toy.settings(tmp_path, model__name=zoo.name("with_unpoolable_metrics")))
+    name = zoo.name("with_unpoolable_metrics")
+    run = on_keras(toy.settings(tmp_path, model__name=name, train__batch_size=20))
     notes = " ".join(record(run)["notes"])
     assert "worst is left out" in notes and "each_f1 is left out" in notes
-    guesses = zoo.trained("with_unpoolable_metrics", tmp_path, run)(x).numpy().argmax(axis=1)
+    predicted = zoo.trained("with_unpoolable_metrics", tmp_path, run)(x).numpy().argmax(axis=1)
     each = [
-        2 * ((guesses == c) & (y == c)).sum() / ((guesses == c).sum() + (y == c).sum())
+        2 * ((predicted == c) & (y == c)).sum() / ((predicted == c).sum() + (y == c).sum())
         for c in range(3)
     ]
     assert float(table(run, "rounds")[-1]["test_f1_score"]) == pytest.approx(sum(each) / 3, 1e-5)

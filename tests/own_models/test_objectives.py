@@ -2,13 +2,20 @@
 
 import numpy as np
 import pytest
+from scipy.optimize import approx_fprime
 
 import fedpace
+from fedpace.client.data import WeightedSamples
+from fedpace.client.engines.registry import keras_engine
 from fedpace.common.config.settings import to_config
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.samples import Samples
 from fedpace.common.errors import InputError
+from fedpace.common.objective import ObjectiveFile
+from fedpace.common.protocol.messages import EngineId
 from fedpace.common.seeding import stream
 from tests.support import memory, toy
-from tests.support.helpers import command, examples, record
+from tests.support.helpers import ENGINE, command, examples, record
 from tests.support.reference import LR, SIZES, assert_reached, cohorts, mean, weights_of
 
 
@@ -104,9 +111,49 @@ def test_in_regression_the_targets_have_the_shape_of_the_outputs(train, tmp_path
     x, y = toy.USERS["é"][0][0], toy.USERS["é"][0][0].sum(axis=1) / 10
     data = fedpace.prepare((x, y), tmp_path / "data", task="regression", users=2).path
     squared = own(tmp_path, "def loss(self, b): return ops.mean(ops.square(b.logits - b.y))")
-    settings = toy.settings(data, train__lr=0.01)
+    settings = toy.settings(data, train__lr=0.01, train__batch_size=20)
     runs = train(settings), train(settings | {"train.objective": squared})
     np.testing.assert_allclose(*map(weights_of, runs), atol=1e-6)
+
+
+def test_the_gradient_with_an_anchor_is_the_objectives(toy_data, tmp_path):
+    name = own(
+        tmp_path,
+        "def prepare(self, x, y): return {'shares': np.bincount(y, minlength=3) / len(y)}",
+        "def loss(self, b):",
+        "    gaps = ops.sum(b.prepared['shares'] * (b.logits - b.global_logits) ** 2, axis=1)",
+        "    drift = ops.sum((b.weights[1] - b.global_weights[1]) ** 2)",
+        "    return b.usual_loss + gaps + drift + ops.var(b.logits)",
+    )
+    schema, wanted = Dataset.open(toy_data).schema, EngineId(name=ENGINE)
+    engine = keras_engine("softmax", schema, wanted, ObjectiveFile(name, {}))
+    rng, (x, y) = np.random.default_rng(0), toy.USERS["é"][1]
+    current, received = rng.normal(0, 0.3, (2, 15)).astype(np.float32)
+    weights, anchor = map(engine.trainable.split, (current, received))
+
+    def loss(w, factors, custom):
+        logits, teacher = (x @ m[:12].reshape(4, 3) + m[12:] for m in (w, received.astype(float)))
+        losses = -np.log(softmax(logits)[np.arange(len(y)), y])
+        if custom:
+            losses += (logits - teacher) ** 2 @ np.bincount(y) / len(y)
+            losses += np.square(w - received)[12:].sum()
+            # The 140 samples are two batches, and each has its own variance.
+            losses += np.repeat([logits[:128].var(), logits[128:].var()], [128, 12])
+        return np.mean(losses * factors)
+
+    def expected(factors, custom):
+        slopes = approx_fprime(current.astype(float), loss, 1e-7, factors, custom)
+        return pytest.approx(slopes, rel=1e-4, abs=1e-5)
+
+    samples, factors = Samples(x, y), rng.uniform(0, 2, len(y)).astype(np.float32)
+    assert engine.gradient(weights, samples, anchor) == expected(1, True)
+    assert engine.gradient(weights, WeightedSamples(x, y, factors), anchor) == expected(
+        factors, True
+    )
+    usual = engine.gradient(weights, samples)
+    assert usual == expected(1, False)
+    without_objective = keras_engine("softmax", schema, wanted)
+    assert np.array_equal(without_objective.gradient(weights, samples, anchor), usual)
 
 
 def test_a_node_runs_only_what_its_operator_names(quick, toy_data, tmp_path):

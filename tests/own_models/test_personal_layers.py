@@ -41,7 +41,8 @@ def test_against_fit(train, settings, keys, personal):
 
     run = train(settings | keys)
     model = built(settings["model.name"], open_dataset(settings["data.path"]).schema, seed=3)
-    model.compile(keras.optimizers.SGD(0.05), keras.losses.SparseCategoricalCrossentropy(True))
+    loss = keras.losses.SparseCategoricalCrossentropy(True)
+    model.compile(keras.optimizers.SGD(0.05), loss, run_eagerly=True)
     own = dict.fromkeys(USERS, model.get_weights())
     for _ in range(2):
         for user in "bc":
@@ -105,11 +106,12 @@ def test_a_table_with_its_own_column_of_users_and_a_model_defined_backwards(
     rows = "".join(f"{['007', 'b'][n % 2]},{n % 5 / 5},{n % 3}\n" for n in range(40))
     (tmp_path / "t.csv").write_text(f"site,size,label\n{rows}")
     data = fedpace.prepare(tmp_path / "t.csv", tmp_path / "data", user_column="site").path
-    run = train(toy.settings(data, algorithm__name="fedper", model__name=f"{tmp_path}/net.py:Net"))
+    settings = toy.settings(data, model__name=f"{tmp_path}/net.py:Net")
+    run = train(settings | {"algorithm.name": "fedper"})
     assert record(run)["personal_layers"] == ["head"]
     found = fedpace.load(run).predict(tmp_path / "t.csv")
     assert (found["user"][:2], set(found["model"])) == (["007", "b"], {"own"})
 
-    tuned = fedpace.load(train(toy.settings(data, eval__finetune_epochs=1)))
+    tuned = fedpace.load(train(settings | {"eval.finetune_epochs": 1}))
     assert len(tuned.predict([{"size": 1}])) == 1
     assert "1 sample(s) name no user" in capsys.readouterr().err

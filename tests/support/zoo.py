@@ -1,7 +1,7 @@
 """The zoo's models, and small datasets of each kind for them."""
 
 import json
-from functools import cache
+import random
 
 import h5py
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.model.global_model import saved_model
 from fedpace.common.plugins import Plugin
-from tests.support.helpers import ROOT, built
+from fedpace.common.seeding import stream
+from tests.support.helpers import ROOT
 
 SCHEMAS = {
     "three": {"kind": "vector", "shape": [4], "classes": 3},
@@ -25,7 +26,7 @@ def name(function):
 
 
 def write(folder, kind, sizes=(12,)):
-    """Gives the samples of all users end to end. Each is tested on what it trains on."""
+    """Write a dataset whose test split equals its training split, and return all users' samples."""
     schema, rng = SCHEMAS[kind] | {"default_model": "softmax"}, np.random.default_rng(0)
     shape = sum(sizes), *schema["shape"]
     x = rng.integers(5, size=shape, dtype=np.int32) if kind == "text" else rng.normal(size=shape)
@@ -42,23 +43,17 @@ def write(folder, kind, sizes=(12,)):
     return x, y
 
 
-@cache
-def _start(function, schema):
-    return built(name(function), schema).get_weights()
-
-
 def fresh(function, data):
-    """Built by Keras alone, with the weights from which a run starts."""
+    """Build a model with Keras alone, seeded as a run with seed 0 seeds it."""
     import keras
 
     schema = Dataset.open(data).schema
-    start = _start(function, schema)
+    random.seed(int(stream(0, "model").integers(2**31)))
     try:
         model = Plugin.named(name(function)).load("model")(schema.input_shape, schema.classes)
     finally:
         keras.mixed_precision.set_global_policy("float32")
     model(np.zeros((1, *schema.input_shape), schema.input_dtype))
-    model.set_weights(start)
     return model
 
 

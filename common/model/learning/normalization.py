@@ -32,8 +32,7 @@ def allow_moving_statistics(model: Any) -> None:
 
 @contextmanager
 def moving_statistics(enabled: bool) -> Iterator[None]:
-    """If enabled, make patched layers normalise as in inference and leave their statistics
-    alone."""
+    """If enabled, make patched layers use their moving statistics and not update them."""
     token = _uses_moving_statistics.set(enabled)
     try:
         yield
@@ -56,8 +55,7 @@ def track_normalization_weights(model: Any) -> None:
 
 
 class _LayerProxy:
-    """A proxy that holds the new constants, so that the layer, which threads share, is
-    unchanged."""
+    """A proxy that takes the new constants, since threads share the layer itself."""
 
     def __init__(self, layer: Any) -> None:
         self._layer = layer

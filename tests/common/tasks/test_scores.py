@@ -14,12 +14,12 @@ from tests.support.processes import timeless
 SIZES = {"a": 300, "b": 120, "c": 40, "d": 1}
 
 
-def make_data(folder, classes):
-    """`classes` 0 stands for regression. Gives the dataset and its arrays."""
+def make_data(folder, classes, sizes=SIZES):
+    """Prepare a dataset, for regression if `classes` is 0. Return its path and its arrays."""
     rng, given = np.random.default_rng(classes), {}
     mixing = rng.normal(size=(3, max(1, classes)))
     for split in ("train", "test"):
-        user = np.repeat(list(SIZES), list(SIZES.values()))
+        user = np.repeat(list(sizes), list(sizes.values()))
         x = rng.normal(size=(len(user), 3)).astype(np.float32) + (user == "b")[:, None]
         signal = x @ mixing + rng.normal(size=(len(user), max(1, classes)))
         y = (signal - np.arange(classes)).argmax(axis=1) if classes else 5000 + 300 * signal[:, 0]
@@ -29,8 +29,8 @@ def make_data(folder, classes):
 
 
 def auc(y, logits):
-    chances = softmax(logits.astype(float), axis=1)
-    sides = [(chances[y == k, k], chances[y != k, k]) for k in np.unique(y)]
+    probabilities = softmax(logits.astype(float), axis=1)
+    sides = [(probabilities[y == k, k], probabilities[y != k, k]) for k in np.unique(y)]
     return np.mean([mannwhitneyu(p, n).statistic / (len(p) * len(n)) for p, n in sides])
 
 
@@ -60,7 +60,9 @@ def test_classification(quick, tmp_path, classes, score):
 
 @pytest.mark.parametrize("engine", ["quick", "train"])
 def test_regression_is_gradient_descent_on_the_squared_error(request, tmp_path, engine):
-    runner, (data, given) = request.getfixturevalue(engine), make_data(tmp_path, 0)
+    # Full batches of up to 32 samples share one compiled step.
+    data, given = make_data(tmp_path, 0, SIZES | {"b": 30, "c": 9})
+    runner = request.getfixturevalue(engine)
     settings = {"data.path": str(data), "algorithm.name": "fedsgd", "eval.metric": "mae"}
     w = np.concatenate([part.ravel() for part in saved_weights(runner(settings | {"rounds": 0}))])
     x, y = given["x_train"].astype(float), given["y_train"]
