@@ -11,8 +11,7 @@ from fedpace.common.plugins import Plugin
 
 
 class ModelId(BaseModel):
-    """A model's identity as the server sends it to nodes. It is never a path that they would
-    open."""
+    """A model's identity as sent to nodes, which is never a path that they would open."""
 
     model_config = ConfigDict(frozen=True)
 

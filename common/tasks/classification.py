@@ -100,8 +100,7 @@ class Classification(Task):
 
 
 def _class_sizes(cells: dict[int, int]) -> dict[int, int]:
-    """Count each class's samples. A sample's cell is twice its class, plus 1 if predicted
-    correctly."""
+    """Count each class's samples. A sample's cell is twice its class, plus 1 if correct."""
     classes = sorted({cell // 2 for cell, count in cells.items() if count})
     return {label: cells.get(2 * label, 0) + cells.get(2 * label + 1, 0) for label in classes}
 
@@ -139,8 +138,7 @@ def _auc_histogram(odds: Array, y: Array) -> Counter[int]:
 
 
 def _auc_from_histogram(cells: dict[int, int], classes: int) -> tuple[float, float] | None:
-    """Return the AUC and a bound on its error, which comes from counting a pair in one bin as a
-    tie."""
+    """Return the AUC and a bound on its error, since a pair in one bin counts as a tie."""
     counts = np.array([cells.get(cell, 0) for cell in range(2 * classes * BINS)], np.float64)
     areas = []
     for negatives, positives in counts.reshape(classes, 2, BINS):

@@ -9,8 +9,7 @@ from keras import layers, ops
 
 
 def speed_up(model: Any) -> None:
-    """Patch this model instance's Conv2D and MaxPooling2D layers. Its weights and config are
-    kept."""
+    """Patch this model's Conv2D and MaxPooling2D layers, keeping their weights and config."""
     for layer in model._flatten_layers():
         if not layer.built or getattr(layer, "data_format", None) != "channels_last":
             continue
@@ -25,8 +24,7 @@ def _is_plain(layer: Any) -> bool:
 
 
 def _max_pool(window: tuple[int, int], padding: str, x: Any) -> Any:
-    """Max-pool by comparing slices. XLA's own gradient is a scatter, which is slow if
-    deterministic."""
+    """Max-pool by comparing slices, since XLA's deterministic gradient is a slow scatter."""
     if padding == "same":
         missing = [-side % size for side, size in zip(x.shape[1:3], window, strict=True)]
         edges = [(0, 0), *((each // 2, each - each // 2) for each in missing), (0, 0)]

@@ -35,8 +35,7 @@ class Programs:
 
 
 def _steps(learner: Learner, masked: bool, spec: StepSpec, *arguments: Any) -> Any:
-    """Run steps on batches indexed [step, lane, row]. A batch of only padding leaves its lane as
-    is."""
+    """Run steps on batches indexed [step, lane, row]. A lane skips a batch of only padding."""
     carry, inputs, batches, (count, done) = arguments
 
     def lane(carry: TrainState, inputs: StepInputs, batch: tuple[Any, ...], step: Any) -> Any:
@@ -172,8 +171,7 @@ class JaxTrainer(LocalTrainer):
 
 
 def sequential_sum(losses: Any, start: float = 0) -> float:
-    """Sum from left to right, so that the result does not depend on how steps were split into
-    calls."""
+    """Sum from left to right, so that splitting steps into calls cannot change the result."""
     with np.errstate(invalid="ignore"):
         return float(np.r_[start, losses].cumsum()[-1])
 

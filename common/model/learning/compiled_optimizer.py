@@ -59,8 +59,7 @@ class CompiledOptimizer:
         return ModelOptimizer(name, lr, optimizer.momentum if is_plain else None, obstacles)
 
     def initial_values(self) -> Weights:
-        """Return its variables' initial values. This creates variables, so call it before
-        tracing."""
+        """Return its variables' initial values. It creates them, so call it before tracing."""
         with self._lock:
             return self._built[1]
 
