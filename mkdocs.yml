@@ -19,6 +19,7 @@ nav:
       - tutorial/first-steps.md
       - tutorial/hospitals.md
   - concepts.md
+  - glossary.md
   - How to:
       - how-to/prepare-data.md
       - how-to/own-data.md
