@@ -88,7 +88,9 @@ def test_stale_output_is_noticed(shown, is_current):
 
 def test_recording_keeps_a_pages_choice_of_lines():
     real = "rounds 20\nloss 0.5\ntest accuracy 84.2%\nDone.\n"
-    assert refreshed("rounds 3\n...\naccuracy 1%\n", real) == "rounds 20\n...\ntest accuracy 84.2%\n"
+    assert (
+        refreshed("rounds 3\n...\naccuracy 1%\n", real) == "rounds 20\n...\ntest accuracy 84.2%\n"
+    )
     assert refreshed("", real) == real
 
 

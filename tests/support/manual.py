@@ -12,11 +12,11 @@ A page's fenced blocks mean:
 An HTML comment on the line before a block marks an exception, with its reason:
 
 - `<!-- not run: REASON -->`: its fedpace commands are only parsed.
-- `<!-- slow: REASON -->`: the same, but it does run while recording.
+- `<!-- slow: REASON -->`: the same, except under FEDPACE_TEST_RECORD=all.
 - `<!-- figures vary: REASON -->`: its output's words are compared, and not its numbers.
 
 With FEDPACE_TEST_RECORD=1, each line of a stale output block is replaced by the nearest real line,
-and an empty block gets the whole output. With `all`, that is done to every block.
+and an empty block gets the whole output. With `all`, every block is run and refreshed.
 """
 
 import io
@@ -95,7 +95,7 @@ def check_parses(arguments):
     """Raise an error unless the fedpace command exists, with all its flags and config keys."""
     subcommands = typer.main.get_command(app).commands
     name, *rest = arguments
-    values = subcommands[name].make_context(name, rest).params.values()
+    values = subcommands[name].make_context(name, list(rest)).params.values()
     words = [word for value in values if isinstance(value, list | tuple) for word in value]
     changes = settings.from_words(word for word in words if "=" in word)
     if name == "study":
@@ -184,7 +184,7 @@ class Reader:
         for block in blocks(text):
             if block.file:
                 Path(block.file).write_text(block.code, encoding="utf-8")
-            elif block.mark == "not run" or (block.mark == "slow" and not RECORD):
+            elif block.mark == "not run" or (block.mark == "slow" and RECORD != "all"):
                 self._parse(block)
             elif block.language in ("sh", "python"):
                 # TensorFlow takes seconds to start in each child process, so those train on NumPy,
