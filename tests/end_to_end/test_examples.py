@@ -33,8 +33,8 @@ def follow(processes, tmp_path, monkeypatch):
     return Reader(processes).follow
 
 
-@pytest.mark.parametrize("page", OTHER_PAGES, ids=lambda page: f"{page.parent.name}/{page.stem}")
-def test_a_page(follow, page):
+@pytest.mark.parametrize("page", OTHER_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_a_pages_examples_work_and_print_what_it_shows(follow, page):
     assert "Traceback" not in follow(page)
 
 

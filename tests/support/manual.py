@@ -222,7 +222,13 @@ class Reader:
                     exec(block.code, self._namespace)
                 output = printed.getvalue()
             else:
-                output = self._run_script(block.code.replace("8080", self._port))
+                script = block.code.replace("8080", self._port)
+                if block.shown is None and "rounds=" not in script:
+                    # No figure depends on the default of 200 rounds.
+                    script = re.sub(
+                        r"^fedpace run (\S+\.toml )?", r"\g<0>rounds=3 ", script, flags=re.M
+                    )
+                output = self._run_script(script)
         return output.replace(self._port, "8080").replace(f"{Path.cwd()}/", "")
 
     def _run_script(self, script):
