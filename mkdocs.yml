@@ -26,6 +26,7 @@ nav:
       - how-to/many-users.md
       - how-to/own-model.md
       - how-to/own-algorithm.md
+      - how-to/client-parts.md
       - how-to/objectives.md
       - how-to/studies.md
       - how-to/fleets.md
@@ -63,4 +64,5 @@ nav:
       - results/calibration.md
   - Development:
       - development/index.md
+      - development/architecture.md
       - development/benchmarks.md

@@ -21,6 +21,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import provenance
 from fedpace.common.errors import FedpaceError, InputError, RunError
+from fedpace.common.model.backends import engine_spec
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
 from fedpace.common.model.weights import layout
 from fedpace.common.plugins import wrap_user_errors
@@ -41,8 +42,6 @@ from fedpace.common.protocol.secure import KeyRequest, ShareRequest, UnmaskReque
 from fedpace.common.protocol.training import Loss, LossRequest, TrainRequest
 from fedpace.common.seeding import stream
 from fedpace.common.tasks.registry import task_of
-
-_GPU_BUILDS = {"tensorflow": ("TensorFlow", "tensorflow[and-cuda]"), "jax": ("JAX", "jax[cuda13]")}
 
 
 @dataclass(frozen=True)
@@ -126,9 +125,9 @@ class Node:
     def _set_up(self, setup: SetupRequest, request: Request) -> Response:
         warm = self.warm_engine(setup.model)
         if setup.gpu and not warm.engine.on_gpu:
-            library, extra = _GPU_BUILDS[setup.model.engine.name]
+            spec = engine_spec(setup.model.engine.name)
             raise InputError(
-                f"train.device is gpu, and {library} sees none. It needs {extra}, "
+                f"train.device is gpu, and {spec.title} sees none. It needs {spec.gpu_package}, "
                 "and either --on local, --on cluster or a client started with --gpu."
             )
         if warm.engine.on_gpu and not setup.gpu:

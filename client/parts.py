@@ -96,7 +96,10 @@ class Measurements(ClientPart[Trip]):
         """Return FedProx's gamma: the share of the local objective's gradient that is left."""
         engine, samples, start, end = trip.engine, trip.read(), trip.start, trip.trained
         proximal = trip.task.mu * (engine.trainable.vector(end) - engine.trainable.vector(start))
-        gradients = engine.gradient(start, samples), engine.gradient(end, samples) + proximal
+        gradients = (
+            engine.gradient(start, samples, start),
+            engine.gradient(end, samples, start) + proximal,
+        )
         before, after = (np.square(gradient, dtype=np.float64).sum() for gradient in gradients)
         return float(np.sqrt(after / before)) if before else None
 

@@ -32,8 +32,9 @@ SEE = {
     "algorithm": "[Algorithms](algorithms.md), [Asynchronous training](asynchronous.md) and "
     "[Personal models](../how-to/personal.md)",
     "train": "[A user's step](algorithms.md#a-users-step), "
-    "[A local loss of your own](../how-to/objectives.md) and [GPUs](../how-to/gpu.md)",
-    "selection": "[Choosing users](selection.md)",
+    "[A custom local loss](../how-to/objectives.md), [client parts](../how-to/client-parts.md) "
+    "and [GPUs](../how-to/gpu.md)",
+    "selection": "[Client selection](selection.md)",
     "stragglers": "[Stragglers](algorithms.md#stragglers)",
     "fleet": "[Fleets](../how-to/fleets.md)",
     "privacy": "[Differential privacy](../how-to/privacy.md) and "

@@ -68,9 +68,7 @@ def test_a_part_that_would_not_resume_or_repeat_fails(toy_data, tmp_path, base, 
         checked(toy_data, {key[base]: f"{file}:Bad"})
 
 
-def test_the_manuals_parts_pass_on_keras(feddyn, toy_data, tmp_path):
-    lines = fedpace.check_part(feddyn, {"data": {"path": str(toy_data)}})
-    assert [line.split()[0] for line in lines] == ["Passed", "Passed", "Refused"]
+def test_the_manuals_client_part_passes_on_keras(toy_data, tmp_path):
     (file := tmp_path / "part.py").write_text(examples("how-to/client-parts.md", "python")[0])
     said = command("check", f"{file}:SignFeedback", *toy.words(toy_data, rounds=4)).stdout
     assert said.count("Passed") == 2 and "sees only the sum" in said

@@ -64,6 +64,8 @@ class BuildOptions:
     schema: Schema
     config: Config
     engine: EngineId
+    has_trained: bool = False
+    """Whether a run has already trained it. What would refuse a new run is then a warning."""
 
 
 ModelMaker = Callable[[BuildOptions], GlobalModel]

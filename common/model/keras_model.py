@@ -78,8 +78,10 @@ class KerasModel:
             self.warnings += building.load_weights(config.model.weights, self.model, schema)
         if name not in ARCHITECTURES:
             with building.wrap_model_errors(name, schema):
-                if problem := next(checks.unsupported_features(learner), None):
-                    raise InputError(f"The model {name} cannot be trained as it is. {problem}")
+                for problem in checks.unsupported_features(learner):
+                    if not options.has_trained:
+                        raise InputError(f"The model {name} cannot be trained as it is. {problem}")
+                    self.warnings.append(f"A new run would refuse the model {name}. {problem}")
                 self._prepare_for_saving()
         self._initial, self.frozen = learner.split_weights()
 

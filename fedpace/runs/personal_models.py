@@ -18,7 +18,7 @@ from fedpace.common.model.backends import load_backend, loaded_backend
 from fedpace.common.model.global_model import BuildOptions
 from fedpace.common.model.identity import ModelId
 from fedpace.common.model.keras_model import KerasModel
-from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
+from fedpace.common.model.partition import PERSONAL_WEIGHTS, Frozen, personal_model
 from fedpace.common.model.weights import Weights, all_finite
 from fedpace.common.objective import CUSTOM_OBJECTIVE, ObjectiveFile
 from fedpace.common.plugins import wrap_user_errors
@@ -83,8 +83,11 @@ class PersonalModels:
     def _shared(self) -> Weights:
         if len(self._state.weights) == (count := self._engine.trainable.count):
             return self._state.weights
-        options = BuildOptions(self._name, self._schema, self._record.config, self._engine.id)
-        return without_frozen(self._state, KerasModel(options).frozen, count).weights
+        return without_frozen(self._state, self._frozen(self._engine.id), count).weights
+
+    def _frozen(self, engine: EngineId) -> Frozen:
+        config = self._record.config
+        return KerasModel(BuildOptions(self._name, self._schema, config, engine, True)).frozen
 
     @cached_property
     def _engine(self) -> Engine:
@@ -105,7 +108,7 @@ class PersonalModels:
         engine = keras_engine(self._name, self._schema, wanted, file)
         if record.frozen_sha256 in (None, engine.frozen_sha256):
             return engine
-        frozen = KerasModel(BuildOptions(self._name, self._schema, record.config, wanted)).frozen
+        frozen = self._frozen(wanted)
         if frozen.sha256 != record.frozen_sha256:
             raise InputError(
                 f"The frozen weights of {self._name} are not those of the run. Put them back."

@@ -29,7 +29,8 @@ from fedpace.server.storage.run_record import DatasetRecord, NodeRecord, RunReco
 def check_settings(record: RunRecord, population: Population) -> None:
     """Refuse settings that these nodes, their data or the model cannot follow."""
     config, tested = record.config, population.stats.sizes[:, 1] > 0
-    if is_new := not (record.rounds_done or record.replay_of):
+    is_new = not (record.rounds_done or record.replay_of)
+    if not record.has_trained:
         check_batch_size(config, population.model)
     if config.eval.validation and is_new and not population.held_out.any():
         raise InputError(

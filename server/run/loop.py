@@ -1,5 +1,6 @@
 """A run from its last checkpoint, or its start, to its end."""
 
+from dataclasses import replace
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,10 @@ from fedpace.server.storage.user_table import UserColumns
 
 def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> None:
     """Run the rounds that are left, and save the model and how the run ended."""
-    parts, schedule = _set_up(run, transport, make_model)
+    has_trained = run.record.has_trained
+    parts, schedule = _set_up(
+        run, transport, lambda options: make_model(replace(options, has_trained=has_trained))
+    )
     federation, population = parts.federation, parts.federation.population
     state = run.rewind(population.model)
     write_schema(run.path, population.schema)

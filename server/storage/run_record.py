@@ -155,6 +155,11 @@ class RunRecord(BaseModel):
         return METRICS.get(self.metric) or Metric(self.metric, self.metric, rises)
 
     @property
+    def has_trained(self) -> bool:
+        """Whether it, or the run that it replays, has already trained this model."""
+        return bool(self.nodes and (self.rounds_done or self.replay_of))
+
+    @property
     def began_earlier(self) -> bool:
         """Whether an earlier release's rules or numerics had a part in it."""
         is_old = self.earlier_methods or self.engine.arithmetic < NUMERICS_VERSION

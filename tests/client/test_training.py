@@ -42,7 +42,7 @@ def trained(node, **changes):
     }
     fields |= {"steps": 12, "batch_size": 5, "lr": 0.05, "mu": 0.1, "deadline": None}
     weights = initial_weights(node.custom_model, node.dataset.schema)
-    answer = node.answer(Request(TrainRequest(**fields | changes), weights))
+    answer = node.handle(Request(TrainRequest(**fields | changes), weights))
     return sha256(answer.arrays), answer.content.steps, answer.content.loss
 
 

@@ -1,5 +1,6 @@
 """Files as earlier releases wrote them. Never regenerate these; add a folder for a new format."""
 
+import hashlib
 import itertools
 import json
 import shutil
@@ -97,15 +98,16 @@ def test_a_run_that_sent_its_frozen_layer_goes_on_without_it(tmp_path):
     sent = [
         int(rows[done]["bytes_up"]) for rows in (table(run, "rounds"), table(CUSTOM, "ending-1"))
     ]
-    assert sent[0] / sent[1] == 15 / 35
+    assert sent[0] / sent[1] == 15 / 31
     assert_holds(table(run, "ledger")[: len(table(old, "ledger"))], table(old, "ledger"))
 
-    # The frozen layer is the identity, so the round is that of a linear model under cross-entropy.
+    # The frozen layer is fixed, so the round is that of a linear model under cross-entropy.
     config, dataset, ends, sizes = record(run)["config"], Dataset.open(DATA), [], []
     for row in (
         row for row in table(run, "ledger") if int(row["round"]) > done and int(row["weight"])
     ):
         (x, y), w, b = dataset.read(row["user"], "train"), *before[2:]
+        x = x @ before[0] + before[1]
         order = BatchOrder(
             len(y),
             min(len(y), config["train"]["batch_size"]),
@@ -170,3 +172,22 @@ def test_a_format_4_run_goes_on_with_its_weights_groups_and_optimiser(tmp_path):
     for row in table(tmp_path, "tested"):
         same = table(tmp_path, "all")[int(row["row"]) - 1]
         assert (row["patient_id"], row["prediction"]) == (same["patient_id"], same["prediction"])
+
+
+def test_a_model_that_a_new_run_would_refuse_goes_on_with_a_warning(tmp_path):
+    """An earlier release only warned of a custom `predict_step`."""
+    code = (CUSTOM / "model.py").read_text().replace("model = keras.Sequential", "model = Mine")
+    (file := tmp_path / "model.py").write_text(
+        f"{code}\n\nclass Mine(keras.Sequential):\n    def predict_step(self, data): ...\n"
+    )
+    run = shutil.copytree(CUSTOM / "arithmetic-2", tmp_path / "run")
+    facts = record(run)
+    facts["model"]["source_sha256"] = hashlib.sha256(file.read_bytes()).hexdigest()
+    (run / "run.json").write_text(json.dumps(facts))
+    words = f"model.name={file}:build", "rounds=4"
+    assert "would refuse" in command("resume", run, *words, "--data", DATA).stderr
+    ours, expected = (
+        float(rows[-1]["test_loss"]) for rows in (table(run, "rounds"), table(CUSTOM, "ending-2"))
+    )
+    assert ours == pytest.approx(expected, rel=1e-4)
+    command("run", *words, f"data.path={DATA}", "-o", tmp_path / "new", code=2)

@@ -44,7 +44,7 @@ def test_users_share_calls_and_tensorflow_stays_away(train, toy_data, monkeypatc
 @pytest.mark.parametrize("model", ["dropout", "convolving"])
 def test_neighbours_and_the_place_of_the_sum_change_no_byte(train, toy_data, monkeypatch, model):
     together = train(settings(toy_data, model))
-    monkeypatch.setattr("fedpace.client.cohorts.wants_lanes", lambda _: False)
+    monkeypatch.setattr("fedpace.client.trips.wants_lanes", lambda _: False)
     calls = spy(monkeypatch, "train_together")
     alone = train(settings(toy_data, model))
     assert timeless(alone, "rounds") == timeless(together, "rounds") and not calls
@@ -52,11 +52,13 @@ def test_neighbours_and_the_place_of_the_sum_change_no_byte(train, toy_data, mon
 
 def test_data_that_does_not_fit_the_device_gives_the_same_bytes(train, toy_data, monkeypatch):
     kept = train(settings(toy_data))
-    assert all(isinstance(stock.arrays[0], jax.Array) for stock in cache._stocks.values())
-    monkeypatch.setattr(cache, "_stocks", {})
+    assert all(
+        isinstance(stock.arrays[0], jax.Array) for stock in cache.PROCESS_CACHE.stacked.values()
+    )
+    monkeypatch.setattr(cache.PROCESS_CACHE, "stacked", {})
     monkeypatch.setattr("fedpace.client.engines.jax.engine.free_bytes", lambda _: 100)
     assert digest(train(settings(toy_data))) == digest(kept)
-    assert list(cache._stocks.values()) == [None]
+    assert list(cache.PROCESS_CACHE.stacked.values()) == [None]
 
 
 def test_lanes_follow_the_free_memory(train, toy_data, monkeypatch):

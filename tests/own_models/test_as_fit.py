@@ -67,7 +67,7 @@ def fitted(function, data, samples, optimizer, loss, **options):
 
 def assert_ends_in(run, model, tolerance=2e-6):
     """A checkpoint lacks the frozen weights, which no model here mixes with statistics."""
-    ours = checkpoint.read(run / "checkpoint.npz", None).weights
+    ours = checkpoint.read(run / "checkpoint.npz").weights
     theirs = model.trainable_weights if record(run)["frozen_sha256"] else model.weights
     for found, expected in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(found, expected.numpy(), atol=tolerance, err_msg=expected.path)

@@ -76,11 +76,6 @@ def _on_device(device: str | None) -> Any:
 
 
 def _check_inputs(name: str, model: Any, schema: Schema) -> None:
-    if getattr(model, "preprocessor", None) is not None:
-        raise InputError(
-            f"The model {name} has a preprocessor, which only its own `fit` would apply. "
-            "Build it with preprocessor=None, and put the preprocessing in front as layers."
-        )
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} must return a Keras model, not {type(model).__name__}.")
     if (count := len(getattr(model, "inputs", None) or [])) > 1:

@@ -29,8 +29,13 @@ _OFFSET = 1000
 def unsupported_features(learner: Learner) -> Iterator[str]:
     """Yield a problem and its remedy for each feature of a model that a run cannot support."""
     model, schema, head = learner.model, learner.schema, learner.properties.head
+    if getattr(model, "preprocessor", None) is not None:
+        yield (
+            "It has a preprocessor, which only its own `fit` would apply. Build it with "
+            "preprocessor=None, and put the preprocessing in front as layers."
+        )
     for name, remedy in _UNCALLED_METHODS.items():
-        # keras-hub's `fit` only adds a preprocessor, and a model that has one never gets here.
+        # keras-hub's `fit` only adds the preprocessor.
         if overrides(model, name) and not getattr(model, name).__module__.startswith("keras_hub"):
             yield f"Its custom `{name}` would never be called. {remedy}."
     is_compiled = learner.properties.loss == "compiled"

@@ -129,7 +129,7 @@ def test_a_server_cannot_name_code_for_a_node(toy_data, tmp_path):
         node = make_node("n", str(toy_data), custom_model)
         for model in (ModelId(name=f"{trap}:build"), ModelId.of(f"{trap}:build")):
             with pytest.raises(InputError, match=r"operator names|differs from the server's"):
-                node.answer(Request(SetupRequest(model=ModelSpec(id=model))))
+                node.handle(Request(SetupRequest(model=ModelSpec(id=model))))
     assert not (tmp_path / "sprung").exists()
 
 

@@ -11,6 +11,7 @@ import pytest
 from fedpace.common.config.settings import to_config
 from fedpace.common.errors import InputError, RunError
 from fedpace.runs.replay import prepare_replay
+from fedpace.server import assembly
 from fedpace.server.storage import checkpoint
 from tests.support import memory, reference, toy
 from tests.support.helpers import on_both_engines, record, table
@@ -278,8 +279,8 @@ def test_an_own_part_is_given_the_staleness_and_may_correct(quick, toy_data, sta
         ("algorithm.name=fedavg algorithm.max_staleness=5", "goes with fedbuff, fedasync"),
         ("algorithm.alpha=0.5", "goes with fedasync"),
         ("algorithm.staleness=hinge algorithm.staleness_power=1", "goes with polynomial"),
-        ("algorithm.correction=scaffold", "stand still"),
-        ("algorithm.name=fedasync algorithm.normalize=true", "mixes whole models"),
+        ("algorithm.correction=scaffold", "needs a server that waits"),
+        ("algorithm.name=fedasync algorithm.normalize=true", "whole models are mixed"),
         ("algorithm.name=fedasync algorithm.aggregate=median", "buffer of 3"),
         ("fleet.name=phones fleet.over_selection=0.3", "waits for nobody"),
         ("privacy.clip=1 privacy.noise_multiplier=1", "quick users more often"),
@@ -287,4 +288,5 @@ def test_an_own_part_is_given_the_staleness_and_may_correct(quick, toy_data, sta
 )
 def test_what_has_no_meaning_is_refused(words, cause):
     with pytest.raises(InputError, match=cause):
-        to_config({"algorithm.name": "fedbuff"} | dict(word.split("=") for word in words.split()))
+        keys = dict(word.split("=") for word in words.split())
+        assembly.load(to_config({"algorithm.name": "fedbuff"} | keys))
