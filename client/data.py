@@ -174,7 +174,7 @@ def _pooled(dataset: Dataset, bits: bytes, validation: float, seed: int) -> Trai
 def _stored(dataset: Dataset, user: str, validation: float, seed: int) -> TrainingSamples:
     samples: TrainingSamples = dataset.stored(user, "train")
     if dataset.schema.roles.weight:
-        weights = dataset.annotation(WEIGHT, dataset.places([user]))
+        weights = dataset.annotation(WEIGHT, dataset.indices_of([user]))
         assert weights is not None
         samples = WeightedSamples(samples.x, samples.y, weights)
     if not validation:

@@ -136,7 +136,7 @@ class Node:
             padding, lanes = setup.padding, 1
             if padding.lanes > 1 and isinstance(engine, CohortEngine):
                 lanes = engine.lanes_for(padding.lanes, padding.rows, not setup.fit_lanes)
-            engine.prepare(setup.recipe, padding.model_copy(update={"lanes": lanes}))
+            engine.prepare(setup.step_spec, padding.model_copy(update={"lanes": lanes}))
         targets, arrays = user_stats(self.dataset, setup)
         response = SetupResponse(
             targets=targets,

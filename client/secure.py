@@ -20,7 +20,7 @@ from fedpace.common.secure.primitives import (
     SeededMask,
     commitment,
     derive,
-    own_mask,
+    self_mask,
     split,
 )
 
@@ -63,7 +63,7 @@ class SecAggClient:
 
     def masks(self, neighbours: dict[str, bytes]) -> list[SeededMask]:
         """Return the self mask and a pairwise mask for each neighbour."""
-        return [own_mask(self._own_seed), *self._masking.pairwise(self._user, neighbours)]
+        return [self_mask(self._own_seed), *self._masking.pairwise(self._user, neighbours)]
 
     def reveal(self, holder: ShareHolder) -> dict[str, bytes]:
         """Decrypt and return the one wanted share of each sender."""

@@ -51,7 +51,7 @@ def cause_of(error: Mapping[str, Any]) -> str:
     return cause if cause.endswith(".") else f"{cause}."
 
 
-def gist(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """Summarise an exception in one line, without the frames that Keras and TensorFlow add."""
     text = _FRAMES.sub("", str(error).split("Arguments received by")[0])
     return f"{type(error).__name__}: {' '.join(text.split())[:400]}"

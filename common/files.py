@@ -40,7 +40,7 @@ def write_atomically(
         temporary.unlink(missing_ok=True)
 
 
-def remove_drafts(path: Path) -> None:
+def remove_temporary_files(path: Path) -> None:
     """Delete the temporary copies of a file that a killed process left.
 
     The caller must hold the folder's lock.

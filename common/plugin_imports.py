@@ -24,7 +24,7 @@ def imported_modules(file: Path) -> dict[str, Path]:
     return found
 
 
-def forget_namesakes(file: Path) -> None:
+def unload_conflicting_modules(file: Path) -> None:
     """Unload the modules that another folder's file imported under names that this file uses."""
     modules = imported_modules(file)
     for name, source in modules.items():

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from fedpace.common.errors import FedpaceError, InputError, gist, suggest
-from fedpace.common.plugin_imports import forget_namesakes, imported_modules
+from fedpace.common.errors import FedpaceError, InputError, suggest, summarize_error
+from fedpace.common.plugin_imports import imported_modules, unload_conflicting_modules
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Plugin:
                 f"{self.file} is a model, and the {kind} must be written file.py:Class."
             )
         self.digest(kind)
-        forget_namesakes(self.file)
+        unload_conflicting_modules(self.file)
         spec = importlib.util.spec_from_file_location(
             f"fedpace_{kind.replace(' ', '_')}_{self.file.stem}", self.file
         )
@@ -122,7 +122,7 @@ def _describe(error: BaseException) -> str:
             f"it calls sys.exit({error.code!r}). Put code that exits or parses arguments under "
             '`if __name__ == "__main__":`.'
         )
-    return f"{gist(error).rstrip('. ')}."
+    return f"{summarize_error(error).rstrip('. ')}."
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,14 @@ from fedpace.common.errors import InputError, short_list
 _UNREADABLE = (ValueError, EOFError, zlib.error, zipfile.BadZipFile, tarfile.TarError, csv.Error)
 
 
-def is_litter(name: str) -> bool:
+def is_system_file(name: str) -> bool:
     """Return whether a file is one that macOS, Windows or an editor leaves in a folder."""
     return name.startswith((".", "~$")) or name in ("__MACOSX", "Thumbs.db", "desktop.ini")
 
 
 def entries(folder: Path) -> list[Path]:
     """List a folder without its system files, sorted so that every machine gets the same order."""
-    return sorted((p for p in folder.iterdir() if not is_litter(p.name)), key=lambda p: p.name)
+    return sorted((p for p in folder.iterdir() if not is_system_file(p.name)), key=lambda p: p.name)
 
 
 def warn_of_unread(where: Path, names: list[str]) -> None:

@@ -148,7 +148,7 @@ class PrepareOptions(BaseModel):
         """Whether pixels are stored as float32, as scaled ones must be."""
         return self.pixels == "float32" or bool(self._like_schema and self._like_schema.scaling)
 
-    def looking_for_users_in(self, column: str) -> Self:
+    def with_default_user_column(self, column: str) -> Self:
         """Return a copy whose default user column is `column`, which a table may lack."""
         return type(self).model_construct(set(self.given), **dict(self) | {"user_column": column})
 

@@ -22,7 +22,7 @@ def write_subset(dataset: Dataset, users: Sequence[str], out: Path) -> None:
         for name in dict.fromkeys(users)
     )
     origin = dataset.origin | {"subset": True}
-    indices = dataset.places(sorted(set(users)))
+    indices = dataset.indices_of(sorted(set(users)))
 
     def annotations() -> list[tuple[Array, Annotations]]:
         if not dataset.has_annotation(ROW):

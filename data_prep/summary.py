@@ -130,7 +130,7 @@ class Summary:
             present=np.count_nonzero(facts["class_counts"]),
             model=printable(facts["default_model"]),
             features=textwrap.shorten(", ".join(facts["feature_names"]), 400, placeholder=" ..."),
-            recipe=printable(_command_line(facts["origin"])),
+            step_spec=printable(_command_line(facts["origin"])),
         )
 
 

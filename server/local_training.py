@@ -36,9 +36,10 @@ def with_optimizer(config: Config, keys: dict[str, Any]) -> Config:
 def settled(config: Config, model: GlobalModel) -> Config:
     """Return the config with the optimiser and the rate that users will train with."""
     compiled = model.optimizer
-    if config.train.optimizer == "compiled" and compiled and compiled.obstacles:
+    if config.train.optimizer == "compiled" and compiled and compiled.unsupported:
         raise InputError(
-            f"The model's compiled {compiled.name} has {compiled.obstacles[0]}, which a run cannot "
+            f"The model's compiled {compiled.name} has {compiled.unsupported[0]}, which a run "
+            "cannot "
             "follow: "
             "each user's training starts afresh, at one rate. Compile it without, or set "
             "train.optimizer and train.lr. train.lr_schedule changes the rate between rounds."

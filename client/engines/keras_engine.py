@@ -132,7 +132,7 @@ class KerasEngine(Engine):
         """Return the kind of step for a request whose `arrays` are x, y and any sample weights."""
         is_small = self.needs_large_batches and request.batch_size < FEWEST_FOR_BATCHNORM
         of_data = {"weighted": len(arrays) > 2, "small_batch": is_small}
-        return request.recipe(correction is not None).model_copy(update=of_data)
+        return request.step_spec(correction is not None).model_copy(update=of_data)
 
     def _initial_optimizer(self, spec: StepSpec) -> list[Any]:
         optimizer = self.learner.optimizer

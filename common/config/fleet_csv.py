@@ -151,7 +151,7 @@ ROW_LIMIT, SECONDS_LIMIT = 2_000_000, 10**9
 _OWNERS, _ENDS = ("user", "device"), ("start", "end")
 _TIME_OF_DAY = re.compile(r"(\d{1,2})(?=:|\s*[ap]m)(?::([0-5]\d))?(?::([0-5]\d))?\s*([ap]m)?", re.I)
 
-Stretch = tuple[float, float]
+Interval = tuple[float, float]
 """An interval's start and end, in seconds."""
 
 
@@ -160,7 +160,7 @@ class Trace(NamedTuple):
 
     column: str
     """The column that the names come from: "user" or "device"."""
-    stretches: dict[str, list[Stretch]]
+    intervals: dict[str, list[Interval]]
     """The intervals of each name. The empty name covers all who have no rows."""
     period: float
     """The seconds after which the trace repeats."""

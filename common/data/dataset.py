@@ -120,7 +120,7 @@ class Dataset:
             )
         return samples
 
-    def places(self, users: Iterable[str]) -> Indices:
+    def indices_of(self, users: Iterable[str]) -> Indices:
         """Return the indices of those users in `self.users`."""
         return np.array([index_of(self.users, user) for user in users], np.intp)
 

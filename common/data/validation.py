@@ -14,7 +14,7 @@ from fedpace.common.seeding import stream
 def held_out(dataset: Dataset, user: str, samples: int, share: float, seed: int) -> Mask:
     """Return a mask of the user's training samples that are held out for validation."""
     if share and samples and dataset.has_annotation(GROUP):
-        return _by_groups(dataset, dataset.places([user]), np.array([samples]), share, seed)
+        return _by_groups(dataset, dataset.indices_of([user]), np.array([samples]), share, seed)
     if not (size := int(share * samples)):
         return np.zeros(samples, bool)
     return stream(seed, "validation", user=user).permutation(samples) < size

@@ -22,7 +22,7 @@ class ModelOptimizer(NamedTuple):
     lr: float | None
     sgd_momentum: float | None
     """The momentum, if the optimiser is SGD with no other option."""
-    obstacles: list[str]
+    unsupported: list[str]
     """Its features that local training cannot support."""
 
 

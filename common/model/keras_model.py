@@ -103,7 +103,7 @@ class KerasModel:
         """Save the model with these weights and its frozen ones."""
         failure = f"The model {self._name} cannot be saved"
         with wrap_user_errors(failure, self._name, RunError, (OSError,)):
-            self.model.set_weights(self.frozen.whole(weights))
+            self.model.set_weights(self.frozen.full(weights))
             (self.model.save if self.file_name == MODEL_FILE else self.model.save_weights)(path)
 
     def _prepare_for_saving(self) -> None:

@@ -107,21 +107,21 @@ class Frozen:
         """The digest of the frozen arrays, or None if there are none."""
         return sha256(self.arrays) if self.arrays else None
 
-    def live(self, weights: Weights) -> Weights:
+    def non_frozen(self, weights: Weights) -> Weights:
         """Return a full model's weights without the frozen ones."""
         return [array for position, array in enumerate(weights) if position not in self.by_position]
 
-    def whole(self, live: Weights) -> Weights:
+    def full(self, others: Weights) -> Weights:
         """Return the full model, given the weights that are not frozen."""
-        return _interleaved(self.by_position, live)
+        return _interleaved(self.by_position, others)
 
-    def model_digest(self, live: Weights) -> str:
+    def model_digest(self, others: Weights) -> str:
         """Return a digest of the full model, in a time that depends only on the weights that are
         not frozen. If more than REHASHED_BYTES are frozen after the first of those, each such array
         counts by its own digest."""
         leading, digest, stand_ins = self._prepared
         digest = digest.copy()
-        for array in _interleaved(stand_ins, live)[leading:]:
+        for array in _interleaved(stand_ins, others)[leading:]:
             digest.update(np.ascontiguousarray(array).data)
         return str(digest.hexdigest())
 

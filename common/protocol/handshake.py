@@ -39,7 +39,7 @@ class SetupRequest(Content):
     model: ModelSpec
     users: bytes = b""
     """A bit for each of the node's users, set for those that it is to serve."""
-    recipe: StepSpec = StepSpec()
+    step_spec: StepSpec = StepSpec()
     padding: Padding = Padding()
     fit_lanes: bool = False
     """Whether the node may take fewer lanes, to suit its device."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
 
 from fedpace.common.console import one_line
-from fedpace.common.errors import FedpaceError, InputError, gist
+from fedpace.common.errors import FedpaceError, InputError, summarize_error
 from fedpace.common.model.identity import ModelId
 from fedpace.common.model.weights import DeviceUpdate, Vector, Weights
 from fedpace.common.plugins import Plugin
@@ -62,7 +62,8 @@ class RpcFailure:
     def because_of(cls, error: Exception) -> Self:
         """Return the failure for an exception that a node raised."""
         return cls(
-            "raised", one_line(str(error) if isinstance(error, FedpaceError) else gist(error))
+            "raised",
+            one_line(str(error) if isinstance(error, FedpaceError) else summarize_error(error)),
         )
 
 

@@ -76,7 +76,7 @@ class TrainRequest(Content):
         return cls.model_validate(shared | {"mu": 0, "deadline": None} | rest)
 
     @classmethod
-    def trial(cls, recipe: StepSpec, padding: Padding) -> "TrainRequest":
+    def trial(cls, step_spec: StepSpec, padding: Padding) -> "TrainRequest":
         """Return a request for one step by no user, with which an engine is tried."""
         return cls(
             model=ModelSpec(id=ModelId(name="")),
@@ -87,13 +87,13 @@ class TrainRequest(Content):
             steps=1,
             batch_size=8,
             lr=0.01,
-            mu=0.1 * recipe.proximal,
+            mu=0.1 * step_spec.proximal,
             deadline=None,
-            momentum=0.1 * recipe.momentum,
-            adam=recipe.adam,
-            compiled=recipe.compiled,
-            weight_decay=0.1 * recipe.weight_decay,
-            clip=1 if recipe.clip else None,
+            momentum=0.1 * step_spec.momentum,
+            adam=step_spec.adam,
+            compiled=step_spec.compiled,
+            weight_decay=0.1 * step_spec.weight_decay,
+            clip=1 if step_spec.clip else None,
             padding=padding,
         )
 
@@ -106,7 +106,7 @@ class TrainRequest(Content):
         """Return this trip's random stream for a purpose."""
         return stream(self.seed, purpose, self.round, self.user, self.repeat)
 
-    def recipe(self, correction: bool) -> StepSpec:
+    def step_spec(self, correction: bool) -> StepSpec:
         """Return the terms that this trip's steps have."""
         return StepSpec(
             proximal=self.mu > 0,

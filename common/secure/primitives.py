@@ -55,7 +55,7 @@ class KeyPair:
         return [(self.agree(key, "mask"), 1 if user < n else -1) for n, key in neighbours.items()]
 
 
-def own_mask(seed: bytes) -> SeededMask:
+def self_mask(seed: bytes) -> SeededMask:
     """Return a user's self mask, which the server removes once it has reconstructed the seed."""
     return derive(seed, "mask"), 1
 

@@ -27,13 +27,13 @@ class Task(Protocol):
 
     metrics: tuple[str, ...]
     """The names of the metrics that apply, the default first."""
-    guessing_loss: float | None
+    baseline_loss: float | None
     """The loss of an uninformed model, if that is known without the data."""
 
     def summarise(self, labels: Array) -> LabelStats:
         """Summarise the training labels of a node's users."""
 
-    def best_guess(self, summaries: list[LabelStats]) -> float | None:
+    def baseline_prediction(self, summaries: list[LabelStats]) -> float | None:
         """Return the constant baseline's prediction: the most common class, or the mean."""
 
     def needs_outputs(self, metric: str) -> bool:

@@ -27,7 +27,7 @@ class Classification(Task):
         self._schema = schema
         auc = ("auc",) if 1 < schema.classes <= MAX_CLASSES_FOR_AUC else ()
         self.metrics: tuple[str, ...] = ("accuracy", "balanced_accuracy", *auc, "loss")
-        self.guessing_loss: float | None = math.log(max(2, schema.classes))
+        self.baseline_loss: float | None = math.log(max(2, schema.classes))
 
     @override
     def summarise(self, labels: Array) -> LabelStats:
@@ -36,7 +36,7 @@ class Classification(Task):
         return LabelStats(samples=len(labels), counts=by_class)
 
     @override
-    def best_guess(self, summaries: list[LabelStats]) -> float | None:
+    def baseline_prediction(self, summaries: list[LabelStats]) -> float | None:
         counts = sum((Counter(summary.counts) for summary in summaries), Counter[int]())
         return max(sorted(counts), key=counts.__getitem__, default=None)
 

@@ -19,14 +19,14 @@ class Regression(Task):
     def __init__(self, schema: Schema) -> None:
         self._scaling = schema.target_scaling
         self.metrics: tuple[str, ...] = ("rmse", "mae", "loss")
-        self.guessing_loss: float | None = 1 if self._scaling else None
+        self.baseline_loss: float | None = 1 if self._scaling else None
 
     @override
     def summarise(self, labels: Array) -> LabelStats:
         return LabelStats(samples=len(labels), total=math.fsum(labels.data))
 
     @override
-    def best_guess(self, summaries: list[LabelStats]) -> float | None:
+    def baseline_prediction(self, summaries: list[LabelStats]) -> float | None:
         if not (samples := sum(summary.samples for summary in summaries)):
             return None
         # Rounded to float32, so that it does not matter how the users are spread over nodes.

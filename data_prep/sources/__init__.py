@@ -9,7 +9,7 @@ from fedpace.common.data import tff_layout
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.errors import InputError
 from fedpace.data_prep import limits
-from fedpace.data_prep.files import entries, is_litter, suffix, wrap_read_errors
+from fedpace.data_prep.files import entries, is_system_file, suffix, wrap_read_errors
 from fedpace.data_prep.options import SPLIT_OPTIONS, PrepareOptions
 from fedpace.data_prep.source import Source
 from fedpace.data_prep.sources import arrays, celeba, file_sets, in_memory, synthetic, tff
@@ -199,7 +199,9 @@ def _unpack(path: Path, scratch: Path) -> Path:
     """Unpack a zip into `scratch`, and return the file or folder that is the source."""
     target = scratch / path.name
     with zipfile.ZipFile(path) as archive:
-        members = [m for m in archive.infolist() if not any(map(is_litter, m.filename.split("/")))]
+        members = [
+            m for m in archive.infolist() if not any(map(is_system_file, m.filename.split("/")))
+        ]
         if any(member.flag_bits & 1 for member in members):
             raise ValueError("the zip has a password; unpack it first")
         tables = (m for m in members if file_sets.is_data(PurePosixPath(m.filename)))

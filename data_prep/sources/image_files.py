@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from fedpace.common.data.schema import Kind, Schema, has_light_background
 from fedpace.data_prep import limits
-from fedpace.data_prep.files import is_litter, wrap_read_errors
+from fedpace.data_prep.files import is_system_file, wrap_read_errors
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.source import Array, SampleEncoder
 
@@ -61,7 +61,7 @@ class ImageStore(EncodedImages):
         with wrap_read_errors(path):
             self._zip = None if self.path.is_dir() else zipfile.ZipFile(path)
             found = [path.name] if is_image else self._zip.namelist() if self._zip else self._walk()
-            files = sorted(n for n in found if not any(map(is_litter, n.split("/"))))
+            files = sorted(n for n in found if not any(map(is_system_file, n.split("/"))))
         self.names = [name for name in files if name.lower().endswith(SUFFIXES)]
         self.others = [name for name in files if not name.lower().endswith((*SUFFIXES, "/"))]
 
@@ -79,7 +79,7 @@ class ImageStore(EncodedImages):
 
     def _walk(self) -> Iterator[str]:
         for folder, folders, files in os.walk(self.path, onerror=_raise, followlinks=True):
-            folders[:] = [name for name in folders if not is_litter(name)]
+            folders[:] = [name for name in folders if not is_system_file(name)]
             inside = PurePosixPath(Path(folder).relative_to(self.path))
             yield from (str(inside / name) for name in files)
 

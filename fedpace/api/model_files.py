@@ -15,7 +15,7 @@ import numpy as np
 
 from fedpace.api.model_digest import digest_of, is_model, is_user_code
 from fedpace.common.data import schema_file
-from fedpace.common.errors import InputError, gist
+from fedpace.common.errors import InputError, summarize_error
 from fedpace.common.files import write_atomically
 from fedpace.common.plugins import Plugin
 
@@ -75,7 +75,8 @@ class ModelFiles:
         except Exception as error:
             raise InputError(
                 f"model.name: {model!r} cannot be passed to the worker process "
-                f"({gist(error)}). Give a function build(input_shape, num_classes) that creates "
+                f"({summarize_error(error)}). Give a function build(input_shape, num_classes) that "
+                "creates "
                 "everything it uses, or put one in a file and give file.py:build."
             ) from error
         return self._store(stem, content, digest)

@@ -80,7 +80,7 @@ class _Result:
         titles = {item.title: item for item in known.values()}
         if not (chosen := known.get(scenario) or titles.get(str(scenario))):
             raise InputError(f"There is no scenario {scenario!r}. Choose one of: {list(titles)}.")
-        parts = *gallery(chosen).values(), across.exhibits(self._analysis)
+        parts = *gallery(chosen).values(), across.figures_of(self._analysis)
         return {figure.name: figure for part in parts for figure in part}
 
 

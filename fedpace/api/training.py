@@ -26,9 +26,9 @@ from fedpace.common.errors import InputError, RunError
 from fedpace.common.plugins import Plugin
 from fedpace.report.analysis import Analysis
 from fedpace.runs.resuming import adopt, other_settings
-from fedpace.runs.starts import Starts
+from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker_pool import RunJob, WorkerPool
-from fedpace.runs.worker_progress import Tracker
+from fedpace.runs.worker_progress import RunProgress
 from fedpace.runtimes.limits import DEFAULT_NODES, NODE_LIMIT
 from fedpace.server.run.checks import pin_custom_code
 from fedpace.server.storage import run_record
@@ -97,7 +97,7 @@ def study(
         else:
             parsed = Design.read(os.fspath(design))
         changes = flatten(_to_toml_values(overrides or {}, models))
-        plan = runner.carry_out(partial(Plan, parsed, changes, folder, Starts(pool)), pool)
+        plan = runner.run_study(partial(Plan, parsed, changes, folder, InitialWeights(pool)), pool)
     result = Study(Analysis.read(plan.folder))
     result.report()
     return result
@@ -127,7 +127,7 @@ def _train_or_load(job: RunJob, folder: Path) -> None:
 def _check_unchanged(record: RunRecord, folder: Path) -> None:
     pin_custom_code(record)
     with WorkerPool(1) as pool:
-        if Starts(pool).other_than(record, record.config):
+        if InitialWeights(pool).other_than(record, record.config):
             raise InputError(
                 f"{folder} holds a run with other initial weights. Choose another out."
             )
@@ -137,7 +137,7 @@ def _check_unchanged(record: RunRecord, folder: Path) -> None:
 
 def _train(job: RunJob, folder: Path) -> None:
     err.print(f"Starting in {folder}. Loading the libraries takes a few seconds.")
-    with WorkerPool(1) as pool, Tracker([job]) as tracker:
+    with WorkerPool(1) as pool, RunProgress([job]) as tracker:
         ((_, result),) = pool.work([job], tracker.watch)
     if result.bad_input:
         raise InputError(result.error)

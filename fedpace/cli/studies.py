@@ -31,7 +31,7 @@ def study(
 ) -> None:
     """Run a grid of experiments over several seeds, and report which arm is best."""
     from fedpace.common.environment import cores
-    from fedpace.runs.starts import Starts
+    from fedpace.runs.starts import InitialWeights
     from fedpace.runs.worker_pool import WorkerPool
     from fedpace.studies import runner
     from fedpace.studies.design import Design
@@ -40,7 +40,7 @@ def study(
 
     with WorkerPool(jobs or cores()) as pool:
         changes = from_words(words or [])
-        make_plan = partial(Plan, Design.read(file), changes, out, Starts(pool))
+        make_plan = partial(Plan, Design.read(file), changes, out, InitialWeights(pool))
         if dry_run:
             plan = make_plan()
             runner.check_data(plan, list(plan.configs))
@@ -49,7 +49,7 @@ def study(
             console.print(" ".join([runner.work_left(plan), *plan.left_out]))
             return
         try:
-            plan = runner.carry_out(make_plan, pool)
+            plan = runner.run_study(make_plan, pool)
         except KeyboardInterrupt:
             err.print("Interrupted. The same command continues the study.")
             raise

@@ -26,7 +26,7 @@ def write_report(analysis: Analysis) -> Path:
     if analysis.tuning:
         files["tables/tuning.csv"] = tidy.runs(analysis.tuning).encode()
     figures: dict[str, bytes] = {}
-    overview, sections = _draw({"across": list(across.exhibits(analysis))}, "", figures), []
+    overview, sections = _draw({"across": list(across.figures_of(analysis))}, "", figures), []
     for index, scenario in enumerate(analysis.scenarios, start=1):
         prefix = f"{index} {slug(scenario.title)}" if len(analysis.scenarios) > 1 else ""
         sections.append(_draw(gallery(scenario), prefix, figures))

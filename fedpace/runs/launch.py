@@ -42,7 +42,7 @@ def connect(record: RunRecord) -> AbstractContextManager[Transport]:
     return (local.open_transport if runtime.on == "local" else _over_flower)(config, runtime)
 
 
-def play(run: RunFolder, transport: Transport) -> None:
+def train(run: RunFolder, transport: Transport) -> None:
     """Take a run to its end over a transport that is open."""
     # Now, while the nodes are starting too.
     load_backend(run.record.config.train.engine)
@@ -56,7 +56,7 @@ def finish(run: RunFolder, greeting: str | None = None) -> None:
         if greeting:
             err.print(greeting)
         with connection as transport:
-            play(run, transport)
+            train(run, transport)
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def predict(
     personal = _personal_models(run, record, schema, choice)
     if personal and (column := record.dataset and record.dataset.user_column):
         options = (
-            options if "user_column" in options.given else options.looking_for_users_in(column)
+            options if "user_column" in options.given else options.with_default_user_column(column)
         )
     n_global = 0
     # With personal layers, those of the global model have never been trained.

@@ -10,7 +10,7 @@ from fedpace.runs.worker_pool import RunJob, WorkerPool
 from fedpace.server.storage.run_record import RunRecord
 
 
-class Starts:
+class InitialWeights:
     """A cache of the digests of the initial weights that configs start from."""
 
     def __init__(self, pool: WorkerPool) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedpace.common.config import Config
-from fedpace.common.errors import FedpaceError, InputError, gist
+from fedpace.common.errors import FedpaceError, InputError, summarize_error
 from fedpace.common.model.backends import load_backend, withhold_keras_extras
 from fedpace.common.model.global_model import BuildOptions
 from fedpace.common.model.keras_model import KerasModel
@@ -80,7 +80,7 @@ def execute(job: RunJob) -> JobResult:
         return JobResult(error="The worker process was interrupted by a signal.")
     # loky would raise a model's SystemExit in the parent, and so end a whole study.
     except (Exception, SystemExit) as error:
-        return JobResult(error=gist(error))
+        return JobResult(error=summarize_error(error))
     return JobResult()
 
 

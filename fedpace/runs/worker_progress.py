@@ -17,7 +17,7 @@ from fedpace.server.storage.run_record import RunRecord
 SECONDS_BETWEEN_LINES = 60
 
 
-class Tracker:
+class RunProgress:
     """A progress bar in a terminal or a notebook, and an occasional line of text elsewhere."""
 
     def __init__(self, jobs: list[RunJob]) -> None:

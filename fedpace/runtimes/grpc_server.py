@@ -78,7 +78,7 @@ class GrpcGrid(MailboxGrid):
                 return
         self._deliver_loss(message)
 
-    def say_goodbye(self) -> None:
+    def end_run(self) -> None:
         """Tell the nodes that the run has ended, and wait for them to disconnect.
 
         Closing the server first would lose the message while it is still in transit.
@@ -161,7 +161,7 @@ def _receive(requests: Iterator[ClientMessage]) -> RecordDict | Error | None:
         return None if parts is None else wire.decode(parts)[1]
     except (frames.FramingError, grpc.RpcError):
         return None
-    except wire.DamageError:
+    except wire.ChecksumError:
         warn("A node's reply was damaged on the way, so its connection is closed.")
         return None
     except ValueError:
@@ -197,10 +197,10 @@ def listen(host_port: str, credentials: Credentials) -> Iterator[GrpcGrid]:
     try:
         yield grid
     except Exception:
-        grid.say_goodbye()
+        grid.end_run()
         raise
     else:
-        grid.say_goodbye()
+        grid.end_run()
     finally:
         # After Ctrl-C no shutdown message is sent, so the nodes wait for the run to resume.
         server.stop(0).wait(1)

@@ -12,7 +12,7 @@ from fedpace.client.node import Node
 from fedpace.client.trips import grouped
 from fedpace.common.config import Config
 from fedpace.common.environment import cores
-from fedpace.common.errors import FedpaceError, InputError, RunError, gist
+from fedpace.common.errors import FedpaceError, InputError, RunError, summarize_error
 from fedpace.common.model.backends import load_backend
 from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
 from fedpace.common.protocol.messages import Request, Response, RpcFailure
@@ -76,7 +76,7 @@ def _with_traceback(error: Exception) -> str:
     cause = error.__cause__ if isinstance(error, FedpaceError) else error
     if isinstance(error, InputError) or cause is None:
         return str(error)
-    summary = str(error) if isinstance(error, FedpaceError) else f"{gist(error)}."
+    summary = str(error) if isinstance(error, FedpaceError) else f"{summarize_error(error)}."
     return f"Training stopped.\n{''.join(traceback.format_exception(cause))[-8000:]}\n{summary}"
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from fedpace.common import environment
 from fedpace.common.config import Config
 from fedpace.common.console import warn
-from fedpace.common.errors import FedpaceError, InputError, RunError, gist
+from fedpace.common.errors import FedpaceError, InputError, RunError, summarize_error
 from fedpace.common.model.identity import ModelId
 from fedpace.common.plugins import imports_digest
 from fedpace.common.protocol.messages import ModelSpec, PluginId
@@ -54,7 +54,8 @@ def check_machines(config: Config, *, include_this_one: bool) -> None:
             if isinstance(cause, FedpaceError):
                 raise InputError(f"On {name}: {cause}") from error
             raise RunError(
-                f"Cannot check {name}, which needs this release of fedpace: {gist(cause)}"
+                f"Cannot check {name}, which needs this release of fedpace: "
+                f"{summarize_error(cause)}"
             ) from error
     for name, fingerprint in found[1:]:
         compare(*found[0], name, fingerprint)

@@ -19,7 +19,7 @@ from fedpace.client.app import create_app
 from fedpace.client.node import Node
 from fedpace.common.config import Config
 from fedpace.common.environment import DETERMINISM, OFFLINE, QUIET
-from fedpace.common.errors import InputError, RunError, gist
+from fedpace.common.errors import InputError, RunError, summarize_error
 from fedpace.common.model.backends import load_backend
 from fedpace.runtimes import address
 from fedpace.runtimes.nodes import make_node
@@ -69,7 +69,9 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
             wait(either, config.nodes.wait, FIRST_COMPLETED)
             if not shared_grid.done():
                 cause = simulation.exception() if simulation.done() else None
-                raise RunError(f"The simulation did not start. {gist(cause) if cause else ''}")
+                raise RunError(
+                    f"The simulation did not start. {summarize_error(cause) if cause else ''}"
+                )
             yield shared_grid.result()
         finally:
             finished.set()
@@ -102,6 +104,6 @@ def _ray(cluster: str | None) -> Iterator[None]:
                     log_to_driver=False,
                 )
             except (ConnectionError, RuntimeError) as error:
-                raise RunError(f"Cannot start on Ray: {gist(error)}") from error
+                raise RunError(f"Cannot start on Ray: {summarize_error(error)}") from error
         signal.signal(signal.SIGTERM, on_terminate)
         yield

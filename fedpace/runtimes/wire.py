@@ -16,7 +16,7 @@ _MARK = b'{"crc32":"'
 _DIGITS = slice(len(_MARK), len(_MARK) + 8)
 
 
-class DamageError(ValueError):
+class ChecksumError(ValueError):
     """A message failed its checksum. TCP's own checksum lets some errors through."""
 
 
@@ -60,7 +60,7 @@ def decode(parts: Sequence[bytes]) -> tuple[str, RecordDict | Error]:
     first, *rest = _within_limits(list(parts))
     # A message with neither mark nor checksum may be an older release's error, worth reporting.
     if first.startswith(_MARK) != (first[_DIGITS] == _checksum([first[_DIGITS.stop :], *rest])):
-        raise DamageError("it was damaged on the way")
+        raise ChecksumError("it was damaged on the way")
     header = Header.model_validate_json(first)
     if header.error is not None:
         return header.message_type, Error(APP_RAISED, header.error)

@@ -16,7 +16,7 @@ from fedpace.common.data import tff_layout
 from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import weights_file
 from fedpace.common.plugins import Plugin, imports_digest
-from fedpace.data_prep.files import is_litter
+from fedpace.data_prep.files import is_system_file
 
 DIGEST_LENGTH = 10
 _FREE = {key for key, rule in KEY_RULES.items() if rule.resume is OnResume.FREE}
@@ -100,8 +100,10 @@ class Digests:
 
     def _files(self, folder: Path) -> Iterator[Path]:
         for parent, folders, files in os.walk(folder, followlinks=True):
-            folders[:] = [n for n in folders if not is_litter(n) and Path(parent, n) != self._study]
-            paths = (Path(parent, name) for name in files if not is_litter(name))
+            folders[:] = [
+                n for n in folders if not is_system_file(n) and Path(parent, n) != self._study
+            ]
+            paths = (Path(parent, name) for name in files if not is_system_file(name))
             yield from filter(Path.is_file, paths)
 
 

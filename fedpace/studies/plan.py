@@ -15,7 +15,7 @@ from fedpace.data_prep.options import PrepareOptions
 from fedpace.report.analysis import Analysis
 from fedpace.report.trial import Trial
 from fedpace.runs.resuming import why_not_further
-from fedpace.runs.starts import Starts
+from fedpace.runs.starts import InitialWeights
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.studies import overrides
@@ -42,7 +42,9 @@ class Preparation:
 class Plan:
     """The runs that a call of a study asks for, and its record. Making one writes nothing."""
 
-    def __init__(self, design: Design, changes: Settings, folder: Path, starts: Starts) -> None:
+    def __init__(
+        self, design: Design, changes: Settings, folder: Path, starts: InitialWeights
+    ) -> None:
         self.folder, self.starts = folder, starts
         self.shorter: dict[str, str] = {}
         """For a run that has no folder yet, an equal run with fewer rounds that it can extend."""

@@ -23,7 +23,7 @@ from fedpace.data_prep.files import entries
 from fedpace.data_prep.prepare import prepare
 from fedpace.runs.resuming import adopt
 from fedpace.runs.worker_pool import JobResult, RunJob, WorkerPool
-from fedpace.runs.worker_progress import Tracker
+from fedpace.runs.worker_progress import RunProgress
 from fedpace.server.storage import run_record
 from fedpace.server.storage.events import check_available, log_finished
 from fedpace.server.storage.run_folder import RunFolder
@@ -36,7 +36,7 @@ from fedpace.studies.record import StudyRecord
 RESERVED = (record.FILE_NAME, "run.json", "report.html", "summary.csv", "figures", "tables")
 
 
-def carry_out(make_plan: Callable[[], Plan], pool: WorkerPool) -> Plan:
+def run_study(make_plan: Callable[[], Plan], pool: WorkerPool) -> Plan:
     """Run the study, and return its final plan. A failed run is recorded and stops no other.
 
     With tuning seeds it plans twice, since tuning decides which runs are reported.
@@ -70,7 +70,7 @@ def _run(plan: Plan, pool: WorkerPool) -> None:
         for name, shorter in plan.shorter.items():
             _copy_to_extend(plan.folder / shorter, plan.folder / name, plan.configs[name])
         plan.record.write(plan.folder)
-        with Tracker(jobs) as tracker:
+        with RunProgress(jobs) as tracker:
             for job, result in pool.work(jobs, tracker.watch):
                 tracker.finish(job, _record_result(plan, job, result))
         for name, config in plan.configs.items():

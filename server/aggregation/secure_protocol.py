@@ -22,7 +22,7 @@ from fedpace.common.protocol.secure import (
     UnmaskRequest,
     UnmaskResponse,
 )
-from fedpace.common.secure.primitives import KeyPair, SeededMask, combine, commitment, own_mask
+from fedpace.common.secure.primitives import KeyPair, SeededMask, combine, commitment, self_mask
 from fedpace.common.seeding import draw
 from fedpace.server.federation import Federation
 from fedpace.server.nodes.registry import NodeRequest
@@ -173,7 +173,7 @@ class Session:
     def _masks_of(self, user: str, seed: bytes, summed: Set[str]) -> list[SeededMask]:
         keys = self._keys[user]
         if user in summed and commitment(seed) == keys.commitment:
-            return [(own_mask(seed)[0], -1)]
+            return [(self_mask(seed)[0], -1)]
         if user not in summed and (pair := KeyPair(seed)).public == keys.masking:
             # What the missing user would have added cancels what its neighbours did.
             neighbours = self._graph.holders[user] & summed

@@ -88,7 +88,7 @@ class FederatedStrategy(Strategy):
     def initial_arrays(self, grid: Grid) -> ArrayRecord:
         """Return that model's weights."""
         model = self._connect(grid).population.model
-        return to_record(model.frozen.whole(model.initial_weights()))
+        return to_record(model.frozen.full(model.initial_weights()))
 
     @override
     def start(
@@ -214,7 +214,7 @@ class FederatedStrategy(Strategy):
         if state.parts is not before.parts:
             keep_only(federation.state_folder, files_of(state), state.round)
         self._warnings.add(*result.warnings)
-        full = federation.population.model.frozen.whole(state.weights)
+        full = federation.population.model.frozen.full(state.weights)
         arrays = None if state.weights is before.weights else to_record(full)
         self.outcome = TrainingOutcome(**vars(result), arrays=arrays)
         statuses = Counter[str](row.status for row in result.ledger)
@@ -249,7 +249,7 @@ class FederatedStrategy(Strategy):
         if given.sha256 != model.frozen.sha256:
             model.frozen = given
             self._enrol(grid, lambda _: model)
-        return given.live(weights)
+        return given.non_frozen(weights)
 
     def _assemble(self, grid: Grid) -> tuple[Parts, Schedule]:
         _, population, nodes = self._connect(grid)

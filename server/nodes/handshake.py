@@ -122,7 +122,7 @@ def setup_request(
     that the node compiles them before any round. Without `lanes`, the node says how many suit
     it."""
     algorithm, train = config.algorithm, config.train
-    recipe = StepSpec(
+    step_spec = StepSpec(
         proximal=algorithm.mu > 0 or algorithm.mu_rule == "adaptive",
         momentum=train.momentum > 0,
         weight_decay=train.weight_decay > 0,
@@ -136,7 +136,7 @@ def setup_request(
         model=model,
         users=as_bits(users),
         compare=b"" if compare is None else as_bits(compare),
-        recipe=recipe,
+        step_spec=step_spec,
         padding=Padding(
             lanes=lanes or _most_lanes(config), rows=padded_rows(train.batch_size, 256)
         ),

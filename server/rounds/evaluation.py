@@ -51,7 +51,9 @@ def requests(federation: Federation, state: ServerState) -> list[NodeRequest]:
     """Return a request for each worker of each node that is there, and more for many users or for
     personal models."""
     config, population, found = federation.config, federation.population, []
-    guess = federation.task.best_guess([shard.setup.targets for shard in population.shards])
+    guess = federation.task.baseline_prediction(
+        [shard.setup.targets for shard in population.shards]
+    )
     for shard, users in federation.eval_users.items():
         shares = max(shard.info.workers, math.ceil(len(users) / USERS_PER_MESSAGE))
         for share in range(0 if federation.nodes.absence(shard) else min(shares, len(users))):

@@ -137,7 +137,7 @@ def pin_initial_weights(run: RunFolder, population: Population, make_model: Mode
 
 def initial_digest(model: GlobalModel) -> str:
     """Return the digest of the full initial model."""
-    return sha256(model.frozen.whole(model.initial_weights()))
+    return sha256(model.frozen.full(model.initial_weights()))
 
 
 class OtherDataError(InputError):

@@ -175,7 +175,7 @@ def divergence(
         if not (math.isfinite(loss) or (is_private and all_finite(state.weights))):
             return f"The run diverged: round {state.round} has no finite test loss. {ADVICE}"
         baseline = (
-            None if federation.population.model.has_custom_loss else federation.task.guessing_loss
+            None if federation.population.model.has_custom_loss else federation.task.baseline_loss
         )
         if not math.isfinite(loss) or loss > SUSPECT_LOSS * (baseline or math.inf):
             warnings.add(

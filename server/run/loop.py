@@ -49,7 +49,7 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
         privacy=privacy.spent(
             federation.config, parts.selector, len(population.sizes), state.round
         ),
-        model_sha256=sha256(population.model.frozen.whole(state.weights)),
+        model_sha256=sha256(population.model.frozen.full(state.weights)),
         error=divergence,
     )
     if divergence:

@@ -103,7 +103,7 @@ def without_frozen(state: ServerState, frozen: Frozen, count: int) -> ServerStat
             "The checkpoint's frozen weights are not those that the model's code builds now. Put "
             "back whatever that code loads, or start a new run."
         )
-    return replace(state, weights=frozen.live(state.weights))
+    return replace(state, weights=frozen.non_frozen(state.weights))
 
 
 def without_cohort_losses(state: ServerState) -> ServerState:

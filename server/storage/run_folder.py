@@ -15,7 +15,13 @@ from typing import Any, Self
 from fedpace.common.console import WarningLog, err
 from fedpace.common.data import schema_file
 from fedpace.common.errors import FinalError, InputError, RunError
-from fedpace.common.files import lock_folder, remove_drafts, sync, write_atomically, write_record
+from fedpace.common.files import (
+    lock_folder,
+    remove_temporary_files,
+    sync,
+    write_atomically,
+    write_record,
+)
 from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE, GlobalModel
 from fedpace.common.model.weights import Weights, layout, sha256
 from fedpace.common.plugins import Plugin
@@ -107,7 +113,7 @@ class RunFolder:
             # Under numerics version 1, a row has the plain digest of the full model.
             digests = (
                 model.frozen.model_digest(state.weights),
-                sha256(model.frozen.whole(state.weights)),
+                sha256(model.frozen.full(state.weights)),
             )
             if rounds and rounds[-1].model_sha256 not in digests:
                 raise InputError(f"{path} is not the model that {RoundRow.file_name} describes.")
@@ -118,7 +124,7 @@ class RunFolder:
         if self.record.began_earlier and self.record.migrated_at_round is None:
             state = self._migrate(state, rounds, model)
         for name in FILES:
-            remove_drafts(self.path / name)
+            remove_temporary_files(self.path / name)
         arrays.keep_only(self.user_states, self._safe_files, math.inf)
         # First, so that a crash cannot leave a finished run that has lost its ending.
         ending = dict.fromkeys(["error", "stopped", "privacy", "model_sha256"])

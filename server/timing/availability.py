@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpace.common.config import Config, Device
-from fedpace.common.config.fleet_csv import DAY, Stretch, Trace, read_trace
+from fedpace.common.config.fleet_csv import DAY, Interval, Trace, read_trace
 from fedpace.common.data.user_lists import Mask, among
 from fedpace.common.errors import InputError
 from fedpace.common.seeding import stream
@@ -29,7 +29,7 @@ class Availability:
         """`names` has each user's name in the trace."""
         self._period = max(1, round(trace.period * MICRO))
         used, self._patterns = np.unique(names.numbers, return_inverse=True)
-        self._intervals = [self._joined(trace.stretches[names.choices[number]]) for number in used]
+        self._intervals = [self._joined(trace.intervals[names.choices[number]]) for number in used]
         self._intervals_of = ByUser(names.users, self._intervals, self._patterns)
         rows = [
             (number, *each)
@@ -84,10 +84,10 @@ class Availability:
     def _phase(self, clock: float) -> int:
         return round(clock * MICRO) % self._period
 
-    def _joined(self, stretches: list[Stretch]) -> list[tuple[int, int]]:
+    def _joined(self, intervals: list[Interval]) -> list[tuple[int, int]]:
         """Return the intervals within one period, in order, with overlaps merged."""
         pieces, found = [], list[tuple[int, int]]()
-        for first, last in stretches:
+        for first, last in intervals:
             start = self._phase(first)
             end = start + max(1, round((last - first) * MICRO))
             pieces += [(start, min(end, self._period))]
@@ -108,14 +108,14 @@ def _spelled_as(trace: Trace, devices: set[str]) -> Trace:
         return re.sub(r"[\W_]+", "", name.casefold())
 
     spellings = {plain(name): name for name in devices if plain(name) and trace.column == "device"}
-    stretches = defaultdict[str, list[Stretch]](list)
-    for name, intervals in trace.stretches.items():
-        stretches[name if name in devices else spellings.get(plain(name), name)] += intervals
-    return trace._replace(stretches=dict(stretches))
+    intervals = defaultdict[str, list[Interval]](list)
+    for name, intervals in trace.intervals.items():
+        intervals[name if name in devices else spellings.get(plain(name), name)] += intervals
+    return trace._replace(intervals=dict(intervals))
 
 
 def _names(config: Config, trace: Trace, devices: ByUser[Device], trains: Mask) -> ByUser[str]:
-    given, source = trace.stretches.keys() - {""}, config.fleet.trace
+    given, source = trace.intervals.keys() - {""}, config.fleet.trace
     users = among(devices.users, trains)
     if trace.column == "user":
         wanted, known = ByUser(users, users, np.arange(len(users))), set(devices)
@@ -123,7 +123,7 @@ def _names(config: Config, trace: Trace, devices: ByUser[Device], trains: Mask) 
         used, numbers = np.unique(devices.numbers[trains], return_inverse=True)
         wanted = ByUser(users, [devices.choices[number].name for number in used], numbers)
         known = {device.name for device in config.fleet.members}
-    if trace.column == "device" and not (given & known or "" in trace.stretches):
+    if trace.column == "device" and not (given & known or "" in trace.intervals):
         for name in sorted(given)[:100] if config.fleet.trace_file else []:
             for meant in get_close_matches(name.casefold(), sorted(known - {"device"}), 1, 0.85):
                 raise InputError(f"{source} names the device {name!r}. Did you mean {meant!r}?")
@@ -137,7 +137,7 @@ def _names(config: Config, trace: Trace, devices: ByUser[Device], trains: Mask) 
             f"{source} names the {trace.column} {unknown[0]!r}, and {where} has none. Correct or "
             "remove its rows."
         )
-    if (missing := sorted(set(wanted.choices) - given)) and "" not in trace.stretches:
+    if (missing := sorted(set(wanted.choices) - given)) and "" not in trace.intervals:
         raise InputError(
             f"{source} has no row for the {trace.column} {missing[0]!r}. Add one, or rows with no "
             f"{trace.column} for all the others."
@@ -150,13 +150,13 @@ def _names(config: Config, trace: Trace, devices: ByUser[Device], trains: Mask) 
 
 def _day_and_night() -> Trace:
     """Return a generated trace of phones that charge overnight, and up to three times a day."""
-    rng, stretches = stream(0, "day and night"), {}
+    rng, intervals = stream(0, "day and night"), {}
     for number in range(GENERATED_PATTERNS):
         hours = [(rng.normal(23, 1.5), max(1, rng.normal(7.5, 1)))]
         hours += [(rng.uniform(8, 22), rng.uniform(1 / 3, 1.5)) for _ in range(rng.integers(4))]
         seconds = [(round(start * HOUR), round((start + span) * HOUR)) for start, span in hours]
-        stretches[f"generated {number}"] = [(float(start), float(end)) for start, end in seconds]
-    return Trace("device", stretches, DAY)
+        intervals[f"generated {number}"] = [(float(start), float(end)) for start, end in seconds]
+    return Trace("device", intervals, DAY)
 
 
 class AvailabilityMask:

@@ -5,7 +5,7 @@ import numpy as np
 import psutil
 import pytest
 
-from fedpace.client import pace
+from fedpace.client import training
 from fedpace.client.data import BatchOrder
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
@@ -58,7 +58,7 @@ def test_published_weight_counts(name, count):
 def test_chunks_and_earlier_users_change_nothing(node, monkeypatch, chunk):
     whole = trained(node)
     assert trained(node, user="b") != whole
-    monkeypatch.setattr(pace, "CHUNK_STEPS", chunk)
+    monkeypatch.setattr(training, "CHUNK_STEPS", chunk)
     assert trained(node) == whole
 
 
@@ -100,7 +100,7 @@ class Clock:
 def test_pace(monkeypatch, step_seconds, deadline, rate, steps, seconds):
     clock = Clock(step_seconds)
     monkeypatch.setattr(pace, "time", clock)
-    assert pace.run_paced(clock.advance, 100, deadline, rate) == (steps, pytest.approx(seconds))
+    assert training.run_paced(clock.advance, 100, deadline, rate) == (steps, pytest.approx(seconds))
 
 
 def test_each_epoch_sees_each_sample_once():

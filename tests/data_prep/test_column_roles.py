@@ -134,7 +134,7 @@ def test_weights_are_stored_and_are_no_feature(tmp_path, name, options):
     weights = 0.5 + SHUFFLED % 3 / 2
     out = from_table({name: weights} | SORTED, tmp_path, users=1, **options)
     dataset = Dataset.open(out)
-    rows, stored = (dataset.annotation(n, dataset.places(["0"])) for n in ("row", "weight"))
+    rows, stored = (dataset.annotation(n, dataset.indices_of(["0"])) for n in ("row", "weight"))
     assert feature_names(out) == ["a", "b"] and np.array_equal(stored, weights[rows - 1])
 
 

@@ -36,7 +36,7 @@ def three_sides(folder, share=0.25, seed=0):
     dataset, users = Dataset.open(folder), source_rows(folder, "train")
     masks = [held_out(dataset, user, len(rows), share, seed) for user, rows in users.items()]
     counts = np.array(list(map(len, masks)))
-    at_once = held_out_sizes(dataset, dataset.places(list(users)), counts, share, seed)
+    at_once = held_out_sizes(dataset, dataset.indices_of(list(users)), counts, share, seed)
     assert at_once.tolist() == [mask.sum() for mask in masks]
     rows, held = np.concatenate([*users.values()]), np.concatenate(masks)
     return rows[~held], rows[held], sides(folder)[1]

@@ -44,7 +44,7 @@ def linked(**link):
         (node,) = wait_for(grid.get_node_ids)
         assert_served(grid, node)
         yield grid, relay, node
-        grid.say_goodbye()
+        grid.end_run()
         assert grid.get_node_ids() == []
         serving.result(PATIENCE)
 
@@ -148,7 +148,7 @@ def the_goodbye_does_not_wait_for_work(_):
     with linked() as (grid, relay, node):
         tickets = grid.push_messages([errand(node, down=UNDER_WAY, work=LONG)])
         wait_for(lambda: relay.down.carried > UNDER_WAY)
-        grid.say_goodbye()
+        grid.end_run()
         assert_lost(grid, tickets)
 
 

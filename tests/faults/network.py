@@ -88,7 +88,7 @@ class Network(MemoryTransport):
         part[int(self._rng.random() * len(part))] ^= 1 << self._rng.randrange(8)
         try:
             body = wire.decode(list(map(bytes, parts)))[1]
-        except wire.DamageError:
+        except wire.ChecksumError:
             return None
         return response_in(Message(body, metadata=metadata), type(request.content))
 

@@ -15,7 +15,7 @@ from fedpace.common.objective import ObjectiveFile
 from fedpace.common.protocol.messages import EngineId
 from fedpace.common.seeding import stream
 from tests.support import memory, toy
-from tests.support.helpers import ENGINE, command, examples, record
+from tests.support.helpers import ENGINE, command, examples, record, table
 from tests.support.reference import LR, SIZES, assert_reached, cohorts, mean, weights_of
 
 
@@ -44,6 +44,12 @@ def descend(by_logits, given, number, user, steps):
     return w
 
 
+def gradient_norm(by_logits, w, given, user):
+    x, y = toy.USERS[user][0]
+    error = by_logits(*(x @ m[:12].reshape(4, 3) + m[12:] for m in (w, given)), y, user) / len(y)
+    return np.linalg.norm(np.r_[(x.T @ error).ravel(), error.sum(axis=0)] + 0.5 * (w - given))
+
+
 @pytest.mark.parametrize(
     ("index", "name", "options", "by_logits"),
     [
@@ -59,10 +65,20 @@ def test_the_manuals(train, toy_data, tmp_path, index, name, options, by_logits)
     keys = {f"train__options__{key}": value for key, value in options.items()}
     keys |= {"train__objective": f"{file}:{name}", "train__epochs": 2, "stragglers__share": 0.4}
     keys |= {"train__class_weight": "1,0.5,2"} if name == "Distil" else {}
+    keys["measure__inexactness"] = True
     run = train(toy.settings(toy_data, algorithm__name="fedprox", algorithm__mu=0.5, **keys))
     w = weights_of(train(toy.settings(toy_data, rounds=0)))
     for number, cohort in cohorts(run):
-        w = mean({user: descend(by_logits, w, number, user, cohort[user]) for user in cohort})
+        given, ends = (
+            w,
+            {user: descend(by_logits, w, number, user, cohort[user]) for user in cohort},
+        )
+        w = mean(ends)
+    left = [
+        gradient_norm(by_logits, end, given, user) / gradient_norm(by_logits, given, given, user)
+        for user, end in ends.items()
+    ]
+    assert float(table(run, "rounds")[-1]["inexactness"]) == pytest.approx(np.mean(left), rel=1e-3)
     assert_reached(run, w)
     assert not [note for note in record(run)["notes"] if "one at a time" not in note]
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from fedpace.common.console import warn
-from fedpace.common.errors import gist
+from fedpace.common.errors import summarize_error
 from fedpace.common.model.learning.learner import Learner, Minibatch, Values
 
 # What counts as free on a CPU, where lanes are only for testing.
@@ -30,7 +30,8 @@ def free_bytes(device: Any) -> int:
         limit = min(limit, _free_on_card(device) + stats["pool_bytes"])
     except Exception as error:
         _warn_once(
-            f"The GPU's free memory cannot be read with nvidia-ml-py ({gist(error)}), so fedpace "
+            f"The GPU's free memory cannot be read with nvidia-ml-py ({summarize_error(error)}), "
+            "so fedpace "
             "assumes that no other program uses the card. If memory runs out, install "
             "fedpace[jax] or set train.lanes."
         )

@@ -16,7 +16,7 @@ from keras import ops
 
 from fedpace.common.data import schema_file
 from fedpace.common.data.schema import Schema, differences
-from fedpace.common.errors import InputError, gist
+from fedpace.common.errors import InputError, summarize_error
 from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.global_model import WEIGHTS_FILE, saved_model, weights_file
 from fedpace.common.model.learning.checks import lora_factors, validate_objective
@@ -116,7 +116,7 @@ def load_weights(source: str, model: Any, schema: Schema) -> list[str]:
     except Exception as error:
         raise InputError(
             f"model.weights: {file} does not fit the model. Give weights that were saved from the "
-            f"same architecture. {gist(error)}"
+            f"same architecture. {summarize_error(error)}"
         ) from error
     finally:
         model.optimizer = optimizer

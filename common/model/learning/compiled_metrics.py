@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from fedpace.common.data.schema import Schema
-from fedpace.common.errors import gist
+from fedpace.common.errors import summarize_error
 from fedpace.common.model.learning.probing import probe_scope, synthetic_samples
 from fedpace.common.model.learning.properties import ModelProperties
 from fedpace.common.model.weights import Vector
@@ -36,7 +36,7 @@ class CompiledMetrics:
         except Exception as error:
             result.warnings.append(
                 "The model's metrics fail, and are left out. Check that they take the same labels "
-                f"as its loss. {gist(error)}"
+                f"as its loss. {summarize_error(error)}"
             )
             return result
         for metric in _flat_metrics(model):

@@ -45,18 +45,18 @@ class CompiledOptimizer:
     def describe(self) -> ModelOptimizer:
         """Summarise the optimiser for the server, with any features that a run cannot support."""
         optimizer, name = self._original, type(self._original).__name__
-        obstacles = [what for key, what in _UNSUPPORTED.items() if getattr(optimizer, key, None)]
+        unsupported = [what for key, what in _UNSUPPORTED.items() if getattr(optimizer, key, None)]
         if isinstance(optimizer, keras.optimizers.MultiOptimizer):
             return ModelOptimizer(name, None, None, ["several optimisers in it"])
         if not isinstance(optimizer._learning_rate, keras.Variable):
-            return ModelOptimizer(name, None, None, ["a schedule for its rate", *obstacles])
-        obstacles += ["variables that start from the weights"] * self._copies_weights()
+            return ModelOptimizer(name, None, None, ["a schedule for its rate", *unsupported])
+        unsupported += ["variables that start from the weights"] * self._copies_weights()
         # Parsed from text, or float32's 0.001 would become 0.0010000000474974513.
         lr = float(str(ops.convert_to_numpy(optimizer.learning_rate)))
         extras = ("nesterov", "weight_decay", "clipnorm", "clipvalue", "global_clipnorm")
         is_sgd = type(optimizer) is keras.optimizers.SGD
         is_plain = is_sgd and not any(getattr(optimizer, key) for key in extras)
-        return ModelOptimizer(name, lr, optimizer.momentum if is_plain else None, obstacles)
+        return ModelOptimizer(name, lr, optimizer.momentum if is_plain else None, unsupported)
 
     def initial_values(self) -> Weights:
         """Return its variables' initial values. It creates them, so call it before tracing."""

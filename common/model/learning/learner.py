@@ -83,7 +83,7 @@ class Learner:
         """Return the model's current non-frozen and frozen weights."""
         weights = self.model.get_weights()
         frozen = Frozen.among(weights, self.properties.frozen)
-        return frozen.live(weights), frozen
+        return frozen.non_frozen(weights), frozen
 
     def from_weights(self, weights: Weights, rng: np.random.Generator) -> tuple[Weights, Weights]:
         """Split weights into the trainable values and the state, drawing the seeds from `rng`."""

@@ -20,7 +20,7 @@ from typing_extensions import override
 
 from fedpace.common.console import note
 from fedpace.common.data.cells import ROWS_ABOVE_HEADER
-from fedpace.common.errors import InputError, gist, suggest
+from fedpace.common.errors import InputError, suggest, summarize_error
 from fedpace.data_prep import limits
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.sources.tables.columns import RawTable
@@ -86,7 +86,9 @@ def read_workbook(path: Path, options: PrepareOptions) -> list[tuple[RawTable, S
                     for name, split_id in chosen.items()
                 ]
         except (KeyError, IndexError, TypeError, SyntaxError) as error:
-            raise ValueError(f"it is damaged, or not a workbook ({gist(error)})") from None
+            raise ValueError(
+                f"it is damaged, or not a workbook ({summarize_error(error)})"
+            ) from None
     # Its numbers have no decimal mark that could be in doubt.
     return [(replace(table, delimiter=None), split_id) for table, split_id in tables]
 

@@ -15,7 +15,7 @@ MAX_FIGURES = 12
 MARKERS = "os^D"
 
 
-def exhibits(analysis: Analysis) -> Iterator[LazyFigure]:
+def figures_of(analysis: Analysis) -> Iterator[LazyFigure]:
     """Yield a figure for each group of scenarios that differ in one key of the grid."""
     for index, (key, fixed, scenarios) in enumerate(islice(_groups(analysis), MAX_FIGURES)):
         caption = (

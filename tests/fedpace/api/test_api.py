@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import fedpace
-from fedpace.runs.starts import Starts
+from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker import execute
 from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies.design import Design
@@ -38,7 +38,7 @@ def test_the_manuals_study_file_is_sound(tmp_path):
     (tmp_path / "leaf/data/femnist").mkdir(parents=True)
     design = Design.read(tmp_path / "study.toml")
     assert (
-        len(Plan(design, {}, tmp_path / "out", Starts(WorkerPool(1))).configs)
+        len(Plan(design, {}, tmp_path / "out", InitialWeights(WorkerPool(1))).configs)
         == 2 * 2 * (1 + 3) * 3
     )
 

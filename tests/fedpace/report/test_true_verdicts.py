@@ -10,7 +10,7 @@ from scipy.stats import binom
 
 import fedpace
 from fedpace.report.intervals import estimate
-from fedpace.runs.starts import Starts
+from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
@@ -35,7 +35,7 @@ def test_a_short_runs_first_rounds_are_not_its_score(tmp_path, final_part_only, 
 def test_only_a_count_that_was_given_may_reach_further_back(tmp_path, last, final_part_only):
     design = Design.of({"study": last}, "s", tmp_path, tmp_path)
     assert (
-        Plan(design, {}, tmp_path / "out", Starts(WorkerPool(1))).record.final_part_only
+        Plan(design, {}, tmp_path / "out", InitialWeights(WorkerPool(1))).record.final_part_only
         == final_part_only
     )
 

@@ -3,7 +3,7 @@
 import pytest
 
 from fedpace.common.errors import InputError
-from fedpace.runs.starts import Starts
+from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies import overrides
 from fedpace.studies.design import Design
@@ -33,7 +33,10 @@ def plan(tmp_path):
     def make(text=STUDY, *words):
         (file := tmp_path / "study.toml").write_bytes(text.encode())
         return Plan(
-            Design.read(file), overrides.from_words(words), tmp_path / "out", Starts(WorkerPool(1))
+            Design.read(file),
+            overrides.from_words(words),
+            tmp_path / "out",
+            InitialWeights(WorkerPool(1)),
         )
 
     return make

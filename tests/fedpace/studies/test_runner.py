@@ -12,7 +12,7 @@ import pytest
 import fedpace
 from fedpace.report import terminal
 from fedpace.report.analysis import Analysis
-from fedpace.runs.starts import Starts
+from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker_pool import JobResult
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
@@ -67,7 +67,7 @@ def append(file, text):
 def run_study(file, *words):
     """Run the study and load it, without drawing a report."""
     out, pool, changes = file.with_name("out"), MemoryPool(), overrides.from_words(words)
-    runner.carry_out(partial(Plan, Design.read(file), changes, out, Starts(pool)), pool)
+    runner.run_study(partial(Plan, Design.read(file), changes, out, InitialWeights(pool)), pool)
     return fedpace.load(out)
 
 

@@ -21,7 +21,7 @@ from fedpace.common.protocol.secure import (
 )
 from fedpace.common.protocol.training import TrainRequest
 from fedpace.common.secure import fixed_point
-from fedpace.common.secure.primitives import KeyPair, apply_masks, combine, commitment, own_mask
+from fedpace.common.secure.primitives import KeyPair, apply_masks, combine, commitment, self_mask
 from fedpace.common.seeding import stream
 from fedpace.server.aggregation.secure_protocol import Graph
 from tests.support import memory, toy
@@ -214,7 +214,7 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
     for user, (task, response) in uploads.items():
         (values,), known = [array.copy() for array in response.arrays], []
         if status[user] == "complete":
-            known.append((own_mask(seeds[user])[0], -1))
+            known.append((self_mask(seeds[user])[0], -1))
         for other, key in task.masks.neighbours.items():
             late, public = (user, key) if status[user] == "late" else (other, keys[user].masking)
             if status[late] == "late":

@@ -41,7 +41,7 @@ class NumpyEngine:
         model = NumpyModel(BuildOptions(name, schema, Config(), wanted))
         self.trainable, self.trial_weights = model.trainable, model.initial_weights
 
-    def prepare(self, recipe, padding):
+    def prepare(self, step_spec, padding):
         pass
 
     def begin(self, weights, samples, task, correction, anchor=None):
