@@ -122,7 +122,7 @@ class Summary:
         elif facts["test_samples"]:
             lines.append("baseline    {commonest_class_accuracy:.1%} for the commonest class")
         if facts["origin"]:
-            lines.append("made from   {recipe}")
+            lines.append("made from   {command}")
         return "\n".join(lines).format(
             **facts,
             **facts["samples_per_user"],
@@ -130,7 +130,7 @@ class Summary:
             present=np.count_nonzero(facts["class_counts"]),
             model=printable(facts["default_model"]),
             features=textwrap.shorten(", ".join(facts["feature_names"]), 400, placeholder=" ..."),
-            step_spec=printable(_command_line(facts["origin"])),
+            command=printable(_command_line(facts["origin"])),
         )
 
 

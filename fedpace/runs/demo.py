@@ -10,7 +10,7 @@ from fedpace.report.analysis import Analysis
 from fedpace.report.files import write_report
 from fedpace.report.trial import Trial
 from fedpace.runs import summary
-from fedpace.runs.launch import connect, play
+from fedpace.runs.launch import connect, train
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
 from fedpace.studies.record import Entry, StudyRecord
@@ -50,7 +50,7 @@ def run_demo(folder: Path) -> None:
         err.print("Starting 4 nodes. Two are too slow to finish before the deadline.")
         with connect(runs["FedAvg"].record) as transport:
             for run in runs.values():
-                play(run, transport)
+                train(run, transport)
     STUDY.write(folder)
     analysis = Analysis.read(folder)
     summary.show({trial.entry.arm: _facts(trial) for trial in analysis.trials})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedpace.common.console import err
 from fedpace.common.errors import InputError
-from fedpace.runs.launch import connect, play
+from fedpace.runs.launch import connect, train
 from fedpace.runs.resuming import adopt, other_settings
 from fedpace.runtimes.credentials import check_no_weaker
 from fedpace.server.run.checks import OtherDataError, OtherStartError, pin_custom_code
@@ -34,14 +34,14 @@ def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:
                     err.print(f"Resuming {path} after round {run.record.rounds_done}.")
                     adopt(run.record, wanted.config)
                     run.record.runtime = wanted.runtime
-                    play(run, transport)
+                    train(run, transport)
                 return run
             except OtherDataError:
                 err.print(f"{path} was trained on other data, so it is not resumed.")
             except OtherStartError:
                 err.print(f"{path} began from other weights, so it is not resumed.")
         with RunFolder(parent / f"run-{max(numbered, default=0) + 1:03d}", wanted) as run:
-            play(run, transport)
+            train(run, transport)
         return run
 
 

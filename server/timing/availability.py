@@ -108,10 +108,10 @@ def _spelled_as(trace: Trace, devices: set[str]) -> Trace:
         return re.sub(r"[\W_]+", "", name.casefold())
 
     spellings = {plain(name): name for name in devices if plain(name) and trace.column == "device"}
-    intervals = defaultdict[str, list[Interval]](list)
+    merged = defaultdict[str, list[Interval]](list)
     for name, intervals in trace.intervals.items():
-        intervals[name if name in devices else spellings.get(plain(name), name)] += intervals
-    return trace._replace(intervals=dict(intervals))
+        merged[name if name in devices else spellings.get(plain(name), name)] += intervals
+    return trace._replace(intervals=dict(merged))
 
 
 def _names(config: Config, trace: Trace, devices: ByUser[Device], trains: Mask) -> ByUser[str]:

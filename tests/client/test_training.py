@@ -99,7 +99,7 @@ class Clock:
 )
 def test_pace(monkeypatch, step_seconds, deadline, rate, steps, seconds):
     clock = Clock(step_seconds)
-    monkeypatch.setattr(pace, "time", clock)
+    monkeypatch.setattr(training, "time", clock)
     assert training.run_paced(clock.advance, 100, deadline, rate) == (steps, pytest.approx(seconds))
 
 
