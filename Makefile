@@ -4,7 +4,8 @@ PLATFORMS := aarch64-apple-darwin aarch64-manylinux_2_28 x86_64-manylinux_2_28
 BIN := .venv/bin
 # pip compiles the bytecode of what it installs, which halves TensorFlow's import time.
 INSTALL ?= $(BIN)/pip install --compile
-PACKAGES := fedpace common client server data_prep
+# compileall follows no link, so the four folders that are linked into fedpace/ are named too.
+SOURCES := fedpace common client server data_prep
 
 .PHONY: demo test lint docs install constraints check-wheels
 
@@ -12,8 +13,9 @@ demo: .venv/.installed
 	$(BIN)/fedpace demo
 
 # One worker more than 2 cores, since tests of real processes spend much of their time waiting.
+# The whole suite goes out file by file, so that a file's tests share their runs and compiled models.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist $(if $(ARGS),worksteal,loadfile) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -52,5 +54,5 @@ $(BIN)/pip:
 .venv/.installed .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv, which takes a few minutes the first time."
 	$(INSTALL) --quiet -c constraints.txt -e '.$(EXTRAS)'
-	$(BIN)/python -m compileall -q $(PACKAGES)
+	$(BIN)/python -m compileall -q $(SOURCES)
 	touch .venv/.installed $@

@@ -1,12 +1,19 @@
+"""The fixtures of all tests, and the order in which their files start."""
+
+import math
 import os
 import shutil
 import signal
 import subprocess
 
+# Before NumPy loads. Its threads spin on cores that other workers need, and their number changes
+# the low bits of the NumPy engine, which must be the same in every process.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import numpy as np
 import pytest
 
-import fedpace  # First, since it turns off Flower's calls home.
+import fedpace  # First, since it turns off Flower's telemetry.
 from fedpace.common.config.settings import to_config
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
@@ -22,15 +29,38 @@ if ENGINE == "jax":
 else:
     collect_ignore = ["on_jax"]
 
+# Slow files start first, so that no worker is left alone with one at the end. In CI the images are
+# built meanwhile, so two files come after those: the containers, and Flower's SuperLink, which
+# restarts a process that needs over 30 s to load TensorFlow.
+FIRST = "end_to_end/test_jax.py", "own_models/", "client/", "end_to_end/", "faults/"
+THEN = "end_to_end/test_flower_runtimes.py", "end_to_end/test_containers.py"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Order the files, and mark all of tests/on_jax before `-m` selects."""
+
+    def rank(item):
+        path = item.path.relative_to(ROOT / "tests").as_posix()
+        if path in THEN:
+            return len(FIRST) + THEN.index(path)
+        return next((i for i, start in enumerate(FIRST) if path.startswith(start)), math.inf)
+
+    items.sort(key=rank)
+    for item in items:
+        if item.path.parent.name == "on_jax":
+            item.add_marker("also_on_jax")
+
 
 @pytest.fixture(scope="session")
 def toy_data(tmp_path_factory):
+    """The folder of the toy dataset."""
     return toy.write(tmp_path_factory.mktemp("toy"))
 
 
 @pytest.fixture(scope="session")
 def many_users(tmp_path_factory):
-    """Just enough to be packed."""
+    """The folder of a dataset with just enough users to be stored in the packed layout."""
     rng = np.random.default_rng(0)
     owners = np.repeat(np.arange(10_100), rng.integers(2, 8, 10_100))
     x = rng.normal(size=(len(owners), 4))
@@ -40,7 +70,7 @@ def many_users(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def train(tmp_path_factory):
-    """Run on Keras in this process, whose engines stay warm, and give the run's folder."""
+    """A function that runs on Keras in this process and returns the run's folder."""
     from fedpace.runs.launch import finish
 
     def run(settings, **runtime):
@@ -53,12 +83,13 @@ def train(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def quick(tmp_path_factory):
-    """Run in memory on the NumPy engine, and give the run's folder."""
+    """A function that runs in memory on the NumPy engine and returns the run's folder."""
     return lambda *arguments: memory.start(tmp_path_factory.mktemp("run"), *arguments)
 
 
 @pytest.fixture(scope="session")
 def feddyn(tmp_path_factory):
+    """The `algorithm.name` of the manual's custom algorithm."""
     path = tmp_path_factory.mktemp("own") / "feddyn.py"
     path.write_text(examples("how-to/own-algorithm.md", "python")[0])
     return f"{path}:FedDyn"
@@ -66,17 +97,19 @@ def feddyn(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def reference_run(train, toy_data):
+    """The folder of a finished run on Keras, which no test may change."""
     return train(toy.exacting(toy_data), threads=1)
 
 
 @pytest.fixture
 def without_keras(monkeypatch):
-    """The processes that the test starts train on the NumPy engine."""
+    """Make the processes that the test starts train on the NumPy engine."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/without_keras"))
 
 
 @pytest.fixture
 def processes(tmp_path):
+    """A starter of processes, all of which are killed when the test ends."""
     with Processes(tmp_path) as started:
         yield started
 

@@ -1,6 +1,8 @@
 """Whole runs against the same mathematics in plain NumPy."""
 
 import hashlib
+from functools import cache
+from itertools import product
 
 import numpy as np
 import pytest
@@ -26,15 +28,15 @@ def embedding_gradients(weights, x, y):
 
 
 def federate(start, ledger, gradients, mu, weighting="samples", batch=5, lr=0.05):
-    """Takes from the product only who did how many steps, and the shuffling stream."""
+    """Return the final model, given only who did how many steps and the shuffling stream."""
     model = [w.astype(float) for w in start]
-    for number in sorted({int(row["round"]) for row in ledger}):
+    for round_number in sorted({int(row["round"]) for row in ledger}):
         results, shares = [], []
         for row in ledger:
-            if int(row["round"]) != number or row["status"] == "dropped":
+            if int(row["round"]) != round_number or row["status"] == "dropped":
                 continue
             (x, y), steps = toy.USERS[row["user"]][0], int(row["steps_done"])
-            rng = stream(0, "batches", number, row["user"])
+            rng = stream(0, "batches", round_number, row["user"])
             epochs = [rng.permutation(len(y)) for _ in range(steps)]
             batches = [e[i : i + batch] for e in epochs for i in range(0, len(y), batch)][:steps]
             local = model
@@ -50,17 +52,38 @@ def federate(start, ledger, gradients, mu, weighting="samples", batch=5, lr=0.05
 
 
 def assert_close(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=2e-6, rtol=1e-5)
+    for found, wanted in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=2e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("weighting", ["samples", "work", "uniform"])
+@pytest.fixture(scope="module")
+def initial(toy_data):
+    """A function that returns the weights from which a runner starts a model."""
+
+    @cache
+    def weights(runner, name=None):
+        model = {"model.name": name} if name else {}
+        return saved_weights(runner(toy.settings(toy_data, rounds=0) | model))
+
+    return weights
+
+
+GRID = list(product([0, 1], ["drop", "keep"], ["samples", "work", "uniform"]))
+# The server does the weighting, whatever the engine. So Keras takes each value once.
+ON_KERAS = (0, "drop", "samples"), (0, "keep", "work"), (1, "drop", "uniform"), (1, "keep", "work")
+
+
 @pytest.mark.parametrize(
-    ("mu", "partial_work"), [(0, "drop"), (0, "keep"), (1, "drop"), (1, "keep")]
+    ("fixture", "mu", "partial_work", "weighting"),
+    [("quick", *case) for case in GRID]
+    + [pytest.param("train", *case, marks=pytest.mark.also_on_jax) for case in ON_KERAS],
 )
-def test_rounds_over_unequal_users(train, toy_data, mu, partial_work, weighting):
-    start = saved_weights(train(toy.settings(toy_data, rounds=0)))
-    run = train(
+def test_rounds_over_unequal_users(
+    request, initial, toy_data, fixture, mu, partial_work, weighting
+):
+    runner = request.getfixturevalue(fixture)
+    start = initial(runner)
+    run = runner(
         toy.settings(
             toy_data,
             train__epochs=3,
@@ -82,9 +105,9 @@ def test_rounds_over_unequal_users(train, toy_data, mu, partial_work, weighting)
     ("function", "gradients"),
     [("embedding", embedding_gradients), ("regularised", lambda *a: linear_gradients(*a, l2=0.05))],
 )
-def test_own_models(train, toy_data, function, gradients):
+def test_custom_models(train, initial, toy_data, function, gradients):
     settings = toy.settings(toy_data, model__name=toy.model(function), algorithm__mu=2)
-    start, run = saved_weights(train(settings | {"rounds": 0})), train(settings)
+    start, run = initial(train, toy.model(function)), train(settings)
     ledger = [row | {"user": row["user"].removeprefix("'")} for row in table(run, "ledger")]
     assert_close(saved_weights(run), federate(start, ledger, gradients, mu=2))
 
@@ -96,8 +119,8 @@ def test_one_weight_by_hand(train, toy_data, steps, expected):
     assert np.load(run / "checkpoint.npz")["arr_0"] == pytest.approx(expected, abs=1e-7)
 
 
-def test_fedsgd_is_gradient_descent_on_the_pooled_data(train, toy_data):
-    weights = saved_weights(train(toy.settings(toy_data, rounds=0)))
+def test_fedsgd_is_gradient_descent_on_the_pooled_data(train, initial, toy_data):
+    weights = initial(train)
     x, y = (np.concatenate([user[0][i] for user in toy.USERS.values()]) for i in (0, 1))
     for _ in range(3):
         weights = [
@@ -106,6 +129,7 @@ def test_fedsgd_is_gradient_descent_on_the_pooled_data(train, toy_data):
     assert_close(saved_weights(train(toy.settings(toy_data, algorithm__name="fedsgd"))), weights)
 
 
+@pytest.mark.also_on_jax
 def test_batchnorm_sees_no_padding(train, toy_data):
     settings = toy.settings(toy_data, rounds=1, train__batch_size=64)
     moving_mean = saved_weights(train(settings | {"model.name": toy.model("normalising")}))[2]
@@ -114,25 +138,15 @@ def test_batchnorm_sees_no_padding(train, toy_data):
     assert_close([moving_mean], [pooled.mean(axis=0)])
 
 
-def test_fedprox_without_mu_or_stragglers_is_fedavg(train, toy_data):
-    def digest(**algorithm):
-        settings = toy.settings(toy_data, model__name=toy.model("stateful"), **algorithm)
-        return record(train(settings))["model_sha256"]
-
-    fedavg = digest(algorithm__name="fedavg")
-    assert digest(algorithm__name="fedprox", algorithm__mu=0) == fedavg
-    assert digest(algorithm__name="fedprox") != fedavg
-    assert digest(algorithm__name="fedavg", seed=1) != fedavg
-
-
+@pytest.mark.also_on_jax
 def test_the_tables_describe_the_saved_model(train, toy_data):
     run = train(toy.settings(toy_data, rounds=5, eval__every=3))
     weights, rounds = saved_weights(run), table(run, "rounds")
     assert [bool(row["test_accuracy"]) for row in rounds] == [True, False, True, False, True]
     x, y = (np.concatenate([user[1][i] for user in toy.USERS.values()]) for i in (0, 1))
-    chances = softmax(x @ weights[0] + weights[1])
-    assert float(rounds[-1]["test_accuracy"]) == np.mean(chances.argmax(axis=1) == y)
-    loss = -np.log(chances[np.arange(len(y)), y]).mean()
+    probabilities = softmax(x @ weights[0] + weights[1])
+    assert float(rounds[-1]["test_accuracy"]) == np.mean(probabilities.argmax(axis=1) == y)
+    loss = -np.log(probabilities[np.arange(len(y)), y]).mean()
     assert float(rounds[-1]["test_loss"]) == pytest.approx(loss, rel=1e-5)
     digest = hashlib.sha256(b"".join(w.tobytes() for w in weights)).hexdigest()
     assert record(run)["model_sha256"] == rounds[-1]["model_sha256"] == digest
@@ -141,46 +155,47 @@ def test_the_tables_describe_the_saved_model(train, toy_data):
     assert "'=few" in {row["user"] for row in table(run, "ledger")}
 
 
-def test_validation_samples_are_not_trained_on(train, toy_data):
-    """A full-batch step on the other samples gives the weights, and the held ones the score."""
+def test_validation_samples_are_not_trained_on(train, initial, toy_data):
+    """A full-batch step on the other samples gives the weights, and the held-out ones the score."""
     settings = toy.settings(toy_data, rounds=1, eval__validation=0.25, algorithm__name="fedsgd")
-    start, run = saved_weights(train(settings | {"rounds": 0})), train(settings)
+    start, run = initial(train), train(settings)
     x, y = (np.concatenate([user[0][i] for user in toy.USERS.values()]) for i in (0, 1))
-    held = np.concatenate(
+    held_out = np.concatenate(
         [
             stream(0, "validation", user=user).permutation(size) < size // 4
             for user, (size, _) in toy.SIZES.items()
         ]
     )
-    assert held.sum() == 10 + 3 + 3
-    gradients = linear_gradients(start, x[~held], y[~held])
+    assert held_out.sum() == 10 + 3 + 3
+    gradients = linear_gradients(start, x[~held_out], y[~held_out])
     kernel, bias = (w - 0.05 * g for w, g in zip(start, gradients, strict=True))
     assert_close(saved_weights(run), [kernel, bias])
-    chances, (row,) = softmax(x[held] @ kernel + bias), table(run, "rounds")
-    assert float(row["validation_accuracy"]) == np.mean(chances.argmax(axis=1) == y[held])
-    loss = -np.log(chances[np.arange(16), y[held]]).mean()
+    probabilities, (row,) = softmax(x[held_out] @ kernel + bias), table(run, "rounds")
+    assert float(row["validation_accuracy"]) == np.mean(probabilities.argmax(axis=1) == y[held_out])
+    loss = -np.log(probabilities[np.arange(16), y[held_out]]).mean()
     assert float(row["validation_loss"]) == pytest.approx(loss, rel=1e-5)
     weights = {row["user"]: int(row["weight"]) for row in table(run, "ledger")}
     assert weights == {"é": 31, "b": 9, "c": 9, "'=few": 3, "one": 1}
 
 
 @pytest.mark.parametrize("weighting", ["samples", "uniform"])
-def test_train_loss_is_that_of_each_batch_before_its_step(train, toy_data, weighting):
-    """With the model's regulariser and without the proximal term, over the kept users alone."""
+def test_train_loss_is_that_of_each_batch_before_its_step(train, initial, toy_data, weighting):
+    """With the model's regulariser and without the proximal term, over accepted users only."""
     keys = {"algorithm__mu": 2, "algorithm__weighting": weighting, "stragglers__share": 0.4}
     settings = toy.settings(toy_data, model__name=toy.model("regularised"), train__epochs=2, **keys)
-    start, run = saved_weights(train(settings | {"rounds": 0})), train(settings | {"rounds": 1})
-    kept = [r["user"].removeprefix("'") for r in table(run, "ledger") if r["status"] == "complete"]
-    losses, sizes = [], [toy.SIZES[user][0] for user in kept]
-    for user in kept:
+    start, run = initial(train, toy.model("regularised")), train(settings | {"rounds": 1})
+    complete = [row for row in table(run, "ledger") if row["status"] == "complete"]
+    accepted = [row["user"].removeprefix("'") for row in complete]
+    losses, sizes = [], [toy.SIZES[user][0] for user in accepted]
+    for user in accepted:
         (x, y), rng = toy.USERS[user][0], stream(0, "batches", 1, user)
         epochs, local, seen = [rng.permutation(len(y)) for _ in range(2)], start, []
         for rows in [e[i : i + 5] for e in epochs for i in range(0, len(y), 5)]:
-            chances = softmax(x[rows] @ local[0] + local[1])[np.arange(len(rows)), y[rows]]
-            seen += list(-np.log(chances) + 0.05 * np.square(local[0]).sum())
+            probabilities = softmax(x[rows] @ local[0] + local[1])[np.arange(len(rows)), y[rows]]
+            seen += list(-np.log(probabilities) + 0.05 * np.square(local[0]).sum())
             parts = zip(local, linear_gradients(local, x[rows], y[rows], 0.05), start, strict=True)
             local = [w - 0.05 * (g + 2 * (w - w0)) for w, g, w0 in parts]
         losses.append(np.mean(seen))
     expected = np.average(losses, weights=sizes if weighting == "samples" else None)
-    assert len(kept) == 3
+    assert len(accepted) == 3
     assert float(table(run, "rounds")[0]["train_loss"]) == pytest.approx(expected, rel=1e-5)

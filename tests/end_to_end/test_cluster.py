@@ -1,31 +1,20 @@
 """`--on cluster`: real processes over gRPC."""
 
 import signal
+import time
 
 import pytest
 
 from tests.support import memory, toy
-from tests.support.helpers import command, fedpace, real_data, record, table
-from tests.support.processes import timeless, wait_for, wait_for_round
+from tests.support.helpers import command, fedpace, record, table
+from tests.support.processes import wait_for, wait_for_round
 
 
-def test_two_threads_give_the_bytes_of_one(train, toy_data, reference_run):
-    run = train(toy.exacting(toy_data), threads=2)
-    assert timeless(run, "rounds") == timeless(reference_run, "rounds")
-
-
-def test_a_missing_gpu_is_an_error_and_no_quiet_run_on_the_cpu(processes, toy_data, tmp_path):
-    arguments = "run", *toy.words(toy_data, train__device="gpu"), "-o", tmp_path / "run"
-    said = processes.fedpace(*arguments, env={"CUDA_VISIBLE_DEVICES": ""}).finish(2)
-    assert "TensorFlow sees none" in said
-
-
-def test_real_stragglers_on_real_femnist_replay(processes, tmp_path):
-    data, run = tmp_path / "data", tmp_path / "run"
-    command("prepare", real_data("leaf-femnist"), "-o", data)
-    words = f"data.path={data} model.name=cnn algorithm.name=fedprox rounds=3 train.batch_size=5"
+def test_real_stragglers_on_real_femnist_replay(processes, femnist, tmp_path):
+    run = tmp_path / "run"
+    words = f"data.path={femnist} model.name=cnn algorithm.name=fedprox rounds=3 train.batch_size=5"
     words += " train.clients_per_round=4 train.lr=0.02 stragglers.deadline=0.6"
-    flags = "--on cluster --nodes 2 --slow-nodes 1 --step-rate 10"
+    flags = "--on cluster --nodes 1 --slow-nodes 1 --step-rate 10"
     processes.fedpace("run", *words.split(), *flags.split(), "-o", run).finish()
     ledger = table(run, "ledger")
     assert [int(row["round"]) for row in ledger] == sorted([*range(1, 4)] * 4)
@@ -52,7 +41,7 @@ def test_a_cluster_with_real_stragglers_survives_kill_9(processes, toy_data, tmp
     ledger = table(run, "ledger")
     assert [int(row["round"]) for row in ledger] == sorted([*range(1, 9)] * 5)
     assert {row["status"] for row in ledger if row["node"] == "slow-1"} == {"partial"}
-    # Sticky: nobody is served by both nodes, before or after the crash.
+    # No user is served by both nodes, before or after the crash.
     assert len({(row["user"], row["node"]) for row in ledger}) == 5
     assert memory.replays_exactly(run)
 
@@ -105,3 +94,39 @@ def test_an_enforced_fleet_is_calibrated_and_replayed(quick, toy_data, tmp_path)
     trip = sum(float(row["transfer_seconds"]) for row in slow) / 3
     assert device["latency"] == pytest.approx(trip / 2, rel=1e-3)
     assert "no times" in command("calibrate", predicted, "-o", tmp_path / "x", code=2).stderr
+
+
+@pytest.mark.usefixtures("without_keras")
+def test_a_secure_sum_outlives_a_node_killed_in_mid_round(processes, femnist, tmp_path):
+    run = tmp_path / "run"
+    words = f"data.path={femnist} model.name=softmax algorithm.name=fedprox rounds=4 train.steps=30"
+    words += " stragglers.deadline=0.4 privacy.secure_aggregation=true"
+    flags = "--on cluster --nodes 3 --slow-nodes 2 --step-rate 20"
+    server = processes.fedpace("run", *words.split(), *flags.split(), "-o", run)
+    (victim,) = wait_for(lambda: [p for p in processes.alive() if "slow-2" in p.cmdline()])
+    wait_for_round(run, 1)
+    # Its users train for over a second, after they have shared their secrets.
+    time.sleep(0.5)
+    victim.kill()
+    server.finish()
+    ledger = table(run, "ledger")
+    assert {row["status"] for row in ledger if row["node"] == "slow-1"} == {"partial"}
+    assert {row["status"] for row in ledger if row["node"] == "node-1"} == {"complete"}
+    assert {row["status"] for row in ledger[-10:] if row["node"] == "slow-2"} == {"lost"}
+    assert len({row["model_sha256"] for row in table(run, "rounds")}) == 4
+    assert memory.replays_exactly(run)
+
+
+@pytest.mark.usefixtures("without_keras")
+def test_a_packed_dataset_gives_the_bytes_of_one_process(processes, quick, many_users, tmp_path):
+    keys = {"fleet__name": "phones", "fleet__trace": "generated-day-night", "eval__users": 50}
+    keys |= {"algorithm__name": "fedbuff", "selection__name": "oort"}
+    flags = "--on", "cluster", "--nodes", 2, "-o", (run := tmp_path / "run")
+    cluster = processes.fedpace("run", *toy.words(many_users, **keys), *flags)
+    local = quick(toy.settings(many_users, **keys))
+    cluster.finish()
+    assert record(run)["model_sha256"] == record(local)["model_sha256"]
+    assert table(run, "rounds")[-1]["test_loss"] == table(local, "rounds")[-1]["test_loss"]
+    assert [node["users"] for node in record(run)["nodes"]] == [5050, 5050]
+    command("report", run)
+    assert "10,100 users" in (run / "report.html").read_text()

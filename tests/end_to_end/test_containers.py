@@ -9,22 +9,41 @@ import uuid
 import pytest
 
 from fedpace.common.data.dataset import Dataset
-from tests.support import toy
+from fedpace.runs.replay import prepare_replay
+from tests.support import memory, toy
 from tests.support.docker import build_images, docker
-from tests.support.helpers import (
-    ROOT,
-    command,
-    real_data,
-    record,
-    table,
-)
+from tests.support.helpers import ROOT, command, record, table
 from tests.support.processes import rows_so_far, wait_for, wait_for_round
 
 pytestmark = pytest.mark.containers
 
 # Neither root nor the images' own user, where the tests have the right to choose.
 OWNER = os.getuid() or 4321
-CODE = "/project/objective.py"
+CODE = {"/project/model.py", "/project/objective.py"}
+LINEAR_MODEL = """
+import keras
+
+def build(input_shape, num_classes):
+    layers = keras.layers.Flatten(), keras.layers.Dense(num_classes)
+    return keras.Sequential([keras.Input(input_shape), *layers])
+"""
+# A user's server.py, which imports their client.py beside fedpace's modules of the same names.
+USERS_SERVER = """
+import importlib.metadata, importlib.util, json, os, sys
+
+import client
+import fedpace.cli, fedpace.client.node, fedpace.common, fedpace.data_prep, fedpace.server
+from fedpace import *
+
+packages = importlib.metadata.packages_distributions()
+caches = [getattr(module, "__dict__", {}).get("__cached__") for module in sys.modules.values()]
+print(json.dumps({
+    "client": client.__file__,
+    "top level": [name for name, owners in packages.items() if "fedpace" in owners],
+    "importable": [name for name in ("common", "data_prep") if importlib.util.find_spec(name)],
+    "uncompiled": [c for c in caches if c and c.startswith("/opt/") and not os.path.exists(c)],
+}))
+"""
 
 
 def inspect(name):
@@ -32,6 +51,8 @@ def inspect(name):
 
 
 class Project:
+    """A compose project with a name of its own."""
+
     def __init__(self, folder):
         self.folder, self.name, self.variables = folder, f"fedpace-test-{uuid.uuid4().hex[:8]}", {}
 
@@ -42,7 +63,7 @@ class Project:
     def containers(self, *services):
         return [inspect(name) for name in self.compose("ps", "--all", "-q", *services).split()]
 
-    def endings(self):
+    def exits(self):
         return [(c["State"]["Status"], c["State"]["ExitCode"]) for c in self.containers()]
 
 
@@ -62,11 +83,41 @@ def project(images, tmp_path):
 
 @pytest.fixture
 def checkout(project):
+    """A project with the checkout's compose file."""
     shutil.copytree(ROOT / "docker", project.folder / "docker")
     shutil.copy(ROOT / "docker-compose.yml", project.folder)
     (project.folder / "runs").mkdir()
     os.chown(project.folder / "runs", OWNER, -1)
     return project
+
+
+@pytest.fixture
+def checkout_without_keras(checkout, working_folder):
+    """The checkout's project on the NumPy engine, with a user's server.py on the import path."""
+    engine = ROOT / "tests/support/without_keras"
+    service = {
+        "working_dir": "/work",
+        "environment": {"PYTHONPATH": "/work:/engine"},
+        "volumes": [f"{working_folder}:/work:ro", f"{engine}:/engine:ro"],
+    }
+    services = dict.fromkeys(["server", "client", "straggler"], service)
+    (checkout.folder / "docker-compose.override.yml").write_text(json.dumps({"services": services}))
+    return checkout
+
+
+def test_the_images_have_one_package_which_works_beside_a_users_server_py(images, tmp_path):
+    (folder := tmp_path / "work").mkdir()
+    (folder / "server.py").write_text(USERS_SERVER)
+    (folder / "client.py").touch()
+    flags = "--rm", "--network=none", f"--volume={folder}:/work:ro", "--workdir=/work"
+    for image in images:
+        found = json.loads(docker("run", *flags, "--entrypoint=python", image["Id"], "server.py"))
+        assert found == {
+            "client": "/work/client.py",
+            "top level": ["fedpace"],
+            "importable": [],
+            "uncompiled": [],
+        }
 
 
 def test_the_images(images):
@@ -83,7 +134,7 @@ def test_the_images(images):
 
 def test_a_bare_up_trains_and_replays(checkout):
     checkout.compose("up")
-    assert checkout.endings() == [("exited", 0)] * 5
+    assert checkout.exits() == [("exited", 0)] * 5
     assert not any(c["HostConfig"]["PortBindings"] for c in checkout.containers())
     run = checkout.folder / "runs/run-001"
     assert record(run)["runtime"]["credentials"] and "warning" not in checkout.compose("logs")
@@ -93,21 +144,23 @@ def test_a_bare_up_trains_and_replays(checkout):
     assert record(run)["model_sha256"] in command("replay", run).stdout
 
 
-def test_fedbuff_from_a_config_file_replays(checkout):
+def test_fedbuff_from_a_config_file_replays(checkout_without_keras):
+    checkout = checkout_without_keras
     checkout.variables = {"FEDPACE_NODES": 2, "FEDPACE_CONFIG": "./docker/fedbuff.toml"}
     checkout.compose("up", "--scale=client=1", "--scale=straggler=1")
-    assert checkout.endings() == [("exited", 0)] * 3
+    assert checkout.exits() == [("exited", 0)] * 3
     run = checkout.folder / "runs/run-001"
     (slow,) = (node["name"] for node in record(run)["nodes"] if node["step_rate"])
     rows = [row for row in table(run, "ledger") if row["node"] == slow]
     assert 0 < len(rows) < 200 and any(int(row["staleness"]) for row in rows)
-    assert record(run)["model_sha256"] in command("replay", run).stdout
+    assert memory.replays_exactly(run)
 
 
-def test_own_experiment_with_a_network_cut_and_restarts(checkout, tmp_path):
+def test_a_users_experiment_with_a_network_cut_and_restarts(checkout_without_keras, tmp_path):
+    checkout = checkout_without_keras
     data, config = toy.write(tmp_path / "my data"), tmp_path / "my.toml"
     model = tmp_path / "mine.py"
-    model.write_text((ROOT / "tests/fixtures/models.py").read_text() + "\nbuild = regularised\n")
+    model.write_text(LINEAR_MODEL)
     config.write_text(
         "rounds = 1000000\ntrain.steps = 20\nstragglers = {deadline = 0.1, grace = 3}"
     )
@@ -141,54 +194,47 @@ def test_own_experiment_with_a_network_cut_and_restarts(checkout, tmp_path):
     checkout.compose("stop")
     assert record(run)["status"] == "interrupted"
     assert [path.name for path in run.parent.iterdir()] == ["run-001"]
-    assert "exact" in command("replay", run, f"model.name={model}:build", "--data", data).stdout
-
-
-def test_a_written_project_isolates_each_writer(project, tmp_path):
-    data = tmp_path / "data"
-    command("prepare", real_data("leaf-femnist"), "-o", data)
-    words = (
-        "model.name=softmax algorithm.name=fedprox rounds=3 train.steps=50 stragglers.deadline=0.5"
+    # A node joins only if it has the same file as the server.
+    assert record(run)["config"]["model"]["name"] == "/experiment/model.py:build"
+    replay = prepare_replay(
+        run, {"model.name": f"{model}:build", "data.path": str(data)}, tmp_path / "replay"
     )
+    memory.finish(replay.run, [memory.node(data, custom_model=f"{model}:build")])
+    assert replay.run.record.rounds_done >= reached + 2 and replay.first_difference() is None
+
+
+def test_a_written_project_isolates_each_writer(project, femnist, tmp_path):
+    (model := tmp_path / "mine.py").write_text(LINEAR_MODEL)
+    code = f"model.name={model}:build", f"train.objective={toy.personal()['train.objective']}"
+    words = "algorithm.name=fedprox rounds=3 train.steps=50 train.lr=0.001 stragglers.deadline=0.5"
+    words += " train.options.towards=global privacy.secure_aggregation=true"
     flags = "--clients 2 --users-per-client 1 --slow-clients 1 --step-rate 20 --cpus 0.9"
-    objective = (
-        f"train.objective={toy.personal()['train.objective']}",
-        "train.options.towards=global",
-    )
-    command(
-        "compose",
-        data,
-        *words.split(),
-        *objective,
-        "train.lr=0.001",
-        "privacy.secure_aggregation=true",
-        *flags.split(),
-        "-o",
-        project.folder,
-    )
+    command("compose", femnist, *code, *words.split(), *flags.split(), "-o", project.folder)
     for path in project.folder.rglob("*"):
         os.chown(path, OWNER, -1)
     # Until it is healthy, for which the check too has to read the credentials.
     project.compose("up", "--wait", "server")
     project.compose("up")
-    assert project.endings() == [("exited", 0)] * 3
+    assert project.exits() == [("exited", 0)] * 3
     assert (project.folder / "secrets/server/key.pem").stat().st_mode & 0o077 == 0
 
     def mounts(service):
         return {m["Destination"]: m["Source"] for m in project.containers(service)[0]["Mounts"]}
 
-    assert mounts("server").keys() == {"/runs", "/project/config.toml", "/secrets", CODE}
+    assert mounts("server").keys() == {"/runs", "/project/config.toml", "/secrets", *CODE}
     run = project.folder / "runs/run-001"
     assert {path.stat().st_uid for path in [run, *run.iterdir()]} == {OWNER}
     for name in ("client-1", "slow-1"):
-        assert mounts(name).keys() == {"/data", "/secrets", CODE}
-        own = Dataset.open(project.folder / "data" / name)
-        assert mounts(name)["/data"] == own.name
-        assert own.users == [row["user"] for row in table(run, "users") if row["node"] == name]
-        assert (len(own.users), own.schema.classes) == (1, 62)
+        assert mounts(name).keys() == {"/data", "/secrets", *CODE}
+        partition = Dataset.open(project.folder / "data" / name)
+        assert mounts(name)["/data"] == partition.name
+        assert partition.users == [
+            row["user"] for row in table(run, "users") if row["node"] == name
+        ]
+        assert (len(partition.users), partition.schema.classes) == (1, 62)
     assert project.containers("slow-1")[0]["HostConfig"]["NanoCpus"] == 9 * 10**8
     assert all(
         0 < int(r["steps_done"]) <= 10 for r in table(run, "ledger") if r["node"] == "slow-1"
     )
     assert record(run)["runtime"]["credentials"]
-    assert record(run)["model_sha256"] in command("replay", run, objective[0]).stdout
+    assert record(run)["model_sha256"] in command("replay", run, *code).stdout

@@ -1,5 +1,4 @@
-"""From a table to a score with no option given: noise scores as guessing does, and a signal is
-learnt."""
+"""From a table to a score with default options: noise scores as chance, and a signal is learnt."""
 
 import numpy as np
 import pytest
@@ -13,19 +12,19 @@ from tests.support.helpers import saved_weights
 
 ROWS = 1500
 RNG = np.random.default_rng(0)
-COUNT, WHO = np.arange(ROWS), RNG.permutation(ROWS) // 10
-TRAITS = {f"f{n}": RNG.normal(size=ROWS // 10).round(3)[WHO] for n in range(12)}
-RANDOM = {"label": RNG.integers(2, size=ROWS // 10)[WHO]}
-NOISE = {name: RNG.normal(size=ROWS).round(3) for name in TRAITS}
-VISITS = {name: TRAITS[name] + NOISE[name] / 100 for name in TRAITS}
+COUNT, PATIENT = np.arange(ROWS), RNG.permutation(ROWS) // 10
+PATIENT_FEATURES = {f"f{n}": RNG.normal(size=ROWS // 10).round(3)[PATIENT] for n in range(12)}
+RANDOM = {"label": RNG.integers(2, size=ROWS // 10)[PATIENT]}
+NOISE = {name: RNG.normal(size=ROWS).round(3) for name in PATIENT_FEATURES}
+VISITS = {name: PATIENT_FEATURES[name] + NOISE[name] / 100 for name in PATIENT_FEATURES}
 
 
 def score(train, data, **keys):
     return fedpace.load(train({"data.path": str(data)} | keys)).score
 
 
-def test_random_labels_score_as_guessing_does_unless_patients_are_parted(train, tmp_path):
-    visits = {"record": COUNT, "patient_id": WHO} | VISITS | RANDOM
+def test_random_labels_score_as_chance_unless_a_patient_is_in_both_splits(train, tmp_path):
+    visits = {"record": COUNT, "patient_id": PATIENT} | VISITS | RANDOM
     keys = {"model.name": "mlp", "rounds": 10, "train.epochs": 5, "train.lr": 0.3}
     # 30 patients are tested, so this is three standard errors above a half.
     assert score(train, from_table(visits, tmp_path, users=2, tf=0.8), **keys) < 0.78
@@ -46,9 +45,9 @@ def test_columns_in_any_units_are_learnt(train, tmp_path):
 
 
 def test_item_ids_are_looked_up(train, tmp_path):
-    items = {"item_id": WHO % 40, "label": RANDOM["label"][WHO % 40], "user": COUNT % 3}
+    items = {"item_id": PATIENT % 40, "label": RANDOM["label"][PATIENT % 40], "user": COUNT % 3}
     assert score(train, from_table(items, tmp_path), rounds=20) == 1
-    scaled = from_table({"n": WHO % 5} | NOISE | RANDOM, tmp_path, feature_columns="n,f0,f1,f2")
+    scaled = from_table({"n": PATIENT % 5} | NOISE | RANDOM, tmp_path, feature_columns="n,f0,f1,f2")
     with pytest.raises(InputError, match="--embedding-columns n"):
         score(train, scaled, **{"model.name": toy.model("embedding")})
 

@@ -21,6 +21,8 @@ from tests.support.helpers import FEDPACE, ROOT, command, real_data, record, tab
 from tests.support.processes import free_port, timeless, wait_for
 
 BIN = Path(FEDPACE).parent
+# Each of Ray's actors loads TensorFlow and traces the model. The test on NumPy has two of them.
+ONE_ACTOR = {"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'}
 
 
 def listening(port):
@@ -48,29 +50,36 @@ def user_install(tmp_path):
     return {"HOME": home, "PYTHONUSERBASE": None, "PYTHONNOUSERSITE": None}
 
 
-@pytest.mark.parametrize("runtime", ["cluster --nodes 2", "simulation --nodes 3"])
-def test_same_bytes_no_call_home_and_nothing_left(
-    processes, isolated, toy_data, train, littered_folder, user_install, runtime
+@pytest.fixture(scope="module")
+def every_feature(toy_data, train):
+    """Settings with every part that changes a message, and the folder of their local run."""
+    settings = toy.laden(toy_data) | toy.personal()
+    return settings, train(settings)
+
+
+@pytest.mark.usefixtures("without_extras")
+@pytest.mark.parametrize(("runtime", "nodes"), [("cluster", 1), ("simulation", 3)])
+def test_same_bytes_no_outside_connection_and_no_process_left(
+    processes, isolated, every_feature, working_folder, user_install, runtime, nodes
 ):
     if not shutil.which("strace"):
         unavailable("strace is not installed")
-    trace, before = littered_folder / "trace", ray_processes()
+    trace, before = working_folder / "trace", ray_processes()
     strace = "strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-o", trace
-    settings = toy.laden(toy_data) | toy.personal()
+    settings, local = every_feature
     words = [f"{key}={value}" for key, value in settings.items()]
-    arguments = sys._base_executable, FEDPACE, "run", *words, "--on", *runtime.split(), "-o", "run"
+    flags = "--on", runtime, "--nodes", nodes, "-o", "run"
+    arguments = sys._base_executable, FEDPACE, "run", *words, *flags
     # As in a user's shell, where nobody has turned anything off.
-    unset = dict.fromkeys(OFFLINE | DETERMINISM) | {
-        "PYTHONPATH": "." if "cluster" in runtime else None
-    }
-    unset |= user_install
+    environment = dict.fromkeys(OFFLINE | DETERMINISM) | user_install | ONE_ACTOR
+    environment["PYTHONPATH"] = f"{working_folder}{os.pathsep}{os.environ['PYTHONPATH']}"
     # strace ends only when every descendant has.
-    processes.start(*isolated, *strace, *arguments, cwd=littered_folder, env=unset).finish()
-    run, local = littered_folder / "run", train(settings)
+    processes.start(*isolated, *strace, *arguments, cwd=working_folder, env=environment).finish()
+    run = working_folder / "run"
     assert record(run)["model_sha256"] == record(local)["model_sha256"]
     assert timeless(run, "rounds") == timeless(local, "rounds")
     assert timeless(run, "ledger", ["node"]) == timeless(local, "ledger", ["node"])
-    assert {row["node"] for row in table(run, "ledger")} >= {"node-1", "node-2"}
+    assert {row["node"] for row in table(run, "ledger")} == {f"node-{n + 1}" for n in range(nodes)}
     assert record(run)["notes"] == []
     assert processes.alive() == []
     peers = re.findall(
@@ -87,16 +96,26 @@ def test_same_bytes_no_call_home_and_nothing_left(
 RAY_CLUSTER = """
 import time
 from ray.cluster_utils import Cluster
+from fedpace.runtimes.ray_environment import without_dashboard
 cluster = Cluster()
-cluster.add_node(num_cpus=0, gcs_server_port={port}, include_dashboard=False)
-cluster.add_node(num_cpus=1)
+with without_dashboard():
+    cluster.add_node(num_cpus=0, gcs_server_port={port}, no_monitor=True, include_log_monitor=False)
+    cluster.add_node(num_cpus=2)
 print("ready", flush=True)
 time.sleep(600)
+"""
+# Flower's actors import TensorFlow before any code of ours, so its settings must be there by then.
+TENSORFLOW_SPY = """
+import json, os, pathlib, sys
+if "default_worker" in sys.argv[0]:
+    found = {{name: os.environ.get(name) for name in {names}}}
+    pathlib.Path(__file__).with_name(f"{{os.getpid()}}.json").write_text(json.dumps(found))
+raise ModuleNotFoundError("this test runs without TensorFlow")
 """
 
 
 @pytest.fixture(autouse=True)
-def own_ray_folder(monkeypatch):
+def private_ray_folder(monkeypatch):
     """Else Ray finds other clusters on the machine. Its sockets need a path this short."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
         monkeypatch.setenv("RAY_TMPDIR", folder)
@@ -120,30 +139,34 @@ def every_writer(tmp_path):
     return tmp_path / "data"
 
 
-def test_every_writer_on_an_existing_ray_cluster(processes, every_writer, train, tmp_path):
+@pytest.mark.usefixtures("without_keras")
+def test_every_writer_on_an_existing_ray_cluster(processes, every_writer, quick, tmp_path):
+    (spy := tmp_path / "spy").mkdir()
+    (spy / "tensorflow.py").write_text(TENSORFLOW_SPY.format(names=list(DETERMINISM)))
     settings = {"data.path": str(every_writer), "model.name": "softmax", "rounds": 3}
     settings |= toy.hurried()
     words = [f"{key}={value}" for key, value in settings.items()]
     port, environment = free_port(), offline_ray(tmp_path) | dict.fromkeys(DETERMINISM)
+    environment["PYTHONPATH"] = f"{spy}{os.pathsep}{os.environ['PYTHONPATH']}"
     ray = processes.start(BIN / "python", "-c", RAY_CLUSTER.format(port=port), env=environment)
     wait_for(lambda: "ready" in ray.output() or ray.poll() is not None)
     flags = "--on", "simulation", "--ray-address", f"127.0.0.1:{port}", "-o", tmp_path / "run"
     processes.fedpace("run", *words, *flags, env=environment).finish()
     assert sum(node["users"] for node in record(tmp_path / "run")["nodes"]) == 3597
-    assert timeless(tmp_path / "run", "rounds") == timeless(train(settings), "rounds")
+    assert timeless(tmp_path / "run", "rounds") == timeless(quick(settings), "rounds")
+    assert [json.loads(path.read_text()) for path in spy.glob("*.json")] == [DETERMINISM] * 2
     assert listening(port)
 
 
 @pytest.fixture
-def superlink(processes, tmp_path):
-    """Starts a SuperLink and gives its port, a function that submits the checkout, and its env.
-    Its home folder is tmp_path."""
+def superlink(processes, without_extras, tmp_path):
+    """A SuperLink to start, and to submit runs to. Its home folder is tmp_path."""
     port = free_port()
     (tmp_path / "config.toml").write_text(
         '[superlink]\ndefault = "test"\n'
         f'[superlink.test]\naddress = "127.0.0.1:{port}"\ninsecure = true\n'
     )
-    environment = dict.fromkeys(DETERMINISM) | OFFLINE | offline_ray(tmp_path)
+    environment = dict.fromkeys(DETERMINISM) | OFFLINE | offline_ray(tmp_path) | ONE_ACTOR
     environment |= {"FLWR_HOME": tmp_path, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
 
     class SuperLink:
@@ -158,11 +181,11 @@ def superlink(processes, tmp_path):
             self.daemon("flower-superlink", f"--port={port}", *flags)
             wait_for(lambda: listening(port))
 
-        def submit(self, settings, *flags):
+        def submit(self, app, settings, *flags):
             settings = settings | {"out": "~/run"}
             pairs = " ".join(f"{key}={json.dumps(value)}" for key, value in settings.items())
             arguments = BIN / "flwr", "run", ".", "--stream", "--run-config", pairs, *flags
-            processes.start(*arguments, cwd=ROOT, env=environment).finish()
+            processes.start(*arguments, cwd=app, env=environment).finish(seconds=300)
             return tmp_path / "run"
 
     return SuperLink()
@@ -173,7 +196,7 @@ def test_flwr_run_simulates_the_checkout(superlink, toy_data, train, tmp_path):
     federation = "--federation-config", "num-supernodes=1 client-resources-num-cpus=1"
     settings = toy.exacting(toy_data) | {"privacy.secure_aggregation": True}
     (tmp_path / "data").symlink_to(toy_data)
-    run = superlink.submit(settings | {"data.path": "~/data"}, *federation)
+    run = superlink.submit(ROOT, settings | {"data.path": "~/data"}, *federation)
     assert timeless(run, "rounds") == timeless(train(settings), "rounds")
 
 
@@ -181,11 +204,19 @@ def test_a_stock_supernode(superlink, train, toy_data, tmp_path):
     """As short as can be, since a SuperNode starts TensorFlow anew for every message."""
     superlink.start()
     (tmp_path / "data").symlink_to(toy_data)
-    own = f'name="site" data="~/data" model="{toy.model("regularised")}"'
-    flags = f"--port={free_port()}", f"--superlink={superlink.address}", "--node-config", own
+    node_config = f'name="site" data="~/data" model="{toy.model("regularised")}"'
+    flags = (
+        f"--port={free_port()}",
+        f"--superlink={superlink.address}",
+        "--node-config",
+        node_config,
+    )
     superlink.daemon("flower-supernode", *flags)
     keys = {"model__name": toy.model("regularised"), "rounds": 1, "train__clients_per_round": 1}
     settings = toy.settings(toy_data, **keys)
-    run = superlink.submit(settings | {"num-nodes": 1})
+    # Flower would list every file of the checkout, and take only this one.
+    (app := tmp_path / "app").mkdir()
+    shutil.copy(ROOT / "pyproject.toml", app)
+    run = superlink.submit(app, settings | {"num-nodes": 1})
     assert timeless(run, "rounds") == timeless(train(settings), "rounds")
     assert [node["name"] for node in record(run)["nodes"]] == ["site"]

@@ -4,38 +4,35 @@ import json
 import sys
 
 import numpy as np
+import pytest
 
 from fedpace.common.config.algorithm import PRESETS
 from tests.support import toy
 from tests.support.helpers import ROOT, command, record, table
 
-# FEDPACE_TEST_ENGINE=jax runs the whole zoo, which takes minutes.
-ZOO = "focal", "constraints"
-SUITE = [
-    "on_jax",
-    "server/algorithms/test_algorithms.py",
-    "end_to_end/test_arithmetic.py::test_rounds_over_unequal_users",
-    "end_to_end/test_arithmetic.py::test_batchnorm_sees_no_padding",
-    "end_to_end/test_arithmetic.py::test_the_tables_describe_the_saved_model",
-    *(f"own_models/test_as_fit.py::test_the_zoo[{name}]" for name in ZOO),
-    "server/algorithms/test_personal.py::test_ditto_pulls_a_second_model_to_the_global_one",
-    "server/secure/test_protocol.py::test_it_is_the_plain_mean",
-    "server/selection/test_selectors.py::test_a_selector_is_told_the_losses_of_kept_work",
-    "own_models/test_objectives.py::test_the_manuals",
-    "own_models/test_as_fit.py::test_adam[constraints-changes0-options0]",
-    "own_models/test_as_fit.py::test_the_compiled_optimiser[adamw]",
-    "own_models/test_as_fit.py::test_sample_and_class_weights[regularisers-True-1,0,3]",
-]
+TESTS, MARKER = ROOT / "tests", "also_on_jax"
+# Each of these has tests with that marker.
+FOLDERS = "end_to_end", "own_models", "server/algorithms", "server/secure", "server/selection"
 
 
-def test_against_numpy_and_keras_fit(processes):
-    pytest = sys.executable, "-m", "pytest", "-q", "-k", "not quick", "-p", "no:cacheprovider"
-    environment = {"FEDPACE_TEST_ENGINE": "jax", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
-    assert (
-        "passed" in processes.start(*pytest, *SUITE, cwd=ROOT / "tests", env=environment).finish()
-    )
+@pytest.fixture
+def unoptimised(monkeypatch):
+    """Turn off XLA's optimisations, which on tiny models take far longer than they save."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
+@pytest.mark.usefixtures("unoptimised")
+def test_the_tests_for_jax(processes):
+    """Run tests/on_jax and the marked tests. Other files may need TensorFlow to be imported."""
+    marked = [path for path in TESTS.rglob("test_*.py") if f"mark.{MARKER}" in path.read_text()]
+    selection = "-m", MARKER, "-k", "not quick", TESTS / "on_jax", *sorted(marked)
+    arguments = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *selection
+    assert "passed" in processes.start(*arguments, env={"FEDPACE_TEST_ENGINE": "jax"}).finish()
+    unmarked = [name for name in FOLDERS if not any(TESTS / name in p.parents for p in marked)]
+    assert not unmarked, f"no test there is marked {MARKER}"
+
+
+@pytest.mark.usefixtures("unoptimised")
 def test_every_algorithm_against_the_tensorflow_engine(train, toy_data, tmp_path):
     settings = toy.settings(toy_data, model__name=toy.model("convolving"), stragglers__share=0.5)
     # The two backends draw other initial weights from one seed.

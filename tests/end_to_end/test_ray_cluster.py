@@ -43,13 +43,13 @@ USERS = {f"{user}{copy}": toy.USERS[user] for user in ("b", "c", "é") for copy 
 
 
 def settings(folder):
-    own = {"model__name": f"{folder}/model.py:build"}
-    return toy.settings(folder / "data", train__objective=f"{folder}/objective.py:Logged", **own)
+    model = {"model__name": f"{folder}/model.py:build"}
+    return toy.settings(folder / "data", train__objective=f"{folder}/objective.py:Logged", **model)
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    """The containers' names, by their host names."""
+    """A running cluster, as the containers' names by their host names."""
     build_images()
     docker("build", "-t", "fedpace-ray", "-f", "Dockerfile.ray", ".", cwd=ROOT)
     network = f"fedpace-test-{uuid.uuid4().hex[:8]}"
@@ -69,7 +69,7 @@ def cluster():
 
 @pytest.fixture
 def files(tmp_path):
-    """A folder for each machine, so far alike."""
+    """A folder for each machine, with the same files in both."""
     head = tmp_path / "head"
     head.mkdir()
     toy.write(head / "data", USERS)
@@ -80,7 +80,7 @@ def files(tmp_path):
 
 
 def simulate(cluster, files, code=0):
-    """Gives the folder that both machines have, with the run in it, and what was printed."""
+    """Run on the cluster, and return the run's parent folder on the machines and the output."""
     there = Path("/tmp", uuid.uuid4().hex)
     for host, name in cluster.items():
         docker("cp", files[host], f"{name}:{there}")

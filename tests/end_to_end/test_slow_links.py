@@ -20,60 +20,61 @@ from fedpace.runtimes.grpc_node import GrpcNode
 from fedpace.runtimes.grpc_server import listen
 from fedpace.runtimes.limits import FRAME_BYTES, PING_SECONDS, SILENCE_SECONDS
 from tests.support import toy
-from tests.support.errand_node import errand, obey
 from tests.support.helpers import PATIENCE, ROOT, record, table
 from tests.support.processes import Processes, free_port, wait_for
 from tests.support.relay import Relay
+from tests.support.stub_node import request, respond
 
 NARROW = 100_000
 LONG = SILENCE_SECONDS + PING_SECONDS + 4
 LARGE = 8 * FRAME_BYTES
-# More bytes than anything but a model or a load has.
-UNDER_WAY = 20_000
+# More bytes than anything but a model or a payload has.
+IN_TRANSFER = 20_000
 
 
 @contextmanager
 def linked(**link):
-    """A server, a relay and a node in a thread, which has to hear the goodbye in the end."""
+    """Start a server, a relay and a node in a thread. The node must get the goodbye in the end."""
     with (
         ThreadPoolExecutor(1) as thread,
         listen("127.0.0.1:0", Credentials()) as grid,
         Relay(grid.address, **link) as relay,
     ):
-        serving = thread.submit(GrpcNode(obey, relay.address, Credentials()).serve, wait=60)
+        serving = thread.submit(GrpcNode(respond, relay.address, Credentials()).serve, wait=60)
         (node,) = wait_for(grid.get_node_ids)
         assert_served(grid, node)
         yield grid, relay, node
-        grid.end_run()
+        grid.say_goodbye()
         assert grid.get_node_ids() == []
         serving.result(PATIENCE)
 
 
 @contextmanager
 def linked_process(folder, **link):
+    """Start a server, a relay and a node in a process of its own."""
     with (
         listen("127.0.0.1:0", Credentials()) as grid,
         Relay(grid.address, **link) as relay,
         Processes(folder) as processes,
     ):
-        script = sys.executable, "-m", "tests.support.errand_node", relay.address
+        script = sys.executable, "-m", "tests.support.stub_node", relay.address
         process = processes.start(*script, env={"PYTHONPATH": ROOT})
         yield grid, relay, wait_for(grid.get_node_ids)[0], process
 
 
-def assert_served(grid, node, **orders):
-    (reply,) = grid.send_and_receive([errand(node, up=7, **orders)], timeout=PATIENCE)
-    assert reply.content["load"]["0"].shape == (7,)
+def assert_served(grid, node, **instructions):
+    (reply,) = grid.send_and_receive([request(node, up=7, **instructions)], timeout=PATIENCE)
+    assert reply.content["payload"]["0"].shape == (7,)
 
 
 def begin_transfer(grid, relay, node, direction):
-    tickets = grid.push_messages([errand(node, **{direction: LARGE})])
-    wait_for(lambda: getattr(relay, direction).carried > UNDER_WAY)
-    return tickets
+    request_ids = grid.push_messages([request(node, **{direction: LARGE})])
+    wait_for(lambda: getattr(relay, direction).carried > IN_TRANSFER)
+    return request_ids
 
 
-def assert_lost(grid, tickets):
-    (reply,) = wait_for(lambda: grid.pull_messages(tickets))
+def assert_lost(grid, request_ids):
+    (reply,) = wait_for(lambda: grid.pull_messages(request_ids))
     assert reply.error.code == NODE_UNAVAILABLE
 
 
@@ -95,40 +96,40 @@ def a_node_stays_through_a_long_native_call(folder):
 
 def a_transfer_outlives_a_short_cut(direction, _):
     with linked(**{direction: NARROW}) as (grid, relay, node):
-        tickets = begin_transfer(grid, relay, node, direction)
+        request_ids = begin_transfer(grid, relay, node, direction)
         relay.cut()
         time.sleep(4)
-        relay.mend()
+        relay.restore()
         time.sleep(LONG - 4)
         getattr(relay, direction).rate = math.inf
-        (reply,) = wait_for(lambda: grid.pull_messages(tickets))
+        (reply,) = wait_for(lambda: grid.pull_messages(request_ids))
         assert not reply.has_error()
 
 
 def both_ends_notice_a_cut(direction, _):
     with linked(down=NARROW, up=NARROW, buffer=2**14) as (grid, relay, node):
-        tickets = direction and begin_transfer(grid, relay, node, direction)
+        request_ids = direction and begin_transfer(grid, relay, node, direction)
         relay.cut()
         wait_for(lambda: node not in grid.get_node_ids() and relay.connections > 1)
-        if tickets:
-            assert_lost(grid, tickets)
-        relay.mend()
+        if request_ids:
+            assert_lost(grid, request_ids)
+        relay.restore()
         assert_served(grid, wait_for(grid.get_node_ids)[0])
 
 
 def a_node_that_freezes_in_a_download_is_lost(folder):
     with linked_process(folder, down=NARROW) as (grid, relay, node, process):
-        tickets = begin_transfer(grid, relay, node, "down")
+        request_ids = begin_transfer(grid, relay, node, "down")
         process.send_signal(signal.SIGSTOP)
-        assert_lost(grid, tickets)
+        assert_lost(grid, request_ids)
 
 
 def a_damaged_message_is_never_used(direction, _):
     with linked() as (grid, relay, node):
-        # Inside the load's first piece, where no layer below ours would notice.
-        lane = getattr(relay, direction)
-        lane.flip_at = lane.carried + 5000
-        (reply,) = grid.send_and_receive([errand(node, **{direction: LARGE})], timeout=PATIENCE)
+        # Inside the payload's first frame, where no layer below ours would notice.
+        link = getattr(relay, direction)
+        link.corrupt_at = link.carried + 5000
+        (reply,) = grid.send_and_receive([request(node, **{direction: LARGE})], timeout=PATIENCE)
         if direction == "down":
             assert "damaged on the way" in reply.error.reason
         else:
@@ -139,17 +140,17 @@ def a_damaged_message_is_never_used(direction, _):
 def the_goodbye_ends_a_download(_):
     # The frames under way take about 10 s, and the whole message would take minutes.
     with linked(down=2_000_000) as (grid, relay, node):
-        grid.push_messages([errand(node, down=4 * LARGE)])
-        wait_for(lambda: relay.down.carried > UNDER_WAY)
+        grid.push_messages([request(node, down=4 * LARGE)])
+        wait_for(lambda: relay.down.carried > IN_TRANSFER)
     assert relay.down.carried < LARGE
 
 
 def the_goodbye_does_not_wait_for_work(_):
     with linked() as (grid, relay, node):
-        tickets = grid.push_messages([errand(node, down=UNDER_WAY, work=LONG)])
-        wait_for(lambda: relay.down.carried > UNDER_WAY)
-        grid.end_run()
-        assert_lost(grid, tickets)
+        request_ids = grid.push_messages([request(node, down=IN_TRANSFER, work=LONG)])
+        wait_for(lambda: relay.down.carried > IN_TRANSFER)
+        grid.say_goodbye()
+        assert_lost(grid, request_ids)
 
 
 CASES = {
@@ -174,7 +175,7 @@ CASES = {
 
 
 @pytest.fixture(scope="module", autouse=True)
-def outcomes(tmp_path_factory):
+def results(tmp_path_factory):
     with ThreadPoolExecutor(len(CASES)) as threads:
         yield {
             name: threads.submit(case, tmp_path_factory.mktemp("link"))
@@ -206,6 +207,6 @@ def test_a_run_over_narrow_links_and_tls(processes, quick, tmp_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_on_a_link(outcomes, name):
-    """Raises what the case raised."""
-    outcomes[name].result(PATIENCE)
+def test_on_a_link(results, name):
+    """Raise what the case raised in its thread."""
+    results[name].result(PATIENCE)

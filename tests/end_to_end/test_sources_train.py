@@ -1,4 +1,4 @@
-"""Each source, from its input files through `fedpace run` with its default model."""
+"""Each source, from its input files to a model that has learnt."""
 
 import re
 import zipfile
@@ -8,7 +8,7 @@ import pytest
 
 from fedpace.common.data.schema import Schema
 from tests.data_prep import files
-from tests.support.helpers import built, command, real_data, table
+from tests.support.helpers import built, command, real_data, record, table
 
 
 def nist(folder):
@@ -40,54 +40,82 @@ def csv(folder):
 
 def images(folder):
     rng = np.random.default_rng(0)
-    for number in range(200):
+    for index in range(200):
         pixels = rng.integers(100, size=(8, 8, 3), dtype=np.uint8)
-        pixels[..., number % 2] += 150
-        files.write(folder / f"{['red', 'green'][number % 2]}/{number}.png", files.encoded(pixels))
+        pixels[..., index % 2] += 150
+        files.write(folder / f"{['red', 'green'][index % 2]}/{index}.png", files.encoded(pixels))
     return [folder]
+
+
+def mnist(_):
+    return [real_data("mnist"), "--resplit", "-s", "iid", "--sf", 0.02]
+
+
+def leaf_synthetic(_):
+    return ["leaf-synthetic", "--users", 30, "-t", "user"]
 
 
 def shakespeare(name, *flags):
     return lambda _: [real_data(name), "--resplit", "-s", "niid", *flags]
 
 
-# The arguments of `prepare`, the learning rate, and an accuracy that guessing cannot reach.
+# The arguments of `prepare`, the learning rate, and an accuracy that chance cannot reach.
 # A few steps are too few for that on 62 or 80 classes, so there the loss must fall.
-SOURCES = {
+ON_KERAS = {
     "leaf-femnist": (lambda _: [real_data("leaf-femnist")], 0.1, None),
-    "nist": (nist, 0.1, None),
     "celeba": (celeba, 0.1, 0.9),
     "leaf-shakespeare": (shakespeare("leaf-shakespeare", "--sf", 0.04), 0.8, None),
     "tff-shakespeare": (shakespeare("tff-shakespeare", "--sf", 0.002, "--tf", 0.85), 0.8, None),
     "sent140": (lambda folder: [files.write_sent140(folder / "all_data.json")], 2, 0.9),
-    "synthetic-iid": (lambda _: ["synthetic-iid"], 0.5, None),
-    "leaf-synthetic": (lambda _: ["leaf-synthetic", "--users", 30, "-t", "user"], 0.01, None),
-    "idx": (lambda _: [real_data("mnist"), "--resplit", "-s", "iid", "--sf", 0.02], 0.1, 0.4),
-    "npz": (npz, 0.1, 0.85),
     "csv": (csv, 0.1, 0.85),
     "images": (images, 0.1, 0.9),
 }
+# These default to a model that trains above, on samples of the same kind. So it is enough that they
+# name that model, and that NumPy's linear model learns from them.
+ON_NUMPY = {
+    "nist": (nist, 0.01, None, "cnn"),
+    "idx": (mnist, 0.1, 0.4, "cnn"),
+    "synthetic-iid": (lambda _: ["synthetic-iid"], 0.5, None, "softmax"),
+    "leaf-synthetic": (leaf_synthetic, 0.01, None, "softmax"),
+    "npz": (npz, 0.1, 0.85, "softmax"),
+}
 
 
-def train(data, run, lr, steps=12):
-    settings = [f"train.lr={lr}", f"train.steps={steps}", "train.batch_size=10", "rounds=3"]
-    command("run", f"data.path={data}", *settings, "train.clients_per_round=1", "-o", run)
+def prepare(folder, arguments):
+    (folder / "in").mkdir()
+    command("prepare", *arguments(folder / "in"), "-o", folder / "data")
+    return folder / "data"
+
+
+def settings(data, lr, steps=12):
+    train = {"lr": lr, "steps": steps, "batch_size": 10, "clients_per_round": 1}
+    return {"data.path": str(data), "rounds": 3} | {f"train.{k}": v for k, v in train.items()}
+
+
+def assert_learnt(run, accuracy=None):
     rounds = table(run, "rounds")
     assert float(rounds[-1]["test_loss"]) < float(rounds[0]["test_loss"])
-    return float(rounds[-1]["test_accuracy"])
+    assert accuracy is None or float(rounds[-1]["test_accuracy"]) >= accuracy
 
 
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize("name", ON_KERAS)
 def test_the_default_model_learns(tmp_path, name):
-    arguments, lr, accuracy = SOURCES[name]
-    (tmp_path / "in").mkdir()
-    command("prepare", *arguments(tmp_path / "in"), "-o", tmp_path / "data")
-    reached = train(tmp_path / "data", tmp_path / "run", lr, 3 if "shakespeare" in name else 12)
-    assert accuracy is None or reached >= accuracy
+    arguments, lr, accuracy = ON_KERAS[name]
+    keys = settings(prepare(tmp_path, arguments), lr, 3 if "shakespeare" in name else 12)
+    command("run", *(f"{key}={value}" for key, value in keys.items()), "-o", tmp_path / "run")
+    assert_learnt(tmp_path / "run", accuracy)
 
 
-def test_tff_files_train_with_no_conversion(tmp_path):
-    train(files.write_tff(tmp_path / "tff", files.writers()), tmp_path / "run", 0.1)
+@pytest.mark.parametrize("name", ON_NUMPY)
+def test_other_sources_can_be_learnt(quick, tmp_path, name):
+    arguments, lr, accuracy, model = ON_NUMPY[name]
+    run = quick(settings(prepare(tmp_path, arguments), lr))
+    assert record(run)["config"]["model"]["name"] == model
+    assert_learnt(run, accuracy)
+
+
+def test_tff_files_train_with_no_conversion(train, tmp_path):
+    assert_learnt(train(settings(files.write_tff(tmp_path / "tff", files.writers()), 0.1)))
 
 
 @pytest.mark.parametrize(

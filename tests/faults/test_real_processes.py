@@ -1,5 +1,8 @@
-"""Runs of random configs over gRPC, whose server and nodes get `kill -9` by lot. A seed decides the
-config and who is killed after which round, and the machine decides where that finds them."""
+"""Runs of random configs over gRPC, whose server and nodes get `kill -9` at random.
+
+A seed decides the config and who is killed after which round. The machine's timing decides what
+they are doing at that moment.
+"""
 
 import random
 import signal
@@ -38,17 +41,17 @@ def test_it_resumes_its_ledger_is_true_and_it_replays(processes, toy_data, tmp_p
     nodes = {name: client(name) for name in "ab"}
     flags = "--nodes", 2, "--listen", address, "-o", run
     server, killed = processes.fedpace("server", tmp_path / "config.toml", *flags), 0
-    for turn in range(KILLS):
+    for attempt in range(KILLS):
         goal = rounds() + rng.randint(1, 8)
         wait_for(lambda goal=goal: rounds() >= goal or has_ended())
         time.sleep(rng.uniform(0, 0.03))
         if rounds() > 60:
             break
-        for name in rng.sample(sorted(nodes), rng.choice([0, 1, 1, 2]) * bool(turn)):
+        for name in rng.sample(sorted(nodes), rng.choice([0, 1, 1, 2]) * bool(attempt)):
             nodes[name].kill()
             nodes[name] = client(name)
         time.sleep(rng.uniform(0, 0.05))
-        if not turn or rng.random() < 0.6:
+        if not attempt or rng.random() < 0.6:
             server.kill()
             if server.wait(30) == -signal.SIGKILL:
                 server, killed = processes.fedpace("resume", run), killed + 1

@@ -7,7 +7,7 @@ from tests.support.helpers import PATIENCE, ROOT, unavailable
 
 
 def docker(*arguments, code=0, seconds=PATIENCE, **options):
-    """Gives what it prints, or its errors where it is to fail."""
+    """Run Docker and return its output, or its errors if `code` says that it must fail."""
     done = subprocess.run(
         ["docker", *map(str, arguments)], capture_output=True, text=True, timeout=seconds, **options
     )
@@ -16,6 +16,7 @@ def docker(*arguments, code=0, seconds=PATIENCE, **options):
 
 
 def build_images():
+    """Build the images of the checkout's compose file."""
     for probe in ("info", "compose version"):
         if (
             not shutil.which("docker")

@@ -1,4 +1,4 @@
-"""Running the installed command, and finding the real data."""
+"""Running the command, reading a run's folder, and finding the real data."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId
 
 ROOT = Path(__file__).parents[2]
 FEDPACE = str(Path(sys.executable).with_name("fedpace"))
-# Only a guard against a hang.
+# A timeout in seconds, which only guards against a hang.
 PATIENCE = 600
 # A process has one backend, so tests/end_to_end/test_jax.py starts a second pytest for JAX.
 ENGINE = os.environ.get("FEDPACE_TEST_ENGINE", "tensorflow")
@@ -30,15 +30,17 @@ on_both_engines = pytest.mark.parametrize("runner", ["quick", "train"], indirect
 
 
 def load_keras():
+    """Import the backend under test with fedpace's settings."""
     load_backend(ENGINE, DEVICE == "gpu")
 
 
 def unavailable(reason):
-    """Skip on a developer's machine; in CI everything must run."""
+    """Skip the test for lack of a tool or data, or fail it in CI, where everything must run."""
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def real_data(name):
+    """Return the path of a real dataset."""
     path = Path(os.environ.get("FEDPACE_TEST_DATA", ROOT.parent / "shared/data")) / name
     if not path.exists():
         unavailable(f"real data not found at {path}; set FEDPACE_TEST_DATA")
@@ -46,7 +48,7 @@ def real_data(name):
 
 
 def fedpace(*args, code=0, timeout=PATIENCE, **options):
-    """Run the command, check its exit code, and that it printed no traceback."""
+    """Run the installed command, and check its exit code and that it printed no traceback."""
     done = subprocess.run(
         [FEDPACE, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options
     )
@@ -56,7 +58,7 @@ def fedpace(*args, code=0, timeout=PATIENCE, **options):
 
 
 def command(*args, code=0):
-    """As `fedpace`, but in this process, where TensorFlow has started already."""
+    """Run a command in this process, which has TensorFlow loaded, and check its exit code."""
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err):
         returned = execute(list(map(str, args)))
@@ -65,17 +67,19 @@ def command(*args, code=0):
 
 
 def table(run, name):
+    """Return the rows of one of a run's CSV files."""
     with (run / f"{name}.csv").open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
 def examples(page, language):
-    """The code blocks of a page of the manual."""
+    """Return the code blocks of a page of the manual."""
     text = (ROOT / "docs" / page).read_text(encoding="utf-8")
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def saved_weights(run):
+    """Return the weights of the model that a run saved."""
     if record(run)["engine"]["name"] == "numpy":
         with np.load(run / "model.keras") as arrays:
             return list(arrays.values())
@@ -86,11 +90,12 @@ def saved_weights(run):
 
 
 def record(run):
+    """Return the content of a run's run.json."""
     return json.loads((run / "run.json").read_text())
 
 
 def built(name, schema, seed=0):
-    """The Keras model with which a run of that seed starts."""
+    """Return the Keras model with which a run of that seed starts."""
     return build_learner(
         name, schema, seed, EngineId(name=ENGINE, arithmetic=NUMERICS_VERSION)
     ).model

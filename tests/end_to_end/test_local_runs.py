@@ -1,4 +1,4 @@
-"""Real processes that are killed, interrupted or run out of disk."""
+"""`--on local`: equal runs give equal bytes, also if killed, interrupted or out of disk."""
 
 import os
 import signal
@@ -11,7 +11,29 @@ from fedpace.server.storage.run_folder import RunFolder
 from tests.support import toy
 from tests.support.helpers import command, record, unavailable
 from tests.support.memory import finish
-from tests.support.processes import assert_same, wait_for_round
+from tests.support.processes import assert_same, timeless, wait_for_round
+
+
+def test_two_threads_give_the_bytes_of_one(train, toy_data, reference_run):
+    run = train(toy.exacting(toy_data), threads=2)
+    assert timeless(run, "rounds") == timeless(reference_run, "rounds")
+
+
+def test_fedprox_without_mu_or_stragglers_is_fedavg(train, toy_data):
+    def digest(**algorithm):
+        settings = toy.settings(toy_data, model__name=toy.model("stateful"), **algorithm)
+        return record(train(settings))["model_sha256"]
+
+    fedavg = digest(algorithm__name="fedavg")
+    assert digest(algorithm__name="fedprox", algorithm__mu=0) == fedavg
+    assert digest(algorithm__name="fedprox") != fedavg
+    assert digest(algorithm__name="fedavg", seed=1) != fedavg
+
+
+def test_a_missing_gpu_is_an_error_and_no_quiet_run_on_the_cpu(processes, toy_data, tmp_path):
+    arguments = "run", *toy.words(toy_data, train__device="gpu"), "-o", tmp_path / "run"
+    said = processes.fedpace(*arguments, env={"CUDA_VISIBLE_DEVICES": ""}).finish(2)
+    assert "TensorFlow sees none" in said
 
 
 def test_kill_9(processes, toy_data, train, tmp_path):

@@ -1,4 +1,4 @@
-"""The manual's page on own models, and what only real processes can show of them."""
+"""The manual's page on custom models, and what only real processes can show of them."""
 
 import json
 import shlex
@@ -24,6 +24,7 @@ def build(shape, classes):
 """
 
 
+@pytest.mark.usefixtures("without_extras")
 def test_the_page_and_a_real_tensorboard(processes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     port = free_port()
@@ -44,8 +45,8 @@ def test_the_page_and_a_real_tensorboard(processes, tmp_path, monkeypatch):
         return {}
 
     wait_for(lambda: 5 in shown())
-    for number in (1, 5):
-        assert shown()[number] == pytest.approx(float(base[number - 1]["test_top_3"]))
+    for round_number in (1, 5):
+        assert shown()[round_number] == pytest.approx(float(base[round_number - 1]["test_top_3"]))
 
 
 def test_a_study_goes_on_and_notices_what_the_model_loads(tmp_path, toy_data):
@@ -76,6 +77,6 @@ def test_a_loss_that_branches_never_runs_out_of_threads(processes, tmp_path):
 
 def test_tensorflows_softmax_trains_like_logits_and_its_model_loads(train, toy_data):
     plain = train(toy.settings(toy_data))
-    own = train(toy.settings(toy_data, model__name=toy.model("tensorflows_softmax")))
-    for ours, theirs in zip(saved_weights(own), saved_weights(plain), strict=True):
+    custom = train(toy.settings(toy_data, model__name=toy.model("tensorflows_softmax")))
+    for ours, theirs in zip(saved_weights(custom), saved_weights(plain), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
