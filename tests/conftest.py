@@ -6,10 +6,6 @@ import shutil
 import signal
 import subprocess
 
-# Before NumPy loads. Its threads spin on cores that other workers need, and their number changes
-# the low bits of the NumPy engine, which must be the same in every process.
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
-
 import numpy as np
 import pytest
 
@@ -105,6 +101,9 @@ def reference_run(train, toy_data):
 def without_keras(monkeypatch):
     """Make the processes that the test starts train on the NumPy engine."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/without_keras"))
+    # Its threads spin on cores that other processes need. Their number also changes the low bits of
+    # large products, so compare a run on wide data with another process, and not with `quick`.
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture

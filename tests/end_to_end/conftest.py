@@ -15,15 +15,6 @@ def working_folder(tmp_path):
     return folder
 
 
-@pytest.fixture
-def without_extras(tmp_path_factory, monkeypatch):
-    """Hide JAX and pandas from new processes, since TensorFlow takes seconds to import them."""
-    folder = tmp_path_factory.mktemp("hidden")
-    for name in ("jax", "pandas"):
-        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
-    monkeypatch.setenv("PYTHONPATH", str(folder))
-
-
 @pytest.fixture(scope="session")
 def femnist(tmp_path_factory):
     """The folder of ten real FEMNIST writers, prepared from LEAF's files."""

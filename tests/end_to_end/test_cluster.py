@@ -114,7 +114,7 @@ def test_a_secure_sum_outlives_a_node_killed_in_mid_round(processes, femnist, tm
     assert {row["status"] for row in ledger if row["node"] == "node-1"} == {"complete"}
     assert {row["status"] for row in ledger[-10:] if row["node"] == "slow-2"} == {"lost"}
     assert len({row["model_sha256"] for row in table(run, "rounds")}) == 4
-    assert memory.replays_exactly(run)
+    assert record(run)["model_sha256"] in processes.fedpace("replay", run).finish()
 
 
 @pytest.mark.usefixtures("without_keras")

@@ -24,7 +24,6 @@ def build(shape, classes):
 """
 
 
-@pytest.mark.usefixtures("without_extras")
 def test_the_page_and_a_real_tensorboard(processes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     port = free_port()

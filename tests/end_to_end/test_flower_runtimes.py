@@ -57,7 +57,6 @@ def every_feature(toy_data, train):
     return settings, train(settings)
 
 
-@pytest.mark.usefixtures("without_extras")
 @pytest.mark.parametrize(("runtime", "nodes"), [("cluster", 1), ("simulation", 3)])
 def test_same_bytes_no_outside_connection_and_no_process_left(
     processes, isolated, every_feature, working_folder, user_install, runtime, nodes
@@ -72,7 +71,7 @@ def test_same_bytes_no_outside_connection_and_no_process_left(
     arguments = sys._base_executable, FEDPACE, "run", *words, *flags
     # As in a user's shell, where nobody has turned anything off.
     environment = dict.fromkeys(OFFLINE | DETERMINISM) | user_install | ONE_ACTOR
-    environment["PYTHONPATH"] = f"{working_folder}{os.pathsep}{os.environ['PYTHONPATH']}"
+    environment["PYTHONPATH"] = working_folder
     # strace ends only when every descendant has.
     processes.start(*isolated, *strace, *arguments, cwd=working_folder, env=environment).finish()
     run = working_folder / "run"
@@ -140,7 +139,7 @@ def every_writer(tmp_path):
 
 
 @pytest.mark.usefixtures("without_keras")
-def test_every_writer_on_an_existing_ray_cluster(processes, every_writer, quick, tmp_path):
+def test_every_writer_on_an_existing_ray_cluster(processes, every_writer, tmp_path):
     (spy := tmp_path / "spy").mkdir()
     (spy / "tensorflow.py").write_text(TENSORFLOW_SPY.format(names=list(DETERMINISM)))
     settings = {"data.path": str(every_writer), "model.name": "softmax", "rounds": 3}
@@ -149,17 +148,21 @@ def test_every_writer_on_an_existing_ray_cluster(processes, every_writer, quick,
     port, environment = free_port(), offline_ray(tmp_path) | dict.fromkeys(DETERMINISM)
     environment["PYTHONPATH"] = f"{spy}{os.pathsep}{os.environ['PYTHONPATH']}"
     ray = processes.start(BIN / "python", "-c", RAY_CLUSTER.format(port=port), env=environment)
+    local = processes.fedpace("run", *words, "-o", tmp_path / "local")
     wait_for(lambda: "ready" in ray.output() or ray.poll() is not None)
     flags = "--on", "simulation", "--ray-address", f"127.0.0.1:{port}", "-o", tmp_path / "run"
     processes.fedpace("run", *words, *flags, env=environment).finish()
     assert sum(node["users"] for node in record(tmp_path / "run")["nodes"]) == 3597
-    assert timeless(tmp_path / "run", "rounds") == timeless(quick(settings), "rounds")
-    assert [json.loads(path.read_text()) for path in spy.glob("*.json")] == [DETERMINISM] * 2
+    local.finish()
+    assert timeless(tmp_path / "run", "rounds") == timeless(tmp_path / "local", "rounds")
+    # Ray hides the GPUs in its own way.
+    expected = DETERMINISM | {"CUDA_VISIBLE_DEVICES": ""}
+    assert [json.loads(path.read_text()) for path in spy.glob("*.json")] == [expected] * 2
     assert listening(port)
 
 
 @pytest.fixture
-def superlink(processes, without_extras, tmp_path):
+def superlink(processes, tmp_path):
     """A SuperLink to start, and to submit runs to. Its home folder is tmp_path."""
     port = free_port()
     (tmp_path / "config.toml").write_text(
