@@ -26,10 +26,10 @@ else:
     collect_ignore = ["on_jax"]
 
 # Slow files start first, so that no worker is left alone with one at the end. In CI the images are
-# built meanwhile, so two files come after those: the containers, and Flower's SuperLink, which
-# restarts a process that needs over 30 s to load TensorFlow.
-FIRST = "end_to_end/test_jax.py", "own_models/", "client/", "end_to_end/", "faults/"
-THEN = "end_to_end/test_flower_runtimes.py", "end_to_end/test_containers.py"
+# built meanwhile. Flower's SuperLink must not meet that load, since it restarts a process that
+# takes 30 s to import TensorFlow. The containers come next, and the quick files last.
+FIRST = "end_to_end/test_jax.py", "own_models/", "client/", "end_to_end/test_flower_runtimes.py"
+FIRST += "end_to_end/", "faults/"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -37,9 +37,9 @@ def pytest_collection_modifyitems(items):
     """Order the files, and mark all of tests/on_jax before `-m` selects."""
 
     def rank(item):
+        if item.get_closest_marker("containers"):
+            return len(FIRST)
         path = item.path.relative_to(ROOT / "tests").as_posix()
-        if path in THEN:
-            return len(FIRST) + THEN.index(path)
         return next((i for i, start in enumerate(FIRST) if path.startswith(start)), math.inf)
 
     items.sort(key=rank)
