@@ -39,6 +39,7 @@ class Part:
     needs: Set[Need] = frozenset()
     """What the part requires. A run in which another part withholds one of these is refused."""
     withholds: ClassVar[Mapping[Need, str]] = {}
+    """What the part takes away from other parts, each with the reason for the refusal."""
 
 
 class LocalTrip(Protocol):

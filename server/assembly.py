@@ -279,6 +279,11 @@ class _Declaration(NamedTuple):
     withholds: Mapping[Need, str] = {}
 
 
+def _declared(part: Part, need: Need, is_implied: bool) -> _Declaration:
+    """Return a part's declaration, with a need that its hooks may imply."""
+    return _Declaration({*part.needs, need} if is_implied else part.needs, part.withholds)
+
+
 def _check_needs(config: Config, plugins: Plugins) -> None:
     declared = dict(_declarations(config, plugins))
     for (first, needing), (second, withholding) in permutations(declared.items(), 2):
@@ -303,18 +308,14 @@ def _declarations(
             f"algorithm.name = {algorithm.title}" if name == CUSTOM_PART else titles.get(name, name)
         )
         sees_users = overrides(part, "contribution")
-        yield title, _Declaration({*part.needs, *individual} if sees_users else part.needs)
+        yield title, _declared(part, Need.INDIVIDUAL_UPDATES, sees_users)
     selector = plugins.selector
-    losses = {Need.INDIVIDUAL_LOSSES} if selector.wants_loss_rms else set()
-    yield (
-        f"selection.name = {Path(config.selection.name).name}",
-        _Declaration({*selector.needs, *losses}),
-    )
+    title = f"selection.name = {Path(config.selection.name).name}"
+    yield title, _declared(selector, Need.INDIVIDUAL_LOSSES, selector.wants_loss_rms)
     if client := plugins.client_part:
-        state = (
-            {Need.CLIENT_STATE} if type(client).init_state is not ClientPart.init_state else set()
-        )
-        yield f"train.part = {Path(str(train.part)).name}", _Declaration({*client.needs, *state})
+        has_state = type(client).init_state is not ClientPart.init_state
+        title = f"train.part = {Path(str(train.part)).name}"
+        yield title, _declared(client, Need.CLIENT_STATE, has_state)
     yield f"compression.method = {config.compression.method}", _codec(config, plugins)
     if algorithm.aggregate != "mean":
         yield f"algorithm.aggregate = {algorithm.aggregate}", TrimmedMean
@@ -330,7 +331,7 @@ def _declarations(
         yield f"measure.{key}", _Declaration(individual)
     # Without a rate, the model has yet to say which optimiser it has.
     if train.optimizer != "sgd" and train.lr:
-        reason = "they are not, as they would be with train.optimizer=sgd"
+        reason = "users do not train with train.optimizer=sgd"
         yield (
             f"train.optimizer = {train.optimizer}",
             _Declaration(withholds={Need.PLAIN_SGD: reason}),

@@ -41,6 +41,8 @@ def announce(record: RunRecord, federation: Federation) -> None:
     if noise := record.noise_multiplier:
         privacy = config.privacy
         err.print(f"Epsilon {privacy.epsilon:g} needs a noise multiplier of {noise:g}.")
+    if config.train.part:
+        err.print(f"Each trip passes through the client part {Path(config.train.part).name}.")
     if record.personal_layers:
         err.print(f"Each user has its own {', '.join(record.personal_layers)}.")
     for text in _notes(config, population):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedpace.client import pace
+from fedpace.client import training
 from fedpace.client.engines.registry import keras_engine
 from fedpace.client.training import train
 from fedpace.common.data.dataset import Dataset
@@ -79,5 +79,5 @@ def test_a_deadline_stops_between_any_two_steps(engine, monkeypatch):
     stopped = trained(engine, steps=10**9, deadline=0.05)
     assert 0 < stopped[1] < 10**9 and trained(engine, steps=stopped[1]) == stopped
     whole = trained(engine)
-    monkeypatch.setattr(pace, "CHUNK_STEPS", 7)
+    monkeypatch.setattr(training, "CHUNK_STEPS", 7)
     assert trained(engine) == whole

@@ -34,14 +34,14 @@ def initial_weights(name, schema):
 
 def trained(node, **changes):
     fields = {
-        "model": ModelSpec(id=ModelId.of(node.custom_model)),
+        "model": ModelSpec(id=ModelId.of(node.policy.model)),
         "seed": 0,
         "round": 1,
         "user": "é",
         "validation": 0,
     }
     fields |= {"steps": 12, "batch_size": 5, "lr": 0.05, "mu": 0.1, "deadline": None}
-    weights = initial_weights(node.custom_model, node.dataset.schema)
+    weights = initial_weights(node.policy.model, node.dataset.schema)
     answer = node.handle(Request(TrainRequest(**fields | changes), weights))
     return sha256(answer.arrays), answer.content.steps, answer.content.loss
 

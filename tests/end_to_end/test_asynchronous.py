@@ -19,7 +19,7 @@ def killed_and_resumed(processes, run, *arguments):
     first.kill()
     wait_for(lambda: not processes.alive(), 30)
     assert record(run)["status"] == "running"
-    pending = checkpoint.read(run / "checkpoint.npz", None).flights
+    pending = checkpoint.read(run / "checkpoint.npz").pending
     processes.fedpace("resume", run).finish()
     return pending
 

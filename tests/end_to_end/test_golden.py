@@ -19,7 +19,8 @@ GOLDEN = ROOT / "tests/fixtures/golden"
 CONFIGS = tomllib.loads((GOLDEN / "configs.toml").read_text())
 MACHINE = json.loads((GOLDEN / "machine.json").read_text())
 SAME_NUMERICS = (
-    MACHINE["cpu"] == environment.cpu()
+    # NumPy's products, in the tests' own engine, depend on its number of threads.
+    (MACHINE["cpu"], MACHINE["cores"]) == (environment.cpu(), environment.cores())
     and MACHINE["versions"].items() <= environment.versions().items()
 )
 # The others are counts, names and modelled times, which are the same on any machine.

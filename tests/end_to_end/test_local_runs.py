@@ -69,7 +69,7 @@ def test_a_full_disk(processes, toy_data, quick, tmp_path):
         words = toy.words(toy_data, rounds=150)
         output = processes.fedpace("run", *words, "-o", disk / "run").finish(1)
         assert "No space left" in output and "fedpace resume" in output
-        assert checkpoint.read(disk / "run/checkpoint.npz", None).round > 0
+        assert checkpoint.read(disk / "run/checkpoint.npz").round > 0
         subprocess.run(["mount", "-oremount,size=9m", disk], check=True)
         finish(RunFolder(disk / "run"))
         assert_same(disk / "run", quick(toy.settings(toy_data, rounds=150)))

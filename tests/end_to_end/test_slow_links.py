@@ -20,7 +20,7 @@ from fedpace.runtimes.grpc_node import GrpcNode
 from fedpace.runtimes.grpc_server import listen
 from fedpace.runtimes.limits import FRAME_BYTES, PING_SECONDS, SILENCE_SECONDS
 from tests.support import toy
-from tests.support.helpers import PATIENCE, ROOT, record, table
+from tests.support.helpers import ROOT, TIMEOUT, record, table
 from tests.support.processes import Processes, free_port, wait_for
 from tests.support.relay import Relay
 from tests.support.stub_node import request, respond
@@ -44,9 +44,9 @@ def linked(**link):
         (node,) = wait_for(grid.get_node_ids)
         assert_served(grid, node)
         yield grid, relay, node
-        grid.say_goodbye()
+        grid.end_run()
         assert grid.get_node_ids() == []
-        serving.result(PATIENCE)
+        serving.result(TIMEOUT)
 
 
 @contextmanager
@@ -63,7 +63,7 @@ def linked_process(folder, **link):
 
 
 def assert_served(grid, node, **instructions):
-    (reply,) = grid.send_and_receive([request(node, up=7, **instructions)], timeout=PATIENCE)
+    (reply,) = grid.send_and_receive([request(node, up=7, **instructions)], timeout=TIMEOUT)
     assert reply.content["payload"]["0"].shape == (7,)
 
 
@@ -129,7 +129,7 @@ def a_damaged_message_is_never_used(direction, _):
         # Inside the payload's first frame, where no layer below ours would notice.
         link = getattr(relay, direction)
         link.corrupt_at = link.carried + 5000
-        (reply,) = grid.send_and_receive([request(node, **{direction: LARGE})], timeout=PATIENCE)
+        (reply,) = grid.send_and_receive([request(node, **{direction: LARGE})], timeout=TIMEOUT)
         if direction == "down":
             assert "damaged on the way" in reply.error.reason
         else:
@@ -149,7 +149,7 @@ def the_goodbye_does_not_wait_for_work(_):
     with linked() as (grid, relay, node):
         request_ids = grid.push_messages([request(node, down=IN_TRANSFER, work=LONG)])
         wait_for(lambda: relay.down.carried > IN_TRANSFER)
-        grid.say_goodbye()
+        grid.end_run()
         assert_lost(grid, request_ids)
 
 
@@ -209,4 +209,4 @@ def test_a_run_over_narrow_links_and_tls(processes, quick, tmp_path):
 @pytest.mark.parametrize("name", CASES)
 def test_on_a_link(results, name):
     """Raise what the case raised in its thread."""
-    results[name].result(PATIENCE)
+    results[name].result(TIMEOUT)

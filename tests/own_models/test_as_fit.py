@@ -17,6 +17,7 @@ from keras import losses, optimizers  # noqa: E402
 LOGITS = losses.SparseCategoricalCrossentropy(from_logits=True)
 PROBABILITIES, COMPILED = "sparse_categorical_crossentropy", None
 # The data, and the loss with which a user of `fit` would compile the model.
+JAX = pytest.mark.also_on_jax
 ZOO = {
     "shared_and_softmax": ("three", PROBABILITIES),
     "lora_and_softmax_layer": ("three", PROBABILITIES),
@@ -80,7 +81,9 @@ def settings(data, function, **changes):
 
 
 @pytest.mark.filterwarnings("ignore:.*does not support masking")
-@pytest.mark.parametrize("function", ZOO)
+@pytest.mark.parametrize(
+    "function", [pytest.param(f, marks=JAX) if f in ("focal", "constraints") else f for f in ZOO]
+)
 def test_the_zoo(on_keras, tmp_path, caplog, function):
     if (function, ENGINE) == ("sigmoids", "jax"):
         pytest.skip("here fit differs between backends, and both engines follow TensorFlow's")
@@ -108,7 +111,7 @@ def test_the_zoo(on_keras, tmp_path, caplog, function):
 @pytest.mark.parametrize(
     ("function", "changes", "options"),
     [
-        ("constraints", {}, {}),
+        pytest.param("constraints", {}, {}, marks=JAX),
         (
             "plain",
             {"weight_decay": 0.5, "clip": 0.1},
@@ -125,7 +128,7 @@ def test_adam(on_keras, tmp_path, function, changes, options):
     )
 
 
-@pytest.mark.parametrize("name", ["adamw", "nadam", "momentum"])
+@pytest.mark.parametrize("name", [pytest.param("adamw", marks=JAX), "nadam", "momentum"])
 def test_the_compiled_optimiser(on_keras, tmp_path, name):
     samples, function = zoo.write(tmp_path, "three"), f"with_{name}"
     run = on_keras(settings(tmp_path, function, rounds=1, train__epochs=4, train__lr=None))
@@ -155,7 +158,7 @@ def test_a_replay_with_another_model_takes_that_ones_optimiser(train, tmp_path):
     [
         ("focal", True, "2:5"),
         ("loss_function", False, "balanced"),
-        ("regularisers", True, "1,0,3"),
+        pytest.param("regularisers", True, "1,0,3", marks=JAX),
     ],
 )
 def test_sample_and_class_weights(on_keras, tmp_path, function, is_weighted, classes):

@@ -58,6 +58,7 @@ def gradient_norm(by_logits, w, given, user):
     ],
     ids=["fedlc", "distil"],
 )
+@pytest.mark.also_on_jax
 def test_the_manuals(train, toy_data, tmp_path, index, name, options, by_logits):
     file = tmp_path / "mine.py"
     file.write_text(examples("how-to/objectives.md", "python")[index])
@@ -132,6 +133,7 @@ def test_in_regression_the_targets_have_the_shape_of_the_outputs(train, tmp_path
     np.testing.assert_allclose(*map(weights_of, runs), atol=1e-6)
 
 
+@pytest.mark.also_on_jax
 def test_the_gradient_with_an_anchor_is_the_objectives(toy_data, tmp_path):
     name = own(
         tmp_path,

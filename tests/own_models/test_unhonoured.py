@@ -4,6 +4,7 @@ import pytest
 
 from fedpace.common.config.settings import from_words, to_config
 from fedpace.common.errors import InputError
+from fedpace.server import assembly
 from tests.support import toy, zoo
 
 
@@ -18,7 +19,11 @@ from tests.support import toy, zoo
         ("with_schedule", {"train__lr": None}, "a schedule for its rate"),
         ("with_copies", {"train__lr": None}, "start from the weights"),
         ("with_average", {"train__lr": None}, "a moving average"),
-        ("with_adam", {"train__lr": None, "algorithm__name": "scaffold"}, "compiled with"),
+        (
+            "with_adam",
+            {"train__lr": None, "algorithm__name": "scaffold"},
+            "under train.optimizer = compiled",
+        ),
         ("plain", {"train__optimizer": "compiled"}, "the model has none"),
         ("batchnorm", {"train__batch_size": 2}, "BatchNorm.*Set 4 or more"),
     ],
@@ -40,4 +45,4 @@ def test_fedsgd_overrides_no_key(key):
 )
 def test_what_adam_does_not_go_with(other):
     with pytest.raises(InputError, match="adam"):
-        to_config({"train.optimizer": "adam"} | other)
+        assembly.load(to_config({"train.optimizer": "adam"} | other))

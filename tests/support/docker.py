@@ -3,10 +3,10 @@
 import shutil
 import subprocess
 
-from tests.support.helpers import PATIENCE, ROOT, unavailable
+from tests.support.helpers import ROOT, TIMEOUT, unavailable
 
 
-def docker(*arguments, code=0, seconds=PATIENCE, **options):
+def docker(*arguments, code=0, seconds=TIMEOUT, **options):
     """Run Docker and return its output, or its errors if `code` says that it must fail."""
     done = subprocess.run(
         ["docker", *map(str, arguments)], capture_output=True, text=True, timeout=seconds, **options

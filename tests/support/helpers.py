@@ -21,7 +21,7 @@ from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId
 ROOT = Path(__file__).parents[2]
 FEDPACE = str(Path(sys.executable).with_name("fedpace"))
 # A timeout in seconds, which only guards against a hang.
-PATIENCE = 600
+TIMEOUT = 600
 # A process has one backend, so tests/end_to_end/test_jax.py starts a second pytest for JAX.
 ENGINE = os.environ.get("FEDPACE_TEST_ENGINE", "tensorflow")
 DEVICE = os.environ.get("FEDPACE_TEST_DEVICE", "cpu")
@@ -47,7 +47,7 @@ def real_data(name):
     return path.resolve()
 
 
-def fedpace(*args, code=0, timeout=PATIENCE, **options):
+def fedpace(*args, code=0, timeout=TIMEOUT, **options):
     """Run the installed command, and check its exit code and that it printed no traceback."""
     done = subprocess.run(
         [FEDPACE, *map(str, args)], capture_output=True, text=True, timeout=timeout, **options

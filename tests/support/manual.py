@@ -38,7 +38,7 @@ import typer
 
 from fedpace.cli import app, execute
 from fedpace.common.config import settings
-from tests.support.helpers import PATIENCE, ROOT, command
+from tests.support.helpers import ROOT, TIMEOUT, command
 from tests.support.processes import free_port
 
 RECORD = os.environ.get("FEDPACE_TEST_RECORD")
@@ -248,5 +248,5 @@ class Reader:
                 else:
                     done = command(*words[1:], *["--jobs", 1] * (words[1] == "study"))
                     output += done.stderr + done.stdout
-        assert not any(client.result(PATIENCE) for client in background)
+        assert not any(client.result(TIMEOUT) for client in background)
         return output

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.support.helpers import FEDPACE, PATIENCE, record, table
+from tests.support.helpers import FEDPACE, TIMEOUT, record, table
 
 MARK = "FEDPACE_TEST_MARK"
 
@@ -57,7 +57,7 @@ class Process(subprocess.Popen):
         """Return what it has printed so far."""
         return self.log.read_text()
 
-    def finish(self, code=0, seconds=PATIENCE):
+    def finish(self, code=0, seconds=TIMEOUT):
         """Wait for that exit code, check that it printed no traceback, and return its output."""
         assert self.wait(seconds) == code, self.output()
         assert "Traceback" not in self.output(), self.output()

@@ -11,7 +11,7 @@ import fedpace
 from fedpace.api.model_files import ModelFiles
 from fedpace.common.data.schema import Schema
 from tests.support import toy
-from tests.support.helpers import PATIENCE, built, command, load_keras, record, table
+from tests.support.helpers import TIMEOUT, built, command, load_keras, record, table
 
 load_keras()
 import keras  # noqa: E402
@@ -42,7 +42,7 @@ def assert_resumes_and_predicts(run, data):
 
 def test_a_builder_from_a_notebook(tmp_path, toy_data):
     arguments = [sys.executable, "-c", NOTEBOOK, toy_data]
-    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("6 ") and "other settings (model.name)" in done.stdout
     assert int(table(tmp_path / "run", "rounds")[0]["bytes_up"]) == 5 * 4 * (5 * 5 + 6 * 3)

@@ -21,6 +21,8 @@ from tests.support.reference import (
     mean,
 )
 
+pytestmark = pytest.mark.also_on_jax
+
 
 def test_fedavgm(uneven, start):
     run = uneven(algorithm__name="fedavgm", algorithm__server_lr=0.5)

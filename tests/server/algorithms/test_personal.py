@@ -52,6 +52,7 @@ def test_fedper_shares_all_but_the_last_layer(uneven, start):
 
 
 @on_both_engines
+@pytest.mark.also_on_jax
 def test_ditto_pulls_a_second_model_to_the_global_one(uneven, start):
     run = uneven(algorithm__name="ditto", algorithm__ditto_lambda=2, train__momentum=0.5)
     w, own = start, {}

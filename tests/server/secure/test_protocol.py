@@ -36,6 +36,7 @@ MANY |= {"rounds": 1, "train.lr": 0.01, "privacy.neighbours": 10}
 
 
 @on_both_engines
+@pytest.mark.also_on_jax
 def test_it_is_the_plain_mean(uneven, start):
     run, w = uneven(**SECURE), start
     for number, cohort in cohorts(run):
@@ -151,7 +152,7 @@ def test_users_lost_at_any_stage_are_recovered_from(quick, stage, how):
             TrainRequest,
             "fewer than 22 users' work",
         ),
-        ({"privacy.threshold": 0.1, "privacy.neighbours": 2}, TrainRequest, "fell into groups"),
+        ({"privacy.threshold": 0.1, "privacy.neighbours": 2}, TrainRequest, "form separate groups"),
     ],
 )
 def test_below_the_threshold_the_round_is_skipped_and_says_why(quick, changes, stage, reason):

@@ -87,6 +87,7 @@ def test_candidates_are_drawn_by_size(quick, toy_data):
 
 
 @on_both_engines
+@pytest.mark.also_on_jax
 def test_a_selector_is_told_the_losses_of_kept_work(runner, toy_data, start, tmp_path):
     runner(toy.settings(toy_data, selection__name=own(tmp_path), rounds=2))
     (clock, first), (_, second) = told(tmp_path)
