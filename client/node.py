@@ -10,10 +10,11 @@ from functools import partial
 import numpy as np
 
 from fedpace.client import evaluation, secure, trips
+from fedpace.client.custom_part import CustomClientPart
 from fedpace.client.data import StackedSamples, drawn_samples, training_samples, user_stats
 from fedpace.client.engines.base import CohortEngine, Engine, EngineMaker
 from fedpace.client.engines.cache import PROCESS_CACHE, EngineCache, WarmEngine
-from fedpace.client.parts import CustomPart, parts_for
+from fedpace.client.parts import parts_for
 from fedpace.client.policy import SitePolicy
 from fedpace.client.trips import Trip
 from fedpace.common.data import user_lists
@@ -76,9 +77,11 @@ class Node:
             responses = self._train_together(engine, task, requests)
         return list(map(self.policy.filter_response, requests, responses))
 
-    def warm_engine(self, model: ModelSpec) -> WarmEngine:
+    def warm_engine(self, model: ModelSpec, is_new_run: bool = False) -> WarmEngine:
         """Return the engine for a model, and build it if this process has none yet."""
-        return self.engines.warm_engine(self.make_engine, model, self.dataset.schema, self.policy)
+        return self.engines.warm_engine(
+            self.make_engine, model, self.dataset.schema, self.policy, is_new_run
+        )
 
     def _respond(self, request: Request) -> Response:
         match task := request.content:
@@ -123,7 +126,7 @@ class Node:
         )
 
     def _set_up(self, setup: SetupRequest, request: Request) -> Response:
-        warm = self.warm_engine(setup.model)
+        warm = self.warm_engine(setup.model, is_new_run=True)
         if setup.gpu and not warm.engine.on_gpu:
             spec = engine_spec(setup.model.engine.name)
             raise InputError(
@@ -160,7 +163,7 @@ class Node:
             self.warm_engine(task.model),
             Trip(engine, request, lambda: samples, len(samples.y)),
         )
-        custom = CustomPart(warm.part, str(warm.code.part)) if warm.part else None
+        custom = CustomClientPart(warm.part, str(warm.code.part)) if warm.part else None
         parts = parts_for(task, task_of(self.dataset.schema), custom, self.secret)
         train = partial(trips.train_in_turn, step_rate=self.step_rate)
         return trips.run_trips([trip], parts, train)[0]

@@ -3,7 +3,6 @@
 import math
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from typing_extensions import override
@@ -11,11 +10,9 @@ from typing_extensions import override
 from fedpace.client.secure import SecAggClient
 from fedpace.client.training import batch_order
 from fedpace.client.trips import Trip
-from fedpace.common.errors import RunError
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
-from fedpace.common.model.weights import Vector, join, pack
-from fedpace.common.parts import STATE_PREFIX, ClientPart, UserState, initial_state
-from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.model.weights import join, pack
+from fedpace.common.parts import ClientPart, UserState
 from fedpace.common.protocol import compression
 from fedpace.common.protocol.compression import RESIDUAL
 from fedpace.common.protocol.messages import Personal
@@ -26,19 +23,19 @@ from fedpace.common.tasks.base import Task
 
 
 def parts_for(
-    task: TrainRequest, kind: Task, custom: "CustomPart | None", node_secret: bytes
+    request: TrainRequest, task: Task, custom: ClientPart[Trip] | None, node_secret: bytes
 ) -> list[ClientPart[Trip]]:
     """Return the parts that a request asks for, in the order in which their hooks run."""
     parts: list[ClientPart[Trip]] = []
-    if personal := task.model.personal:
+    if personal := request.model.personal:
         parts.append((PersonalLayers if personal.pull is None else Ditto)(personal))
-    if task.inexactness or task.loss_rms:
-        parts.append(Measurements(kind))
+    if request.inexactness or request.loss_rms:
+        parts.append(Measurements(task))
     if custom:
         parts.append(custom)
-    if task.compression.method != "none":
+    if request.compression.method != "none":
         parts.append(Compression())
-    if task.fixed_point:
+    if request.fixed_point:
         parts.append(Masking(node_secret))
     return parts
 
@@ -80,7 +77,7 @@ class Ditto(ClientPart[Trip]):
 class Measurements(ClientPart[Trip]):
     """The measures that the server asks for. Their time is reported apart from the training's."""
 
-    kind: Task
+    task: Task
 
     @override
     def after_training(self, trip: Trip, state: UserState) -> None:
@@ -107,64 +104,8 @@ class Measurements(ClientPart[Trip]):
     def _loss_rms(self, trip: Trip) -> float:
         x, y, *_ = trip.read()
         rows = np.unique(batch_order(trip.engine, len(y), trip.task).take(trip.steps)[0])
-        losses = self.kind.sample_losses(trip.engine.outputs(trip.start, x[rows]), y[rows])
+        losses = self.task.sample_losses(trip.engine.outputs(trip.start, x[rows]), y[rows])
         return float(np.sqrt(np.square(losses).mean()))
-
-
-@dataclass
-class CustomPart(ClientPart[Trip]):
-    """A user's `ClientPart`. It sees only its own state, and what it leaves behind is checked."""
-
-    part: ClientPart
-    name: str
-
-    @override
-    def before_training(self, trip: Trip, state: UserState) -> None:
-        with wrap_user_errors(f"The client part {self.name} fails", self.name, RunError):
-            first = initial_state(self.part, trip.view.trainable.size)
-        state |= {key: np.array(trip.given_state.get(key, array)) for key, array in first.items()}
-        trip.correction = None if trip.correction is None else trip.correction.copy()
-        self._call("before_training", trip, state)
-        if trip.correction is not None:
-            trip.correction = self._vector(trip, "correction")
-
-    @override
-    def after_training(self, trip: Trip, state: UserState) -> None:
-        before = trip.delta.copy()
-        self._call("after_training", trip, state)
-        trip.delta = self._vector(trip, "delta")
-        # Adding an unchanged delta back would move the trained weights' low bits.
-        if not np.array_equal(trip.delta, before):
-            view, trained = trip.view, trip.trained
-            shared = view.extract(trained)
-            merged = view.trainable.merge(trip.weights + trip.delta, view.trainable.others(shared))
-            arrays = [np.asarray(new, old.dtype) for new, old in zip(merged, shared, strict=True)]
-            trip.output = view.embed(trained, arrays)
-
-    def _call(self, hook: str, trip: Trip, state: UserState) -> None:
-        ours = {
-            k.removeprefix(STATE_PREFIX): v for k, v in state.items() if k.startswith(STATE_PREFIX)
-        }
-        before: dict[str, Any] = {key: (array.shape, array.dtype) for key, array in ours.items()}
-        with wrap_user_errors(f"The client part {self.name} fails in {hook}", self.name, RunError):
-            if getattr(self.part, hook)(trip, ours) is not None:
-                raise TypeError("it returns a value. Change `trip` and `state` in place instead")
-            if {key: np.shape(value) for key, value in ours.items()} != {
-                key: shape for key, (shape, _) in before.items()
-            }:
-                raise ValueError("`state` must keep the names and shapes that init_state gives")
-            for key, (_, dtype) in before.items():
-                array = np.asarray(ours[key]).astype(dtype, casting="same_kind", copy=False)
-                state[STATE_PREFIX + key] = array
-
-    def _vector(self, trip: Trip, name: str) -> Vector:
-        value, size = np.asarray(getattr(trip, name)), trip.view.trainable.size
-        if value.shape != (size,) or value.dtype.kind not in "biuf":
-            raise RunError(
-                f"The client part {self.name} sets trip.{name} to the shape {value.shape}. It must "
-                f"be a vector of {size} numbers."
-            )
-        return value.astype(np.float32, copy=False)
 
 
 class Compression(ClientPart[Trip]):

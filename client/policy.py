@@ -7,7 +7,7 @@ from fedpace.common.errors import InputError
 from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.identity import ModelId
 from fedpace.common.objective import ObjectiveFile
-from fedpace.common.plugins import imports_digest
+from fedpace.common.plugins import imported_files, imports_digest
 from fedpace.common.protocol.messages import ModelSpec, PluginId, Request, Response
 
 
@@ -33,9 +33,10 @@ class SitePolicy:
         objective = _allowed(self.objective, spec.objective, "objective", "--objective")
         part = _allowed(self.part, spec.part, "client part", "--part")
         if imports_digest(model, objective, part) != spec.imports_sha256:
+            found = ", ".join(imported_files(model, objective, part)) or "none found"
             raise InputError(
-                "The modules that the node's model or objective imports differ from the server's. "
-                "Give both the same files."
+                f"The modules that the node's custom code imports ({found}) differ from the "
+                "server's. Give both the same files."
             )
         options = dict(spec.objective.options) if spec.objective else {}
         return AllowedCode(model, ObjectiveFile(objective, options) if objective else None, part)

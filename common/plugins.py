@@ -13,12 +13,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Generic, Self, TypeVar
 
 from fedpace.common.errors import FedpaceError, InputError, suggest, summarize_error
 from fedpace.common.plugin_imports import imported_modules, unload_conflicting_modules
 
 T = TypeVar("T")
+# The config key that takes a class, by the name of the class's base.
+KEYS = {
+    "AlgorithmPart": "algorithm.name",
+    "ClientPart": "train.part",
+    "Selector": "selection.name",
+    "Objective": "train.objective",
+}
 
 
 @dataclass(frozen=True)
@@ -46,11 +54,16 @@ class Plugin:
             return hashlib.sha256(self.file.read_bytes()).hexdigest()
         except OSError as error:
             raise InputError(
-                f"Cannot read the {kind} file {self.file}: {error.strerror}."
+                f"Cannot read the {kind} file {self.file}: {error.strerror}. Give the path at "
+                "which it is now."
             ) from error
 
     def load(self, kind: str) -> Any:
         """Run the file and return its member, or None if it has none of that name."""
+        return getattr(self.module(kind), self.member, None)
+
+    def module(self, kind: str) -> ModuleType:
+        """Run the file and return it as a module."""
         if not self.member:
             raise InputError(
                 f"{self.file} is a model, and the {kind} must be written file.py:Class."
@@ -67,19 +80,28 @@ class Plugin:
         try:
             with wrap_user_errors(f"The {kind} {self} fails when it is imported", str(self)):
                 spec.loader.exec_module(module)
-                return getattr(module, self.member, None)
+                return module
         finally:
             sys.path.pop()
 
 
 def imports_digest(*names: str | None) -> str | None:
     """Return a digest of the user's modules that the named files import, if there are any."""
-    files = (code.file for code in map(Plugin.named, names) if code and code.member)
-    modules = {name: path for file in files for name, path in imported_modules(file).items()}
+    modules = _modules(names)
     parts = [
         (name, hashlib.sha256(modules[name].read_bytes()).digest()) for name in sorted(modules)
     ]
     return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else None
+
+
+def imported_files(*names: str | None) -> list[str]:
+    """Return the paths of the user's modules that the named files import."""
+    return sorted(map(str, _modules(names).values()))
+
+
+def _modules(names: Iterable[str | None]) -> dict[str, Path]:
+    files = (code.file for code in map(Plugin.named, names) if code and code.member)
+    return {name: path for file in files for name, path in imported_modules(file).items()}
 
 
 def short_name(name: str) -> str:
@@ -144,11 +166,11 @@ class PluginType(Generic[T]):
         """Return an instance of the named class, which must override a hook."""
         code = Plugin.named(name)
         assert code
-        found = code.load(self.kind)
+        found = getattr(module := code.module(self.kind), code.member, None)
         if not (isinstance(found, type) and issubclass(found, self.base)):
             raise InputError(
                 f"{code.file} has no class {code.member} that derives from "
-                f"fedpace.{self.base.__name__}."
+                f"fedpace.{self.base.__name__}. {self._remedy(code, module)}"
             )
         with wrap_user_errors(f"The {self.kind} {code} cannot be made", name):
             instance = found()
@@ -188,7 +210,8 @@ class PluginType(Generic[T]):
         )
         return [
             f"{Path(name).name}.{method} is no hook, and nothing calls it. "
-            f"{suggest(method.lower(), self.hooks)} A helper's name can start with an underscore."
+            f"{suggest(method.lower(), self.hooks)} The hooks are {', '.join(self.hooks)}. A "
+            "helper's name can start with an underscore."
             for method in methods
             if method not in mentioned
         ]
@@ -196,6 +219,14 @@ class PluginType(Generic[T]):
     def names_in(self, instance: T) -> set[str]:
         """Return every name and string in the files that define the instance's class."""
         return {name for tree in self._trees(instance) for name in _mentions(tree)}
+
+    def _remedy(self, code: Plugin, module: ModuleType) -> str:
+        classes = {name: each for name, each in vars(module).items() if isinstance(each, type)}
+        for base in classes[code.member].__mro__ if code.member in classes else ():
+            if base.__module__.startswith("fedpace.") and (key := KEYS.get(base.__name__)):
+                return f"It derives from fedpace.{base.__name__}, so set {key} to it."
+        fitting = [n for n, c in classes.items() if issubclass(c, self.base) and c is not self.base]
+        return suggest(code.member, fitting) if fitting else "Define one."
 
     def _trees(self, instance: T) -> Iterator[ast.AST]:
         modules = map(inspect.getmodule, self._classes(instance))

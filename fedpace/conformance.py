@@ -15,7 +15,7 @@ from fedpace.common.console import err
 from fedpace.common.errors import InputError, RunError
 from fedpace.common.objective import Objective
 from fedpace.common.parts import ClientPart
-from fedpace.common.plugins import Plugin
+from fedpace.common.plugins import KEYS, Plugin
 from fedpace.runs import launch
 from fedpace.runs.replay import prepare_replay
 from fedpace.server import assembly
@@ -26,22 +26,17 @@ from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import LedgerRow, RoundRow, read_rounds
 
-KEYS: dict[type, str] = {
-    AlgorithmPart: "algorithm.name",
-    ClientPart: "train.part",
-    Selector: "selection.name",
-    Objective: "train.objective",
-}
+BASES = AlgorithmPart, ClientPart, Selector, Objective
 ROUNDS, INTERRUPTED_AFTER = 6, 3
 # Cohorts are large enough that users of the built-in data come back, and meet their state.
 BASE = {"rounds": ROUNDS, "train.clients_per_round": 8, "train.steps": 3, "train.lr": 0.01}
 _FLEET = [{"step_rate": 2, "jitter": 0.5}, {"step_rate": 10, "dropout": 0.1}]
 SCENARIOS: dict[str, Settings] = {
-    "synchronous rounds with partial work": {
+    "synchronous, partial work": {
         "stragglers.share": 0.5,
         "algorithm.partial_work": "keep",
     },
-    "asynchronous rounds on a fleet": {"algorithm.schedule": "fedbuff", "fleet.devices": _FLEET},
+    "asynchronous, on a fleet": {"algorithm.schedule": "fedbuff", "fleet.devices": _FLEET},
     "secure aggregation": {"privacy.secure_aggregation": True},
 }
 Finish = Callable[[RunFolder], object]
@@ -55,14 +50,14 @@ def check_part(part: str, settings: Mapping[str, Any] | None = None) -> list[str
     which did not. It returns a line for each scenario.
     """
     check_nesting(settings)
-    if not (plugin := Plugin.named(part)):
-        raise InputError(f"{part} names no class. Write it as file.py:Class.")
+    if not (plugin := isinstance(part, str) and Plugin.named(part)):
+        raise InputError(f"{part} names no class in a file. Give the text file.py:Class.")
     found = plugin.load("part")
     keys = [
-        key for base, key in KEYS.items() if isinstance(found, type) and issubclass(found, base)
+        KEYS[base.__name__] for base in BASES if isinstance(found, type) and issubclass(found, base)
     ]
     if not keys:
-        bases = ", ".join(f"fedpace.{base.__name__}" for base in KEYS)
+        bases = ", ".join(f"fedpace.{base}" for base in KEYS)
         raise InputError(
             f"{plugin.file} has no class {plugin.member} that derives from one of {bases}."
         )
@@ -80,17 +75,23 @@ def check_settings(settings: Settings, finish: Finish) -> Iterator[str]:
             refusals.append(refusal)
             if len(refusals) == len(SCENARIOS):
                 raise refusals[0] from None
-            yield f"Refused with {scenario}: {refusal}"
+            yield f"Refused ({scenario}): {refusal}"
             continue
         with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch, _quietly():
             failure = _first_failure(config, Path(scratch), finish)
         if failure:
-            raise RunError(f"With {scenario}, {failure}")
-        yield f"Passed with {scenario}: it repeats, resumes and replays."
+            raise RunError(f"Failed ({scenario}): {failure}")
+        yield f"Passed ({scenario}): it repeats, resumes and replays."
 
 
 class _InterruptedError(Exception):
     pass
+
+
+class _ScratchRun(RunFolder):
+    @override
+    def _stop(self, error: BaseException) -> None:
+        """Let the error pass with no advice to resume, since the folder is about to be deleted."""
 
 
 class _InterruptedRun(RunFolder):
@@ -104,12 +105,11 @@ class _InterruptedRun(RunFolder):
 def _first_failure(config: Config, folder: Path, finish: Finish) -> str | None:
     first, second, resumed = (folder / name for name in ("first", "second", "resumed"))
     for path in (first, second):
-        finish(RunFolder(path, RunRecord(config=config)))
+        finish(_ScratchRun(path, RunRecord(config=config)))
     if number := _first_difference(first, second):
         return (
             f"two runs of one seed differ from round {number} on. Draw random numbers only from "
-            "the "
-            "part's `rng` or the config's seed, and remember things only in its state."
+            "the part's `rng` or the config's seed, and remember things only in its state."
         )
     with suppress(_InterruptedError):
         finish(_InterruptedRun(resumed, RunRecord(config=config)))

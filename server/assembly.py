@@ -143,6 +143,11 @@ def check_custom_code(parts: Parts, plugins: Plugins, has_started: bool) -> Iter
     config = parts.federation.config
     algorithm, selection, train = config.algorithm, config.selection, config.train
     if part := plugins.algorithm.get(CUSTOM_PART):
+        if overrides(part, "observe") and not overrides(part, "probes"):
+            raise InputError(
+                f"{algorithm.title} has `observe`, which is called only for the users that "
+                "`probes` returns. Add that hook."
+            )
         yield from CUSTOM_ALGORITHM.check_use(part, algorithm.name, algorithm.options, has_started)
     if selection.is_custom and not isinstance(selector := plugins.selector, Uniform):
         yield from CUSTOM_SELECTOR.check_use(
@@ -246,7 +251,7 @@ def _recorded(
 
 
 def _prober(federation: Federation, history: History | None) -> Prober:
-    if history and history.has_probes:
+    if history and history.decides_probes(federation.config):
         return replay.RecordedProber(federation, history)
     return Prober(federation)
 
@@ -309,6 +314,8 @@ def _declarations(
         )
         sees_users = overrides(part, "contribution")
         yield title, _declared(part, Need.INDIVIDUAL_UPDATES, sees_users)
+        if name == CUSTOM_PART and overrides(part, "probes"):
+            yield f"{title}, with its `probes`,", _Declaration({Need.INDIVIDUAL_LOSSES})
     selector = plugins.selector
     title = f"selection.name = {Path(config.selection.name).name}"
     yield title, _declared(selector, Need.INDIVIDUAL_LOSSES, selector.wants_loss_rms)

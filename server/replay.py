@@ -10,8 +10,10 @@ from typing_extensions import override
 
 from fedpace.common.config import Config
 from fedpace.common.errors import InputError
+from fedpace.common.plugins import short_name
 from fedpace.common.secure.primitives import SeededMask
 from fedpace.server.aggregation.secure import FixedPointSum
+from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
 from fedpace.server.federation import Federation
 from fedpace.server.ledger import RoundResult
 from fedpace.server.rounds.probes import Observation, Prober
@@ -42,7 +44,8 @@ class History:
     ledger: list[LedgerRow]
     config: Config
     has_probes: bool
-    """Whether the run's algorithm asked for losses."""
+    """Whether the run's algorithm is known to have asked for losses."""
+    algorithm_sha256: str | None
 
     @classmethod
     def read(cls, folder: Path, rounds_needed: int) -> Self:
@@ -62,7 +65,17 @@ class History:
         ledger = read_ledger(folder, record.rounds_done, record.ledger_rows)
         probes = record.config.algorithm.mu_rule == "adaptive" and not record.earlier_methods
         probes = probes or any(row.panel_loss is not None for row in rounds.values())
-        return cls(folder, users, rounds, ledger, record.config, probes)
+        return cls(folder, users, rounds, ledger, record.config, probes, record.algorithm_sha256)
+
+    def decides_probes(self, config: Config) -> bool:
+        """Return whether a replay under that config observes only the losses that the run did. The
+        same custom algorithm may have asked for them and never had an answer."""
+        then, now = self.config.algorithm, config.algorithm
+        return self.has_probes or (
+            then.model_dump(exclude={"name"}) == now.model_dump(exclude={"name"})
+            and short_name(then.name) == short_name(now.name)
+            and self.algorithm_sha256 == CUSTOM_ALGORITHM.digest(now.name)
+        )
 
     @cached_property
     def indices(self) -> dict[tuple[int, str, int], int]:
@@ -120,7 +133,9 @@ class RecordedSelection(SelectionContext):
                 f"{history.folder / LedgerRow.file_name} names {unknown[0]!r}, who is no user with "
                 "training data. If it was edited, put the original back."
             )
-        return users, history.rounds[self._round].selection_seconds or 0
+        then = history.rounds[self._round]
+        # A round has no users if the run's time ended before any of them started.
+        return users, (then.selection_seconds if users else then.fleet_seconds) or 0
 
 
 class RecordedTrips(Timing):

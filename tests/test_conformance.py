@@ -52,7 +52,7 @@ HEAD = "import random, time\nimport fedpace\n\nclass Bad(fedpace.{}):\n    {}\n"
         (
             "ClientPart",
             "def after_training(self, t, _): self.n = getattr(self, 'n', 0) + 1; t.delta /= self.n",
-            "remember things only in its state",
+            "resumes after round 3 differs from round 4",
         ),
         ("Selector", "def select(self, c, n): return random.sample(c, n)", "two runs of one seed"),
     ],
@@ -77,5 +77,7 @@ def test_the_manuals_client_part_passes_on_keras(toy_data, tmp_path):
 def test_a_mistake_is_no_refusal_to_pass_over(feddyn, tmp_path):
     with pytest.raises(InputError, match=r"Did you mean train\.lr"):
         fedpace.check_part(feddyn, {"lr": 1})
+    with pytest.raises(InputError, match=r"Give the text file\.py:Class"):
+        fedpace.check_part(fedpace.ClientPart)
     with pytest.raises(InputError, match="no class Other that derives"):
         fedpace.check_part(feddyn.replace(":FedDyn", ":Other"))

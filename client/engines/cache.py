@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -45,13 +45,22 @@ class EngineCache:
         self._lock = threading.Lock()
 
     def warm_engine(
-        self, make: EngineMaker, spec: ModelSpec, schema: Schema, policy: SitePolicy
+        self,
+        make: EngineMaker,
+        spec: ModelSpec,
+        schema: Schema,
+        policy: SitePolicy,
+        is_new_run: bool,
     ) -> WarmEngine:
-        """Return the engine for a model, and build it the first time if the policy allows."""
+        """Return the engine for a model, and build it the first time if the policy allows. A new
+        run gets a new client part, as it would in a new process."""
         key = make, spec.id, spec.engine, spec.objective, spec.part, spec.imports_sha256, schema
         with self._lock:
             if key not in self._warm:
                 self._warm[key] = _warm_up(make, spec, schema, policy.allow_code(spec))
+            elif is_new_run and (old := self._warm[key].part):
+                (part := type(old)()).options = old.options
+                self._warm[key] = replace(self._warm[key], part=part)
             return self._warm[key]
 
     def with_frozen(self, engine: Engine, digest: str | None, arrays: Weights) -> Engine:

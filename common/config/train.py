@@ -125,7 +125,8 @@ class Train(Section):
                 raise ValueError(f"train.{key} = {name} names no class. Write it as file.py:Class.")
             if getattr(self, options) and not name:
                 raise ValueError(
-                    f"train.{options} do nothing without train.{key}. Set that, or remove them."
+                    f"train.{options} do nothing without train.{key}. Set that, or remove them. An "
+                    "objective reads train.options, and a client part train.part_options."
                 )
         if self.lanes and self.engine != "jax":
             raise ValueError("train.lanes needs train.engine=jax. Set that, or remove train.lanes.")

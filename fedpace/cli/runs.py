@@ -180,7 +180,8 @@ def replay(
     else:
         raise RunError(
             f"The replay first differs in round {first_difference}. Exact replay needs the CPU "
-            "type and the library versions that run.json names, and an unedited ledger."
+            "type and the library versions that run.json names, and an unedited ledger. A custom "
+            "part must also pass `fedpace check`."
         )
 
 

@@ -133,8 +133,8 @@ class MixingAggregator(BufferedAggregator):
 
 
 class Deferred(Wrapper):
-    """Holds an asynchronous round's updates back until its step. A replay knows only in which
-    round a trip started, so every `correction` must find the parts as the round found them."""
+    """Holds an asynchronous round's updates back until its step. `contribution` may change what
+    `correction` returns, and a replay could not tell which arrivals came before a trip started."""
 
     def __init__(
         self, inner: Aggregator, config: Config, pipeline: AlgorithmPipeline, spill: SpillBuffer

@@ -72,6 +72,8 @@ class FixedPointSum(Aggregator):
     @override
     def end(self, ledger: LedgerBuilder, clock: float) -> float:
         try:
+            if len(ledger.trips) < self._graph.threshold:
+                raise SkipError(f"fewer than {self._graph.threshold} users were selected")
             if 0 < len(self._summed) < self._graph.threshold:
                 raise SkipError(f"fewer than {self._graph.threshold} users' work came")
             if self._summed:

@@ -1,6 +1,8 @@
 """The interface of a server part of an algorithm."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from fedpace.server.storage.arrays import ArrayStore
 
 @dataclass(frozen=True)
 class Work:
-    """The facts about one user's accepted update."""
+    """The facts about one user's accepted update. They cannot be changed."""
 
     user: str
     """The user's id."""
@@ -45,7 +47,7 @@ class AlgorithmPart(Part):
     sizes: dict[str, int]
     """The number of training samples of every user who can be drawn."""
     state: dict[str, Any]
-    """What the part remembers, as NumPy arrays and numbers."""
+    """What the part remembers, as NumPy arrays and numbers. A list comes back as an array."""
     user_state: ArrayStore
     """An array for each user, kept on disk. Read it with `get(user)`, and write it with `[user] =
     array`."""
@@ -58,6 +60,11 @@ class AlgorithmPart(Part):
     kept: list[Work]
     """The updates that this round has accepted so far."""
     _trainable: Trainable
+
+    @cached_property
+    def options(self) -> Mapping[str, Any]:
+        """The numbers and texts under algorithm.options."""
+        return self.config.algorithm.options
 
     def mu(self, mu: float) -> float:
         """Return the strength of this round's proximal term, given the setting."""

@@ -114,7 +114,12 @@ class AlgorithmPipeline:
             return result
         wanted = f"a vector of {self._size} values" if shape else "a number"
         method = f"{type(self._parts[name]).__name__}.{hook}"
-        raise RunError(f"{self._subject(name)}: {method} must return {wanted}.")
+        found = (
+            f"an array of shape {result.shape}"
+            if isinstance(result, np.ndarray)
+            else repr(result)[:40]
+        )
+        raise RunError(f"{self._subject(name)}: {method} must return {wanted}, and gave {found}.")
 
     def _subject(self, name: str) -> str:
         return "The algorithm" + f" {self._config.algorithm.name}" * (name == CUSTOM_PART)

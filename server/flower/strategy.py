@@ -1,5 +1,6 @@
 """The algorithms as Flower strategies, for a ServerApp of one's own."""
 
+import math
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,17 +25,19 @@ from fedpace.common.protocol.messages import TIMED_OUT
 from fedpace.server import assembly, privacy
 from fedpace.server.flower.transport import GridTransport
 from fedpace.server.ledger import Evaluation, RoundResult
-from fedpace.server.local_training import check_batch_size, settled
+from fedpace.server.local_training import settled
 from fedpace.server.nodes.dispatcher import Reply
 from fedpace.server.nodes.enrolment import enrol
 from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
 from fedpace.server.population import Population
 from fedpace.server.rounds import evaluation
 from fedpace.server.rounds.round import Parts
+from fedpace.server.run.checks import check_settings
 from fedpace.server.schedules.base import Schedule
 from fedpace.server.schedules.synchronous import CohortRound
 from fedpace.server.state import ServerState
 from fedpace.server.storage.arrays import files_of, keep_only
+from fedpace.server.storage.run_record import RunRecord
 
 _HOOKS = "configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate"
 EvaluateFn = Callable[[int, ArrayRecord], MetricRecord | None]
@@ -45,7 +48,7 @@ class TrainingOutcome(RoundResult):
     """A round's result with its new model."""
 
     arrays: ArrayRecord | None
-    """The new model, or None if it stays as it was."""
+    """The new model. It is None if the model did not change, or if a live run did not keep it."""
 
 
 class _Connection(NamedTuple):
@@ -106,9 +109,7 @@ class FederatedStrategy(Strategy):
         if self.config.log.tensorboard:
             self._warnings.add("A strategy has no run folder, so log.tensorboard has no effect.")
         if self._needs_own_loop():
-            nodes = {"timeout": min(timeout, self.config.nodes.timeout)}
-            self.config = self.config.with_values(nodes=nodes)
-            result = self._run_schedule(grid, initial_arrays, evaluate_fn)
+            result = self._run_schedule(grid, initial_arrays, timeout, evaluate_fn)
         else:
             rest = timeout, train_config, evaluate_config, evaluate_fn
             result = super().start(grid, initial_arrays, num_rounds, *rest)
@@ -141,7 +142,7 @@ class FederatedStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         cohort, matched = self._round, _matched(replies, self._requests, server_round)
         del self._round, self._requests  # They hold the old model and the sums.
-        cohort.step(*cohort.aggregate(cohort.validate(matched)))
+        cohort.step(cohort.aggregate(cohort.validate(matched)))
         cohort.probe()
         return self._advance(*cohort.record())
 
@@ -185,13 +186,13 @@ class FederatedStrategy(Strategy):
             )
         return bool(is_required or config.stop.early) and not hooks
 
-    def _run_schedule(self, grid: Grid, arrays: ArrayRecord, evaluate: EvaluateFn | None) -> Result:
+    def _run_schedule(
+        self, grid: Grid, arrays: ArrayRecord, timeout: float, evaluate: EvaluateFn | None
+    ) -> Result:
         """Fill in a result as Flower's loop would, from fedpace's own schedule."""
         self.summary()
         self._state = ServerState(0, self._without_frozen(grid, arrays))
-        (parts, schedule), result = self._assemble(grid), Result()
-        if self.config.stop.fleet_seconds and parts.federation.timing.now(0) is None:
-            raise InputError("stop.fleet_seconds needs a clock. Set a fleet, or use real nodes.")
+        (parts, schedule), result = self._assemble(grid, timeout), Result()
         if evaluate and (scores := evaluate(0, arrays)) is not None:
             result.evaluate_metrics_serverapp[0] = scores
         for state, found, _, is_checkpoint in schedule.rounds(self._state):
@@ -203,7 +204,7 @@ class FederatedStrategy(Strategy):
                 result.evaluate_metrics_clientapp[state.round] = scores
             if is_checkpoint and evaluate and (scores := evaluate(state.round, arrays)) is not None:
                 result.evaluate_metrics_serverapp[state.round] = scores
-        parts.federation.nodes.dispatcher.drain()
+        parts.federation.nodes.drain()
         return result
 
     def _advance(
@@ -238,7 +239,6 @@ class FederatedStrategy(Strategy):
         transport = GridTransport(grid)
         enrolled = enrol(transport, self.config, make_model, self._warnings, self._num_nodes)
         self._connection, self._assembled = _Connection(transport, *enrolled), None
-        check_batch_size(self.config, self._connection.population.model)
         self._warnings.add(*self._connection.population.model.warnings)
         return self._connection
 
@@ -251,15 +251,17 @@ class FederatedStrategy(Strategy):
             self._enrol(grid, lambda _: model)
         return given.non_frozen(weights)
 
-    def _assemble(self, grid: Grid) -> tuple[Parts, Schedule]:
+    def _assemble(self, grid: Grid, timeout: float = math.inf) -> tuple[Parts, Schedule]:
         _, population, nodes = self._connect(grid)
         if self._assembled is None:
             plugins, users = assembly.load(self.config), len(population.trainable)
+            check_settings(RunRecord(config=self.config), population)
             privacy.check(self.config, population)
             privacy.check_delta(self.config, users)
             config = privacy.with_noise(
                 settled(self.config, population.model), plugins.selector, users
             )
+            config = config.with_values(nodes={"timeout": min(timeout, config.nodes.timeout)})
             self._warnings.add(*privacy.forecast(config, plugins.selector, users))
             folder = Path(self._scratch.name) / "state"
             self._assembled = assembly.assemble(config, plugins, population, nodes, folder)

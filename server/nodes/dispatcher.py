@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import NamedTuple
 
 from fedpace.common.protocol.messages import TIMED_OUT, Request, Response, RpcFailure
@@ -15,7 +15,7 @@ class Call(NamedTuple):
 
     node: int
     build: Callable[[], Request]
-    """Makes the request when it is sent, so that a large cohort's are never all in memory."""
+    """Completes the request as it is sent, so a cohort's corrections are never all in memory."""
     timeout: float
     """The seconds that it may take, from when the node has finished its earlier requests."""
     window: int = 1
@@ -38,7 +38,7 @@ class _Sent(NamedTuple):
 
 
 class Dispatcher:
-    """Carries calls to their nodes and collects the replies. Every call ends with exactly one."""
+    """Carries calls to their nodes. Each call that is not cancelled gets exactly one reply."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport, self._ids = transport, itertools.count()
@@ -107,11 +107,10 @@ class Dispatcher:
             if first and self._started(node, first) + first.timeout < asked_at:
                 self._give_up(node)
 
-    def drain(self) -> None:
-        """Cancel everything and wait until no node is at work, so that each hears the goodbye."""
-        self._unfinished.clear()
-        self.replies.clear()
-        while self._node_of:
+    def drain(self, sparing: Set[int]) -> None:
+        """Cancel all calls but the spared ones, and wait until the nodes have finished them."""
+        self.cancel((self._unfinished | self.replies.keys()) - sparing)
+        while any(sent.id not in sparing for each in self._sent.values() for sent in each.values()):
             self.poll()
 
     def _send(self, nodes: Iterable[int]) -> None:

@@ -110,6 +110,12 @@ class NodeRegistry:
         self.dispatcher.poll()
         self._queries = [query for query in self._queries if not query.advance()]
 
+    def drain(self) -> None:
+        """Cancel the run's requests and wait until its nodes are idle, so that each hears that the
+        run has ended. A node that is still joining is not waited for."""
+        self._queries = []
+        self.dispatcher.drain(sparing=self._joining.keys() | self._new_nodes.asked.keys())
+
     def any_connected(self) -> bool:
         """Return whether any shard's node is connected."""
         return not self.dispatcher.connected().isdisjoint(self._node_of.values())
@@ -152,8 +158,8 @@ class NodeRegistry:
         return Call(self._node_of[request.shard], request.build, request.timeout, window)
 
     def _window(self, shard: Shard) -> int:
-        """Return one call's requests more than the node has workers, so that none of them waits.
-        Only a node in this process fills its lanes."""
+        """Return how many requests a node may hold: one for each worker and a spare, so that no
+        worker waits. A node in this process holds as many for each lane."""
         return (shard.info.workers + 1) * (1 if shard.info.is_device else self._population.lanes)
 
     def _offer(self, node: int, new: NewNode) -> None:

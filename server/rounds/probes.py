@@ -130,8 +130,11 @@ def _losses(
             samples=plan.samples,
             steps=plan.steps_planned / FORWARD_SPEEDUP,
         )
-        # Read now, since a checkpoint may delete these versions while the request is queued.
-        request = Request(content, state.weights, client_state=dict(store.get(plan.user, names)))
+        personal = store.get(plan.user, names)
+        if config.algorithm.is_asynchronous:
+            # Read now, since a checkpoint may delete this version while the request is queued.
+            personal = dict(personal)
+        request = Request(content, state.weights, client_state=personal)
         requests.append(
             NodeRequest(population.shard_of[plan.user], request, federation.timing.timeout())
         )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fedpace.common.model.weights import Vector, Weights
 from fedpace.common.protocol.messages import Padding, Request
@@ -37,6 +38,17 @@ class Parts:
     prober: Prober
 
 
+class RoundTimes(NamedTuple):
+    """How long a round took on the run's clock."""
+
+    seconds: float | None = None
+    """The whole round, or None if there is no clock."""
+    selecting: float = 0
+    """The part that passed before users started."""
+    waited: float = math.inf
+    """How long the server then waited for them."""
+
+
 class Round:
     """One round's steps. It leaves the state that it starts from as it was, so a round can be run
     again. Making one sends nothing."""
@@ -62,7 +74,7 @@ class Round:
         """Return the size of the model and any correction that a user downloads."""
         return self.codec.bytes_down + (0 if correction is None else correction.nbytes)
 
-    def unless_absent(self, trip: TripResult) -> TripResult:
+    def failed_if_absent(self, trip: TripResult) -> TripResult:
         """Return an expected trip, as failed if its node cannot be asked."""
         absence = self.federation.nodes.absence(self.federation.population.shard_of[trip.plan.user])
         return trip.failed(absence) if absence else trip
@@ -74,14 +86,14 @@ class Round:
         plan, config = trip.plan, self.config
         state = self.client_states.get(plan.user)
         request = Request(
-            self.content(plan, trip.steps, mu), weights, correction, client_state=state
+            self.train_request(plan, trip.steps, mu), weights, correction, client_state=state
         )
         link = plan.throttle.link_seconds(True) if plan.throttle else 0
         limit = plan.node_deadline and plan.node_deadline + config.stragglers.grace
         shard = self.federation.population.shard_of[plan.user]
         return NodeRequest(shard, request, link + (limit or config.nodes.timeout))
 
-    def content(self, plan: TripPlan, steps: int, mu: float) -> TrainRequest:
+    def train_request(self, plan: TripPlan, steps: int, mu: float) -> TrainRequest:
         """Return what a node is told of a trip."""
         config, train, population = self.config, self.config.train, self.federation.population
         # The round in which an asynchronous trip will end is not known yet.
@@ -124,10 +136,9 @@ class Round:
             self.aggregator.add(replace(trip.update, work=work))
             self.client_states.put(work.user, trip.update.client_state)
 
-    def step(self, seconds: float | None, selecting: float = 0, waited: float = math.inf) -> None:
-        """Move the model by the aggregate. The round took `seconds` of the clock, of which
-        `selecting` passed before users started, and `waited` after. If the run's time ends first,
-        the model stays as it was."""
+    def step(self, times: RoundTimes) -> None:
+        """Move the model by the aggregate, unless the run's time ends before the round does."""
+        seconds, selecting, waited = times
         state, budget = self._next, self.config.stop.fleet_seconds or math.inf
         left = round(budget - state.clock, 6)
         if seconds is not None and seconds > left:

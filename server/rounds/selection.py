@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable
 from copy import deepcopy
 from functools import partial
 from types import MappingProxyType
-
-import numpy as np
+from typing import NamedTuple
 
 from fedpace.common.errors import FedpaceError, RunError
 from fedpace.common.plugins import wrap_user_errors
@@ -25,6 +24,14 @@ AskLosses = Callable[[list[str], int | None], dict[str, float]]
 
 class LossesPending(BaseException):
     """Ends a call of `select` whose losses have not come yet. No selector's `except` catches it."""
+
+
+class Turn(NamedTuple):
+    """What tells one call of `select` from the next. A call that is repeated keeps its turn."""
+
+    round: int
+    number: int
+    clock: float
 
 
 class SelectionContext:
@@ -47,9 +54,10 @@ class SelectionContext:
         users, clock = self.choose(pool, federation.config.cohort, clock)
         return users, round(clock - self._state.clock, 6)
 
-    def next_rng(self) -> np.random.Generator:
-        """Return the random stream of the next call."""
-        return stream(self._federation.config.seed, "selection", self._round, repeat=self._turn)
+    def next_turn(self, clock: float) -> Turn:
+        """Return the turn of a new call."""
+        self._turn += 1
+        return Turn(self._round, self._turn - 1, clock)
 
     def choose(
         self,
@@ -57,21 +65,24 @@ class SelectionContext:
         count: int,
         clock: float,
         ask: AskLosses | None = None,
-        rng: np.random.Generator | None = None,
+        turn: Turn | None = None,
     ) -> tuple[list[str], float]:
         """Return the selector's choice, and the time after any wait for losses. An `ask` of the
         caller's may raise LossesPending, which leaves the selector's state as it was."""
         federation, selector = self._federation, self._selector
-        count, self._clock = pool.at_most(count), clock
+        count, self._clock, turn = pool.at_most(count), clock, turn or self.next_turn(clock)
         failure, passing = f"The selector {self._name} fails", (FedpaceError, LossesPending)
         with wrap_user_errors(failure, self._name, RunError, passing):
             selector.sizes = MappingProxyType(federation.population.sizes)
             selector.seen = MappingProxyType(self._state.seen)
             selector.options = MappingProxyType(federation.config.selection.options)
             selector.state = deepcopy(self._memory) if ask else self._memory
-            selector.round, selector.turn = self._round, self._turn
-            selector.clock, selector.rng = federation.timing.now(clock), rng or self.next_rng()
-            selector._probe, self._turn = partial(self._losses, pool, ask), self._turn + 1
+            selector.round, selector.turn = turn.round, turn.number
+            selector.clock = federation.timing.now(turn.clock)
+            selector.rng = stream(
+                federation.config.seed, "selection", turn.round, repeat=turn.number
+            )
+            selector._probe = partial(self._losses, pool, ask)
             if isinstance(selector, PoolSelector):
                 chosen = selector.select_from(pool, count)
             else:

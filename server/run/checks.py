@@ -13,7 +13,7 @@ from fedpace.common.model.identity import ModelId
 from fedpace.common.model.weights import sha256
 from fedpace.common.objective import CUSTOM_OBJECTIVE
 from fedpace.common.parts import CUSTOM_CLIENT_PART
-from fedpace.common.plugins import imports_digest
+from fedpace.common.plugins import imported_files, imports_digest
 from fedpace.common.protocol.messages import NUMERICS_VERSION
 from fedpace.common.tasks.registry import metric_for
 from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
@@ -67,6 +67,14 @@ class OtherStartError(InputError):
     """The model does not start from the weights that the run started from."""
 
 
+def allow_corrections(run: RunFolder) -> None:
+    """Forget the parts' digests if the run failed before any round, so that they can be mended."""
+    record = run.record
+    if record.status == "failed" and not (run.has_rounds or record.replay_of):
+        record.algorithm_sha256 = record.part_sha256 = record.selector_sha256 = None
+        record.objective_sha256 = record.imports_sha256 = None
+
+
 def pin_custom_code(record: RunRecord) -> None:
     """Record the digests of the run's custom code and trace, or refuse any that has changed."""
     config = record.config
@@ -81,9 +89,8 @@ def pin_custom_code(record: RunRecord) -> None:
     names = [attrgetter(key)(config) for key in CODE_KEYS]
     # A replay does without the selector, whose file may be gone.
     if not (record.replay_of and config.selection.is_custom):
-        _pin(
-            record, "imports_sha256", imports_digest(*names), "module that its custom code imports"
-        )
+        modules = " or ".join(imported_files(*names)) or "that its custom code imported"
+        _pin(record, "imports_sha256", imports_digest(*names), f"module {modules}")
     if record.replay_of:
         return
     selector = CUSTOM_SELECTOR.digest(config.selection.name)

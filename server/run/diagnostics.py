@@ -13,6 +13,7 @@ from fedpace.common.console import WarningLog, err, note
 from fedpace.common.data.user_lists import MANY_USERS
 from fedpace.common.errors import RunError
 from fedpace.common.model.weights import all_finite
+from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.training import FEWEST_FOR_BATCHNORM
 from fedpace.server.aggregation.codecs import NOT_FINITE
 from fedpace.server.assembly import has_wall_clock
@@ -28,7 +29,6 @@ from fedpace.server.trips import LEFT
 
 # A test loss this many times the baseline's is worth a warning.
 SUSPECT_LOSS = 100
-ADVICE = "Try a lower train.lr. If the data is not scaled, prepare it with --scale standard."
 
 
 def announce(record: RunRecord, federation: Federation) -> None:
@@ -171,25 +171,24 @@ def divergence(
     federation: Federation, state: ServerState, result: RoundResult, warnings: WarningLog
 ) -> str | None:
     """Return why the run has diverged, if it has. Raise if its nodes do nothing but fail."""
-    is_private = federation.config.privacy.clip is not None
+    is_private, advice = federation.config.privacy.clip is not None, _advice(federation.config)
     if result.evaluation and (loss := result.evaluation.metrics.get("test_loss")) is not None:
         # Under privacy, one user's test data must not decide at which round the model comes out.
         if not (math.isfinite(loss) or (is_private and all_finite(state.weights))):
-            return f"The run diverged: round {state.round} has no finite test loss. {ADVICE}"
+            return f"The run diverged: round {state.round} has no finite test loss. {advice}"
         baseline = (
             None if federation.population.model.has_custom_loss else federation.task.baseline_loss
         )
         if not math.isfinite(loss) or loss > SUSPECT_LOSS * (baseline or math.inf):
             warnings.add(
                 f"The run may have diverged: its test loss passed {SUSPECT_LOSS} times that of "
-                f"the baseline. {ADVICE}"
+                f"the baseline. {advice}"
             )
     personal = result.evaluation.metrics.get("personal_loss", 0) if result.evaluation else 0
     if not math.isfinite(personal):
         warnings.add(
             "Some users' personal models have diverged, so the personal scores mean little. Try a "
-            "lower "
-            "eval.finetune_lr or train.lr."
+            "lower eval.finetune_lr or train.lr."
         )
     # Enough replies that one bad node among good ones is unlikely to explain them all.
     faults, cohort = result.faults, len(result.ledger)
@@ -197,7 +196,14 @@ def divergence(
     if state.faulty_rounds < limit or not faults:
         return None
     if NOT_FINITE in faults and not is_private:
-        return f"The run diverged: by round {state.round} users send only NaN or inf. {ADVICE}"
+        return f"The run diverged: by round {state.round} users send only NaN or inf. {advice}"
     raise RunError(
         f"No reply was usable for {limit} rounds: {faults[0].rstrip('.')}. See the nodes' output."
     )
+
+
+def _advice(config: Config) -> str:
+    advice = "Try a lower train.lr. If the data is not scaled, prepare it with --scale standard."
+    names = config.algorithm.name, config.train.part, config.train.objective
+    code = [Path(name).name for name in names if name and Plugin.named(name)]
+    return f"{advice} Also check what {' and '.join(code)} computes." if code else advice

@@ -17,7 +17,12 @@ from fedpace.server.nodes.transport import Transport
 from fedpace.server.replay import History
 from fedpace.server.rounds.round import Parts
 from fedpace.server.run import diagnostics
-from fedpace.server.run.checks import pin_custom_code, pin_initial_weights, register
+from fedpace.server.run.checks import (
+    allow_corrections,
+    pin_custom_code,
+    pin_initial_weights,
+    register,
+)
 from fedpace.server.run.progress import progress
 from fedpace.server.schedules.base import Schedule
 from fedpace.server.state import ServerState
@@ -39,7 +44,7 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
         run.write_users(_user_table(federation, {}))
     state, divergence = _run_rounds(run, federation, schedule, state)
     run.save_checkpoint(last=True)
-    federation.nodes.dispatcher.drain()
+    federation.nodes.drain()
     run.warnings.add(*diagnostics.missing_updates(run, federation, state))
     run.save_model(population.model, state.weights)
     run.save_progress(
@@ -59,6 +64,7 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
 def _set_up(run: RunFolder, transport: Transport, make_model: ModelMaker) -> tuple[Parts, Schedule]:
     """Check everything and write nothing, so that a refusal leaves the folder as it was."""
     record, config, warnings = run.record, run.record.config, run.warnings
+    allow_corrections(run)
     pin_custom_code(record)
     check_available(config)
     plugins = assembly.load(config, is_replay=bool(record.replay_of))

@@ -20,7 +20,7 @@ class FinishedRound(NamedTuple):
     result: RoundResult
     model_sha256: str
     is_checkpoint: bool = True
-    """False if the state has let go of its arrays. A last round's never has."""
+    """False if the state's arrays were dropped to save memory. The last round keeps them."""
 
 
 class Schedule(ABC):

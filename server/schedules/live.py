@@ -3,12 +3,10 @@
 import time
 from collections import Counter, deque
 from collections.abc import Iterator
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 from typing_extensions import override
 
 from fedpace.common.model.weights import layout, size_in_bytes
@@ -19,7 +17,7 @@ from fedpace.server.population import ByUser, Shard
 from fedpace.server.rounds.evaluation import evaluate
 from fedpace.server.rounds.probes import GRADIENTS_AT_ONCE, Losses, candidate_losses
 from fedpace.server.rounds.round import Parts
-from fedpace.server.rounds.selection import LossesPending
+from fedpace.server.rounds.selection import LossesPending, Turn
 from fedpace.server.schedules.base import FinishedRound, Schedule
 from fedpace.server.schedules.pending import BufferedRound
 from fedpace.server.selection.candidates import CandidatePool
@@ -43,7 +41,7 @@ class _Choice:
     """A call of the selector, which is made again once the losses that it asks for have come."""
 
     pool: CandidatePool
-    rng: np.random.Generator
+    turn: Turn
     asked: dict[tuple[str, int | None], BackgroundQuery[Losses]] = field(default_factory=dict)
 
     def awaited(self) -> list[str]:
@@ -165,7 +163,7 @@ class LiveArrivals(Schedule):
             is_free = partial(_is_free, shard_of, free, frozenset(round_.busy_users))
             if not (pool := self._federation.candidates(round_.number, clock, is_free)).at_most(1):
                 break
-            self._choose(round_, _Choice(pool, round_.selection.next_rng()), clock)
+            self._choose(round_, _Choice(pool, round_.selection.next_turn(clock)), clock)
 
     def _choose(self, round_: BufferedRound, choice: _Choice, clock: float) -> None:
         def ask(users: list[str], samples: int | None) -> dict[str, float]:
@@ -179,7 +177,7 @@ class LiveArrivals(Schedule):
             return {user: loss for each in found for user, loss in each.items()}
 
         try:
-            (user,), _ = round_.selection.choose(choice.pool, 1, clock, ask, deepcopy(choice.rng))
+            (user,), _ = round_.selection.choose(choice.pool, 1, clock, ask, choice.turn)
         except LossesPending:
             return self._choices.append(choice)
         if user not in round_.busy_users:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from fedpace.common.model.weights import Weights, pack, unpack
 from fedpace.server.ledger import RoundResult
 from fedpace.server.nodes.registry import NodeRequest
-from fedpace.server.rounds.round import Parts, Round
+from fedpace.server.rounds.round import Parts, Round, RoundTimes
 from fedpace.server.selection.candidates import CandidatePool
 from fedpace.server.state import PendingTrip, ServerState
 from fedpace.server.trips import TOO_STALE, TripResult, plan_trips
@@ -85,7 +85,7 @@ class BufferedRound(Round):
         its node is away."""
         if not self.may_be_accepted(trip):
             return None
-        if (expected := self.unless_absent(self._expected(trip))).failure:
+        if (expected := self.failed_if_absent(self._expected(trip))).failure:
             return None
         correction = self.stores[CORRECTIONS].get(_label(trip))
         return expected, self.request(expected, self._model(trip.round), trip.mu, correction)
@@ -94,7 +94,7 @@ class BufferedRound(Round):
         """Enter a trip, with its result if it was sent. Return whether it is accepted."""
         if result is None:
             result = self._expected(trip)
-            result = self.unless_absent(result) if self.may_be_accepted(trip) else result
+            result = self.failed_if_absent(result) if self.may_be_accepted(trip) else result
         if result.accepted and self._is_too_stale(trip):
             result = replace(result, failure=TOO_STALE)
         self.add(replace(result, start_seconds=self.federation.timing.now(trip.start)))
@@ -107,7 +107,7 @@ class BufferedRound(Round):
             self.stores[MODELS][str(self.number)] = pack(self.state.weights)
         self.stores[MODELS].keep_only(rounds)
         self.stores[CORRECTIONS].keep_only(set(map(_label, needed)))
-        self.step(seconds, idle)
+        self.step(RoundTimes(seconds, idle))
         self.probe()
         state, result = self.record()
         if state.stopping.stopped == "time":

@@ -1,6 +1,5 @@
 """Synchronous rounds, and the baseline that trains on all the data in one place."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from fedpace.common.protocol.training import PooledSample, examples_seen, steps_
 from fedpace.server.ledger import RoundResult
 from fedpace.server.nodes.dispatcher import Reply
 from fedpace.server.nodes.registry import NodeRequest
-from fedpace.server.rounds.round import Parts, Round
+from fedpace.server.rounds.round import Parts, Round, RoundTimes
 from fedpace.server.schedules.base import Schedule
 from fedpace.server.selection.candidates import CandidatePool
 from fedpace.server.state import ServerState
@@ -31,8 +30,8 @@ class Synchronous(Schedule):
         requests = cohort.plan(users)
         replies = cohort.dispatch(requests)
         trips = cohort.validate(replies)
-        seconds = cohort.aggregate(trips)
-        cohort.step(*seconds)
+        times = cohort.aggregate(trips)
+        cohort.step(times)
         cohort.probe()
         return cohort.record()
 
@@ -66,7 +65,7 @@ class CohortRound(Round):
             plans[index] = replace(plan, bytes_down=down, bytes_up=up, start=self._start)
             corrections.append(None if correction is None else self.spill.put([correction]))
         trips = map(
-            self.aggregator.admit, map(self.unless_absent, self.federation.timing.plan(plans))
+            self.aggregator.admit, map(self.failed_if_absent, self.federation.timing.plan(plans))
         )
         # Where the timing knows when they will arrive, the surplus is known already.
         self._expected = cut_surplus(list(trips), self.config.train.clients_per_round)
@@ -102,17 +101,17 @@ class CohortRound(Round):
             while (turn := turn + 1) in early:
                 yield early.pop(turn)()
 
-    def aggregate(self, trips: Iterable[TripResult]) -> tuple[float | None, float, float]:
-        """Enter the trips and sum their updates. Return the round's times, as `step` takes them."""
+    def aggregate(self, trips: Iterable[TripResult]) -> RoundTimes:
+        """Enter the trips in the ledger and sum their updates. Return how long the round took."""
         for trip in trips:
             self.add(trip)
         if not self.ledger.trips:
-            return self._selecting, self._selecting, 0
+            return RoundTimes(self._selecting, self._selecting, 0)
         waited = self.federation.timing.round_seconds(self.ledger.trips)
         extra = self.aggregator.end(self.ledger, self._start + (waited or 0))
         if waited is None:
-            return None, 0, math.inf
-        return round(self._selecting + waited + extra, 6), self._selecting, waited
+            return RoundTimes()
+        return RoundTimes(round(self._selecting + waited + extra, 6), self._selecting, waited)
 
     def _results(self, replies: Iterable[Reply]) -> Iterator[tuple[int, TripResult]]:
         yield from ((i, trip) for i, trip in enumerate(self._expected) if not trip.accepted)
@@ -143,13 +142,15 @@ class Central(Schedule):
             trip = trip.failed(Failure("lost", "the node that holds everything is away"))
         if trip.accepted:
             pool = PooledSample(users=users, samples=trip.plan.samples)
-            content = round_.content(trip.plan, trip.steps, 0).model_copy(update={"pool": pool})
+            content = round_.train_request(trip.plan, trip.steps, 0).model_copy(
+                update={"pool": pool}
+            )
             request = NodeRequest(
                 shard, Request(content, state.weights), self._config.nodes.timeout
             )
             trip = round_.validate_one(trip, request, *self._nodes.exchange([request]))
         round_.add(trip)
-        round_.step(None)
+        round_.step(RoundTimes())
         return round_.record()
 
     def _plan(self, round_: Round) -> TripPlan:

@@ -43,6 +43,14 @@ class ArrayStore:
         """Return a user's array, or None if it has none."""
         return _load(self._path(user)) if user in self.rounds else None
 
+    def __getitem__(self, user: str) -> NDArray[Any]:
+        if (array := self.get(user)) is None:
+            raise KeyError(user)
+        return array
+
+    def __contains__(self, user: object) -> bool:
+        return user in self.rounds
+
     def __setitem__(self, user: str, array: ArrayLike) -> None:
         self.rounds[user] = self.round
         try:

@@ -85,6 +85,11 @@ class RunFolder:
             except OSError as error:
                 raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
 
+    @property
+    def has_rounds(self) -> bool:
+        """Whether any round has been saved."""
+        return bool(self.record.rounds_done) or (self.path / checkpoint.FILE_NAME).exists()
+
     def __enter__(self) -> Self:
         return self
 
@@ -121,6 +126,8 @@ class RunFolder:
             raise InputError(
                 f"{error} Put the file back, or remove {path} to run again from the first round."
             ) from error
+        if not state.round:
+            self.record.migrated_at_round = None
         if self.record.began_earlier and self.record.migrated_at_round is None:
             state = self._migrate(state, rounds, model)
         for name in FILES:

@@ -32,7 +32,7 @@ class Timing(ABC):
         return round(max(trip.wait for trip in (accepted if has_enough else trips)), 6)
 
     def now(self, clock: float) -> float | None:
-        """Return that time, or None if this timing has no clock that means anything."""
+        """Return `clock` as selectors may see it, which is None if the run keeps no time."""
         return clock
 
     def exchange_seconds(self, wall_seconds: float, sizes: dict[str, tuple[int, int]]) -> float:

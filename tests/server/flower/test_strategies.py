@@ -127,3 +127,15 @@ def test_settings_are_checked():
         fedpace.FedAvg(lr=0.1)
     with pytest.raises(InputError, match="sees only the sum"):
         fedpace.Scaffold(privacy={"secure_aggregation": True})
+
+
+@pytest.mark.parametrize(
+    ("tables", "cause"),
+    [
+        ({"fleet": {"name": "phones", "clock": "real"}}, "needs real nodes"),
+        ({"eval": {"validation": 0.001}, "stop": {"patience": 1}}, "holds out no sample"),
+    ],
+)
+def test_settings_that_the_nodes_cannot_follow_are_refused(toy_data, tables, cause):
+    with pytest.raises(InputError, match=cause):
+        started(fedpace.FedAvg(train=TRAIN, **tables), toy_data)

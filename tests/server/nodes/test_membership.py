@@ -164,3 +164,20 @@ def test_nodes_with_other_datasets_are_refused(quick, toy_data):
         quick({}, nodes)
     with pytest.raises(InputError, match="the node b serves the built-in data"):
         quick(toy.settings(toy_data), nodes)
+
+
+@pytest.mark.parametrize("stage", [InfoRequest, SetupRequest])
+def test_a_finished_run_does_not_wait_for_a_node_that_is_joining(quick, toy_data, stage):
+    clocks, hung = [], []
+
+    def meddle(transport, node, request, _):
+        if isinstance(request.content, TrainRequest) and not clocks:
+            clocks.append(transport.clock)
+            transport.leave("node-2")
+            transport.join(memory.node(toy_data, "mute", is_device=True))
+        if node.name == "mute" and isinstance(request.content, stage):
+            hung.append(node)
+            transport.clock.sleep(10**5)
+
+    quick(toy.settings(toy_data, rounds=8), memory.devices(toy_data, None, None), meddle)
+    assert hung and clocks[0].now < 60

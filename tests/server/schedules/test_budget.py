@@ -74,3 +74,11 @@ def test_refusals(quick, toy_data):
         quick(toy.settings(toy_data, stop__fleet_seconds=5))
     with pytest.raises(InputError, match=r"needs train\.lr_decay_rounds"):
         to_config({"stop.fleet_seconds": 5, "train.lr_schedule": "cosine"})
+
+
+def test_a_replay_ends_like_a_run_whose_time_ran_out_in_the_exchange_of_keys(quick, toy_data):
+    fleet = {"fleet.devices": [{"step_rate": 10, "latency": 0.1}], "stop.fleet_seconds": 0.05}
+    run = quick(toy.settings(toy_data, privacy__secure_aggregation=True) | fleet)
+    assert memory.replays_exactly(run)
+    for each in (run, run.with_name(f"{run.name}-replayed")):
+        assert (record(each)["stopped"], record(each)["fleet_seconds"]) == ("time", 0.05)
