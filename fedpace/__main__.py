@@ -1,3 +1,5 @@
+"""The `fedpace` command, as `python -m fedpace`."""
+
 from fedpace.cli import main
 
 main()

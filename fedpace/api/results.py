@@ -13,7 +13,6 @@ from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import saved_model
 from fedpace.common.tasks.metrics import ACCURACY, METRICS
 from fedpace.report import page, tidy, verdict
-from fedpace.report.analysis import Analysis, Scenario
 from fedpace.report.figures import across
 from fedpace.report.figures.gallery import gallery
 from fedpace.report.figures.plot import LazyFigure, Plot
@@ -22,6 +21,7 @@ from fedpace.report.table import Table
 from fedpace.runs import prediction
 from fedpace.server.storage import tables
 from fedpace.server.storage.tables import RoundRow
+from fedpace.studies.analysis import Analysis, Scenario
 
 
 class _Result:

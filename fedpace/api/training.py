@@ -24,17 +24,17 @@ from fedpace.common.console import err, warn
 from fedpace.common.environment import cores
 from fedpace.common.errors import InputError, RunError
 from fedpace.common.plugins import Plugin
-from fedpace.report.analysis import Analysis
-from fedpace.runs.resuming import adopt, other_settings
 from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker_pool import RunJob, WorkerPool
 from fedpace.runs.worker_progress import RunProgress
 from fedpace.runtimes.limits import DEFAULT_NODES, NODE_LIMIT
 from fedpace.server.run.checks import pin_custom_code
+from fedpace.server.run.resuming import adopt, other_settings
 from fedpace.server.storage import run_record
 from fedpace.server.storage.events import log_finished
 from fedpace.server.storage.run_record import RunRecord, Runtime
 from fedpace.studies import runner
+from fedpace.studies.analysis import Analysis
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 

@@ -15,9 +15,9 @@ from fedpace.common.console import err
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError, RunError
 from fedpace.runs import summary
-from fedpace.runs.resuming import adopt, with_changes
 from fedpace.runtimes.credentials import FOLDER_VARIABLE, check_no_weaker, server_runtime
 from fedpace.runtimes.limits import DEFAULT_NODES, NODE_LIMIT
+from fedpace.server.run.resuming import adopt, with_changes
 from fedpace.server.storage.events import log_finished
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
@@ -38,7 +38,7 @@ def demo(
     ] = None,
 ) -> None:
     """Compare FedAvg and FedProx on four node processes, two of them slow."""
-    from fedpace.runs.demo import run_demo
+    from fedpace.demo import run_demo
 
     numbered = (Path("runs", f"demo-{n}") for n in itertools.count(1))
     run_demo(out or next(path for path in numbered if not path.exists()))

@@ -65,8 +65,8 @@ def report(
 ) -> None:
     """Write report.html, summary.csv, tables and figures into a run's or a study's folder."""
     from fedpace.report import terminal
-    from fedpace.report.analysis import Analysis
     from fedpace.report.files import write_report
+    from fedpace.studies.analysis import Analysis
 
     analysis = Analysis.read(folder)
     terminal.show(analysis)

@@ -1,1 +1,1 @@
-"""The report on a run or a study: its statistics, verdict, tables, figures and HTML page."""
+"""The report on a run or a study: its verdict, tables, figures and HTML page."""

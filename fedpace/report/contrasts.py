@@ -4,9 +4,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fedpace.common.config.settings import Settings
-from fedpace.report.analysis import Arm, Scenario, Variant
-from fedpace.report.intervals import Estimate
-from fedpace.report.measures import user_scores
+from fedpace.studies.analysis import Arm, Scenario, Variant
+from fedpace.studies.intervals import Estimate
+from fedpace.studies.measures import user_scores
 
 MU, PARTIAL_WORK = "algorithm.mu", "algorithm.partial_work"
 KEEPING, ADDING_MU, BOTH, MU_ALONE = "keeping partial work", "then adding mu", "both", "mu alone"

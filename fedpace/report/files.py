@@ -6,11 +6,11 @@ from pathlib import Path
 from fedpace.common.errors import InputError
 from fedpace.common.files import write_atomically
 from fedpace.report import page, tidy
-from fedpace.report.analysis import Analysis
 from fedpace.report.figures import across
 from fedpace.report.figures.gallery import gallery
 from fedpace.report.figures.plot import LazyFigure
 from fedpace.report.page import RenderedFigure, Sections
+from fedpace.studies.analysis import Analysis
 from fedpace.studies.labels import slug
 
 PAGE = "report.html"

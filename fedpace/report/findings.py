@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator
 
 from fedpace.report import contrasts, wording
-from fedpace.report.analysis import Arm, Scenario
-from fedpace.report.intervals import MAX_SEEDS, Estimate
-from fedpace.report.measures import group_names
 from fedpace.report.wording import difference, listing, number, score, share, verb
+from fedpace.studies.analysis import Arm, Scenario
+from fedpace.studies.intervals import MAX_SEEDS, Estimate
 from fedpace.studies.labels import short_key
+from fedpace.studies.measures import group_names
 
 
 def of_scenario(scenario: Scenario, ranked: list[Arm]) -> Iterator[str]:

@@ -10,9 +10,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fedpace.common.config.sections import ROUND_LIMIT
 from fedpace.common.config.settings import Settings
 from fedpace.report import scoreboard, verdict, wording
-from fedpace.report.analysis import Analysis, Scenario
-from fedpace.report.trial import Trial
+from fedpace.studies.analysis import Analysis, Scenario
 from fedpace.studies.labels import value_text
+from fedpace.studies.trial import Trial
 
 
 @dataclass(frozen=True)

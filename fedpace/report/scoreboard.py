@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from fedpace.report import contrasts, wording
-from fedpace.report.analysis import Arm, Scenario
-from fedpace.report.measures import group_names
 from fedpace.report.wording import EMPTY, number, share
+from fedpace.studies.analysis import Arm, Scenario
+from fedpace.studies.measures import group_names
 
 DIFFERENCE = "difference (95% interval)"
 COSTS: dict[str, tuple[str, Callable[[float], str]]] = {

@@ -5,7 +5,7 @@ from rich.table import Column, Table
 
 from fedpace.common.console import out, warn
 from fedpace.report import scoreboard, verdict
-from fedpace.report.analysis import Analysis
+from fedpace.studies.analysis import Analysis
 
 # The page lists all of them.
 MAX_WARNINGS = 5

@@ -3,12 +3,13 @@
 from typing import Any
 
 from fedpace.common.tasks.metrics import ACCURACY
-from fedpace.report import contrasts, measures, wording
-from fedpace.report.analysis import Analysis, Scenario
-from fedpace.report.intervals import Estimate
+from fedpace.report import contrasts, wording
 from fedpace.report.table import Table
-from fedpace.report.trial import Trial
+from fedpace.studies import measures
+from fedpace.studies.analysis import Analysis, Scenario
+from fedpace.studies.intervals import Estimate
 from fedpace.studies.labels import label
+from fedpace.studies.trial import Trial
 
 ESTIMATE = ("seeds", "difference", "low", "high", "clear", "seeds_to_settle")
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from fedpace.common.tasks.metrics import ACCURACY
 from fedpace.report import findings, wording
-from fedpace.report.analysis import Analysis, Arm, Scenario
-from fedpace.report.intervals import Estimate
 from fedpace.report.wording import count, listing
+from fedpace.studies.analysis import Analysis, Arm, Scenario
+from fedpace.studies.intervals import Estimate
 
 TOO_FEW = "there are too few finished seeds to compare the arms"
 

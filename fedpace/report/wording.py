@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sized
 
 from fedpace.common.tasks.metrics import ACCURACY, Metric
-from fedpace.report.analysis import Variant
-from fedpace.report.intervals import Estimate
+from fedpace.studies.analysis import Variant
+from fedpace.studies.intervals import Estimate
 
 EMPTY = "-"
 

@@ -19,10 +19,10 @@ from fedpace.common.model.keras_model import KerasModel
 from fedpace.common.protocol.messages import EngineId
 from fedpace.common.tasks.registry import metric_for
 from fedpace.runs import launch
-from fedpace.runs.resuming import adopt
 from fedpace.runtimes.nodes import open_dataset
 from fedpace.server.local_training import check_batch_size, personal_weights, settled
 from fedpace.server.run.checks import initial_digest
+from fedpace.server.run.resuming import adopt
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime

@@ -13,11 +13,11 @@ from fedpace.client.node import Node
 from fedpace.common.config import Config, settings
 from fedpace.common.environment import DETERMINISM
 from fedpace.common.errors import RunError
-from fedpace.runs.resuming import adopt, with_changes
 from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import without_dashboard
 from fedpace.runtimes.ray_machines import check_machines
 from fedpace.server.flower.app import create_app as create_server_app
+from fedpace.server.run.resuming import adopt, with_changes
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
 

@@ -1,1 +1,1 @@
-"""Studies: reading a study file, planning its runs, and running them."""
+"""Studies: reading a study file, planning its runs, running them and comparing them."""

@@ -12,18 +12,18 @@ from fedpace.common.errors import InputError, suggest
 from fedpace.common.protocol.messages import NUMERICS_VERSION
 from fedpace.common.tasks.metrics import out_of_range
 from fedpace.data_prep.options import PrepareOptions
-from fedpace.report.analysis import Analysis
-from fedpace.report.trial import Trial
-from fedpace.runs.resuming import why_not_further
 from fedpace.runs.starts import InitialWeights
+from fedpace.server.run.resuming import why_not_further
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.studies import overrides
+from fedpace.studies.analysis import Analysis
 from fedpace.studies.design import Design, Options, subtable
 from fedpace.studies.identity import Alias, Digests, changed_settings, equivalent_configs
 from fedpace.studies.labels import label, slug
 from fedpace.studies.points import Point, points
 from fedpace.studies.record import Entry, StudyRecord
+from fedpace.studies.trial import Trial
 
 DATA = "data"
 ENDED = "complete", "diverged"

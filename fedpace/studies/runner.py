@@ -21,9 +21,9 @@ from fedpace.common.tasks.registry import check_metric
 from fedpace.data_prep.builtin import builtin_dataset
 from fedpace.data_prep.files import entries
 from fedpace.data_prep.prepare import prepare
-from fedpace.runs.resuming import adopt
 from fedpace.runs.worker_pool import JobResult, RunJob, WorkerPool
 from fedpace.runs.worker_progress import RunProgress
+from fedpace.server.run.resuming import adopt
 from fedpace.server.storage import run_record
 from fedpace.server.storage.events import check_available, log_finished
 from fedpace.server.storage.run_folder import RunFolder

@@ -6,9 +6,9 @@ from itertools import islice
 
 from matplotlib.axes import Axes
 
-from fedpace.report.analysis import Analysis, Scenario, grouped
 from fedpace.report.figures import plot
 from fedpace.report.figures.plot import LazyFigure
+from fedpace.studies.analysis import Analysis, Scenario, grouped
 from fedpace.studies.labels import label, short_key, value_text
 
 MAX_FIGURES = 12

@@ -11,12 +11,12 @@ from matplotlib.ticker import MaxNLocator
 
 from fedpace.common.tasks.metrics import Metric
 from fedpace.report import scoreboard
-from fedpace.report.analysis import Arm, Scenario
 from fedpace.report.contrasts import decompose
 from fedpace.report.figures import plot
 from fedpace.report.figures.plot import LazyFigure
-from fedpace.report.intervals import Estimate
-from fedpace.report.measures import group_names
+from fedpace.studies.analysis import Arm, Scenario
+from fedpace.studies.intervals import Estimate
+from fedpace.studies.measures import group_names
 
 
 def differences(scenario: Scenario) -> Iterator[LazyFigure]:

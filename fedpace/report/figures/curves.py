@@ -11,10 +11,10 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import ArrayLike
 
 from fedpace.common.tasks.metrics import METRICS
-from fedpace.report.analysis import Arm, Scenario
 from fedpace.report.figures import plot
 from fedpace.report.figures.plot import LazyFigure
-from fedpace.report.trial import Trial
+from fedpace.studies.analysis import Arm, Scenario
+from fedpace.studies.trial import Trial
 
 # A measure's words in a caption, and on its axis.
 TITLES = {

@@ -1,8 +1,8 @@
 """The list of a scenario's figures."""
 
-from fedpace.report.analysis import Scenario
 from fedpace.report.figures import comparisons, curves, sweeps, trips
 from fedpace.report.figures.plot import LazyFigure
+from fedpace.studies.analysis import Scenario
 
 
 def gallery(scenario: Scenario) -> dict[str, list[LazyFigure]]:

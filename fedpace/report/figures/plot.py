@@ -19,7 +19,7 @@ from matplotlib.ticker import PercentFormatter
 
 from fedpace.common.tasks.metrics import Metric
 from fedpace.data_prep.summary import printable
-from fedpace.report.analysis import Arm
+from fedpace.studies.analysis import Arm
 
 INK, GREY = "#2b3440", "#8a94a0"
 # From the colour-blind-safe palettes of Okabe and Ito, and of Paul Tol.

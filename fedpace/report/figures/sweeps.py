@@ -8,10 +8,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
 from fedpace.common.tasks.metrics import Metric
-from fedpace.report.analysis import Arm, Scenario, Variant, grouped
 from fedpace.report.contrasts import MU
 from fedpace.report.figures import plot
 from fedpace.report.figures.plot import LazyFigure
+from fedpace.studies.analysis import Arm, Scenario, Variant, grouped
 from fedpace.studies.labels import Choices, label, short_key, value_text
 
 

@@ -11,11 +11,11 @@ from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from fedpace.report.analysis import Arm, Scenario
 from fedpace.report.figures import plot
 from fedpace.report.figures.plot import LazyFigure
-from fedpace.report.measures import slow_users
 from fedpace.report.wording import listing
+from fedpace.studies.analysis import Arm, Scenario
+from fedpace.studies.measures import slow_users
 
 # No arm has any of these colours.
 STATUSES = {

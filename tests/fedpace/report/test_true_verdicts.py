@@ -9,10 +9,10 @@ import pytest
 from scipy.stats import binom
 
 import fedpace
-from fedpace.report.intervals import estimate
 from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker_pool import WorkerPool
 from fedpace.studies.design import Design
+from fedpace.studies.intervals import estimate
 from fedpace.studies.plan import Plan
 from tests.support.handmade import HandmadeStudy
 from tests.support.helpers import ROOT, record

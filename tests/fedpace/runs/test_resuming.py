@@ -4,9 +4,9 @@ import pytest
 
 from fedpace.common.config.settings import to_config
 from fedpace.common.errors import InputError
-from fedpace.runs.resuming import adopt
 from fedpace.runtimes import flower_apps
 from fedpace.runtimes.mailbox import empty_context
+from fedpace.server.run.resuming import adopt
 from fedpace.server.storage.run_record import RunRecord
 from tests.support import toy
 

@@ -11,12 +11,12 @@ import pytest
 
 import fedpace
 from fedpace.report import terminal
-from fedpace.report.analysis import Analysis
 from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker_pool import JobResult
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.studies import overrides, runner
+from fedpace.studies.analysis import Analysis
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 from fedpace.studies.record import FORMAT

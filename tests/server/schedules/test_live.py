@@ -8,9 +8,9 @@ import pytest
 
 from fedpace.common.protocol.evaluation import EvaluateRequest, GradientRequest
 from fedpace.common.protocol.training import LossRequest, TrainRequest
-from fedpace.report.analysis import Analysis
 from fedpace.server.storage import checkpoint
 from fedpace.server.storage.run_folder import RunFolder
+from fedpace.studies.analysis import Analysis
 from tests.support import memory, reference, toy
 from tests.support.helpers import command, record, table
 from tests.support.processes import timeless

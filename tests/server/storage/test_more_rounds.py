@@ -3,7 +3,7 @@
 import pytest
 
 from fedpace.common.errors import InputError
-from fedpace.runs.resuming import adopt, with_changes
+from fedpace.server.run.resuming import adopt, with_changes
 from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory, toy
 from tests.support.helpers import record

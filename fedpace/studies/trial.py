@@ -11,12 +11,12 @@ import numpy as np
 from fedpace.common.config.settings import Settings, flatten
 from fedpace.common.errors import InputError
 from fedpace.common.tasks.metrics import ACCURACY, Metric, column
-from fedpace.report import measures
-from fedpace.report.measures import COSTS, FINAL_SHARE, Measures
 from fedpace.server.storage import user_table
 from fedpace.server.storage.run_record import FILE_NAME, RunRecord
 from fedpace.server.storage.tables import LedgerRow, read_ledger, read_rounds
 from fedpace.server.storage.user_table import UserRow
+from fedpace.studies import measures
+from fedpace.studies.measures import COSTS, FINAL_SHARE, Measures
 from fedpace.studies.record import Entry, StudyRecord
 
 

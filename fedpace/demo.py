@@ -6,15 +6,15 @@ from pathlib import Path
 from fedpace.common.config.settings import to_config
 from fedpace.common.console import err, out
 from fedpace.report import verdict, wording
-from fedpace.report.analysis import Analysis
 from fedpace.report.files import write_report
-from fedpace.report.trial import Trial
 from fedpace.runs import summary
 from fedpace.runs.launch import connect, train
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
+from fedpace.studies.analysis import Analysis
 from fedpace.studies.record import Entry, StudyRecord
 from fedpace.studies.runner import check_unused
+from fedpace.studies.trial import Trial
 
 RUNTIME = Runtime(on="cluster", nodes=4, slow_nodes=2, step_rate=500)
 SETTINGS = {

@@ -13,14 +13,14 @@ from fedpace.common.config.settings import Settings
 from fedpace.common.errors import InputError
 from fedpace.common.plugins import short_name
 from fedpace.common.tasks.metrics import ACCURACY, Metric
-from fedpace.report.intervals import Estimate, estimate
-from fedpace.report.measures import TO_TARGET
-from fedpace.report.trial import ComparisonBasis, Trial, comparison_basis
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.studies import record as study_record
+from fedpace.studies.intervals import Estimate, estimate
 from fedpace.studies.labels import Choices, label
+from fedpace.studies.measures import TO_TARGET
 from fedpace.studies.record import Entry, StudyRecord
+from fedpace.studies.trial import ComparisonBasis, Trial, comparison_basis
 
 T = TypeVar("T")
 
