@@ -33,8 +33,8 @@ def listening(port):
 def ray_processes():
     return [
         p
-        for p in psutil.process_iter()
-        if re.match("ray|gcs_server", p.name()) and p.status() != "zombie"
+        for p in psutil.process_iter(["name", "status"])
+        if re.match("ray|gcs_server", p.info["name"]) and p.info["status"] != "zombie"
     ]
 
 

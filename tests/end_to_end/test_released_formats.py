@@ -106,12 +106,14 @@ def test_a_run_that_sent_its_frozen_layer_goes_on_without_it(tmp_path):
     for row in (
         row for row in table(run, "ledger") if int(row["round"]) > done and int(row["weight"])
     ):
-        (x, y), w, b = dataset.read(row["user"], "train"), *before[2:]
+        # The table marks an id such as "=e" as text, for spreadsheets.
+        user = row["user"].removeprefix("'")
+        (x, y), w, b = dataset.read(user, "train"), *before[2:]
         x = x @ before[0] + before[1]
         order = BatchOrder(
             len(y),
             min(len(y), config["train"]["batch_size"]),
-            stream(config["seed"], "batches", done + 1, row["user"]),
+            stream(config["seed"], "batches", done + 1, user),
         )
         for rows, _ in (order.take(1) for _ in range(int(row["steps_done"]))):
             error = (softmax(x[rows] @ w + b, axis=1) - np.eye(3)[y[rows]]) / len(rows)
