@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,7 @@ CUSTOM_ALGORITHM = PluginType(
 )
 
 
+@lru_cache(maxsize=1024)
 def effective_steps(steps: int, lr: float, mu: float, momentum: float) -> float:
     """Return how far those steps would carry a constant gradient, in units of the learning rate."""
     # One local step on (velocity, distance, gradient).

@@ -40,7 +40,8 @@ def validate_response(
         if not trip.accepted:
             return trip
         arrays = codec.decode(body.resident or body.arrays, request.weights)
-        _check_state(body.client_state, federation.client_state_layouts)
+        if body.client_state or federation.client_state_layouts:
+            _check_state(body.client_state, federation.client_state_layouts)
     except InvalidUpdateError as error:
         return replace(expected.failed(Failure("rejected", str(error))), is_fault=True)
     mu = 0 if task.adam or task.compiled else task.mu

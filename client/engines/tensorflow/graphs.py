@@ -63,21 +63,26 @@ class Graphs:
 
         `state` is the model's and its compiled optimiser's. `_steps` unpacks the other arguments.
         """
-        hyper = tf.TensorSpec([len(Hyperparameters._fields)], tf.float32)
-        inputs = objective, self._values.frozen, self.sample_specs(spec.weighted), hyper
-        progress = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float64)
-        signature = slots, state, *inputs, self._indices, self._indices, *progress
+
+        def signature() -> tuple[Any, ...]:
+            hyper = tf.TensorSpec([len(Hyperparameters._fields)], tf.float32)
+            inputs = objective, self._values.frozen, self.sample_specs(spec.weighted), hyper
+            progress = tf.TensorSpec([], tf.int32), tf.TensorSpec([], tf.float64)
+            return slots, state, *inputs, self._indices, self._indices, *progress
+
         graph = self.traced(spec, partial(self._steps, spec), signature)
         return graph(slots, state, objective, *arguments)
 
     def score(self, values: Values, x: Any, y: Any, bounds: Any) -> Any:
         """Return a row for each batch: its correct count, summed loss and metrics' counters."""
         signature = self._values, self._x, self._y, self._indices
-        return self.traced("score", self._score, signature)(values, x, y, bounds)
+        return self.traced("score", self._score, lambda: signature)(values, x, y, bounds)
 
     def outputs(self, values: Values, x: Any) -> Any:
         """Return a batch's logits."""
-        return self.traced("outputs", self.learner.logits, (self._values, self._x))(values, x)
+        return self.traced("outputs", self.learner.logits, lambda: (self._values, self._x))(
+            values, x
+        )
 
     def gradient(
         self, values: Values, samples: list[Any], objective: ObjectiveInputs | None
@@ -85,15 +90,19 @@ class Graphs:
         """Return a batch's gradients in inference mode."""
         signature = self._values, self.sample_specs(weighted=len(samples) > 2), objective
         key = "gradient", len(samples), objective is None
-        return self.traced(key, self._gradient, signature)(values, samples, objective)
+        return self.traced(key, self._gradient, lambda: signature)(values, samples, objective)
 
-    def traced(self, key: object, function: Graph, signature: tuple[Any, ...]) -> Graph:
-        """Return the graph that is cached under `key`, tracing the function if there is none."""
-        with self._lock, tf.experimental.function_executor_type(self._executor):
+    def traced(
+        self, key: object, function: Graph, signature: Callable[[], tuple[Any, ...]]
+    ) -> Graph:
+        """Return the graph that is cached under `key`, tracing the function if there is none. The
+        signature is made only then, which saves time on every trip."""
+        with self._lock:
             if key not in self._traced:
                 self.traces += 1
-                traceable = tf.function(function, autograph=self._autograph)
-                self._traced[key] = traceable.get_concrete_function(*signature)
+                with tf.experimental.function_executor_type(self._executor):
+                    traceable = tf.function(function, autograph=self._autograph)
+                    self._traced[key] = traceable.get_concrete_function(*signature())
 
         def run(*arguments: Any) -> Any:
             with tf.experimental.function_executor_type(self._executor):

@@ -52,9 +52,12 @@ class XlaTrainer(LocalTrainer):
     ) -> None:
         chunk = max(1, min(MAX_CHUNK_STEPS, MAX_CHUNK_BYTES // (rows * samples.x[0].nbytes)))
         self._learner, self._shape = graphs.learner, (chunk, rows)
-        plan = tf.TensorSpec([None, chunk, rows], tf.int32)
-        progress = tf.TensorSpec([2], tf.int32), tf.TensorSpec([], tf.float64)
-        signature = carry, inputs, graphs.sample_specs(spec.weighted), plan, *progress
+
+        def signature() -> tuple[Any, ...]:
+            plan = tf.TensorSpec([None, chunk, rows], tf.int32)
+            progress = tf.TensorSpec([2], tf.int32), tf.TensorSpec([], tf.float64)
+            return carry, inputs, graphs.sample_specs(spec.weighted), plan, *progress
+
         steps = partial(_run_chunks, self._learner, spec)
         self._graph = graphs.traced((spec, self._shape), steps, signature)
         self._carry, self._inputs = carry, (inputs, list(map(tensor, samples)))
