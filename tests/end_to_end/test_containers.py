@@ -132,7 +132,9 @@ def test_the_images(images):
         assert subprocess.run([*idle, *probe[1:]], capture_output=True, timeout=120).returncode == 1
 
 
-def test_a_bare_up_trains_and_replays(checkout):
+def test_a_bare_up_trains_and_replays(checkout_without_keras):
+    """The written project's test trains on Keras in the same images."""
+    checkout = checkout_without_keras
     checkout.compose("up")
     assert checkout.exits() == [("exited", 0)] * 5
     assert not any(c["HostConfig"]["PortBindings"] for c in checkout.containers())
@@ -141,7 +143,7 @@ def test_a_bare_up_trains_and_replays(checkout):
     assert {path.stat().st_uid for path in [run, *run.iterdir()]} == {OWNER}
     assert [node["step_rate"] for node in record(run)["nodes"]] == [None, None, 500, 500]
     assert any(0 < int(r["steps_done"]) < int(r["steps_planned"]) for r in table(run, "ledger"))
-    assert record(run)["model_sha256"] in command("replay", run).stdout
+    assert memory.replays_exactly(run)
 
 
 def test_fedbuff_from_a_config_file_replays(checkout_without_keras):
