@@ -104,6 +104,13 @@ def _modules(names: Iterable[str | None]) -> dict[str, Path]:
     return {name: path for file in files for name, path in imported_modules(file).items()}
 
 
+def plugin_base(member: object) -> str | None:
+    """Return the name of the base in `KEYS` from which a class derives, if there is one."""
+    bases = member.__mro__ if isinstance(member, type) else ()
+    ours = {base.__name__ for base in bases if base.__module__.startswith("fedpace.")}
+    return next((name for name in KEYS if name in ours), None)
+
+
 def short_name(name: str) -> str:
     """Return a name without its file, if it has one."""
     code = Plugin.named(name)
@@ -222,9 +229,8 @@ class PluginType(Generic[T]):
 
     def _remedy(self, code: Plugin, module: ModuleType) -> str:
         classes = {name: each for name, each in vars(module).items() if isinstance(each, type)}
-        for base in classes[code.member].__mro__ if code.member in classes else ():
-            if base.__module__.startswith("fedpace.") and (key := KEYS.get(base.__name__)):
-                return f"It derives from fedpace.{base.__name__}, so set {key} to it."
+        if base := plugin_base(classes.get(code.member)):
+            return f"It derives from fedpace.{base}, so set {KEYS[base]} to it."
         fitting = [n for n, c in classes.items() if issubclass(c, self.base) and c is not self.base]
         return suggest(code.member, fitting) if fitting else "Define one."
 

@@ -13,20 +13,15 @@ from fedpace.common.config.settings import Settings, anchor_paths, check_nesting
 from fedpace.common.config.settings import override as overridden
 from fedpace.common.console import err
 from fedpace.common.errors import InputError, RunError
-from fedpace.common.objective import Objective
-from fedpace.common.parts import ClientPart
-from fedpace.common.plugins import KEYS, Plugin
+from fedpace.common.plugins import KEYS, Plugin, plugin_base
 from fedpace.runs import launch
 from fedpace.runs.replay import prepare_replay
 from fedpace.server import assembly
-from fedpace.server.algorithms.base import AlgorithmPart
-from fedpace.server.selection.base import Selector
 from fedpace.server.state import ServerState
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import LedgerRow, RoundRow, read_rounds
 
-BASES = AlgorithmPart, ClientPart, Selector, Objective
 ROUNDS, INTERRUPTED_AFTER = 6, 3
 # Cohorts are large enough that users of the built-in data come back, and meet their state.
 BASE = {"rounds": ROUNDS, "train.clients_per_round": 8, "train.steps": 3, "train.lr": 0.01}
@@ -52,16 +47,12 @@ def check_part(part: str, settings: Mapping[str, Any] | None = None) -> list[str
     check_nesting(settings)
     if not (plugin := isinstance(part, str) and Plugin.named(part)):
         raise InputError(f"{part} names no class in a file. Give the text file.py:Class.")
-    found = plugin.load("part")
-    keys = [
-        KEYS[base.__name__] for base in BASES if isinstance(found, type) and issubclass(found, base)
-    ]
-    if not keys:
-        bases = ", ".join(f"fedpace.{base}" for base in KEYS)
+    if not (base := plugin_base(plugin.load("part"))):
+        bases = ", ".join(f"fedpace.{name}" for name in KEYS)
         raise InputError(
             f"{plugin.file} has no class {plugin.member} that derives from one of {bases}."
         )
-    given = anchor_paths(flatten(settings or {}) | {keys[0]: part}, Path.cwd())
+    given = anchor_paths(flatten(settings or {}) | {KEYS[base]: part}, Path.cwd())
     return list(check_settings(given, launch.finish))
 
 

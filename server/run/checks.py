@@ -89,8 +89,10 @@ def pin_custom_code(record: RunRecord) -> None:
     names = [attrgetter(key)(config) for key in CODE_KEYS]
     # A replay does without the selector, whose file may be gone.
     if not (record.replay_of and config.selection.is_custom):
-        modules = " or ".join(imported_files(*names)) or "that its custom code imported"
-        _pin(record, "imports_sha256", imports_digest(*names), f"module {modules}")
+        if record.imports_sha256 not in (None, imports := imports_digest(*names)):
+            modules = " or ".join(imported_files(*names)) or "that its custom code imported"
+            raise _changed(f"module {modules}")
+        record.imports_sha256 = imports
     if record.replay_of:
         return
     selector = CUSTOM_SELECTOR.digest(config.selection.name)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import tracemalloc
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
@@ -125,6 +126,17 @@ def finish(run, nodes=None, meddle=None, model=NumpyModel):
 
 def start(folder, settings, *arguments, **options):
     return finish(RunFolder(folder, RunRecord(config=to_config(settings))), *arguments, **options)
+
+
+def traced_memory(folder, settings):
+    """Run, and return the bytes that Python holds at each reply."""
+    held = []
+    tracemalloc.start()
+    try:
+        start(folder, settings, None, lambda *_: held.append(tracemalloc.get_traced_memory()[0]))
+    finally:
+        tracemalloc.stop()
+    return held
 
 
 def replays_exactly(run):

@@ -1,7 +1,5 @@
 """Users' own models and the two baselines, against NumPy."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -150,20 +148,11 @@ def test_own_weights_outlive_their_node(quick, toy_data):
 
 
 def test_memory_does_not_grow_with_the_users(tmp_path):
-    width, peaks = 20_000, []
+    width = 20_000
     x, y = np.ones((1, width), np.float32), np.zeros(1, np.int32)
     data = toy.write(tmp_path / "data", {f"u{n}": [(x, y)] * 2 for n in range(150)}, width)
     settings = toy.settings(data, algorithm__name="local", rounds=1, train__clients_per_round=150)
-    tracemalloc.start()
-    try:
-        memory.start(
-            tmp_path / "run",
-            settings,
-            None,
-            lambda *_: peaks.append(tracemalloc.get_traced_memory()[0]),
-        )
-    finally:
-        tracemalloc.stop()
+    peaks = memory.traced_memory(tmp_path / "run", settings)
     assert max(peaks) - peaks[2] < 20 * 12 * width
     assert len(list(tmp_path.glob("run/user-states/*"))) == 150
 

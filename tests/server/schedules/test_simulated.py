@@ -1,7 +1,6 @@
 """Asynchronous rounds on the virtual clock, against a simulation that shares no code with them."""
 
 import heapq
-import tracemalloc
 from collections import Counter
 from itertools import accumulate
 
@@ -167,18 +166,7 @@ def test_a_thousand_in_training_do_not_cost_a_thousand_models(quick, tmp_path):
     )
     keys = {"train__concurrency": 1000, "train__clients_per_round": 1, "eval__every": 1000}
     keys |= {"rounds": 150, "fleet__devices": [{"step_rate": 1, "jitter": 1}]}
-    peaks = []
-    tracemalloc.start()
-    try:
-        given = settings(data, "fedasync", **keys)
-        run = memory.start(
-            tmp_path / "run",
-            given,
-            None,
-            lambda *_: peaks.append(tracemalloc.get_traced_memory()[0]),
-        )
-    finally:
-        tracemalloc.stop()
+    peaks = memory.traced_memory(run := tmp_path / "run", settings(data, "fedasync", **keys))
     assert max(peaks) - peaks[5] < 40 * 12 * WIDTH
     state = checkpoint.read(run / "checkpoint.npz")
     assert len(state.pending) == 999
