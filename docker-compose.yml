@@ -21,6 +21,7 @@ x-client: &client
     FEDPACE_MODEL: ${FEDPACE_MODEL:-}
   volumes:
     - node-secrets:/secrets:ro
+    - node-state:/state
     - ${FEDPACE_DATA:-./docker}:/data:ro
     - &model ${FEDPACE_MODEL:-/dev/null}:/experiment/model.py:ro
   cap_drop: [ALL]
@@ -72,3 +73,4 @@ services:
 volumes:
   server-secrets:
   node-secrets:
+  node-state:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message
 from flwr.clientapp import ClientApp
 
 from fedpace.client.node import Node
+from fedpace.client.secure import Keyring
 from fedpace.common.protocol.flower_records import (
     ROUTES,
     reply_with,
@@ -18,7 +20,7 @@ from fedpace.common.protocol.flower_records import (
 from fedpace.common.protocol.handshake import SetupResponse
 from fedpace.common.protocol.messages import Content, Request, Response, RpcFailure
 
-FROZEN, SECRET = "fedpace-frozen", "fedpace-secret"
+FROZEN, SECRET, ANSWERED = "fedpace-frozen", "fedpace-secret", "fedpace-answered"
 
 
 def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
@@ -42,9 +44,12 @@ def create_app(node_for: Callable[[Context], Node]) -> ClientApp:
 def _handle(node: Node, request: Request, context: Context) -> Response:
     """Handle a request. Flower may give a node's next message to another process, so what must last
     is kept in the context."""
-    secret = context.state.setdefault(SECRET, ConfigRecord({"bytes": node.secret}))["bytes"]
-    assert isinstance(secret, bytes)
-    node = replace(node, secret=secret)
+    if SECRET in context.state:
+        secret, answered = context.state[SECRET]["bytes"], context.state[ANSWERED]
+        node = replace(node, keys=Keyring(cast(bytes, secret), cast(Any, answered)))
+    else:
+        context.state[SECRET] = ConfigRecord({"bytes": node.keys.secret})
+        context.state[ANSWERED] = ConfigRecord()
     if not request.frozen and isinstance(frozen := context.state.get(FROZEN), ArrayRecord):
         return node.handle(replace(request, frozen=to_weights(frozen)))
     response = node.handle(request)

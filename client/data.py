@@ -1,5 +1,6 @@
-"""A node's samples: reading them, counting them, and the order in which they are seen."""
+"""A node's samples: reading them, and the order in which they are seen."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -11,12 +12,10 @@ from numpy.typing import NDArray
 from fedpace.common.data.annotations import WEIGHT
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
-from fedpace.common.data.user_lists import Indices, among, from_bits
-from fedpace.common.data.validation import held_out, held_out_sizes
-from fedpace.common.model.weights import Weights
-from fedpace.common.protocol.handshake import LabelStats, SetupRequest, UserStats
+from fedpace.common.data.user_lists import among, from_bits
+from fedpace.common.data.validation import held_out
+from fedpace.common.privacy.noise import RandomSource
 from fedpace.common.protocol.training import PooledSample, TrainRequest
-from fedpace.common.tasks.registry import task_of
 
 EVALUATION_BATCH = 128
 # One call scores this much, since a call costs more than a small user's batch does.
@@ -75,6 +74,30 @@ class BatchOrder:
         taken = sizes[:steps].sum()
         self._indices, self._sizes = indices[taken:], sizes[steps:]
         return indices[:taken], sizes[:steps]
+
+
+class PoissonBatches:
+    """Batches in which each sample is independently, as DP-SGD's accounting assumes. They are the
+    same however they are taken, and may be empty."""
+
+    def __init__(self, samples: int, batch_size: int, source: RandomSource) -> None:
+        self._samples, self._rate, self._source = samples, batch_size / samples, source
+        self._draws = 2 * batch_size + 16
+
+    def take(self, steps: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the next steps' sample indices, end to end, and each step's batch size."""
+        batches = [self._batch() for _ in range(steps)]
+        return np.concatenate(batches), np.array(list(map(len, batches)))
+
+    def _batch(self) -> NDArray[np.int64]:
+        if self._rate >= 1:
+            return np.arange(self._samples)
+        # The gaps between members are geometric, so a batch costs its own size and not the data's.
+        found = np.array([-1])
+        while found[-1] < self._samples:
+            gaps = np.log(self._source.random(self._draws)) / math.log1p(-self._rate)
+            found = np.concatenate([found, found[-1] + (gaps.astype(np.int64) + 1).cumsum()])
+        return found[1 : found.searchsorted(self._samples)]
 
 
 def padded(
@@ -192,24 +215,3 @@ def _for_model(
         by_class = np.array(class_weights, np.float32)[y]
         weights = by_class if weights is None else weights * by_class
     return Samples(x, y) if weights is None else WeightedSamples(x, y, weights)
-
-
-def user_stats(dataset: Dataset, setup: SetupRequest) -> tuple[LabelStats, Weights]:
-    """Return the label statistics and the arrays that go with a `SetupResponse`."""
-    sizes, digests, labels = dataset.statistics(indices := _indices(dataset, setup.users))
-    held = held_out_sizes(dataset, indices, sizes[:, 0], setup.validation, setup.seed)
-    grouped = np.zeros((len(sizes), len(setup.class_groups)), np.int64)
-    for column, classes in enumerate(setup.class_groups):
-        owners = np.repeat(np.arange(len(sizes)), sizes[:, 0])[np.isin(labels, classes)]
-        grouped[:, column] = np.bincount(owners, minlength=len(sizes))
-    compared = dataset.statistics(_indices(dataset, setup.compare)).digests
-    stats = UserStats(sizes, digests, grouped, held[:, None])
-    targets = task_of(dataset.schema).summarise(labels)
-    if setup.balances_classes and targets.counts and dataset.schema.roles.weight:
-        sums = np.bincount(labels, dataset.annotation(WEIGHT, indices))
-        targets = targets.model_copy(update={"weights": dict(enumerate(sums.tolist()))})
-    return targets, [*stats, compared]
-
-
-def _indices(dataset: Dataset, bits: bytes) -> Indices:
-    return np.flatnonzero(from_bits(bits, len(dataset.users)))

@@ -84,9 +84,10 @@ def score_users(
         is_compiled = len(y) and request.metric not in METRICS
         value = engine.metric_values(sums.counters)[request.metric] if is_compiled else None
         score = Score(samples=len(y), correct=sums.correct, loss_sum=sums.loss, value=value)
+        extra = MetricState()
         if len(y):
             score, extra = task.assess(request.metric, score, outputs, y, request.guess)
-            states.append(extra.model_copy(update={"counters": metrics.exact(sums.counters)}))
+        states.append(extra.model_copy(update={"counters": metrics.exact(sums.counters)}))
         scores.append(score)
     return scores, MetricState.of(states)
 

@@ -1,21 +1,23 @@
 """A node: one dataset, the code that its operator allows, and a speed."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from fedpace.client import evaluation, secure, trips
+from fedpace.client import budget, evaluation, statistics, trips
 from fedpace.client.custom_part import CustomClientPart
-from fedpace.client.data import StackedSamples, drawn_samples, training_samples, user_stats
+from fedpace.client.data import StackedSamples, drawn_samples, training_samples
 from fedpace.client.engines.base import CohortEngine, Engine, EngineMaker
 from fedpace.client.engines.cache import PROCESS_CACHE, EngineCache, WarmEngine
 from fedpace.client.parts import parts_for
 from fedpace.client.policy import SitePolicy
+from fedpace.client.secure import Keyring
+from fedpace.client.site import PersonalWeights, Site
 from fedpace.client.trips import Trip
 from fedpace.common.data import user_lists
 from fedpace.common.data.dataset import Dataset
@@ -25,14 +27,18 @@ from fedpace.common.errors import FedpaceError, InputError, RunError
 from fedpace.common.model.backends import engine_spec
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
 from fedpace.common.model.weights import layout
+from fedpace.common.node_folder import NodeFolder
 from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.protocol import sums
 from fedpace.common.protocol.evaluation import (
     EvaluateRequest,
     GradientRequest,
     PersonalEvaluateRequest,
+    Scores,
 )
 from fedpace.common.protocol.handshake import (
     PROTOCOL,
+    CompareRequest,
     InfoRequest,
     NodeInfo,
     SetupRequest,
@@ -40,7 +46,10 @@ from fedpace.common.protocol.handshake import (
 )
 from fedpace.common.protocol.messages import ModelSpec, Request, Response
 from fedpace.common.protocol.secure import KeyRequest, ShareRequest, UnmaskRequest
+from fedpace.common.protocol.sums import SumRequest
 from fedpace.common.protocol.training import Loss, LossRequest, TrainRequest
+from fedpace.common.secure import totals
+from fedpace.common.secure.totals import Totals
 from fedpace.common.seeding import stream
 from fedpace.common.tasks.registry import task_of
 
@@ -57,8 +66,9 @@ class Node:
     step_rate: float | None = None
     workers: int = 1
     is_device: bool = False
-    secret: bytes = field(default_factory=partial(os.urandom, 32), repr=False)
-    """The source of its users' keys for secure aggregation. It never leaves the node."""
+    site: Site | None = None
+    """Its own disk. A simulated node has none, and the run folder keeps its users' state."""
+    keys: Keyring = field(default_factory=Keyring, repr=False)
     engines: EngineCache = field(default=PROCESS_CACHE, repr=False)
 
     def handle(self, request: Request) -> Response:
@@ -90,7 +100,11 @@ class Node:
             case SetupRequest():
                 return self._set_up(task, request)
             case KeyRequest() | ShareRequest() | UnmaskRequest():
-                return Response(secure.respond(self.secret, task))
+                return Response(self.keys.respond(task))
+            case CompareRequest():
+                return Response(statistics.compare(self.dataset, task, self.keys))
+            case SumRequest():
+                return self._masked(task, self._respond(replace(request, content=task.inner)))
             case TrainRequest() | LossRequest() | EvaluateRequest():
                 with self._engine(task.model, request) as engine:
                     return self._compute(engine, request)
@@ -99,16 +113,30 @@ class Node:
     def _compute(self, engine: Engine, request: Request) -> Response:
         match task := request.content:
             case TrainRequest():
-                return self._train(engine, task, request)
+                train = partial(self._train, engine, task)
+                return self.site.train(request, train) if self.site else train(request)
             case LossRequest():
                 return Response(self._loss(engine, task, request))
             case GradientRequest(users=[user]):
                 samples = training_samples(self.dataset, task, user, task.class_weights)
                 return Response(None, [engine.gradient(request.weights, samples)])
             case PersonalEvaluateRequest():
+                if self.site and task.stored:
+                    weights = PersonalWeights(self.site, task.stored, request.client_state)
+                    request = replace(request, client_state=weights)
                 return Response(evaluation.evaluate_personal(engine, self.dataset, task, request))
         assert isinstance(task, EvaluateRequest)
         return Response(evaluation.evaluate(engine, self.dataset, task, request.weights))
+
+    def _masked(self, task: SumRequest, response: Response) -> Response:
+        """Return scores or a loss as the node's part in a sum."""
+        if isinstance(found := response.content, Loss):
+            assert task.loss
+            part = Totals(np.empty(0, np.uint32), [totals.exact(found.mean * task.loss.samples)])
+        else:
+            assert isinstance(found, Scores) and isinstance(task.inner, EvaluateRequest)
+            part = sums.of_scores(found, task_of(self.dataset.schema).cells(task.inner.metric))
+        return Response(None, [totals.encode(part, self.keys.sum_keys, task.masks)])
 
     def _info(self, request: InfoRequest) -> NodeInfo:
         if request.protocol != PROTOCOL:
@@ -123,6 +151,9 @@ class Node:
             workers=self.workers,
             step_rate=self.step_rate,
             is_device=self.is_device,
+            keeps_state=bool(self.site),
+            sends_digests=not self.site or self.site.shares_data,
+            sum_key=self.keys.sum_keys.public,
         )
 
     def _set_up(self, setup: SetupRequest, request: Request) -> Response:
@@ -139,10 +170,12 @@ class Node:
             padding, lanes = setup.padding, 1
             if padding.lanes > 1 and isinstance(engine, CohortEngine):
                 lanes = engine.lanes_for(padding.lanes, padding.rows, not setup.fit_lanes)
-            engine.prepare(setup.step_spec, padding.model_copy(update={"lanes": lanes}))
-        targets, arrays = user_stats(self.dataset, setup)
+            if not setup.step_spec.private:
+                engine.prepare(setup.step_spec, padding.model_copy(update={"lanes": lanes}))
+        targets, tag, arrays = statistics.describe(self.dataset, setup, self.keys, self.site)
         response = SetupResponse(
             targets=targets,
+            tag=tag,
             engine=engine.id,
             platform=engine.platform,
             numerics_digest=warm.numerics_digest,
@@ -164,9 +197,18 @@ class Node:
             Trip(engine, request, lambda: samples, len(samples.y)),
         )
         custom = CustomClientPart(warm.part, str(warm.code.part)) if warm.part else None
-        parts = parts_for(task, task_of(self.dataset.schema), custom, self.secret)
+        parts = parts_for(task, task_of(self.dataset.schema), custom, self.keys)
         train = partial(trips.train_in_turn, step_rate=self.step_rate)
+        if task.dp_sgd:
+            account = budget.Budget(task, trip.samples, self._account_file(task))
+            train = partial(trips.train_within, account, train)
         return trips.run_trips([trip], parts, train)[0]
+
+    def _account_file(self, task: TrainRequest) -> Path | None:
+        """Seeded noise guarantees nothing, and counting lost rounds would change a resumed run."""
+        if not (self.site and task.stored and task.dp_sgd and task.dp_sgd.is_secret):
+            return None
+        return NodeFolder(self.site.root, task.stored.run).file(task.user, budget.FILE_NAME)
 
     def _train_together(
         self, engine: CohortEngine, first: TrainRequest, requests: Sequence[Request]
@@ -182,20 +224,23 @@ class Node:
             Trip(engine, request, partial(read, user), len(stacked.spans[user]))
             for user, request in zip(users, requests, strict=True)
         ]
-        parts = parts_for(first, task_of(self.dataset.schema), None, self.secret)
+        parts = parts_for(first, task_of(self.dataset.schema), None, self.keys)
         train = partial(trips.train_together, engine=engine, stacked=stacked)
         return trips.run_trips(group, parts, train)
 
     def _loss(self, engine: Engine, task: LossRequest, request: Request) -> Loss:
-        packed = request.client_state.get(PERSONAL_WEIGHTS)
+        state = request.client_state
+        if self.site and task.stored and task.stored.versions:
+            state = self.site.state_of(task.user, task.stored)
+        packed = state.get(PERSONAL_WEIGHTS)
         weights = personal_model(request.weights, task.model.personal, packed)
         (x, y, *_), start = training_samples(self.dataset, task, task.user), time.monotonic()
         order = stream(task.seed, "poll", task.round, task.user).permutation(len(y))
         rows = np.sort(order[: task.samples])
-        (sums,) = engine.score(weights, [Samples(x[rows], y[rows])])
+        (scored,) = engine.score(weights, [Samples(x[rows], y[rows])])
         if self.step_rate:
             time.sleep(max(0, start + task.steps / self.step_rate - time.monotonic()))
-        return Loss(mean=sums.loss / len(rows))
+        return Loss(mean=scored.loss / len(rows))
 
     @contextmanager
     def _engine(self, model: ModelSpec, request: Request) -> Iterator[Engine]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import override
 
-from fedpace.client.secure import SecAggClient
+from fedpace.client.secure import Keyring
 from fedpace.client.training import batch_order
 from fedpace.client.trips import Trip
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
@@ -16,14 +16,14 @@ from fedpace.common.parts import ClientPart, UserState
 from fedpace.common.protocol import compression
 from fedpace.common.protocol.compression import RESIDUAL
 from fedpace.common.protocol.messages import Personal
-from fedpace.common.protocol.training import TrainRequest, weight_of
+from fedpace.common.protocol.training import VARIATE, TrainRequest, weight_of
 from fedpace.common.secure import fixed_point
 from fedpace.common.secure.primitives import apply_masks
 from fedpace.common.tasks.base import Task
 
 
 def parts_for(
-    request: TrainRequest, task: Task, custom: ClientPart[Trip] | None, node_secret: bytes
+    request: TrainRequest, task: Task, custom: ClientPart[Trip] | None, keys: Keyring
 ) -> list[ClientPart[Trip]]:
     """Return the parts that a request asks for, in the order in which their hooks run."""
     parts: list[ClientPart[Trip]] = []
@@ -31,12 +31,14 @@ def parts_for(
         parts.append((PersonalLayers if personal.pull is None else Ditto)(personal))
     if request.inexactness or request.loss_rms:
         parts.append(Measurements(task))
-    if custom:
-        parts.append(custom)
+    has_variate = request.fixed_point and request.fixed_point.variates
+    parts += [SubtractVariate()] if has_variate else []
+    parts += [custom] if custom else []
+    parts += [UpdateVariate()] if has_variate else []
     if request.compression.method != "none":
         parts.append(Compression())
     if request.fixed_point:
-        parts.append(Masking(node_secret))
+        parts.append(Masking(keys))
     return parts
 
 
@@ -122,12 +124,31 @@ class Compression(ClientPart[Trip]):
         trip.upload = encoded + trainable.others(trip.view.extract(trip.trained))
 
 
+class SubtractVariate(ClientPart[Trip]):
+    """Turns the server's control variate into SCAFFOLD's correction, where users keep their own."""
+
+    @override
+    def before_training(self, trip: Trip, state: UserState) -> None:
+        assert trip.correction is not None
+        trip.correction = trip.correction - trip.given_state.get(VARIATE, np.float32(0))
+        state[VARIATE] = -trip.correction
+
+
+class UpdateVariate(ClientPart[Trip]):
+    """Completes the user's new variate, from the delta as any custom part has left it."""
+
+    @override
+    def after_training(self, trip: Trip, state: UserState) -> None:
+        with np.errstate(all="ignore"):
+            state[VARIATE] -= trip.delta / (trip.lr * trip.task.effective_steps(trip.steps))
+
+
 @dataclass
 class Masking(ClientPart[Trip]):
     """Sends the delta and the loss as masked integers, for secure aggregation. A replay sends the
     same integers without masks."""
 
-    node_secret: bytes
+    keys: Keyring
 
     @override
     def after_training(self, trip: Trip, state: UserState) -> None:
@@ -135,7 +156,12 @@ class Masking(ClientPart[Trip]):
         encoding = task.fixed_point
         assert encoding
         with np.errstate(all="ignore"):
-            delta = join(trip.trained) - join(trip.start)
+            steps, trainable = task.effective_steps(trip.steps), trip.view.trainable
+            pairs = zip(*map(trip.view.extract, (trip.trained, trip.start)), strict=True)
+            deltas = [new.astype(np.float32) - old.astype(np.float32) for new, old in pairs]
+            if encoding.per_step:
+                deltas = trainable.merge(trip.delta / steps, trainable.others(deltas))
+            delta = join(deltas)
         if not (np.isfinite(delta).all() and math.isfinite(loss)):
             if not encoding.clip:
                 trip.result = trip.result.model_copy(update={"loss": math.nan})
@@ -144,7 +170,9 @@ class Masking(ClientPart[Trip]):
             delta, loss = np.zeros_like(delta), 0
         weight = weight_of(encoding.weighting, trip.steps, trip.samples, task.batch_size)
         values = fixed_point.encode(encoding, delta, weight, loss)
+        if variates := encoding.variates:
+            weight = weight_of(variates.weighting, trip.steps, trip.samples, task.batch_size)
+            values = np.r_[values, fixed_point.encode(variates, trip.delta / steps, weight, 0)]
         if task.masks:
-            client = SecAggClient.restore(self.node_secret, task.user, task.masks.keys)
-            apply_masks(values, client.masks(task.masks.neighbours))
+            apply_masks(values, self.keys.masks(task.user, task.masks))
         trip.result, trip.upload = trip.result.model_copy(update={"loss": 0}), [values]

@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Callable, Sequence
 
-from fedpace.client.data import BatchOrder, TrainingSamples
+from fedpace.client.data import BatchOrder, PoissonBatches, TrainingSamples
 from fedpace.client.engines.base import Engine, LocalTrainer
 from fedpace.common.model.weights import Vector, Weights
+from fedpace.common.privacy.noise import CipherStream
 from fedpace.common.protocol.training import TrainRequest, TrainResult, steps_within
 
 # Long enough to make a call's overhead small, short enough that a deadline is not overshot.
@@ -31,8 +32,17 @@ def train(
 ) -> tuple[Weights, TrainResult]:
     """Train one user, and return its weights and its report. The trainers `beside` it take each
     batch too, within the same deadline."""
-    order = batch_order(engine, len(samples.y), task)
-    trainer = engine.begin(weights, samples, task, correction)
+    order: BatchOrder | PoissonBatches
+    if task.dp_sgd:
+        batches, noise = (
+            CipherStream(None if task.dp_sgd.is_secret else task.stream(purpose).bytes(16))
+            for purpose in ("batches", "noise")
+        )
+        order = PoissonBatches(len(samples.y), task.batch_size, batches)
+        trainer = engine.begin_private(weights, samples, task, correction, noise)
+    else:
+        order = batch_order(engine, len(samples.y), task)
+        trainer = engine.begin(weights, samples, task, correction)
     loss_sum, examples = 0.0, 0
 
     def advance(steps: int) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from fedpace.client.budget import Budget
 from fedpace.client.data import StackedSamples, TrainingSamples
 from fedpace.client.engines.base import CohortEngine, Engine, Lane, LocalTrainer
 from fedpace.client.training import batch_order, train
@@ -128,6 +129,19 @@ def train_in_turn(trips: Sequence[Trip], step_rate: float | None) -> None:
         )
 
 
+def train_within(
+    budget: Budget, train_all: Callable[[Sequence[Trip]], None], trips: Sequence[Trip]
+) -> None:
+    """Train a site for as many steps as its privacy budget allows, and count those that it took.
+    Its loss has no noise, so it stays here."""
+    (trip,) = trips
+    asked, trip.task = trip.task, trip.task.model_copy(update={"steps": budget.allowed})
+    train_all(trips)
+    budget.spend(trip.result.steps)
+    trip.task = asked
+    trip.result = trip.result.model_copy(update={"loss": 0, "steps_spent": budget.spent})
+
+
 def train_together(trips: Sequence[Trip], engine: CohortEngine, stacked: StackedSamples) -> None:
     """Train the users in one call, each in a lane. Each reports the seconds of the whole call."""
     start = time.monotonic()
@@ -155,12 +169,12 @@ def grouped(requests: Sequence[Request]) -> Iterator[range]:
 
 
 def wants_lanes(request: Request) -> bool:
-    """Return whether it may train in a lane. A user with a clock, personal weights or a custom
-    part trains alone."""
+    """Return whether it may train in a lane. A user with a clock, personal weights, a custom
+    part or DP-SGD trains alone."""
     task = request.content
     if not isinstance(task, TrainRequest):
         return False
-    is_alone = task.is_timed or task.model.personal or task.model.part or task.pool
+    is_alone = task.is_timed or task.model.personal or task.model.part or task.pool or task.dp_sgd
     return task.padding.lanes > 1 and not is_alone
 
 

@@ -48,7 +48,7 @@ def run_demo(folder: Path) -> None:
         }
         check_unused(folder)
         err.print("Starting 4 nodes. Two are too slow to finish before the deadline.")
-        with connect(runs["FedAvg"].record) as transport:
+        with connect(runs["FedAvg"].record, runs["FedAvg"].path) as transport:
             for run in runs.values():
                 train(run, transport)
     STUDY.write(folder)

@@ -17,6 +17,7 @@ from fedpace.common.objective import CUSTOM_OBJECTIVE
 from fedpace.common.parts import CUSTOM_CLIENT_PART, ClientPart, Need, Part, initial_state
 from fedpace.common.plugins import wrap_user_errors
 from fedpace.common.protocol.compression import RESIDUAL
+from fedpace.common.protocol.training import VARIATE
 from fedpace.common.tasks.registry import metric_for, task_of
 from fedpace.server import replay
 from fedpace.server.aggregation import base as wrappers
@@ -25,12 +26,16 @@ from fedpace.server.aggregation.codecs import Codec, CompressedCodec, DeltaCodec
 from fedpace.server.aggregation.means import TrimmedMean, WeightedMean
 from fedpace.server.aggregation.secure import SecureAggregator
 from fedpace.server.algorithms.base import CUSTOM_ALGORITHM, AlgorithmPart
-from fedpace.server.algorithms.drift import AdaptiveMu, FedNova, Scaffold
+from fedpace.server.algorithms.drift import AdaptiveMu, FedNova, Scaffold, SecureScaffold
 from fedpace.server.algorithms.optimisers import AdaptiveServer, ServerMomentum, ServerSGD
 from fedpace.server.algorithms.pipeline import CUSTOM_PART, overrides
 from fedpace.server.federation import Federation
 from fedpace.server.nodes.registry import NodeRegistry
 from fedpace.server.population import Population
+from fedpace.server.privacy.cohorts import PoissonSelection, SeparatedSelection
+from fedpace.server.privacy.guarantees import Guarantee
+from fedpace.server.privacy.noisy_sum import Clipping, NoisySum, Voters, clip_after
+from fedpace.server.privacy.sites import SiteBudgets
 from fedpace.server.replay import History
 from fedpace.server.rounds.probes import BackgroundProber, Prober
 from fedpace.server.rounds.round import Parts, Round
@@ -42,6 +47,8 @@ from fedpace.server.schedules.synchronous import Central, Synchronous
 from fedpace.server.selection.base import CUSTOM_SELECTOR, Selector
 from fedpace.server.selection.oort import Oort
 from fedpace.server.selection.sampling import PowerOfChoice, Uniform
+from fedpace.server.state import ServerState
+from fedpace.server.storage.client_states import StateHome
 from fedpace.server.timing import models as timings
 from fedpace.server.timing.availability import Availability
 from fedpace.server.timing.base import Timing
@@ -91,7 +98,8 @@ def assemble(
     plugins: Plugins,
     population: Population,
     nodes: NodeRegistry,
-    state_folder: Path,
+    home: StateHome,
+    guarantee: Guarantee | None,
     history: History | None = None,
 ) -> tuple[Parts, Schedule]:
     """Return a run's parts and the schedule that runs them. With a `history`, it is a replay."""
@@ -110,7 +118,7 @@ def assemble(
         _recorded(config, population, fleet, history)
         if history
         else _timing(config, population, fleet),
-        state_folder,
+        home,
         _client_state(config, population, plugins.client_part),
     )
     is_live = (
@@ -119,10 +127,10 @@ def assemble(
     parts = Parts(
         federation,
         plugins.selector,
-        partial(replay.RecordedSelection, history) if history else SelectionContext,
+        _selection(config, guarantee, history),
         plugins.algorithm,
         _codec(config, plugins),
-        partial(_aggregator, plugins, history),
+        partial(_aggregator, plugins, guarantee, history),
         BackgroundProber(federation) if is_live else _prober(federation, history),
     )
     return parts, LiveArrivals(parts) if is_live else _schedule(parts, history)
@@ -164,9 +172,10 @@ def check_custom_code(parts: Parts, plugins: Plugins, has_started: bool) -> Iter
 def _algorithm_parts(config: Config) -> dict[str, AlgorithmPart]:
     """Return the parts in the order of their calls, by their names in checkpoints."""
     algorithm = config.algorithm
+    scaffold = SecureScaffold if config.privacy.secure_aggregation else Scaffold
     wanted: dict[str, tuple[object, Callable[[], AlgorithmPart]]] = {
         "adaptive-mu": (algorithm.mu_rule == "adaptive", AdaptiveMu),
-        "scaffold": (algorithm.correction == "scaffold", Scaffold),
+        "scaffold": (algorithm.correction == "scaffold", scaffold),
         "fednova": (algorithm.normalize, FedNova),
         CUSTOM_PART: (algorithm.is_custom, lambda: CUSTOM_ALGORITHM.load(algorithm.name)),
         "sgd": (algorithm.server == "sgd" and algorithm.server_lr != 1, ServerSGD),
@@ -181,34 +190,47 @@ def _codec(config: Config, plugins: Plugins) -> type[Codec]:
         return CompressedCodec
     if config.privacy.secure_aggregation:
         return MaskedCodec
-    needs_deltas = plugins.algorithm or config.privacy.clip or config.algorithm.is_asynchronous
+    privacy, algorithm = config.privacy, config.algorithm
+    needs_deltas = plugins.algorithm or privacy.protects_users or algorithm.is_asynchronous
     return DeltaCodec if needs_deltas else Codec
 
 
-def _aggregator(plugins: Plugins, history: History | None, round_: Round) -> Aggregator:
+def _selection(
+    config: Config, guarantee: Guarantee | None, history: History | None
+) -> Callable[[Federation, Selector, ServerState], SelectionContext]:
+    if history:
+        return partial(replay.RecordedSelection, history)
+    if guarantee and (separation := guarantee.calibration.separation):
+        return partial(SeparatedSelection, separation)
+    return PoissonSelection if config.privacy.sampling == "poisson" else SelectionContext
+
+
+def _aggregator(
+    plugins: Plugins, guarantee: Guarantee | None, history: History | None, round_: Round
+) -> Aggregator:
     """Return a round's aggregator, built from the inside out."""
     config, codec, pipeline = round_.config, round_.codec, round_.pipeline
-    algorithm, privacy, federation = config.algorithm, config.privacy, round_.federation
+    algorithm, privacy = config.algorithm, config.privacy
+    clip = clip_after(config, round_.state) if privacy.protects_users else None
     found: Aggregator
-    if privacy.secure_aggregation and history:
-        found = replay.UnmaskedSum(history, round_)
-    elif privacy.secure_aggregation:
-        found = SecureAggregator(federation, round_.number, codec, pipeline)
+    clipping: Voters | None = None
+    if privacy.secure_aggregation:
+        kind = partial(replay.UnmaskedSum, history) if history else SecureAggregator
+        found = clipping = kind(round_.federation, round_.number, codec, pipeline, clip)
     else:
         is_mean = algorithm.aggregate == "mean"
         found = WeightedMean() if is_mean else TrimmedMean(algorithm.trim, round_.spill)
         if buffer := BUFFERS.get(algorithm.schedule):
             found = buffer(found, config, codec)
-        if privacy.clip:
-            found = wrappers.Clipping(found, privacy.clip)
+        if clip:
+            found = clipping = Clipping(found, clip)
         if plugins.algorithm:
             found = wrappers.Contributions(found, pipeline)
         if buffer and any(overrides(part, "correction") for part in plugins.algorithm.values()):
             found = wrappers.Deferred(found, config, pipeline, round_.spill)
-    if privacy.clip:
-        users = len(federation.population.sizes)
-        found = wrappers.GaussianNoise(found, config, codec, round_.number, users)
-    return found
+    if guarantee and clip and clipping:
+        return NoisySum(found, clipping, guarantee, round_)
+    return SiteBudgets(found, guarantee, round_) if guarantee else found
 
 
 def _fleet(config: Config, population: Population, with_trace: bool) -> FleetModel | None:
@@ -235,9 +257,10 @@ def _timing(config: Config, population: Population, fleet: FleetModel | None) ->
         timing = timings.WallClock(config, population)
     if not config.stragglers.share:
         return timing
-    if config.algorithm.is_asynchronous:
+    # A share of a Poisson cohort would let one user's presence decide who else straggles.
+    if config.algorithm.is_asynchronous or config.privacy.sampling == "poisson":
         return timings.RandomStragglers(config, timing, timings.chance_for_each)
-    stragglers = timings.share_by_id if config.privacy.clip else timings.share_of_cohort
+    stragglers = timings.share_by_id if config.privacy.protects_users else timings.share_of_cohort
     return timings.RandomStragglers(config, timing, stragglers)
 
 
@@ -270,6 +293,8 @@ def _client_state(
     size, layouts = population.view.trainable.size, dict[str, Layout]()
     if config.compression.error_feedback:
         layouts[RESIDUAL] = [((size,), np.dtype(np.float32).str)]
+    if config.algorithm.correction != "none" and config.privacy.secure_aggregation:
+        layouts[VARIATE] = [((size,), np.dtype(np.float32).str)]
     if personal := population.spec.personal:
         weights = population.model.initial_weights()
         layouts[PERSONAL_WEIGHTS] = layout([weights[position] for position in personal.positions])
@@ -312,7 +337,9 @@ def _declarations(
         title = (
             f"algorithm.name = {algorithm.title}" if name == CUSTOM_PART else titles.get(name, name)
         )
-        sees_users = overrides(part, "contribution")
+        # A user's own variate would take in a custom correction, which the server's would not.
+        hooks = ["contribution"] + ["correction"] * ("scaffold" in plugins.algorithm)
+        sees_users = name == CUSTOM_PART and any(overrides(part, hook) for hook in hooks)
         yield title, _declared(part, Need.INDIVIDUAL_UPDATES, sees_users)
         if name == CUSTOM_PART and overrides(part, "probes"):
             yield f"{title}, with its `probes`,", _Declaration({Need.INDIVIDUAL_LOSSES})
@@ -330,10 +357,10 @@ def _declarations(
         yield f"algorithm.schedule = {algorithm.schedule}", buffer
     if config.privacy.secure_aggregation:
         yield "privacy.secure_aggregation", SecureAggregator
-    if config.privacy.clip:
-        yield "privacy.clip", wrappers.GaussianNoise
-    if algorithm.personal != "none":
-        yield "algorithm.personal, whose weights the server keeps,", _Declaration(individual)
+    if config.privacy.protects_users:
+        yield "privacy.clip", NoisySum
+    elif config.privacy.method:
+        yield "privacy.unit = sample", SiteBudgets
     for key in (key for key, is_set in config.measure if is_set):
         yield f"measure.{key}", _Declaration(individual)
     # Without a rate, the model has yet to say which optimiser it has.

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from fedpace.common.config import Config
 from fedpace.common.data.user_lists import MANY_USERS
@@ -14,7 +13,7 @@ from fedpace.server.nodes.registry import NodeRegistry
 from fedpace.server.population import Population, Shard
 from fedpace.server.selection.candidates import CandidatePool
 from fedpace.server.state import ServerState
-from fedpace.server.storage.arrays import ArrayStores, ClientStateStore
+from fedpace.server.storage.client_states import ClientStateStore, StateHome
 from fedpace.server.timing.base import Timing
 from fedpace.server.timing.fleet import FleetModel
 
@@ -31,8 +30,7 @@ class Federation:
     metric: Metric
     fleet: FleetModel | None
     timing: Timing
-    state_folder: Path
-    """Where arrays for each user are stored."""
+    home: StateHome
     client_state_layouts: dict[str, Layout]
     """What the client parts keep for each user."""
 
@@ -40,6 +38,11 @@ class Federation:
     def eval_users(self) -> dict[Shard, list[str]]:
         """The users who are scored, sorted, under the shards that hold them."""
         return self.population.sample_for_evaluation(self.config.eval.users, self.config.seed)
+
+    @cached_property
+    def baseline(self) -> float | None:
+        """The constant baseline's prediction, if the nodes have told of their labels."""
+        return self.task.baseline_prediction(self.population.labels)
 
     def candidates(
         self, round_number: int, clock: float, is_free: Callable[[str], bool] | None = None
@@ -51,4 +54,4 @@ class Federation:
 
     def client_states(self, state: ServerState) -> ClientStateStore:
         """Return the users' stored state, as the round after `state` finds it."""
-        return ClientStateStore(ArrayStores(self.state_folder, state), self.client_state_layouts)
+        return ClientStateStore(self.home, state, self.client_state_layouts)

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from fedpace.common.config import Config
 from fedpace.server.population import Population
+from fedpace.server.storage.journal import StoredRound
 from fedpace.server.storage.tables import LedgerRow, RoundRow
 from fedpace.server.trips import OUT_OF_TIME, Failure, TripResult, traffic
 
@@ -38,6 +39,11 @@ class RoundResult:
     evaluation: Evaluation | None = None
     eval_seconds: float | None = None
 
+    @classmethod
+    def of(cls, stored: StoredRound) -> "RoundResult":
+        """Return the result of a round that was stored before its evaluation."""
+        return cls(**{key: value for key, value in stored if key != "format"})
+
     def row(self, round_number: int, model_sha256: str) -> RoundRow:
         """Return its row of rounds.csv."""
         cells = {
@@ -66,6 +72,11 @@ class LedgerBuilder:
         self.trips.append(replace(trip, update=None))
         if trip.is_fault and trip.failure:
             self._faults.append(trip.failure.note)
+        if trip.accepted and trip.report and trip.report.lost_state:
+            self.warnings.append(
+                f"The node {self._population.shard_of[trip.plan.user].name} has lost its users' "
+                "state and starts them afresh, so a replay will differ."
+            )
 
     def cut_off(self, end: float) -> None:
         """Accept nothing, since the run's time is up at `end`. Nothing is known of a trip that is

@@ -16,7 +16,7 @@ from fedpace.common.data.user_lists import Indices, Mask, among, as_bits, index_
 from fedpace.common.model.global_model import GlobalModel
 from fedpace.common.model.partition import ModelView, shared_view
 from fedpace.common.model.weights import layout, size_in_bytes
-from fedpace.common.protocol.handshake import NodeInfo, SetupResponse, UserStats
+from fedpace.common.protocol.handshake import LabelStats, NodeInfo, SetupResponse, UserStats
 from fedpace.common.protocol.messages import ModelSpec
 from fedpace.common.seeding import stream
 
@@ -68,6 +68,8 @@ class Population:
     shard_of: ByUser[Shard]
     stats: UserStats
     """The users' sizes and digests, in the order of `users`."""
+    labels: list[LabelStats]
+    """The training labels of each node, or of all together."""
     schema: Schema
     model_name: str
     model: GlobalModel
@@ -137,6 +139,11 @@ class Population:
         """Whether every node is a process of its own, whose times mean something."""
         return all(shard.info.is_device for shard in self.shards)
 
+    @cached_property
+    def keeps_state(self) -> bool:
+        """Whether any node keeps its users' state on its own disk."""
+        return any(shard.info.keeps_state for shard in self.shards)
+
     def sample_for_evaluation(self, count: int | None, seed: int) -> dict[Shard, list[str]]:
         """Return so many users with test data, or all users, sorted and under their shards."""
         chosen = np.full(len(self.users), not count)
@@ -154,9 +161,19 @@ class Population:
             found[self.shards[number]].append(user)
         return found
 
-    def fingerprint(self) -> str:
-        """Return the digest of the users' data."""
-        return fingerprint(self.schema, self.users, self.stats.digests)
+    def fingerprint(self) -> str | None:
+        """Return the digest of the users' data, or None if the nodes keep that to themselves."""
+        digests = self.stats.digests
+        return fingerprint(self.schema, self.users, digests) if digests.shape[1] else None
+
+    def sizes_fingerprint(self) -> str:
+        """Return the digest of what any node tells: the schema, and its users' ids and sizes."""
+        return sizes_fingerprint(self.schema, self.users, self.stats.sizes)
+
+
+def sizes_fingerprint(schema: Schema, users: list[str], sizes: NDArray[np.int64]) -> str:
+    """Return a fingerprint in which each user's two sizes stand for its digest."""
+    return fingerprint(schema, users, np.ascontiguousarray(sizes, "<i8").view(np.uint8))
 
 
 def fingerprint(schema: Schema, users: list[str], digests: NDArray[np.uint8]) -> str:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from typing_extensions import override
 
@@ -17,7 +17,7 @@ from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
 from fedpace.server.federation import Federation
 from fedpace.server.ledger import RoundResult
 from fedpace.server.rounds.probes import Observation, Prober
-from fedpace.server.rounds.round import Parts, Round
+from fedpace.server.rounds.round import Parts
 from fedpace.server.rounds.selection import SelectionContext
 from fedpace.server.schedules.pending import BufferedRound
 from fedpace.server.schedules.simulated import PrefetchingSchedule
@@ -173,6 +173,11 @@ class RecordedCohorts(RecordedTrips):
         return self._retimed(trips, sum(row.status in KEPT for row in rows))
 
     @override
+    def now(self, clock: float) -> float | None:
+        had_clock = self._simulated or self._history.rounds[1].fleet_seconds is not None
+        return clock if had_clock else None
+
+    @override
     def round_seconds(self, trips: list[TripResult]) -> float | None:
         if all(_times(trip) == _times(self._history.row(trip.plan)) for trip in trips):
             then = self._history.rounds[trips[0].plan.round]
@@ -183,7 +188,7 @@ class RecordedCohorts(RecordedTrips):
     def _retimed(self, before: list[TripResult], accepted: int) -> list[TripResult]:
         was_late = [trip.failure == SURPLUS for trip in before]
         # Nobody took the place of a user who was counted on and then failed.
-        wanted = accepted if any(was_late) else self._config.train.clients_per_round
+        wanted = accepted if any(was_late) else self._config.most_accepted
         trips = list(map(_reopened, before))
         if self._simulated:
             trips = self._simulated.fleet.retimed(trips)
@@ -253,9 +258,19 @@ class RecordedProber(Prober):
 class UnmaskedSum(FixedPointSum):
     """The secure sum's integers without its masks, at the costs that the protocol had."""
 
-    def __init__(self, history: History, round_: Round) -> None:
-        super().__init__(round_.federation, round_.number, round_.codec, round_.pipeline)
-        self._then = history.rounds[round_.number]
+    def __init__(
+        self, history: History, federation: Federation, round_number: int, *rest: Any
+    ) -> None:
+        super().__init__(federation, round_number, *rest)
+        self._then = history.rounds[round_number]
+
+    @override
+    def begin(self, plans: list[TripPlan]) -> float:
+        super().begin(plans)
+        # They depended on which users shared a node.
+        self._graph.neighbours = self._then.secure_neighbours or self._graph.neighbours
+        self._graph.threshold = self._then.secure_threshold or self._graph.threshold
+        return 0
 
     @override
     def _masks(self, trips: list[TripResult], clock: float) -> list[SeededMask]:

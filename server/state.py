@@ -129,3 +129,5 @@ class ServerState:
     pending: tuple[PendingTrip, ...] = ()
     seen: dict[str, Seen] = field(default_factory=dict)
     """Users' histories, which are kept only for a selector that reads them."""
+    node_states: dict[str, int] = field(default_factory=dict)
+    """The version of each user's state that a real node keeps."""

@@ -10,7 +10,13 @@ from fedpace.common.config import Config
 from fedpace.common.model.weights import DeviceUpdate, Weights
 from fedpace.common.protocol.messages import ClientState
 from fedpace.common.protocol.secure import FixedPoint, Masks
-from fedpace.common.protocol.training import Throttle, TrainResult, steps_per_epoch, weight_of
+from fedpace.common.protocol.training import (
+    DpSgd,
+    Throttle,
+    TrainResult,
+    steps_per_epoch,
+    weight_of,
+)
 from fedpace.common.seeding import stream
 from fedpace.server.algorithms.base import Work
 from fedpace.server.storage.arrays import SpillBuffer
@@ -42,6 +48,7 @@ class TripPlan:
     throttle: Throttle | None = None
     fixed_point: FixedPoint | None = None
     masks: Masks | None = None
+    dp_sgd: DpSgd | None = None
 
     @property
     def key(self) -> tuple[int, str, int]:

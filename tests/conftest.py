@@ -48,6 +48,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker("also_on_jax")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def node_state(tmp_path_factory):
+    """The folder in which the tests' real nodes keep their files."""
+    os.environ["FEDPACE_STATE"] = str(folder := tmp_path_factory.mktemp("node-state"))
+    return folder
+
+
 @pytest.fixture(scope="session")
 def toy_data(tmp_path_factory):
     """The folder of the toy dataset."""

@@ -24,6 +24,12 @@ PARTS += [
     {"compression.method": "topk", "compression.error_feedback": True},
     {"privacy.clip": 0.1, "privacy.noise_multiplier": 1, "privacy.noise": "seeded"},
 ]
+SEEDED = {"privacy.noise_multiplier": 1, "privacy.noise": "seeded"}
+PARTS += [
+    SEEDED | {"privacy.clip": "auto", "privacy.sampling": "fixed"},
+    SEEDED | {"privacy.clip": "auto", "privacy.mechanism": "blt", "train.clients_per_round": 2},
+    {"privacy.clip": 1, "privacy.unit": "sample", "privacy.epsilon": 8, "privacy.noise": "seeded"},
+]
 
 
 def checked(data, settings):
@@ -71,7 +77,7 @@ def test_a_part_that_would_not_resume_or_repeat_fails(toy_data, tmp_path, base, 
 def test_the_manuals_client_part_passes_on_keras(toy_data, tmp_path):
     (file := tmp_path / "part.py").write_text(examples("how-to/client-parts.md", "python")[0])
     said = command("check", f"{file}:SignFeedback", *toy.words(toy_data, rounds=4)).stdout
-    assert said.count("Passed") == 2 and "sees only the sum" in said
+    assert said.count("Passed") == 3
 
 
 def test_a_mistake_is_no_refusal_to_pass_over(feddyn, tmp_path):

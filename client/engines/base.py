@@ -11,6 +11,7 @@ from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
 from fedpace.common.model.weights import Stack, Trainable, Vector, Weights
 from fedpace.common.objective import ObjectiveFile
+from fedpace.common.privacy.noise import CipherStream
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 
@@ -72,6 +73,17 @@ class Engine(Protocol):
         `anchor` is the global model, if the user starts from another. A thread may have one
         trainer with an anchor and one without in progress at a time.
         """
+
+    def begin_private(
+        self,
+        weights: Weights,
+        samples: TrainingSamples,
+        request: TrainRequest,
+        correction: Vector | None,
+        noise: CipherStream,
+    ) -> LocalTrainer:
+        """Start a site's DP-SGD. Each step's gradient is the sum of its samples' clipped gradients
+        and of one `fill_normal` of noise, divided by the request's batch size. Its loss is 0."""
 
     def score(self, weights: Weights, users: Iterable[Samples]) -> list[Sums]:
         """Evaluate each user's samples. A result must not depend on who else is scored."""

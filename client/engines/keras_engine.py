@@ -2,8 +2,10 @@
 
 import copy
 import math
+import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -19,9 +21,13 @@ from fedpace.client.data import (
     rows_of,
 )
 from fedpace.client.engines.base import Engine, LocalTrainer, Sums
+from fedpace.client.engines.clipping import ClippedSum, clipped_sum_for
+from fedpace.client.engines.dp_sgd import PrivateTrainer, private_steps
+from fedpace.client.engines.local_step import Differentiate, Hyperparameters, StepInputs, TrainState
 from fedpace.common.data.samples import Samples
 from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
 from fedpace.common.model.weights import Vector, Weights, join
+from fedpace.common.privacy.noise import CipherStream
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import FEWEST_FOR_BATCHNORM, TrainRequest
 from fedpace.common.seeding import stream
@@ -46,6 +52,10 @@ class KerasEngine(Engine):
         self._trial_weights, frozen = learner.split_weights()
         self._frozen, self.frozen_sha256 = self._tensors(frozen.arrays), frozen.sha256
         self._compiled: set[object] = set()
+        # Containers, which copies with other frozen weights share.
+        self._private: list[ClippedSum] = []
+        self._private_steps: dict[StepSpec, Callable[..., Any]] = {}
+        self._private_lock = threading.Lock()
         self.needs_large_batches = learner.properties.needs_large_batches
 
     @override
@@ -74,6 +84,41 @@ class KerasEngine(Engine):
         args = TrainerArgs(spec, weights, samples, request, correction, anchor)
         self._compile_for(args)
         return self._trainer(args)
+
+    @override
+    def begin_private(
+        self,
+        weights: Weights,
+        samples: TrainingSamples,
+        request: TrainRequest,
+        correction: Vector | None,
+        noise: CipherStream,
+    ) -> LocalTrainer:
+        spec, values = (
+            self._step_spec(request, samples, correction),
+            self._values(weights, request.stream("dropout")),
+        )
+        with self._private_lock:
+            if not self._private:
+                self._private.append(clipped_sum_for(self.learner, self._differentiate()))
+            if spec not in self._private_steps:
+                steps = partial(private_steps, self.learner, self._private[0], spec)
+                self._private_steps[spec] = self._compiled_function(steps)
+            carry = TrainState.initial(
+                spec, values.trainable, values.state, self._initial_optimizer(spec)
+            )
+            hyper, anchor = (
+                self._tensor(Hyperparameters.vector(request)),
+                values.trainable * spec.proximal,
+            )
+            start = (
+                carry,
+                StepInputs(hyper, anchor, self._correction_terms(correction), values.frozen),
+            )
+            rows = self._private[0].rows(request.batch_size)
+            return PrivateTrainer(
+                self.learner, self._private_steps[spec], start, samples, request, rows, noise
+            )
 
     @override
     def trial_weights(self) -> Weights:
@@ -165,6 +210,14 @@ class KerasEngine(Engine):
 
     @abstractmethod
     def _tensor(self, array: NDArray[Any]) -> Any: ...
+
+    @abstractmethod
+    def _differentiate(self) -> Differentiate: ...
+
+    @abstractmethod
+    def _compiled_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function of arrays that is compiled for each of their shapes, and that returns
+        only when it has finished."""
 
     @abstractmethod
     def _shape_key(self, padding: Padding) -> object:

@@ -93,8 +93,22 @@ def train_step(
 ) -> tuple[TrainState, Any]:
     """Take step number `step`, counting from 1. Return the new state and the loss before it."""
     values = Values(carry.weights, carry.state, inputs.frozen)
-    hyper = Hyperparameters(*ops.unstack(inputs.hyperparameters))
     gradients, state, loss = backward(learner, differentiate, values, batch, spec, inputs.objective)
+    return apply_gradients(
+        learner, spec, carry._replace(state=state), inputs, gradients, step
+    ), loss
+
+
+def apply_gradients(
+    learner: Learner,
+    spec: StepSpec,
+    carry: TrainState,
+    inputs: StepInputs,
+    gradients: list[Any],
+    step: Any,
+) -> TrainState:
+    """Return the state after the optimiser has taken step number `step` with those gradients."""
+    hyper, state = Hyperparameters(*ops.unstack(inputs.hyperparameters)), carry.state
     gradients = clip_by_norm(gradients, hyper.clip) if spec.clip else gradients
     columns = carry.weights, inputs.anchor, inputs.correction, carry.velocities, carry.squares
     slots = [Slots(*row) for row in zip_longest(*columns)]
@@ -102,7 +116,7 @@ def train_step(
         weights, optimizer = compiled_update(
             learner, spec, hyper, slots, gradients, carry.optimizer
         )
-        return TrainState(weights, [], [], state, optimizer), loss
+        return TrainState(weights, [], [], state, optimizer)
     after = TrainState([], [], [], state, [])
     for index, (slot, gradient) in enumerate(zip(slots, gradients, strict=True)):
         typed = hyper.cast_like(gradient)
@@ -110,7 +124,7 @@ def train_step(
         after.weights.append(learner.constrain(index, slot.weight - typed.lr * direction))
         after.velocities.extend([slot.velocity] if carry.velocities else [])
         after.squares.extend([slot.square] if carry.squares else [])
-    return after, loss
+    return after
 
 
 def backward(

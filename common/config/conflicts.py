@@ -26,7 +26,7 @@ def _tables_agree(config: "Config") -> None:
         raise ValueError(
             'stragglers.unit = "epoch" needs train.epochs. Set that in place of train.steps.'
         )
-    if config.privacy.clip and (leak := _privacy_leak(config)):
+    if leak := _privacy_leak(config):
         raise ValueError(f"The privacy guarantee would not hold: {leak}. Change that setting.")
     optimizer, lr = config.train.optimizer, config.train.lr
     if optimizer == "sgd" and (lr or 0) * (config.algorithm.ditto_lambda or 0) > 2:
@@ -108,13 +108,24 @@ def _secure_aggregation_fits(config: "Config") -> None:
             "privacy.secure_aggregation hides nothing in a cohort of 1, although the server sees "
             "only the sum. Raise train.clients_per_round."
         )
+    if config.privacy.secure_aggregation and config.eval.users == 1:
+        raise ValueError(
+            "privacy.secure_aggregation hides nothing in the scores of 1 user, although the server "
+            "sees only the sum. Raise eval.users."
+        )
     if config.privacy.neighbours and config.needs_complete_graph:
         raise ValueError(
-            "With privacy.clip, and work that may be dropped for a user's size, all users are "
+            "With privacy.clip, and work that may be dropped for a user's data, all users are "
             "neighbours. Leave out privacy.neighbours, or set train.steps."
         )
 
 
 def _privacy_leak(config: "Config") -> str | None:
-    leaks = (rule.leak(attrgetter(key)(config)) for key, rule in KEY_RULES.items())
+    if not (method := config.privacy.method):
+        return None
+    if config.rounds == ROUND_LIMIT and method != "gaussian":
+        return "the noise depends on the number of rounds, so stop.fleet_seconds needs rounds too"
+    if method == "dp-sgd" and config.fleet.class_groups:
+        return "a device that is tied to classes needs a count of each site's labels"
+    leaks = (rule.leak(attrgetter(key)(config), method) for key, rule in KEY_RULES.items())
     return next(filter(None, leaks), None)

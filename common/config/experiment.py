@@ -1,6 +1,7 @@
 """The whole config, with the defaults that one table takes from another."""
 
 import math
+import sys
 from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
@@ -8,6 +9,7 @@ from pydantic import Field, model_validator
 from fedpace.common.config import conflicts
 from fedpace.common.config.algorithm import PRESETS, Algorithm
 from fedpace.common.config.fleet import Fleet
+from fedpace.common.config.privacy import Privacy
 from fedpace.common.config.sections import (
     ROUND_LIMIT,
     Compression,
@@ -17,7 +19,6 @@ from fedpace.common.config.sections import (
     Measure,
     Model,
     Nodes,
-    Privacy,
     Section,
     Selection,
     Stop,
@@ -81,7 +82,8 @@ class Config(Section):
         if train.get("lr_schedule", "constant") != "constant":
             rounds = given.get("rounds", ROUNDS)
             train = {"lr_decay_rounds": 1 if str(rounds) == "0" else rounds} | train
-        if given.get("privacy", {}).get("clip") is not None:
+        privacy = given.get("privacy", {})
+        if privacy.get("clip") is not None and privacy.get("unit") != "sample":
             algorithm = {"weighting": "uniform"} | algorithm
         return given | {"algorithm": algorithm, "train": train}
 
@@ -94,10 +96,11 @@ class Config(Section):
     def needs_complete_graph(self) -> bool:
         """Whether all users must be neighbours in secure aggregation. Under differential privacy a
         user's data must not decide whether the others stay connected, which it could if its size
-        decides whether its update is dropped."""
+        or its personal model decides whether its update is dropped."""
         is_dropped = self.stragglers.deadline and self.algorithm.partial_work == "drop"
         is_sized = not self.train.steps and (is_dropped or self.stragglers.share)
-        return bool(self.privacy.clip and is_sized)
+        may_diverge = self.algorithm.personal == "ditto"
+        return bool(self.privacy.method == "gaussian" and (is_sized or may_diverge))
 
     @property
     def has_personal_models(self) -> bool:
@@ -108,12 +111,18 @@ class Config(Section):
     def draw_seed(self) -> int | None:
         """The seed of draws among users, or None if they are secret. Sampling adds to privacy only
         while nobody can work out who was drawn."""
-        return None if self.privacy.noise == "secret" else self.seed
+        is_secret = self.privacy.noise == "secret" and self.privacy.method == "gaussian"
+        return None if is_secret else self.seed
 
     @property
     def cohort(self) -> int:
         """The number of users that a synchronous round asks."""
         return math.ceil(self.train.clients_per_round * (1 + self.fleet.over_selection) - 1e-9)
+
+    @property
+    def most_accepted(self) -> int:
+        """The most updates that a synchronous round accepts. Only over-selection sets a limit."""
+        return self.train.clients_per_round if self.fleet.over_selection else sys.maxsize
 
     def with_values(self, **tables: dict[str, Any]) -> Self:
         """Return a copy with values that need no check, such as a default that has become known."""

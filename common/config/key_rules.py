@@ -4,6 +4,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from fedpace.common.config.privacy import Method
 from fedpace.common.plugins import Plugin
 
 
@@ -28,9 +29,9 @@ class OnResume(Enum):
     FREE = auto()
 
 
-Leak = Callable[[Any], str | None]
-"""A function that takes a key's value and returns why it would void the privacy guarantee, or
-None."""
+Leak = Callable[[Any, Method], str | None]
+"""A function that takes a key's value and returns why it would void that method's privacy
+guarantee, or None."""
 
 
 class Rule(NamedTuple):
@@ -41,48 +42,67 @@ class Rule(NamedTuple):
     leak: Leak
 
 
-def _safe(value: Any) -> None:
+USERS: tuple[Method, ...] = ("gaussian", "blt")
+SAMPLED: tuple[Method, ...] = ("gaussian",)
+SITES: tuple[Method, ...] = ("dp-sgd",)
+ALL = (*USERS, *SITES)
+_USE_BLT = ", which only privacy.mechanism=blt allows"
+
+
+def _safe(value: Any, method: Method) -> None:
     return None
 
 
-def _unless(allowed: Any, reason: str) -> Leak:
-    return lambda value: None if value == allowed else reason.format(value)
+def _if(is_set: Callable[[Any], object], reason: str, under: tuple[Method, ...]) -> Leak:
+    return lambda value, method: reason.format(value) if method in under and is_set(value) else None
 
 
-def _custom_algorithm(name: str) -> str | None:
-    reason = "a custom algorithm (algorithm.name) sees users' updates without noise"
-    return reason if Plugin.named(name) else None
+def _unless(allowed: Any, reason: str, under: tuple[Method, ...] = USERS) -> Leak:
+    return _if(lambda value: value != allowed, reason, under)
 
 
-def _personal(kind: str) -> str | None:
+def _personal(kind: str, method: Method) -> str | None:
+    if method in SITES:
+        return "Ditto trains a second model on the samples" if kind == "ditto" else None
     reason = (
         f"under algorithm.personal = {kind}, a user's own layers carry its data into later updates"
     )
     return None if kind in ("none", "ditto") else reason
 
 
-def _availability(devices: list[Any]) -> str | None:
-    reason = "a device's availability below 1 makes the sample of users uneven"
-    return reason if any(device.availability < 1 for device in devices) else None
-
-
-def _class_weight(weights: Any) -> str | None:
-    reason = "train.class_weight = balanced follows all users' labels, so give the weights instead"
-    return reason if weights == "balanced" else None
-
-
+_CUSTOM = _if(
+    Plugin.named, "a custom algorithm (algorithm.name) sees users' updates without noise", USERS
+)
+_AVAILABILITY = _if(
+    lambda devices: any(device.availability < 1 for device in devices),
+    f"a device's availability below 1 makes the sample of users uneven{_USE_BLT}",
+    SAMPLED,
+)
+_CLASS_WEIGHT = _if(
+    lambda weights: weights == "balanced",
+    "train.class_weight = balanced follows all users' labels, so give the weights instead",
+    ALL,
+)
 _AGGREGATE = _unless("mean", "algorithm.aggregate = {} is no sum that the noise would cover")
 _WEIGHTING = _unless("uniform", "algorithm.weighting = {} lets a user count by its data")
 _FEDNOVA = _unless(False, "FedNova (algorithm.normalize) scales the step by users' step counts")
 _SCAFFOLD = _unless("none", "SCAFFOLD (algorithm.correction) keeps users' updates without noise")
-_ADAPTIVE_MU = _unless("fixed", "algorithm.mu_rule = {} follows users' losses")
-_STOPPING = _unless(None, "stop.target and stop.patience follow users' validation data")
-_OVER_SELECTION = _unless(0, "fleet.over_selection favours quick users over a uniform sample")
-_SCHEDULE = _unless("synchronous", "algorithm.schedule = {} samples quick users more often")
+_ADAPTIVE_MU = _unless("fixed", "algorithm.mu_rule = {} follows users' losses", ALL)
+_STOPPING = _unless(None, "stop.target and stop.patience follow users' validation data", ALL)
+_OVER_SELECTION = _unless(
+    0, f"fleet.over_selection favours quick users over a uniform sample{_USE_BLT}", SAMPLED
+)
+_SCHEDULE = _unless("synchronous", "algorithm.schedule = {} samples quick users more often", ALL)
 _SELECTION = _unless("uniform", "selection.name = {} draws no uniform sample of users")
-_TRACE = _unless(None, "fleet.trace makes the sample of users uneven")
-_BUDGET = _unless(None, "stop.fleet_seconds makes the number of rounds follow users' data")
+_TRACE = _unless(None, f"fleet.trace makes the sample of users uneven{_USE_BLT}", SAMPLED)
+_BUDGET = _unless(
+    None, f"stop.fleet_seconds makes the number of rounds follow users' data{_USE_BLT}", SAMPLED
+)
 _FEEDBACK = _unless(False, "compression.error_feedback carries a user's update into later rounds")
+_OBJECTIVE = _unless(None, "train.objective may read all of a site's samples without noise", SITES)
+_VALIDATION = _unless(0, "eval.validation scores training samples without noise", SITES)
+_FINE_TUNING = _unless(0, "eval.finetune_epochs trains on the samples without noise", SITES)
+_MEASURE = _unless(False, "the `measure` keys read the training samples without noise", SITES)
 
 KEY_RULES = {
     "seed": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
@@ -90,7 +110,7 @@ KEY_RULES = {
     "data.path": Rule(OnReplay.HARMLESS, OnResume.MOVES, _safe),
     "model.name": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
     "model.weights": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
-    "algorithm.name": Rule(OnReplay.RETRAINS, OnResume.MOVES, _custom_algorithm),
+    "algorithm.name": Rule(OnReplay.RETRAINS, OnResume.MOVES, _CUSTOM),
     "algorithm.mu": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "algorithm.mu_rule": Rule(OnReplay.RETRAINS, OnResume.FIXED, _ADAPTIVE_MU),
     "algorithm.partial_work": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
@@ -128,8 +148,8 @@ KEY_RULES = {
     "train.momentum": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.weight_decay": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.clip": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
-    "train.class_weight": Rule(OnReplay.RETRAINS, OnResume.FIXED, _class_weight),
-    "train.objective": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
+    "train.class_weight": Rule(OnReplay.RETRAINS, OnResume.FIXED, _CLASS_WEIGHT),
+    "train.objective": Rule(OnReplay.RETRAINS, OnResume.MOVES, _OBJECTIVE),
     "train.options": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.part": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
     "train.part_options": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
@@ -151,7 +171,7 @@ KEY_RULES = {
     "stragglers.grace": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.name": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.file": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
-    "fleet.devices": Rule(OnReplay.FIXED, OnResume.FIXED, _availability),
+    "fleet.devices": Rule(OnReplay.FIXED, OnResume.FIXED, _AVAILABILITY),
     "fleet.clock": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.over_selection": Rule(OnReplay.FIXED, OnResume.FIXED, _OVER_SELECTION),
     "fleet.trace": Rule(OnReplay.FIXED, OnResume.MOVES, _TRACE),
@@ -159,6 +179,12 @@ KEY_RULES = {
     "privacy.clip": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "privacy.noise_multiplier": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "privacy.epsilon": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "privacy.unit": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.mechanism": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.sampling": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.separation": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.colluders": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "privacy.dropouts": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "privacy.public_schema": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
     "privacy.secure_aggregation": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "privacy.neighbours": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
@@ -171,13 +197,13 @@ KEY_RULES = {
     "compression.error_feedback": Rule(OnReplay.RETRAINS, OnResume.FIXED, _FEEDBACK),
     "eval.every": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
     "eval.users": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
-    "eval.validation": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "eval.validation": Rule(OnReplay.FIXED, OnResume.FIXED, _VALIDATION),
     "eval.metric": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
     "eval.better": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
-    "eval.finetune_epochs": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "eval.finetune_epochs": Rule(OnReplay.HARMLESS, OnResume.FIXED, _FINE_TUNING),
     "eval.finetune_lr": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
-    "measure.dissimilarity": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
-    "measure.inexactness": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),
+    "measure.dissimilarity": Rule(OnReplay.HARMLESS, OnResume.FIXED, _MEASURE),
+    "measure.inexactness": Rule(OnReplay.HARMLESS, OnResume.FIXED, _MEASURE),
     "stop.target": Rule(OnReplay.HARMLESS, OnResume.FIXED, _STOPPING),
     "stop.patience": Rule(OnReplay.HARMLESS, OnResume.FIXED, _STOPPING),
     "stop.tolerance": Rule(OnReplay.HARMLESS, OnResume.FIXED, _safe),

@@ -96,12 +96,12 @@ def known_or_custom(name: str, known: Collection[str], kind: str, form: str) -> 
     raise ValueError(f"is no built-in {kind}. {suggest(name, known)} {form}")
 
 
-def _needs(key: str, other: str) -> ValueError:
+def needs(key: str, other: str) -> ValueError:
+    """Return the error for a key that was given without another."""
     return ValueError(f"{key} does nothing without {other}. Set that too.")
 
 
 METHODS: dict[str, dict[str, Any]] = {"none": {}, "float16": {}, "int8": {}, "topk": {"share": 0.1}}
-_SECURE = {"neighbours", "threshold", "range"}
 
 
 class Data(Section):
@@ -177,7 +177,7 @@ class Evaluation(Section):
                 "it, or name such a metric."
             )
         if self.finetune_lr and not self.finetune_epochs:
-            raise _needs("eval.finetune_lr", "eval.finetune_epochs")
+            raise needs("eval.finetune_lr", "eval.finetune_epochs")
         return self
 
 
@@ -213,73 +213,13 @@ class Stop(Section):
     @model_validator(mode="after")
     def _tolerance_needs_patience(self) -> Self:
         if self.tolerance and not self.patience:
-            raise _needs("stop.tolerance", "stop.patience")
+            raise needs("stop.tolerance", "stop.patience")
         return self
 
     @property
     def early(self) -> bool:
         """Whether the validation score can stop the run."""
         return bool(self.target or self.patience)
-
-
-class Privacy(Section):
-    """The config table [privacy]: differential privacy and secure aggregation."""
-
-    clip: Positive | None = None
-    """Each user's update is clipped to this L2 norm. Setting it turns on differential privacy."""
-    noise_multiplier: Annotated[NonNegative, Field(le=10**6)] | None = None
-    """The noise has a standard deviation of this multiple of `privacy.clip`."""
-    epsilon: Annotated[float, Field(ge=0.01, le=10**4)] | None = None
-    """The whole run may spend this epsilon, and the noise is calibrated to it. Use it instead of
-    `privacy.noise_multiplier`."""
-    delta: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Epsilon is reported at this delta. The default is 1e-5, and ten times less for each tenfold
-    beyond 10,000 users."""
-    noise: Literal["secret", "seeded"] | None = None
-    """The noise is `secret` by default. `seeded` noise can be replayed, and so gives no privacy
-    guarantee."""
-    public_schema: bool = False
-    """If true, you declare that the dataset's schema, such as its classes, is public."""
-    secure_aggregation: bool = False
-    """If true, users mask their updates, so that the server sees only each round's sum."""
-    neighbours: Annotated[int, Field(ge=2, le=1000, multiple_of=2)] | None = None
-    """In secure aggregation, each user shares masks with this many others. The default is 16, or
-    twice log2 of the cohort if that is more."""
-    threshold: Share | None = None
-    """To recover a user's secret, this fraction of the users who hold its shares must respond. The
-    default is a third."""
-    range: Annotated[float, Field(ge=1e-9, le=1e9)] | None = None
-    """In secure aggregation, the run stops if a value in an update exceeds this magnitude. The
-    default is 16."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _add_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
-        given = {key: value for key, value in given.items() if value is not None}
-        if "clip" not in given:
-            # Formats 1 to 3 of run.json hold these two for every run.
-            is_stored = (given.get("delta"), given.get("noise")) == (1e-5, "seeded")
-            return given | ({"delta": None, "noise": None} if is_stored else {})
-        has_noise = str(given.get("noise_multiplier")) not in ("0", "0.0")
-        return {"noise": "secret" if has_noise else "seeded"} | given
-
-    @model_validator(mode="after")
-    def _refuse_unused_keys(self) -> Self:
-        given = self.model_dump(exclude_defaults=True).keys()
-        noises = given & {"noise_multiplier", "epsilon"}
-        if len(noises) > 1:
-            raise ValueError("privacy.epsilon determines privacy.noise_multiplier. Keep one.")
-        if given - {"secure_aggregation", *_SECURE} and not (self.clip and noises):
-            raise ValueError(
-                "Privacy needs both privacy.clip and privacy.epsilon or privacy.noise_multiplier."
-            )
-        for key in [] if self.secure_aggregation else sorted(given & _SECURE):
-            raise _needs(f"privacy.{key}", "privacy.secure_aggregation")
-        if self.range and self.clip:
-            raise ValueError(
-                "privacy.range does nothing, as no value exceeds privacy.clip. Remove the range."
-            )
-        return self
 
 
 class Compression(Section):
@@ -300,7 +240,7 @@ class Compression(Section):
     @model_validator(mode="after")
     def _feedback_needs_topk(self) -> Self:
         if self.error_feedback and self.method != "topk":
-            raise _needs("compression.error_feedback", "compression.method = topk")
+            raise needs("compression.error_feedback", "compression.method = topk")
         return self
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import override
 
-from fedpace.common.model.weights import Trainable, Weights, sha256, unpack
-from fedpace.common.protocol.messages import Personal
+from fedpace.common.model.weights import Trainable, Weights, all_finite, sha256, unpack
+from fedpace.common.protocol.messages import ClientState, Personal
 
 # The name of a user's personal weights in its client state, where they are packed as bytes.
 PERSONAL_WEIGHTS = "personal"
@@ -141,3 +141,11 @@ class Frozen:
 def _interleaved(placed: dict[int, NDArray[Any]], others: Weights) -> Weights:
     rest = iter(others)
     return [placed[i] if i in placed else next(rest) for i in range(len(placed) + len(others))]
+
+
+def is_finite_state(state: ClientState, personal: Personal | None, model: Weights) -> bool:
+    """Return whether a user's state has no NaN or infinite value."""
+    arrays = [array for name, array in state.items() if name != PERSONAL_WEIGHTS]
+    if personal:
+        arrays += unpack(state[PERSONAL_WEIGHTS], [model[index] for index in personal.positions])
+    return all_finite(arrays)

@@ -7,7 +7,7 @@ from typing import Literal, Self
 from pydantic import NonNegativeInt, PositiveInt
 
 from fedpace.common.config import Config
-from fedpace.common.protocol.messages import Content, ModelSpec
+from fedpace.common.protocol.messages import Content, ModelSpec, StoredState
 from fedpace.common.protocol.training import TrainRequest
 from fedpace.common.tasks import metrics
 
@@ -53,10 +53,11 @@ class FineTuning(Content):
 
 
 class PersonalEvaluateRequest(EvaluateRequest):
-    """The request to score users' personal models, whose weights are the client state under each
-    id."""
+    """The request to score users' personal models, whose weights are on the node's disk, or are
+    the client state under each id."""
 
     fine_tuning: FineTuning | None = None
+    stored: StoredState | None = None
 
 
 class GradientRequest(EvaluateRequest):

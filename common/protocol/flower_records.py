@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fedpace.common.console import one_line
 from fedpace.common.model.weights import Weights
-from fedpace.common.protocol import evaluation, handshake, secure, training
+from fedpace.common.protocol import evaluation, handshake, secure, sums, training
 from fedpace.common.protocol.messages import (
     MALFORMED,
     ClientState,
@@ -37,6 +37,8 @@ class Route(NamedTuple):
 ROUTES: dict[type[Content], Route] = {
     handshake.InfoRequest: Route("query.hello", handshake.NodeInfo),
     handshake.SetupRequest: Route("query.assign", handshake.SetupResponse),
+    handshake.CompareRequest: Route("query.compare", handshake.CompareResponse),
+    sums.SumRequest: Route("query.sum", None),
     training.TrainRequest: Route("train", training.TrainResult),
     evaluation.EvaluateRequest: Route("evaluate", evaluation.Scores),
     evaluation.PersonalEvaluateRequest: Route("evaluate.personal", evaluation.Scores),

@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedpace.common.data.schema import Provenance, Schema
 from fedpace.common.protocol.messages import Content, EngineId, ModelSpec, Padding, StepSpec
+from fedpace.common.protocol.secure import Key, SumMasks
 
-PROTOCOL = 6
+PROTOCOL = 7
 
 
 class InfoRequest(Content):
@@ -31,6 +32,12 @@ class NodeInfo(Content):
     step_rate: float | None
     is_device: bool
     """Whether it is a process of its own, whose times mean something."""
+    keeps_state: bool = False
+    """Whether it keeps its users' state on its own disk."""
+    sends_digests: bool = True
+    """Whether it runs on the server's own data, so that digests of it give nothing away."""
+    sum_key: Key
+    """Its public key for masking its part in a sum over nodes."""
 
 
 class SetupRequest(Content):
@@ -43,8 +50,8 @@ class SetupRequest(Content):
     padding: Padding = Padding()
     fit_lanes: bool = False
     """Whether the node may take fewer lanes, to suit its device."""
-    compare: bytes = b""
-    """The same for the users that another node serves. Only their digests are wanted."""
+    labels: SumMasks | bool = True
+    """Whether it is to send its label statistics, or the masks under which it is to."""
     class_groups: list[list[int]] = []
     gpu: bool = False
     validation: float = 0
@@ -54,11 +61,12 @@ class SetupRequest(Content):
 
 class UserStats(NamedTuple):
     """Sizes and digests, with a row for each user. These arrays come with a `SetupResponse`,
-    followed by the digests of the users to compare."""
+    followed by any masked label statistics."""
 
     sizes: NDArray[Any]
     """The numbers of training and test samples."""
     digests: NDArray[Any]
+    """No columns, unless the node `sends_digests`."""
     grouped: NDArray[Any]
     """The training samples in each group of classes that the server asked about."""
     held_out: NDArray[Any]
@@ -75,10 +83,20 @@ class LabelStats(Content):
     """The sum of each class's sample weights, if there are such and classes are to be balanced."""
 
 
+class DataTag(Content):
+    """A digest of a real node's data under its secret key, by which the node can tell that its data
+    is as before, and the server cannot test a guess."""
+
+    scope: Annotated[str, Field(max_length=64)]
+    """The same for tags with one key and one list of users. Only those can be compared."""
+    value: Annotated[str, Field(max_length=64)]
+
+
 class SetupResponse(Content):
     """What a node found when it built the model and read its users."""
 
     targets: LabelStats = LabelStats()
+    tag: DataTag | None = None
     engine: EngineId = EngineId()
     platform: str
     numerics_digest: str
@@ -89,3 +107,21 @@ class SetupResponse(Content):
     lanes: PositiveInt = 1
     had_frozen: bool = True
     """Whether the node's own build of the model has the run's frozen weights."""
+
+
+class CompareRequest(Content):
+    """One of the two steps in which the server learns whether two nodes hold the same data, and
+    nothing else about it. Each node blinds digests of its own, and then the other's."""
+
+    users: bytes = b""
+    """A bit for each of the node's users, set for those to compare."""
+    groups: Annotated[int, Field(ge=0, le=1024)] = 0
+    """Those users are split evenly into so many groups, each with one digest."""
+    points: list[Key] = []
+    """The other node's blinded digests."""
+
+
+class CompareResponse(Content):
+    """Blinded digests."""
+
+    points: list[Key]

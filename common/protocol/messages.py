@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from fedpace.common.console import one_line
 from fedpace.common.errors import FedpaceError, InputError, summarize_error
 from fedpace.common.model.identity import ModelId
 from fedpace.common.model.weights import DeviceUpdate, Vector, Weights
 from fedpace.common.plugins import Plugin
+
+# A node uses it as the name of a folder.
+RUN_ID = r"^[0-9a-f]{16}$"
 
 
 class Content(BaseModel):
@@ -24,8 +27,18 @@ class Content(BaseModel):
 
 
 ClientState = Mapping[str, NDArray[Any]]
-"""The arrays that a user keeps from one trip to the next, by name. A real device would hold them.
-Here the run folder does, so that they outlive any node, and the clock is not charged for them."""
+"""The arrays that a user keeps from one trip to the next, by name. A real node keeps them on its
+disk. For a simulated one the run folder does, and the clock is not charged for them."""
+
+
+class StoredState(Content):
+    """Which of the states on a real node's disk a request is about."""
+
+    run: Annotated[str, Field(pattern=RUN_ID)]
+    versions: dict[str, NonNegativeInt] = {}
+    """The latest accepted version of each named user that has one."""
+    checkpointed: NonNegativeInt = 0
+    """For a trip, the user's version in the server's checkpoint. No older one is needed again."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +148,8 @@ class StepSpec(Content):
     compiled: bool = False
     """Whether the model's compiled optimiser makes the update."""
     weighted: bool = False
+    private: bool = False
+    """Whether it is a step of DP-SGD, which is compiled for each site's batch size."""
     small_batch: bool = False
     """Whether the user has too few samples for BatchNorm's batch statistics."""
 

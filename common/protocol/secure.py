@@ -1,7 +1,7 @@
 """The messages of secure aggregation: SecAgg+, by Bell et al. 2020, eprint.iacr.org/2020/704.
 
-Each user is a party. A node keeps nothing between two messages but a secret of its own, from which
-and a party's nonce it derives that party's keys again.
+Each user is a party. A node derives a party's keys again for each message, from a secret of its own
+and the party's nonce.
 """
 
 from typing import Annotated, Literal
@@ -78,6 +78,21 @@ class FixedPoint(Content):
     range: float
     clip: float | None
     """The bound on the delta's norm, under differential privacy."""
+    votes: bool = False
+    """Whether the sum counts the deltas that were clipped, for an adaptive clip."""
+    per_step: bool = False
+    """Whether the delta is divided by its effective steps, for FedNova."""
+    variates: "FixedPoint | None" = None
+    """For SCAFFOLD, the encoding of a second vector: the delta for each effective step."""
+
+
+class SumMasks(Content):
+    """How one part of a sum over nodes is masked. A node masks it with each of some other parts."""
+
+    nonce: Secret
+    part: int
+    others: dict[int, Key]
+    """The public keys of those parts' nodes."""
 
 
 class EncryptedShare(Content):

@@ -1,16 +1,20 @@
 """The messages of a user's trip, and the counting on which server and nodes must agree."""
 
 import math
-from typing import Any, Self
+from functools import lru_cache
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedpace.common.config import Compression, Config
 from fedpace.common.model.identity import ModelId
-from fedpace.common.protocol.messages import Content, ModelSpec, Padding, StepSpec
+from fedpace.common.protocol.messages import Content, ModelSpec, Padding, StepSpec, StoredState
 from fedpace.common.protocol.secure import FixedPoint, Masks
 from fedpace.common.seeding import stream
+
+# The name of SCAFFOLD's control variate in a user's state.
+VARIATE = "variate"
 
 
 class Throttle(Content):
@@ -32,6 +36,20 @@ class PooledSample(Content):
     users: bytes
     """A bit for each of the node's users."""
     samples: PositiveInt
+
+
+class DpSgd(Content):
+    """The terms on which a site trains with DP-SGD."""
+
+    clip: PositiveFloat
+    noise_multiplier: NonNegativeFloat
+    is_secret: bool = True
+    epsilon: float | None = None
+    delta: float = 0
+    step_limit: PositiveInt | None = None
+    """The most steps in the whole run that stay within that epsilon."""
+    steps_before: NonNegativeInt = 0
+    """The steps that the server knows the site to have spent."""
 
 
 class TrainRequest(Content):
@@ -64,6 +82,8 @@ class TrainRequest(Content):
     pool: PooledSample | None = None
     fixed_point: FixedPoint | None = None
     masks: Masks | None = None
+    dp_sgd: DpSgd | None = None
+    stored: StoredState | None = None
 
     @classmethod
     def of(cls, config: Config, model: ModelSpec, **rest: Any) -> Self:
@@ -106,6 +126,11 @@ class TrainRequest(Content):
         """Return this trip's random stream for a purpose."""
         return stream(self.seed, purpose, self.round, self.user, self.repeat)
 
+    def effective_steps(self, steps: int) -> float:
+        """Return how far so many of its steps would carry a constant gradient."""
+        mu = 0 if self.adam or self.compiled else self.mu
+        return effective_steps(steps, self.lr, mu, self.momentum)
+
     def step_spec(self, correction: bool) -> StepSpec:
         """Return the terms that this trip's steps have."""
         return StepSpec(
@@ -116,6 +141,7 @@ class TrainRequest(Content):
             correction=correction,
             adam=self.adam,
             compiled=self.compiled,
+            private=bool(self.dp_sgd),
         )
 
 
@@ -129,6 +155,12 @@ class TrainResult(Content):
     loss_rms: float | None = None
     """The root mean square of the given model's losses, over the samples that it trained on."""
     measuring_seconds: float = 0
+    steps_spent: NonNegativeInt = 0
+    """Under DP-SGD, the steps in the site's own account, this trip's included."""
+    state_version: NonNegativeInt | None = None
+    """The version under which a real node has stored the user's new state."""
+    lost_state: Literal["refused", "reset"] | None = None
+    """What the node did, if it no longer had the state that the request named."""
 
 
 class LossRequest(Content):
@@ -143,6 +175,7 @@ class LossRequest(Content):
     """How many of the user's samples to draw."""
     steps: float
     """The steps of training that would take as long."""
+    stored: StoredState | None = None
 
 
 class Loss(Content):
@@ -183,3 +216,12 @@ def padded_rows(batch_size: int | str, samples: int) -> int:
     """Return the config's batch size, or for a much smaller user the next power of two from 32."""
     enough = max(32, 1 << (samples - 1).bit_length())
     return enough if isinstance(batch_size, str) else min(batch_size, enough)
+
+
+@lru_cache(maxsize=1024)
+def effective_steps(steps: int, lr: float, mu: float, momentum: float) -> float:
+    """Return how far those steps would carry a constant gradient, in units of the learning rate."""
+    # One local step on (velocity, distance, gradient).
+    proximal = lr * mu
+    step = np.array([[momentum, -proximal, 1], [momentum, 1 - proximal, 1], [0, 0, 1]])
+    return float(np.linalg.matrix_power(step, steps)[1, 2])

@@ -22,7 +22,8 @@ class Decoded(NamedTuple):
     loss: float | None
     """The mean loss, or None if any user's loss was out of range."""
     excess: int
-    """0 if no value was clipped. Otherwise this many times the range covers every user's values."""
+    """0 if no value was clipped. Otherwise this many times the range covers every user's values.
+    Where users vote on a clip, it is the number of clipped deltas."""
 
 
 def encode(spec: FixedPoint, delta: Vector, weight: int, loss: float) -> NDArray[np.uint32]:
@@ -32,7 +33,9 @@ def encode(spec: FixedPoint, delta: Vector, weight: int, loss: float) -> NDArray
     # Towards zero under privacy, so that rounding cannot carry the norm past the clip.
     to_integer, largest = np.trunc if spec.clip else np.rint, 0.0
     if spec.clip:
-        factor *= spec.clip / max(spec.clip, math.sqrt(np.square(delta, dtype=np.float64).sum()))
+        norm = math.sqrt(np.square(delta, dtype=np.float64).sum())
+        factor *= spec.clip / max(spec.clip, norm)
+        largest = spec.range * (spec.votes and norm > spec.clip)
     for start in range(0, delta.size, CHUNK):
         part = delta[start : start + CHUNK].astype(np.float64)
         if not spec.clip and (part.max() > spec.range or part.min() < -spec.range):

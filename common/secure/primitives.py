@@ -1,10 +1,9 @@
-"""Key agreement, ciphers and secret sharing, all from libraries."""
+"""Key agreement and ciphers, all from the library `cryptography`."""
 
 import hashlib
 from collections.abc import Iterable
 
 import numpy as np
-from Crypto.Protocol.SecretSharing import Shamir
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -58,16 +57,6 @@ class KeyPair:
 def self_mask(seed: bytes) -> SeededMask:
     """Return a user's self mask, which the server removes once it has reconstructed the seed."""
     return derive(seed, "mask"), 1
-
-
-def split(secret: bytes, threshold: int, count: int) -> list[bytes]:
-    """Split a secret into Shamir shares. Share number n is at index n - 1."""
-    return [share for _, share in Shamir.split(threshold, count, secret, ssss=False)]
-
-
-def combine(shares: dict[int, bytes]) -> bytes:
-    """Reconstruct a secret from shares, keyed by their numbers."""
-    return Shamir.combine(list(shares.items()), ssss=False)
 
 
 def apply_masks(values: NDArray[np.uint32], masks: Iterable[SeededMask]) -> None:

@@ -39,6 +39,9 @@ class Task(Protocol):
     def needs_outputs(self, metric: str) -> bool:
         """Return whether the metric needs the model's outputs, beyond the engine's sums."""
 
+    def cells(self, metric: str) -> int:
+        """Return how many cells a `MetricState` can have under that metric."""
+
     def assess(
         self, metric: str, score: Score, outputs: Array | None, y: Array, baseline: float | None
     ) -> tuple[Score, MetricState]:

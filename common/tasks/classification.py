@@ -24,7 +24,7 @@ class Classification(Task):
     """The task of predicting one class for each sample, trained by cross-entropy."""
 
     def __init__(self, schema: Schema) -> None:
-        self._schema = schema
+        self._schema, self._curves = schema, 1 if schema.classes == 2 else schema.classes
         auc = ("auc",) if 1 < schema.classes <= MAX_CLASSES_FOR_AUC else ()
         self.metrics: tuple[str, ...] = ("accuracy", "balanced_accuracy", *auc, "loss")
         self.baseline_loss: float | None = math.log(max(2, schema.classes))
@@ -43,6 +43,12 @@ class Classification(Task):
     @override
     def needs_outputs(self, metric: str) -> bool:
         return metric in ("balanced_accuracy", "auc")
+
+    @override
+    def cells(self, metric: str) -> int:
+        return {"auc": 2 * self._curves * BINS, "balanced_accuracy": 2 * self._schema.classes}.get(
+            metric, 0
+        )
 
     @override
     def assess(
@@ -76,8 +82,7 @@ class Classification(Task):
         if metric.name == "balanced_accuracy" and (sizes := _class_sizes(state.cells)):
             values[metric.name] = _balanced_accuracy(state.cells)
             return Pooled(values, 1 / len(sizes), 1 / (len(sizes) * min(sizes.values())))
-        curves = 1 if self._schema.classes == 2 else self._schema.classes
-        if metric.name == "auc" and (area := _auc_from_histogram(state.cells, curves)):
+        if metric.name == "auc" and (area := _auc_from_histogram(state.cells, self._curves)):
             values["auc"], values["auc_bound"] = area
             return Pooled(values, 0.5, max(1 / samples, values["auc_bound"]))
         return Pooled(values)

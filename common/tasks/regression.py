@@ -37,6 +37,10 @@ class Regression(Task):
         return True
 
     @override
+    def cells(self, metric: str) -> int:
+        return 0
+
+    @override
     def assess(
         self, metric: str, score: Score, outputs: Array | None, y: Array, baseline: float | None
     ) -> tuple[Score, MetricState]:

@@ -13,6 +13,7 @@ import typer
 
 from fedpace.cli.options import Arguments, CredentialsFolder, Insecure, Server, StepRate, positive
 from fedpace.cli.runs import finish
+from fedpace.common import node_folder
 from fedpace.common.config import settings
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError
@@ -96,13 +97,26 @@ def client(
     engine: Annotated[
         Engine, typer.Option(help="The engine to load. It must match the run's train.engine.")
     ] = Engine.tensorflow,
-    until_stdin_closes: Annotated[bool, typer.Option(hidden=True)] = False,
+    state: Annotated[
+        Path | None,
+        typer.Option(
+            envvar=node_folder.VARIABLE,
+            help="The folder for personal weights and all else that stays on the node. "
+            "Default: ~/.local/state/fedpace.",
+        ),
+    ] = None,
+    reset_lost_state: Annotated[
+        bool,
+        typer.Option("--reset-lost-state", help="Let a user whose state is missing start afresh."),
+    ] = False,
+    in_cluster: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run a node that trains a dataset's users for a server, until the run ends."""
     require_tls(server, bool(credentials), insecure)
-    if until_stdin_closes:
+    if in_cluster:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     from fedpace.client.app import create_app
+    from fedpace.client.site import Site
     from fedpace.common.model.backends import load_backend
     from fedpace.common.model.identity import ModelId
     from fedpace.common.protocol.messages import PluginId
@@ -119,7 +133,10 @@ def client(
     if part:
         PluginId.of(part, {}, "client part")
     path = str(data) if data else None
-    node = make_node(name, path, model, objective, part, step_rate=step_rate, is_device=True)
+    site = Site(state or node_folder.default_root(), reset_lost_state, shares_data=in_cluster)
+    node = make_node(name, path, model, objective, part, step_rate=step_rate, site=site)
+    if not in_cluster:
+        site.tag()  # A folder that cannot be written is refused now, and not in the run.
     secrets = Credentials.read(credentials, with_key=False)
     # Loading before joining keeps a restarted node from delaying the run.
     load_backend(engine.value, gpu)

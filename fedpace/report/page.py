@@ -98,7 +98,7 @@ def _settings(analysis: Analysis, trial: Trial) -> Settings:
             f"{data.test_samples:,} test samples"
         )
     if privacy := trial.record.privacy:
-        found["privacy.sampling"] = privacy.sampling
+        found |= {"privacy.sampling": privacy.sampling, "privacy relation": privacy.relation}
     return found | {"seed": None} | ({"rounds": None} if found["rounds"] == ROUND_LIMIT else {})
 
 

@@ -38,7 +38,7 @@ def summary(analysis: Analysis) -> Table:
                 row["metric"] = scenario.metric.name
                 versus = contrasts.versus_baselines(scenario, arm) if is_chosen else None
                 row |= (versus or contrasts.VersusBaselines())._asdict()
-                rows.append(row | {"noise": variant.noise})
+                rows.append(row | {"noise": variant.noise, "relation": variant.relation})
     return Table(rows, _run_columns(analysis))
 
 
@@ -51,6 +51,7 @@ def runs(analysis: Analysis) -> Table:
         | {name: trial.measures.get(name) for name in measures.names(trial.metric)}
         | {"folder": trial.entry.folder, "error": trial.error}
         | {"noise": trial.record and trial.record.privacy and trial.record.privacy.noise}
+        | {"relation": trial.record and trial.record.privacy and trial.record.privacy.relation}
         for trial in analysis.trials
     )
     return Table(rows, _run_columns(analysis))

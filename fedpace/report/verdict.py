@@ -130,7 +130,7 @@ def _compare(
 def _privacy(scenario: Scenario) -> Iterator[str]:
     budgets = [
         f"epsilon {wording.number(epsilon)} for {arm} "
-        f"(delta {arm.chosen.mean('delta'):g}, {arm.chosen.noise} noise)"
+        f"(delta {arm.chosen.mean('delta'):g}, for {arm.chosen.relation})"
         for arm in scenario.arms
         if (epsilon := arm.chosen.mean("epsilon")) is not None
     ]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from importlib import import_module
+from pathlib import Path
 
 from fedpace.common.config import Config
 from fedpace.common.console import err
@@ -10,6 +11,7 @@ from fedpace.common.model.backends import check_installed, load_backend
 from fedpace.common.model.global_model import weights_file
 from fedpace.common.model.identity import ModelId, check_kind
 from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.node_folder import IN_RUN_FOLDER
 from fedpace.common.objective import CUSTOM_OBJECTIVE
 from fedpace.common.tasks.registry import check_metric
 from fedpace.runtimes import local
@@ -22,7 +24,7 @@ from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
 
 
-def connect(record: RunRecord) -> AbstractContextManager[Transport]:
+def connect(record: RunRecord, folder: Path) -> AbstractContextManager[Transport]:
     """Check at once what can be checked quickly, and return the run's transport. Nothing starts
     until the `with`."""
     config, runtime = record.config, record.runtime
@@ -39,7 +41,9 @@ def connect(record: RunRecord) -> AbstractContextManager[Transport]:
         schema = open_dataset(config.data.path).schema
         check_kind(config.model.name or schema.default_model, schema)
         check_metric(config.eval.metric, schema)
-    return (local.open_transport if runtime.on == "local" else _over_flower)(config, runtime)
+    if runtime.on == "local":
+        return local.open_transport(config, runtime)
+    return _over_flower(config, runtime, folder)
 
 
 def train(run: RunFolder, transport: Transport) -> None:
@@ -52,7 +56,7 @@ def train(run: RunFolder, transport: Transport) -> None:
 def finish(run: RunFolder, greeting: str | None = None) -> None:
     """Start a run's runtime, and take the run to its end."""
     with run:
-        connection = connect(run.record)
+        connection = connect(run.record, run.path)
         if greeting:
             err.print(greeting)
         with connection as transport:
@@ -60,9 +64,10 @@ def finish(run: RunFolder, greeting: str | None = None) -> None:
 
 
 @contextmanager
-def _over_flower(config: Config, runtime: Runtime) -> Iterator[Transport]:
+def _over_flower(config: Config, runtime: Runtime, folder: Path) -> Iterator[Transport]:
     from fedpace.server.flower.transport import GridTransport
 
     module = "grpc_server" if runtime.on == "server" else runtime.on
-    with import_module(f"fedpace.runtimes.{module}").open_grid(config, runtime) as grid:
+    extra = [folder.resolve() / IN_RUN_FOLDER] if runtime.on == "cluster" else []
+    with import_module(f"fedpace.runtimes.{module}").open_grid(config, runtime, *extra) as grid:
         yield GridTransport(grid)

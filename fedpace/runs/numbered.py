@@ -26,7 +26,7 @@ def resume_or_start(parent: Path, wanted: RunRecord) -> RunFolder:
     for path in unfinished:
         before = RunRecord.read(path).runtime
         check_no_weaker(before, wanted.runtime, wanted.runtime.insecure and not before.insecure)
-    with connect(wanted) as transport:
+    with connect(wanted, parent) as transport:
         for path in unfinished:
             try:
                 # Only the nodes can tell whether the data is the same.

@@ -20,13 +20,14 @@ from fedpace.common.model.identity import ModelId
 from fedpace.common.model.keras_model import KerasModel
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, Frozen, personal_model
 from fedpace.common.model.weights import Weights, all_finite
+from fedpace.common.node_folder import IN_RUN_FOLDER, VARIABLE, NodeFolder, default_root
 from fedpace.common.objective import CUSTOM_OBJECTIVE, ObjectiveFile
 from fedpace.common.plugins import wrap_user_errors
 from fedpace.common.protocol.evaluation import FineTuning
 from fedpace.common.protocol.messages import EngineId, ModelSpec
 from fedpace.data_prep.source import Array
 from fedpace.runtimes.nodes import open_dataset
-from fedpace.server.population import fingerprint
+from fedpace.server.population import fingerprint, sizes_fingerprint
 from fedpace.server.storage import checkpoint, user_table
 from fedpace.server.storage.arrays import FOLDER_NAME, ArrayStores
 from fedpace.server.storage.migrations import without_frozen
@@ -67,7 +68,7 @@ class PersonalModels:
         return np.array([next(parts[user]) for user in users]), [kinds[user] for user in users]
 
     def _make_weights(self, user: str) -> Weights:
-        weights = personal_model(self._shared, self._record.personal, self._store.get(user))
+        weights = personal_model(self._shared, self._record.personal, self._packed(user))
         config, class_weights = self._record.config, self._record.class_weights
         if not (tuning := FineTuning.of(config, ModelSpec(id=ModelId(name="")), class_weights)):
             return weights
@@ -78,6 +79,18 @@ class PersonalModels:
                 "--shared."
             )
         return weights
+
+    def _packed(self, user: str) -> Array | None:
+        """Return a user's personal weights, from the run folder or from its node's."""
+        if (version := self._state.node_states.get(user)) is None or not self._record.personal:
+            return self._store.get(user)
+        for root in (self._run / IN_RUN_FOLDER, default_root()):
+            if state := NodeFolder(root, self._record.id).read(user, version):
+                return state[PERSONAL_WEIGHTS]
+        raise InputError(
+            f"The personal weights of {user!r} stayed on its node. Predict there, with {VARIABLE} "
+            "set to the node's --state folder, or take the global model with --shared."
+        )
 
     @cached_property
     def _shared(self) -> Weights:
@@ -120,9 +133,15 @@ class PersonalModels:
         if self._record.dataset and (self._data is None or Path(self._data).exists()):
             dataset = open_dataset(self._data)
             ours = np.fromiter(map(self._known.__contains__, dataset.users), bool)
-            digests = dataset.statistics(np.flatnonzero(ours)).digests
-            found = fingerprint(dataset.schema, among(dataset.users, ours), digests)
-            if found == self._record.dataset.fingerprint:
+            (sizes, digests, _), known = (
+                dataset.statistics(np.flatnonzero(ours)),
+                self._record.dataset,
+            )
+            described = dataset.schema, among(dataset.users, ours)
+            if known.fingerprint == fingerprint(*described, digests) or (
+                not known.fingerprint
+                and known.sizes_fingerprint == sizes_fingerprint(*described, sizes)
+            ):
                 return dataset
         raise InputError(
             "A user's model is fine-tuned on its training data, so that needs the run's dataset. "

@@ -71,13 +71,16 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         raise InputError(f"{original} has no finished round to replay. Resume it first.")
     if earlier.config.privacy.noise == "secret":
         raise InputError(
-            f"{original} drew secret noise and cohorts, so it cannot be replayed. Only a run with "
+            f"{original} drew secret noise, so it cannot be replayed. Only a run with "
             "privacy.noise=seeded can."
         )
     before = settings.flatten(earlier.config.model_dump()) | {"rounds": earlier.rounds_done}
     if overrides.get("privacy.clip"):
         # The ledger's cohorts follow from the seed, so secret noise could not give a guarantee.
         before["privacy.noise"] = "seeded"
+        before["privacy.sampling"] = (
+            before["privacy.sampling"] if earlier.config.privacy.clip else "fixed"
+        )
     if _is_another_model(earlier, overrides) and follows_model(
         earlier.config, earlier.optimizer_keys
     ):
@@ -86,6 +89,11 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     changed = settings.differences(earlier.config, config)
     if config.privacy.noise != "secret" and "privacy.noise" in changed:
         changed.remove("privacy.noise")
+    if (
+        bool(config.privacy.clip) != bool(earlier.config.privacy.clip)
+        and config.privacy.sampling != "poisson"
+    ):
+        changed = [key for key in changed if key != "privacy.sampling"]
     for key in changed:
         if rule_of(key).replay is key_rules.OnReplay.FIXED:
             raise InputError(
@@ -124,8 +132,8 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         ),
         privacy_unverified=earlier.privacy_unverified,
     )
-    if config.privacy.epsilon and "privacy.epsilon" not in changed:
-        record.noise_multiplier = earlier.noise_multiplier
+    if not {"privacy.epsilon", "privacy.noise_multiplier"} & set(changed):
+        record.calibration = earlier.calibration
     if not {"model.name", "train.engine", "train.device", "train.lanes"} & set(changes):
         record.lanes = earlier.lanes
     if not {"model.name", "model.weights", "train.engine"} & set(changes):
@@ -176,7 +184,7 @@ def _overridden(before: Settings, overrides: Settings) -> Config:
         # It brings its own steps, which the ledger then has to fit.
         kept = {k: v for k, v in kept.items() if k.removeprefix("train.") not in FEDSGD}
     if "privacy.clip" in overrides and not overrides["privacy.clip"]:
-        kept |= {"privacy.noise": None, "privacy.delta": None}
+        kept |= {f"privacy.{key}": None for key in ("noise", "delta", "sampling")}
     if "train.momentum" in stale:
         # Another optimiser's rate is of another size. Its schedule holds.
         kept.pop("train.lr", None)

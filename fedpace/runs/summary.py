@@ -8,8 +8,9 @@ from rich import box
 from rich.table import Table
 
 from fedpace.common.console import out, warn
+from fedpace.common.node_folder import IN_RUN_FOLDER
 from fedpace.common.tasks.metrics import ACCURACY, METRICS, Metric, column
-from fedpace.server.storage import tables
+from fedpace.server.storage import publishing, tables
 from fedpace.server.storage.arrays import FOLDER_NAME
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import LedgerRow, RoundRow
@@ -92,7 +93,15 @@ def announce(folder: Path) -> None:
         )
         warn(f"No work was kept in any round, so the model is untrained. {cause}")
     out.print(f"The model and its tables are in {folder}.")
+    if (privacy := record.privacy) and privacy.epsilon is not None:
+        out.print(f"Epsilon is for {privacy.relation}.")
+    if (public := folder / publishing.FOLDER_NAME / publishing.FILE_NAME).exists():
+        out.print(f"It covers the files in {public.parent}, and no others.")
     if record.personal:
+        place = next(
+            (f"in its {n}" for n in (IN_RUN_FOLDER, FOLDER_NAME) if any((folder / n).glob("*"))), ""
+        )
+        place = "on the nodes" if record.dataset and record.dataset.tags else place
         out.print(
-            f"The personal weights are in its {FOLDER_NAME}, and `fedpace predict` uses them."
+            f"The personal weights are {place or 'untrained'}, and `fedpace predict` uses them."
         )

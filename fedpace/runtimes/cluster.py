@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import IO
 
 from fedpace.common.config import Config
@@ -16,12 +17,13 @@ from fedpace.runtimes.grpc_server import GrpcGrid, listen
 from fedpace.server.storage.run_record import Runtime
 
 # -P keeps the working folder, whose files could hide a library, off the import path.
-CLIENT = [sys.executable, "-P", "-m", "fedpace", "client", "--until-stdin-closes"]
+CLIENT = [sys.executable, "-P", "-m", "fedpace", "client", "--in-cluster"]
 
 
 @contextmanager
-def open_grid(config: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
-    """Start the node processes, yield the grid that they join, and kill them afterwards."""
+def open_grid(config: Config, runtime: Runtime, state: Path) -> Iterator[GrpcGrid]:
+    """Start the node processes, yield the grid that they join, and kill them afterwards. They keep
+    their users' state in that folder."""
     # Loopback is open to every account on the machine, so even here nodes need a token.
     token = secrets.token_hex(32)
     with ExitStack() as stack:
@@ -30,7 +32,7 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
         for arguments in _node_arguments(config, runtime):
             log = stack.enter_context(tempfile.TemporaryFile())
             process = subprocess.Popen(
-                [*CLIENT, "--server", grid.address, *arguments],
+                [*CLIENT, "--server", grid.address, "--state", str(state), *arguments],
                 # The node exits when this pipe closes, which even kill -9 brings about.
                 stdin=subprocess.PIPE,
                 stdout=log,

@@ -96,7 +96,8 @@ def write_project(
         for service in services.values() if (project / MODULES).exists() else []:
             service["volumes"].append(f"./{MODULES}:/project/{MODULES}:ro")
             service["environment"]["PYTHONPATH"] = f"/project/{MODULES}"
-        text = yaml.safe_dump({"services": services}, sort_keys=False)
+        volumes = {f"{client.name}-state": None for client in clients}
+        text = yaml.safe_dump({"services": services, "volumes": volumes}, sort_keys=False)
         (project / "docker-compose.yml").write_text(text)
         _set_permissions(project)
         project.replace(out)
@@ -161,7 +162,9 @@ def _client(client: ClientContainer, code: dict[str, str]) -> dict[str, Any]:
     command += [f"--name={client.name}"]
     command += [f"--step-rate={client.step_rate}"] if client.step_rate else []
     command += [f"--{kind}=/project/{name}" for kind, name in code.items()]
-    service = _service("client", code, command, f"./data/{client.name}:/data:ro")
+    service = _service(
+        "client", code, command, f"./data/{client.name}:/data:ro", f"{client.name}-state:/state"
+    )
     return service | {"depends_on": ["server"]} | ({"cpus": client.cpus} if client.cpus else {})
 
 

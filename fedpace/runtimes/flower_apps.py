@@ -10,9 +10,11 @@ from flwr.app import Context
 
 from fedpace.client.app import create_app as create_client_app
 from fedpace.client.node import Node
+from fedpace.client.site import Site
 from fedpace.common.config import Config, settings
 from fedpace.common.environment import DETERMINISM
 from fedpace.common.errors import RunError
+from fedpace.common.node_folder import default_root
 from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import without_dashboard
 from fedpace.runtimes.ray_machines import check_machines
@@ -82,6 +84,7 @@ def _node(context: Context) -> Node:
     data, model = given.get("data", run.get("data.path")), given.get("model", run.get("model.name"))
     objective = given.get("objective", run.get("train.objective"))
     part = given.get("part", run.get("train.part"))
+    root = _path(given["state"]) if "state" in given else default_root()
     return make_node(
         str(given.get("name", f"node-{given.get('partition-id', context.node_id)}")),
         str(_path(data)) if data else None,
@@ -89,7 +92,7 @@ def _node(context: Context) -> Node:
         str(_path(objective)) if objective else None,
         str(_path(part)) if part else None,
         step_rate=float(given.get("step-rate", 0)) or None,
-        is_device=not simulated,
+        site=None if simulated else Site(root, bool(given.get("reset-lost-state"))),
     )
 
 

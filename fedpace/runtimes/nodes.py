@@ -7,6 +7,7 @@ from pathlib import Path
 from fedpace.client.engines.registry import keras_engine
 from fedpace.client.node import Node
 from fedpace.client.policy import SitePolicy
+from fedpace.client.site import Site
 from fedpace.common.data.dataset import Dataset
 from fedpace.data_prep.builtin import builtin_dataset
 
@@ -29,10 +30,19 @@ def make_node(
     *,
     step_rate: float | None = None,
     workers: int = 1,
-    is_device: bool = False,
+    site: Site | None = None,
 ) -> Node:
-    """Return a node on Keras, which may load the named model, objective and client part."""
+    """Return a node on Keras, which may load the named model, objective and client part. With a
+    `site` it is a real node, and otherwise a simulated one."""
     policy = SitePolicy(model, objective, part)
     return Node(
-        name, open_dataset(data), keras_engine, not data, policy, step_rate, workers, is_device
+        name,
+        open_dataset(data),
+        keras_engine,
+        not data,
+        policy,
+        step_rate,
+        workers,
+        bool(site),
+        site,
     )

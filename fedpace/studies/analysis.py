@@ -49,6 +49,12 @@ class Variant:
         return self.settings["privacy.noise"] if self.settings.get("privacy.clip") else None
 
     @property
+    def relation(self) -> str | None:
+        """The neighbouring relation that its epsilon is for, if it has one."""
+        records = (trial.record.privacy for trial in self.trials if trial.record)
+        return next((record.relation for record in records if record), None)
+
+    @property
     def statuses(self) -> Counter[str]:
         """The number of its runs with each status."""
         return Counter(trial.status for trial in self.trials)

@@ -1,7 +1,5 @@
 """The interface of an aggregator, and those that wrap another."""
 
-import math
-import os
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import ClassVar
@@ -13,7 +11,6 @@ from fedpace.common.config import Config
 from fedpace.common.errors import RunError
 from fedpace.common.model.weights import Vector, Weights
 from fedpace.common.parts import Need, Part
-from fedpace.common.seeding import stream
 from fedpace.server.aggregation.codecs import Codec
 from fedpace.server.algorithms.base import Work
 from fedpace.server.algorithms.pipeline import AlgorithmPipeline
@@ -24,7 +21,7 @@ from fedpace.server.trips import TripPlan, TripResult, Update
 
 
 class Aggregator(Part, ABC):
-    """Combines one round's updates. Only a secure one has use for `begin`, `admit` and `end`."""
+    """Combines one round's updates. `begin`, `admit` and `end` are for privacy and masking."""
 
     def begin(self, plans: list[TripPlan]) -> float:
         """Prepare for a synchronous cohort, and return the fleet seconds that this took."""
@@ -46,6 +43,10 @@ class Aggregator(Part, ABC):
     @abstractmethod
     def result(self) -> Weights:
         """Return the aggregate in the codec's decoded form, or no arrays if there is none."""
+
+    def snapshot(self) -> dict[str, PartState]:
+        """Return what it remembers for later rounds, once its result has been taken."""
+        return {}
 
 
 class Wrapper(Aggregator):
@@ -160,57 +161,3 @@ class Deferred(Wrapper):
         for work, arrays, start in self._waiting:
             self._inner.add(Update(work, arrays.take(), start.take()))
         return self._inner.result()
-
-
-class Clipping(Wrapper):
-    """Scales each delta down to a largest norm."""
-
-    def __init__(self, inner: Aggregator, clip: float) -> None:
-        super().__init__(inner)
-        self._clip = clip
-
-    @override
-    def add(self, update: Update) -> None:
-        delta = update.on_host[0].astype(np.float64)
-        delta *= self._clip / max(self._clip, math.sqrt(np.square(delta).sum()))
-        self._inner.add(replace(update, arrays=[delta, *update.on_host[1:]]))
-
-
-class GaussianNoise(Wrapper):
-    """Adds noise to a sum of clipped deltas, for user-level differential privacy with a trusted
-    server: McMahan et al. 2018, arXiv:1710.06963."""
-
-    withholds: ClassVar = {Need.CLIENT_STATE: "that would carry a user's data into later rounds"}
-
-    def __init__(
-        self, inner: Aggregator, config: Config, codec: Codec, round_number: int, users: int
-    ) -> None:
-        super().__init__(inner)
-        self._config, self._codec, self._round, self._count = config, codec, round_number, 0
-        self._cohort = min(config.train.clients_per_round, users)
-
-    @override
-    def add(self, update: Update) -> None:
-        self._inner.add(update)
-        self._count += 1
-
-    @override
-    def result(self) -> Weights:
-        privacy, size = self._config.privacy, self._codec.vector.size
-        # Noise is added even if nobody replied.
-        mean, *_ = self._inner.result() or [np.zeros(size)]
-        if privacy.noise == "secret":
-            noise = _secret_normals(size)
-        else:
-            noise = stream(self._config.seed, "noise", self._round).standard_normal(size)
-        deviation = (privacy.noise_multiplier or 0.0) * (privacy.clip or 0.0)
-        # Dividing by those who replied would tell how many did. No user moves the other arrays.
-        return [(mean * self._count + deviation * noise) / self._cohort, *self._codec.others]
-
-
-def _secret_normals(size: int) -> Vector:
-    """Draw from the system's randomness, since a seeded generator's state can be worked out."""
-    from scipy.special import ndtri
-
-    bits = np.frombuffer(os.urandom(8 * size), np.uint64) >> 12
-    return np.asarray(ndtri((bits + 0.5) / 2**52))

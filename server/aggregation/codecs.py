@@ -128,6 +128,8 @@ class MaskedCodec(DeltaCodec):
     @override
     def _upload_layout(self) -> Layout:
         size = sum(array.size for array in self.shared) + fixed_point.EXTRAS
+        if self._config.algorithm.correction != "none":
+            size += self.vector.size + fixed_point.EXTRAS
         return [((size,), np.dtype(np.uint32).str)]
 
 

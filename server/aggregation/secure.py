@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from typing_extensions import override
@@ -12,11 +12,13 @@ from fedpace.common.errors import FinalError
 from fedpace.common.model.weights import Weights
 from fedpace.common.parts import Need
 from fedpace.common.protocol.secure import FixedPoint
+from fedpace.common.protocol.training import weight_of
 from fedpace.common.secure import fixed_point
 from fedpace.common.secure.primitives import SeededMask, apply_masks
 from fedpace.server.aggregation.base import Aggregator
 from fedpace.server.aggregation.codecs import Codec
-from fedpace.server.aggregation.secure_protocol import Graph, Session, SkipError
+from fedpace.server.aggregation.secure_graph import Graph
+from fedpace.server.aggregation.secure_protocol import Session, SkipError
 from fedpace.server.algorithms.base import Work
 from fedpace.server.algorithms.pipeline import AlgorithmPipeline
 from fedpace.server.federation import Federation
@@ -34,29 +36,48 @@ class FixedPointSum(Aggregator):
 
     needs = frozenset({Need.SYNCHRONOUS_ROUNDS})
     withholds: ClassVar = dict.fromkeys(
-        [Need.INDIVIDUAL_UPDATES, Need.INDIVIDUAL_LOSSES, Need.CLIENT_STATE],
+        [Need.INDIVIDUAL_UPDATES, Need.INDIVIDUAL_LOSSES],
         "the server sees only the sum",
     )
 
     def __init__(
-        self, federation: Federation, round_number: int, codec: Codec, pipeline: AlgorithmPipeline
+        self,
+        federation: Federation,
+        round_number: int,
+        codec: Codec,
+        pipeline: AlgorithmPipeline,
+        clip: float | None,
     ) -> None:
-        self._federation, self._round = federation, round_number
+        self._federation, self._round, self._clip = federation, round_number, clip
         self._codec, self._pipeline = codec, pipeline
         self._total = np.zeros(codec.bytes_up // 4, np.uint32)
         self._summed: list[Work] = []
         self._mean: Weights = []
+        self.votes = 0.0
 
     @override
     def begin(self, plans: list[TripPlan]) -> float:
-        config, privacy = self._federation.config, self._federation.config.privacy
-        self._graph = Graph(config, self._round, [plan.user for plan in plans])
-        self._encoding = FixedPoint(
-            weighting=config.algorithm.weighting,
-            total_weight=sum(plan.weight(plan.steps_planned) for plan in plans),
-            users=len(plans),
-            range=privacy.clip or privacy.range or RANGE,
-            clip=privacy.clip,
+        config, shard_of = self._federation.config, self._federation.population.shard_of
+        # A simulated node only stands for its users' devices.
+        shards = {plan.user: shard_of[plan.user] for plan in plans}
+        devices = {user: shard if shard.info.is_device else user for user, shard in shards.items()}
+        self._graph = Graph(config, self._round, devices)
+
+        def encoding(weighting: str, **rest: Any) -> FixedPoint:
+            total = sum(
+                weight_of(weighting, p.steps_planned, p.samples, p.batch_size) for p in plans
+            )
+            limit = self._clip or config.privacy.range or RANGE
+            sizes = {"total_weight": total, "users": len(plans), "range": limit, "clip": self._clip}
+            return FixedPoint.model_validate({"weighting": weighting} | sizes | rest)
+
+        weighting, has_variates = config.algorithm.weighting, config.algorithm.correction != "none"
+        by_user = "uniform" if weighting == "uniform" else "samples"
+        self._encoding = encoding(
+            weighting,
+            votes=config.privacy.clip == "auto",
+            per_step=config.algorithm.normalize,
+            variates=encoding(by_user) if has_variates else None,
         )
         return 0
 
@@ -82,7 +103,16 @@ class FixedPointSum(Aggregator):
             ledger.reject_all(str(reason))
             ledger.warnings.append(f"Secure aggregation skipped a round: {reason}.")
         seconds, ledger.totals["key_bytes"] = self._costs()
-        ledger.totals["secure_seconds"] = seconds
+        ledger.totals["secure_seconds"], graph = seconds, self._graph
+        ledger.totals |= {
+            "secure_neighbours": graph.neighbours,
+            "secure_threshold": graph.threshold,
+        }
+        if graph.threshold < graph.safe_threshold:
+            ledger.warnings.append(
+                "privacy.threshold is so low that the users of one node, or privacy.colluders of a "
+                "cohort, could help the server to unmask an update."
+            )
         return seconds or 0
 
     @override
@@ -101,11 +131,21 @@ class FixedPointSum(Aggregator):
         """Turn the sum into the mean, and return the users' mean loss."""
         apply_masks(self._total, masks)
         weight, count = sum(work.weight for work in self._summed), len(self._summed)
-        delta, loss, excess = fixed_point.decode(self._encoding, self._total, weight)
+        size = sum(array.size for array in self._codec.shared) + fixed_point.EXTRAS
+        delta, loss, excess = fixed_point.decode(self._encoding, self._total[:size], weight)
+        if variates := self._encoding.variates:
+            total = sum(weight_of(variates.weighting, 0, work.samples, 1) for work in self._summed)
+            self._pipeline.set_mean_step(
+                (mean := fixed_point.decode(variates, self._total[size:], total)).change
+            )
+            excess = max(excess, mean.excess)
         if self._encoding.clip:
             # Below the threshold there is no sum. If it came in whole at the threshold, one user
             # could move it by more than the two clips that the noise covers.
-            delta *= min(count, 2 * (count - self._graph.threshold + 1)) / count
+            is_sampled = self._federation.config.privacy.method == "gaussian"
+            ramp = min(count, 2 * (count - self._graph.threshold + 1)) / count if is_sampled else 1
+            delta *= ramp
+            self.votes = ramp * (count / 2 - excess)
         else:
             self._check_range(float(np.abs(delta).max()), excess, weight)
         shared, trainable = self._codec.shared, self._federation.population.view.trainable

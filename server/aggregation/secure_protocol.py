@@ -1,12 +1,10 @@
 """The server's side of SecAgg+: keys and shares before the training, and unmasking after it."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Set
 from typing import TypeVar
 
-from fedpace.common.config import Config
 from fedpace.common.protocol.messages import Content, Request, Response
 from fedpace.common.protocol.secure import (
     SEALED_BYTES,
@@ -22,48 +20,21 @@ from fedpace.common.protocol.secure import (
     UnmaskRequest,
     UnmaskResponse,
 )
-from fedpace.common.secure.primitives import KeyPair, SeededMask, combine, commitment, self_mask
-from fedpace.common.seeding import draw
+from fedpace.common.secure.primitives import KeyPair, SeededMask, commitment, self_mask
+from fedpace.common.secure.shamir import combine
+from fedpace.server.aggregation.secure_graph import Graph
 from fedpace.server.federation import Federation
 from fedpace.server.nodes.registry import NodeRequest
 
 R = TypeVar("R", bound=Content)
-THRESHOLD = 1 / 3
 # On the wire: a user's `Keys`, one public key, and one share.
 KEYS_BYTES, KEY_BYTES, SHARE_BYTES = 112, 32, 16
-# Sharing takes a user about this long, times the square of its holders.
-SHARING_SECONDS = 1e-3
+# Sharing takes a user far less than this for each of its holders.
+SHARING_SECONDS = 0.02
 
 
 class SkipError(Exception):
     """The reason why a round's sum stays masked."""
-
-
-class Graph:
-    """Who shares masks and secrets with whom. Users lie on a shuffled ring, and each has the
-    nearest on both sides as its neighbours."""
-
-    def __init__(self, config: Config, round_number: int, users: list[str]) -> None:
-        users, privacy = sorted(users), config.privacy
-        ring = [users[index] for index in draw(config.draw_seed, "ring", round_number, len(users))]
-        reach = (privacy.neighbours or max(16, 2 * math.ceil(math.log2(len(ring))))) // 2
-        reach = len(ring) // 2 if config.needs_complete_graph else min(reach, len(ring) // 2)
-        self.holders = {
-            user: {ring[(index + step) % len(ring)] for step in range(-reach, reach + 1)}
-            for index, user in enumerate(ring)
-        }
-        """Who holds each user's shares: its neighbours, and itself."""
-        count = len(self.holders[ring[0]])
-        self.threshold = max(2, math.ceil((privacy.threshold or THRESHOLD) * count - 1e-9))
-
-    def is_connected(self, users: Set[str]) -> bool:
-        """Return whether those users are connected. If not, unmasking would reveal each group's
-        sum."""
-        reached, frontier = set[str](), {min(users)}
-        while frontier:
-            reached |= frontier
-            frontier = {n for user in frontier for n in self.holders[user] & users} - reached
-        return reached == users
 
 
 class Session:
@@ -194,7 +165,7 @@ class Session:
             for worker in range(min(shard.info.workers, len(members)))
         ]
         holders = max(map(len, self._graph.holders.values()))
-        work = max((len(group) for _, group in groups), default=0) * holders**2 * SHARING_SECONDS
+        work = max((len(group) for _, group in groups), default=0) * holders * SHARING_SECONDS
         timeout, start, found = self._federation.timing.timeout(work), time.monotonic(), []
         requests = [NodeRequest(shard, Request(content_for(g)), timeout) for shard, g in groups]
         for index, body, _ in nodes.exchange(requests):

@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
-
-import numpy as np
 
 from fedpace.common.config import Config
 from fedpace.common.model.weights import Trainable, Vector, Weights
@@ -60,6 +58,7 @@ class AlgorithmPart(Part):
     kept: list[Work]
     """The updates that this round has accepted so far."""
     _trainable: Trainable
+    _mean_step: Vector
 
     @cached_property
     def options(self) -> Mapping[str, Any]:
@@ -103,12 +102,3 @@ CUSTOM_ALGORITHM = PluginType(
     ("mu", "correction", "contribution", "step", "probes", "observe"),
     "algorithm.options",
 )
-
-
-@lru_cache(maxsize=1024)
-def effective_steps(steps: int, lr: float, mu: float, momentum: float) -> float:
-    """Return how far those steps would carry a constant gradient, in units of the learning rate."""
-    # One local step on (velocity, distance, gradient).
-    proximal = lr * mu
-    step = np.array([[momentum, -proximal, 1], [momentum, 1 - proximal, 1], [0, 0, 1]])
-    return float(np.linalg.matrix_power(step, steps)[1, 2])

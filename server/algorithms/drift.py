@@ -9,8 +9,9 @@ from typing_extensions import override
 from fedpace.common.config.algorithm import MU_CEILING
 from fedpace.common.model.weights import Vector
 from fedpace.common.parts import Need
+from fedpace.common.protocol.training import effective_steps
 from fedpace.common.seeding import stream
-from fedpace.server.algorithms.base import AlgorithmPart, Work, effective_steps
+from fedpace.server.algorithms.base import AlgorithmPart, Work
 
 MU_STEP, FALLS_BEFORE_LOWERING = 0.1, 5
 # As many as the FedProx paper's Synthetic has, on which it tries an adaptive mu.
@@ -54,10 +55,7 @@ class Scaffold(AlgorithmPart):
         shift = -self._control() - change / (self.lr * work.effective_steps)
         variate = self.user_state.get(work.user)
         self.user_state[work.user] = shift if variate is None else variate + shift
-        # The global variate stays the mean of everyone's, weighted as the objective is.
-        uniform = self.config.algorithm.weighting == "uniform"
-        share = 1 / len(self.sizes) if uniform else work.samples / self._samples
-        self.state["shift"] = self.state.get("shift", 0.0) + share * shift
+        self.state["shift"] = self.state.get("shift", 0.0) + self._share(work) * shift
         return change
 
     @override
@@ -65,12 +63,34 @@ class Scaffold(AlgorithmPart):
         self.state["control"] = self._control() + self.state.pop("shift")
         return change
 
+    def _share(self, work: Work) -> float:
+        """The global variate stays the mean of everyone's, weighted as the objective is."""
+        is_uniform = self.config.algorithm.weighting == "uniform"
+        return 1 / len(self.sizes) if is_uniform else work.samples / self._samples
+
     @cached_property
     def _samples(self) -> int:
         return sum(self.sizes.values())
 
     def _control(self) -> Vector:
         return np.asarray(self.state.get("control", np.zeros_like(self.weights)))
+
+
+class SecureScaffold(Scaffold):
+    """SCAFFOLD under secure aggregation. Each user keeps its own variate and subtracts it from the
+    global one, and the server learns only how the cohort's variates moved on average."""
+
+    needs = Scaffold.needs | {Need.CLIENT_STATE}
+
+    @override
+    def correction(self, user: str) -> Vector:
+        return self._control()
+
+    @override
+    def step(self, change: Vector) -> Vector:
+        shift = -self._control() - self._mean_step / self.lr
+        self.state["shift"] = (sum(map(self._share, self.kept)) * shift).astype(np.float32)
+        return super().step(change)
 
 
 class AdaptiveMu(AlgorithmPart):

@@ -75,6 +75,11 @@ class AlgorithmPipeline:
             delta = self._numeric(name, "step", delta.shape, delta)
         return delta
 
+    def set_mean_step(self, vector: Vector) -> None:
+        """Give the parts the users' mean delta for each effective step, from a secure sum."""
+        for part in self._parts.values():
+            part._mean_step = vector
+
     def probes(self) -> dict[str, list[str]]:
         """Return the users whose losses each part wants, for the parts that want any."""
         wanted = {name: self._call(name, "probes") for name in self._parts}

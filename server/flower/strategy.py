@@ -22,21 +22,24 @@ from fedpace.common.model.partition import Frozen
 from fedpace.common.model.weights import Weights
 from fedpace.common.protocol.flower_records import response_in, to_record, to_weights
 from fedpace.common.protocol.messages import TIMED_OUT
-from fedpace.server import assembly, privacy
+from fedpace.server import assembly
 from fedpace.server.flower.transport import GridTransport
 from fedpace.server.ledger import Evaluation, RoundResult
 from fedpace.server.local_training import settled
 from fedpace.server.nodes.dispatcher import Reply
 from fedpace.server.nodes.enrolment import enrol
-from fedpace.server.nodes.registry import NodeRegistry, NodeRequest
+from fedpace.server.nodes.registry import NodeRegistry, NodeRequest, Query
 from fedpace.server.population import Population
-from fedpace.server.rounds import evaluation
+from fedpace.server.privacy.checks import check_leaks
+from fedpace.server.privacy.guarantees import guarantee_for
+from fedpace.server.rounds.evaluation import evaluate as evaluate_on_nodes
 from fedpace.server.rounds.round import Parts
 from fedpace.server.run.checks import check_settings
 from fedpace.server.schedules.base import Schedule
 from fedpace.server.schedules.synchronous import CohortRound
 from fedpace.server.state import ServerState
 from fedpace.server.storage.arrays import files_of, keep_only
+from fedpace.server.storage.client_states import StateHome
 from fedpace.server.storage.run_record import RunRecord
 
 _HOOKS = "configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate"
@@ -154,8 +157,12 @@ class FederatedStrategy(Strategy):
             return []
         weights, federation = self._without_frozen(grid, arrays), self._assemble(grid)[0].federation
         federation.nodes.refresh()
-        self._measured = federation.nodes.run(evaluation.measures(federation, weights))
-        self._requests = evaluation.requests(federation, replace(self._state, weights=weights))
+        self._query = evaluate_on_nodes(federation, replace(self._state, weights=weights))
+        try:
+            self._requests = next(self._query)
+        except StopIteration as stop:
+            self._requests, self._query = [], _answered(stop.value)
+            next(self._query)
         return self._connect(grid).messages(self._requests, server_round)
 
     @override
@@ -165,8 +172,8 @@ class FederatedStrategy(Strategy):
         if not self.config.evaluates(server_round):
             return self._scored(None)
         assert self._assembled
-        matched = _matched(replies, self._requests, server_round)
-        return self._scored(evaluation.pool(self._assembled[0].federation, matched, self._measured))
+        matched = sorted(_matched(replies, self._requests, server_round), key=lambda r: r.id)
+        return self._scored(self._assembled[0].federation.nodes.run(self._query, matched))
 
     def _needs_own_loop(self) -> bool:
         """Return whether the config needs more than Flower's fixed number of synchronous rounds."""
@@ -213,7 +220,7 @@ class FederatedStrategy(Strategy):
         assert self._assembled
         federation, before, self._state = self._assembled[0].federation, self._state, state
         if state.parts is not before.parts:
-            keep_only(federation.state_folder, files_of(state), state.round)
+            keep_only(federation.home.folder, files_of(state), state.round)
         self._warnings.add(*result.warnings)
         full = federation.population.model.frozen.full(state.weights)
         arrays = None if state.weights is before.weights else to_record(full)
@@ -254,19 +261,23 @@ class FederatedStrategy(Strategy):
     def _assemble(self, grid: Grid, timeout: float = math.inf) -> tuple[Parts, Schedule]:
         _, population, nodes = self._connect(grid)
         if self._assembled is None:
-            plugins, users = assembly.load(self.config), len(population.trainable)
-            check_settings(RunRecord(config=self.config), population)
-            privacy.check(self.config, population)
-            privacy.check_delta(self.config, users)
-            config = privacy.with_noise(
-                settled(self.config, population.model), plugins.selector, users
-            )
+            plugins, config = assembly.load(self.config), settled(self.config, population.model)
+            check_settings(record := RunRecord(config=self.config), population)
+            check_leaks(self.config, population)
             config = config.with_values(nodes={"timeout": min(timeout, config.nodes.timeout)})
-            self._warnings.add(*privacy.forecast(config, plugins.selector, users))
-            folder = Path(self._scratch.name) / "state"
-            self._assembled = assembly.assemble(config, plugins, population, nodes, folder)
+            if guarantee := guarantee_for(config, population.sizes):
+                self._warnings.add(*guarantee.warnings(has_started=False))
+            home = StateHome(
+                Path(self._scratch.name) / "state", record.id, lambda: self._state.node_states
+            )
+            self._assembled = assembly.assemble(config, plugins, population, nodes, home, guarantee)
             self._warnings.add(*assembly.check_custom_code(self._assembled[0], plugins, False))
         return self._assembled
+
+
+def _answered(scores: Evaluation) -> Query[Evaluation]:
+    yield []
+    return scores
 
 
 def _matched(

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from functools import partial
 
 import numpy as np
@@ -16,10 +16,14 @@ from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.global_model import BuildOptions, GlobalModel, ModelMaker
 from fedpace.common.model.identity import ModelId, check_kind
 from fedpace.common.plugins import imports_digest
-from fedpace.common.protocol.handshake import NodeInfo, UserStats
+from fedpace.common.protocol import sums
+from fedpace.common.protocol.handshake import LabelStats, NodeInfo, UserStats
 from fedpace.common.protocol.messages import EngineId, ModelSpec, PluginId, Request
+from fedpace.common.protocol.secure import SumMasks
+from fedpace.common.secure import totals
 from fedpace.common.tasks.registry import check_metric, metric_for
 from fedpace.server.local_training import class_weights, personal_weights, settled
+from fedpace.server.nodes.comparison import Comparison, SilentNodeError
 from fedpace.server.nodes.dispatcher import Call, Dispatcher
 from fedpace.server.nodes.handshake import (
     LONGEST_PAUSE,
@@ -30,13 +34,7 @@ from fedpace.server.nodes.handshake import (
     setup_request,
 )
 from fedpace.server.nodes.registry import NodeRegistry
-from fedpace.server.nodes.sharding import (
-    UNASSIGNED,
-    ShardAssignment,
-    assign_shards,
-    check_agreement,
-    to_compare,
-)
+from fedpace.server.nodes.sharding import UNASSIGNED, ShardAssignment, assign_shards
 from fedpace.server.nodes.transport import Transport
 from fedpace.server.population import ByUser, Population, Shard
 
@@ -71,13 +69,17 @@ def enrol(
         frozen, width = model.frozen.arrays, lanes or config.train.lanes
         request_for = partial(setup_request, train_config, spec, schema, frozen, width)
         requests = [
-            request_for(assignment.assigned(holder), to_compare(assignment, infos, holder))
-            for holder in range(len(nodes))
+            request_for(assignment.assigned(holder), labels)
+            for holder, labels in enumerate(_label_requests(config, infos))
         ]
         setups = _set_up(dispatcher, nodes, requests, infos, config.nodes.timeout)
         # If one fell silent, the others wait for it or its replacement and are set up again.
         if not (silent := [holder for holder in range(len(nodes)) if holder not in setups]):
-            break
+            try:
+                Comparison(dispatcher, nodes, infos, assignment, config.nodes.timeout).check()
+                break
+            except SilentNodeError as error:
+                silent = list(error.args)
         failures.update({infos[holder].name for holder in silent})
         ((name, count),) = failures.most_common(1)
         if count == ATTEMPTS:
@@ -98,9 +100,10 @@ def enrol(
     ]
     served = assignment.owners != UNASSIGNED
     shard_of = ByUser(among(assignment.users, served), shards, assignment.owners[served])
-    stats = UserStats._make(column[served] for column in _joined_stats(assignment, infos, setups))
-    weights = class_weights(config, schema, [shard.setup.targets for shard in shards])
-    population = Population(shard_of, stats, schema, model_name, model, spec, weights)
+    stats = UserStats._make(column[served] for column in _joined_stats(assignment, setups))
+    labels = _labels(schema, [setups[holder] for holder in range(len(nodes))])
+    weights = class_weights(config, schema, labels)
+    population = Population(shard_of, stats, labels, schema, model_name, model, spec, weights)
     node_of = dict(zip(shards, nodes, strict=True))
     registry = NodeRegistry(dispatcher, new_nodes, train_config, population, node_of, warnings)
     return population, registry
@@ -182,23 +185,46 @@ def _set_up(
     ids, setups = dispatcher.submit(calls), {}
     for call_id, body, _ in list(dispatcher.as_completed(ids)):
         holder = call_id - ids[0]
-        if isinstance(setup := setup_in(body, requests[holder]), str):
+        if isinstance(setup := setup_in(body, requests[holder], infos[holder]), str):
             raise InputError(f"{setup} (node {infos[holder].name})")
         if setup:
             setups[holder] = setup
     return setups
 
 
-def _joined_stats(
-    assignment: ShardAssignment, infos: list[NodeInfo], setups: dict[int, NodeSetup]
-) -> UserStats:
-    """Return the nodes' statistics, with a row for each user of the assignment."""
-    shapes = (((len(assignment.users), part.shape[1]), part.dtype) for part in setups[0].stats)
-    joined = UserStats._make(np.zeros(*shape) for shape in shapes)
+def _label_requests(config: Config, infos: list[NodeInfo]) -> Sequence[SumMasks | bool]:
+    """Return how each node is to send its label statistics."""
+    if config.privacy.method == "dp-sgd" or not config.privacy.secure_aggregation:
+        return [config.privacy.method != "dp-sgd"] * len(infos)
+    if config.fleet.class_groups and not all(info.sends_digests for info in infos):
+        raise InputError(
+            "A device that is tied to classes needs a count of each user's labels, and under "
+            "privacy.secure_aggregation the server sees only the sum. Remove `classes`."
+        )
+    return totals.masks_for([info.sum_key for info in infos])
+
+
+def _labels(schema: Schema, setups: list[NodeSetup]) -> list[LabelStats]:
+    if not (parts := [array for setup in setups for array in setup.masked_labels]):
+        return [setup.response.targets for setup in setups]
+    if not totals.fits(parts, schema.classes):
+        raise InputError("The nodes' label counts do not fit together. Install one release.")
+    return [sums.to_labels(totals.decode(parts, schema.classes))]
+
+
+def _joined_stats(assignment: ShardAssignment, setups: dict[int, NodeSetup]) -> UserStats:
+    """Return the nodes' statistics, with a row for each user of the assignment. Users have digests
+    only if every node sent them."""
+    columns = zip(*(setup.stats for setup in setups.values()), strict=True)
+    joined = UserStats._make(
+        np.zeros((len(assignment.users), min(part.shape[1] for part in parts)), parts[0].dtype)
+        for parts in columns
+    )
     for holder, setup in setups.items():
         for column, part in zip(joined, setup.stats, strict=True):
-            column[assignment.held[holder][assignment.assigned(holder)]] = part
-    check_agreement(assignment, infos, joined.digests, [setups[n].compared for n in sorted(setups)])
+            column[assignment.held[holder][assignment.assigned(holder)]] = part[
+                :, : column.shape[1]
+            ]
     return joined
 
 

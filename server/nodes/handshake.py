@@ -6,7 +6,6 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedpace.common.config import Config
 from fedpace.common.data import user_lists
@@ -30,6 +29,7 @@ from fedpace.common.protocol.messages import (
     RpcFailure,
     StepSpec,
 )
+from fedpace.common.protocol.secure import SumMasks
 from fedpace.common.protocol.training import padded_rows
 from fedpace.server.nodes.dispatcher import Call, Dispatcher
 
@@ -50,8 +50,8 @@ class NodeSetup(NamedTuple):
 
     response: SetupResponse
     stats: UserStats
-    compared: NDArray[np.uint8]
-    """The digests of its users whom other nodes serve."""
+    masked_labels: Weights
+    """Its part in the sum of label statistics, if it was asked for one."""
 
 
 class NewNodes:
@@ -116,7 +116,7 @@ def setup_request(
     frozen: Weights,
     lanes: int | None,
     users: Mask,
-    compare: Mask | None = None,
+    labels: SumMasks | bool,
 ) -> Request:
     """Return the request that gives a node its users. It names the steps that the run will need, so
     that the node compiles them before any round. Without `lanes`, the node says how many suit
@@ -130,12 +130,13 @@ def setup_request(
         correction=algorithm.correction != "none",
         adam=train.optimizer == "adam",
         compiled=train.optimizer == "compiled",
+        private=config.privacy.method == "dp-sgd",
         weighted=bool(schema.roles.weight or train.class_weight),
     )
     content = SetupRequest(
         model=model,
         users=as_bits(users),
-        compare=b"" if compare is None else as_bits(compare),
+        labels=labels,
         step_spec=step_spec,
         padding=Padding(
             lanes=lanes or _most_lanes(config), rows=padded_rows(train.batch_size, 256)
@@ -159,29 +160,32 @@ def _most_lanes(config: Config) -> int:
         or config.algorithm.schedule != "synchronous"
         or config.algorithm.personal != "none"
         or train.part
+        or config.privacy.method == "dp-sgd"
     )
     return train.clients_per_round if train.device == "gpu" and not alone else 1
 
 
-def setup_in(body: Response | RpcFailure, request: Request) -> NodeSetup | str | None:
+def setup_in(
+    body: Response | RpcFailure, request: Request, info: NodeInfo
+) -> NodeSetup | str | None:
     """Return a node's setup, or the reason why it refused, or None if it left or hung."""
     if not (isinstance(body, Response) and isinstance(body.content, SetupResponse)):
         return _refusal_in(body)
     asked = request.content
     assert isinstance(asked, SetupRequest)
-    users, others = (int.from_bytes(bits).bit_count() for bits in (asked.users, asked.compare))
+    users = int.from_bytes(asked.users).bit_count()
     counts, digests = (np.dtype(kind).str for kind in (np.int64, np.uint8))
     expected = [
         ((users, len(SPLITS)), counts),
-        ((users, DIGEST_BYTES), digests),
+        ((users, DIGEST_BYTES * info.sends_digests), digests),
         ((users, len(asked.class_groups)), counts),
         ((users, 1), counts),
-        ((others, DIGEST_BYTES), digests),
     ]
-    if layout(body.arrays) != expected or any((array < 0).any() for array in body.arrays):
+    stats, masked = body.arrays[: len(expected)], body.arrays[len(expected) :]
+    is_whole = layout(stats) == expected and len(masked) == isinstance(asked.labels, SumMasks)
+    if not is_whole or any((array < 0).any() for array in stats):
         return "It reports other users than it was given."
-    *stats, compared = body.arrays
-    return NodeSetup(body.content, UserStats(*stats), compared)
+    return NodeSetup(body.content, UserStats(*stats), masked)
 
 
 def _refusal_in(body: Response | RpcFailure) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 from fedpace.common.config import Config
 from fedpace.common.console import WarningLog, err
 from fedpace.common.errors import RunError
-from fedpace.common.protocol.handshake import NodeInfo
+from fedpace.common.protocol.handshake import DataTag, NodeInfo
 from fedpace.common.protocol.messages import Request
 from fedpace.server.nodes.dispatcher import Call, Dispatcher, Reply
 from fedpace.server.nodes.handshake import NewNode, NewNodes, NodeSetup, setup_in, setup_request
@@ -65,6 +65,7 @@ class NodeRegistry:
         self.dispatcher, self._new_nodes, self._warnings = dispatcher, new_nodes, warnings
         self._config, self._population, self._node_of = config, population, node_of
         self._joining: dict[int, _Joining] = {}
+        self._sum_keys = {shard: shard.info.sum_key for shard in node_of}
         self._busy: set[int] = set()
         self._queries: list[BackgroundQuery[Any]] = []
 
@@ -79,6 +80,10 @@ class NodeRegistry:
     def node_of(self, shard: Shard) -> int:
         """Return the node that serves a shard, which must not be absent."""
         return self._node_of[shard]
+
+    def sum_key(self, shard: Shard) -> bytes:
+        """Return the public key for sums of the node that last served a shard."""
+        return self._sum_keys[shard]
 
     def exchange(self, requests: Sequence[NodeRequest]) -> Iterator[Reply]:
         """Send requests to shards that are not absent. Yield the replies as they come, each with
@@ -98,9 +103,9 @@ class NodeRegistry:
         self._queries.append(started := BackgroundQuery(query, self))
         return started
 
-    def run(self, query: Query[T]) -> T:
-        """Wait for a query's result."""
-        started = BackgroundQuery(query, self)
+    def run(self, query: Query[T], replies: list[Reply] | None = None) -> T:
+        """Wait for a query's result. Give the `replies` to any requests that it has yielded."""
+        started = BackgroundQuery(query, self, replies)
         while not started.advance():
             self.poll()
         return started.result
@@ -193,15 +198,23 @@ class NodeRegistry:
             frozen,
             population.lanes,
             shard.assigned,
+            labels=False,
         )
 
     def _admit(self, joining: _Joining, reply: Reply) -> None:
         node, info, shard = joining
-        setup = setup_in(reply.body, self._setup_request(shard))
+        setup = setup_in(reply.body, self._setup_request(shard), info)
         known = (column[self._population.served_by(shard)] for column in self._population.stats)
         if not isinstance(setup, NodeSetup):
             reason = setup or "It gave no answer."
-        elif not all(map(np.array_equal, setup.stats, known)):
+        elif (info.keeps_state, info.sends_digests) != (
+            shard.info.keeps_state,
+            shard.info.sends_digests,
+        ):
+            reason = "It is another kind of node."
+        elif not all(map(np.array_equal, setup.stats, known)) or _differ(
+            setup.response.tag, shard.setup.tag
+        ):
             reason = "Its data has changed."
         elif setup.response.engine != shard.setup.engine:
             reason = (
@@ -213,6 +226,12 @@ class NodeRegistry:
                     f"The node {info.name} came back with other numerics, so replay will not be "
                     "exact."
                 )
+            if setup.response.tag != shard.setup.tag:
+                self._warnings.add(
+                    f"The node {info.name} lacks the key of {shard.name}, so only its users' ids "
+                    "and sizes could be checked against that node's."
+                )
+            self._sum_keys[shard] = info.sum_key
             err.print(f"The node {info.name} serves the users of {shard.name} again.")
             self._node_of[shard] = node
             return
@@ -220,15 +239,21 @@ class NodeRegistry:
         self._new_nodes.retry(node)
 
 
+def _differ(now: DataTag | None, then: DataTag | None) -> bool:
+    return bool(now and then and now.scope == then.scope and now.value != then.value)
+
+
 class BackgroundQuery(Generic[T]):
     """A query under way. It has a `result` once `advance` has returned True."""
 
     result: T
 
-    def __init__(self, query: Query[T], nodes: NodeRegistry) -> None:
+    def __init__(
+        self, query: Query[T], nodes: NodeRegistry, replies: list[Reply] | None = None
+    ) -> None:
         self._query, self._nodes = query, nodes
         self._ids: list[int] | None = None
-        self._send(None)
+        self._send(replies)
 
     def advance(self) -> bool:
         """Give the query any complete set of replies, and return whether it has finished."""

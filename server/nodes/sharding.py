@@ -4,11 +4,8 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedpace.common.data.user_lists import Indices, Mask, among
-from fedpace.common.errors import InputError
-from fedpace.common.protocol.handshake import NodeInfo
 from fedpace.common.seeding import stream
 
 UNASSIGNED = -1
@@ -63,38 +60,3 @@ def _union(holdings: Sequence[list[str]]) -> tuple[list[str], list[Indices]]:
     everyone = sorted(dict.fromkeys(user for users in holdings for user in users))
     indices = dict(zip(everyone, range(len(everyone)), strict=True))
     return everyone, [np.fromiter(map(indices.__getitem__, users), np.intp) for users in holdings]
-
-
-def to_compare(assignment: ShardAssignment, infos: Sequence[NodeInfo], holder: int) -> Mask:
-    """Return which of a node's users are served by a node with other files."""
-    is_other = np.array([info.data_stamp != infos[holder].data_stamp for info in infos])
-    owners = assignment.owners[assignment.held[holder]]
-    return np.asarray(is_other[owners] & (owners != UNASSIGNED))
-
-
-def check_agreement(
-    assignment: ShardAssignment,
-    infos: Sequence[NodeInfo],
-    served: NDArray[np.uint8],
-    compared: Sequence[NDArray[np.uint8]],
-) -> None:
-    """Refuse nodes that hold different samples under one user id. `served` has every user's digest
-    from the node that serves it, and `compared` each node's digests of `to_compare`."""
-    for holder, digests in enumerate(compared):
-        indices = assignment.held[holder][to_compare(assignment, infos, holder)]
-        if len(clashes := indices[(served[indices] != digests).any(axis=1)]):
-            other = assignment.owners[clashes[0]]
-            theirs = assignment.held[other][to_compare(assignment, infos, other)]
-            back = theirs[(served[theirs] != compared[other]).any(axis=1)]
-            both = np.r_[
-                clashes[assignment.owners[clashes] == other],
-                back[assignment.owners[back] == holder],
-            ]
-            first, second = sorted(infos[each].name for each in (holder, other))
-            more = f" and {len(both) - 1:,} more" * (len(both) > 1)
-            raise InputError(
-                f"The nodes {first} and {second} hold different data under the user id "
-                f"{assignment.users[both.min()]!r}{more}. Prepare each site's data with a "
-                "--user-prefix "
-                "of its own."
-            )

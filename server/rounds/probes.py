@@ -13,9 +13,11 @@ from fedpace.common.model.weights import Weights, layout
 from fedpace.common.protocol.evaluation import GradientRequest
 from fedpace.common.protocol.messages import Request, Response
 from fedpace.common.protocol.training import Loss, LossRequest, steps_per_epoch
+from fedpace.common.secure.totals import real
 from fedpace.server.aggregation.means import WeightedMean
 from fedpace.server.federation import Federation
 from fedpace.server.nodes.registry import BackgroundQuery, NodeRequest, Query
+from fedpace.server.rounds.sums import secure_sum
 from fedpace.server.state import ServerState
 from fedpace.server.timing.fleet import FORWARD_SPEEDUP
 from fedpace.server.trips import TripPlan, plan_trips
@@ -85,6 +87,8 @@ class Prober:
         if any(nodes.absence(population.shard_of[user]) for user in sizes):
             return None
         plans = [TripPlan(0, user, size, 1, 0) for user, size in sizes.items()]
+        if self._federation.config.privacy.secure_aggregation:
+            return (yield from self._summed(state, wanted, plans))
         losses, _ = yield from _losses(self._federation, state, plans)
         if len(losses) < len(sizes):
             return None
@@ -93,6 +97,18 @@ class Prober:
             for name, users in wanted.items()
         }
         return Observation(means, state.round)
+
+    def _summed(
+        self, state: ServerState, wanted: dict[str, list[str]], plans: list[TripPlan]
+    ) -> Query[Observation | None]:
+        # Only the built-in adaptive mu may probe here, so the users are those of one part.
+        (name,), requests = wanted, _loss_requests(self._federation, state, plans)
+        nodes = len({each.shard for each in requests})
+        total, _ = yield from secure_sum(self._federation, requests, 0, fewest_nodes=nodes)
+        if not total or total.numbers[0] is None:
+            return None
+        mean = real(total.numbers[0]) / sum(plan.samples for plan in plans)
+        return Observation({name: mean}, state.round)
 
 
 class BackgroundProber(Prober):
@@ -112,10 +128,9 @@ class BackgroundProber(Prober):
         return state, observation
 
 
-def _losses(
+def _loss_requests(
     federation: Federation, state: ServerState, plans: list[TripPlan]
-) -> Query[tuple[dict[str, float], list[float | None]]]:
-    """Return the losses of the users who give one, and how long each reply took."""
+) -> list[NodeRequest]:
     config, population, requests = federation.config, federation.population, []
     store = federation.client_states(state)
     # Under Ditto it is still the shared model whose training is in question.
@@ -129,6 +144,7 @@ def _losses(
             validation=config.eval.validation,
             samples=plan.samples,
             steps=plan.steps_planned / FORWARD_SPEEDUP,
+            stored=store.on_node([plan.user]) if names and population.keeps_state else None,
         )
         personal = store.get(plan.user, names)
         if config.algorithm.is_asynchronous:
@@ -138,7 +154,14 @@ def _losses(
         requests.append(
             NodeRequest(population.shard_of[plan.user], request, federation.timing.timeout())
         )
-    replies, losses = (yield requests), {}
+    return requests
+
+
+def _losses(
+    federation: Federation, state: ServerState, plans: list[TripPlan]
+) -> Query[tuple[dict[str, float], list[float | None]]]:
+    """Return the losses of the users who give one, and how long each reply took."""
+    replies, losses = (yield _loss_requests(federation, state, plans)), {}
     for plan, reply in zip(plans, replies, strict=True):
         loss = reply.body.content if isinstance(reply.body, Response) else None
         if isinstance(loss, Loss) and math.isfinite(loss.mean):

@@ -57,7 +57,7 @@ class Round:
         federation, config = parts.federation, parts.federation.config
         self._parts, self.federation, self.config = parts, federation, config
         self.state, self.number = state, state.round + 1
-        self.spill = SpillBuffer(federation.state_folder.parent)
+        self.spill = SpillBuffer(federation.home.folder.parent)
         self.client_states = federation.client_states(state)
         self.stores = self.client_states.stores
         self.codec = parts.codec(config, federation.population.view, state.weights)
@@ -84,10 +84,8 @@ class Round:
     ) -> NodeRequest:
         """Return the request for an expected trip."""
         plan, config = trip.plan, self.config
-        state = self.client_states.get(plan.user)
-        request = Request(
-            self.train_request(plan, trip.steps, mu), weights, correction, client_state=state
-        )
+        content, state = self.train_request(plan, trip.steps, mu), self.client_states.get(plan.user)
+        request = Request(content, weights, correction, client_state=state)
         link = plan.throttle.link_seconds(True) if plan.throttle else 0
         limit = plan.node_deadline and plan.node_deadline + config.stragglers.grace
         shard = self.federation.population.shard_of[plan.user]
@@ -120,6 +118,8 @@ class Round:
             ),
             fixed_point=plan.fixed_point,
             masks=plan.masks,
+            dp_sgd=plan.dp_sgd,
+            stored=self.client_states.on_node([plan.user]) if population.keeps_state else None,
         )
 
     def validate_one(self, expected: TripResult, request: NodeRequest, reply: Reply) -> TripResult:
@@ -134,7 +134,8 @@ class Round:
             assert trip.update
             work = replace(trip.update.work, staleness=self.number - trip.plan.round)
             self.aggregator.add(replace(trip.update, work=work))
-            self.client_states.put(work.user, trip.update.client_state)
+            version = trip.report.state_version if trip.report else None
+            self.client_states.put(work.user, trip.update.client_state, version)
 
     def step(self, times: RoundTimes) -> None:
         """Move the model by the aggregate, unless the run's time ends before the round does."""
@@ -148,8 +149,12 @@ class Round:
             selector, seen = self.selection.record(self.ledger.trips, waited)
             if aggregate := self.aggregator.result():
                 state = replace(state, weights=self.codec.apply(aggregate, self.pipeline.step))
-            parts = state.parts | selector | self.stores.snapshot() | self.pipeline.snapshot()
-            state = replace(state, parts=parts, seen=seen)
+            # A secure sum that stays masked rejects updates that had been accepted.
+            if not self.config.algorithm.is_asynchronous:
+                self.client_states.undo({t.plan.user for t in self.ledger.trips if not t.accepted})
+            parts = state.parts | selector | self.aggregator.snapshot()
+            parts |= self.stores.snapshot() | self.pipeline.snapshot()
+            state = replace(state, parts=parts, seen=seen, node_states=self.client_states.versions)
         if seconds == left:
             state = replace(state, stopping=state.stopping._replace(stopped="time"))
         self._next = replace(state, clock=round(state.clock + (seconds or 0), 6))

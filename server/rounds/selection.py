@@ -127,7 +127,7 @@ class SelectionContext:
             return seen
         samples = min(plan.samples, examples_seen(trip.steps, plan.samples, plan.batch_size))
         rms = report.loss_rms if 0 <= (report.loss_rms or 0) < math.inf else None
-        loss = None if plan.fixed_point else report.loss
+        loss = None if plan.fixed_point or plan.dp_sgd else report.loss
         return seen._replace(samples=samples, loss=loss, loss_rms=rms)
 
     def _losses(
@@ -138,6 +138,11 @@ class SelectionContext:
             raise RunError(
                 f"The selector {self._name} calls `losses`, and under privacy.secure_aggregation "
                 "the server sees only the sum. Remove one of them."
+            )
+        if federation.config.privacy.method == "dp-sgd":
+            raise RunError(
+                f"The selector {self._name} calls `losses`, and under privacy.unit = sample a site "
+                "sends no loss, which has no noise. Remove one of them."
             )
         self._check_candidates(users, pool, "asks")
         users = [

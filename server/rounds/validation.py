@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedpace.common.model.partition import PERSONAL_WEIGHTS
-from fedpace.common.model.weights import Layout, all_finite, layout, size_in_bytes, unpack
+from fedpace.common.errors import RunError
+from fedpace.common.model.partition import PERSONAL_WEIGHTS, is_finite_state
+from fedpace.common.model.weights import Layout, layout, size_in_bytes
 from fedpace.common.protocol.messages import ClientState, Request, RpcFailure
 from fedpace.common.protocol.training import TrainRequest, TrainResult
 from fedpace.server.aggregation.codecs import NOT_FINITE, Codec, InvalidUpdateError
-from fedpace.server.algorithms.base import Work, effective_steps
+from fedpace.server.algorithms.base import Work
 from fedpace.server.federation import Federation
 from fedpace.server.nodes.dispatcher import Reply
 from fedpace.server.storage.tables import Status
@@ -34,24 +35,35 @@ def validate_response(
         return replace(trip, is_fault=body.cause in ("raised", "malformed"))
     report = body.content
     assert isinstance(task, TrainRequest) and isinstance(report, TrainResult)
+    shard = federation.population.shard_of.get(plan.user)
+    if report.lost_state == "refused" and shard:
+        raise RunError(
+            f"The node {shard.name} has lost the state of the user {plan.user!r}, such as its "
+            "personal weights. Put the node's --state folder back, or start the node with "
+            "--reset-lost-state to let its users start afresh."
+        )
     try:
         _check_report(report, task)
         trip = replace(federation.timing.observe(expected, report, reply.seconds), report=report)
-        if not trip.accepted:
+        # A site's own privacy account may allow fewer steps than a fleet's model expects.
+        if not (trip := replace(trip, steps=min(trip.steps, report.steps))).accepted:
             return trip
         arrays = codec.decode(body.resident or body.arrays, request.weights)
-        if body.client_state or federation.client_state_layouts:
-            _check_state(body.client_state, federation.client_state_layouts)
+        layouts = federation.client_state_layouts
+        if shard and shard.info.keeps_state:
+            if body.client_state or bool(layouts) == (report.state_version is None):
+                raise InvalidUpdateError("the node has not stored the user's state")
+        elif body.client_state or layouts:
+            _check_state(request, body.client_state, layouts)
     except InvalidUpdateError as error:
         return replace(expected.failed(Failure("rejected", str(error))), is_fault=True)
-    mu = 0 if task.adam or task.compiled else task.mu
-    effective = effective_steps(trip.steps, task.lr, mu, task.momentum)
+    effective = task.effective_steps(trip.steps)
     work = Work(plan.user, plan.samples, trip.steps, effective, trip.weight, report.loss)
     return replace(trip, update=Update(work, arrays, request.weights, body.client_state))
 
 
 def _check_report(report: TrainResult, task: TrainRequest) -> None:
-    if not (0 if task.deadline else task.steps) <= report.steps <= task.steps:
+    if not (0 if task.deadline or task.dp_sgd else task.steps) <= report.steps <= task.steps:
         raise InvalidUpdateError("the reply's step count is not one that was asked for")
     if not all(0 <= seconds < math.inf for seconds in (report.seconds, report.measuring_seconds)):
         raise InvalidUpdateError("the reply's time is impossible")
@@ -59,14 +71,12 @@ def _check_report(report: TrainResult, task: TrainRequest) -> None:
         raise InvalidUpdateError(NOT_FINITE)
 
 
-def _check_state(state: ClientState, layouts: dict[str, Layout]) -> None:
-    arrays, expected = {name: [array] for name, array in state.items()}, dict(layouts)
+def _check_state(request: Request, state: ClientState, layouts: dict[str, Layout]) -> None:
+    expected = dict(layouts)
     if personal := layouts.get(PERSONAL_WEIGHTS):
         expected[PERSONAL_WEIGHTS] = [((size_in_bytes(personal),), np.dtype(np.uint8).str)]
-    if {name: layout(each) for name, each in arrays.items()} != expected:
+    if {name: layout([array]) for name, array in state.items()} != expected:
         raise InvalidUpdateError("the user's state has the wrong shapes or types")
-    if personal:
-        like = [np.empty(shape, dtype) for shape, dtype in personal]
-        arrays[PERSONAL_WEIGHTS] = unpack(state[PERSONAL_WEIGHTS], like)
-    if not all(map(all_finite, arrays.values())):
+    assert isinstance(request.content, TrainRequest)
+    if not is_finite_state(state, request.content.model.personal, request.weights):
         raise InvalidUpdateError(NOT_FINITE)

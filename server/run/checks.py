@@ -7,6 +7,7 @@ from pathlib import Path
 from fedpace.common import environment
 from fedpace.common.config.fleet_csv import read_text
 from fedpace.common.config.settings import CODE_KEYS
+from fedpace.common.console import note
 from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import BuildOptions, GlobalModel, ModelMaker
 from fedpace.common.model.identity import ModelId
@@ -24,6 +25,8 @@ from fedpace.server.run.diagnostics import setup_warnings
 from fedpace.server.selection.base import CUSTOM_SELECTOR
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import DatasetRecord, NodeRecord, RunRecord
+
+_DATA_KEYS = "fingerprint", "sizes_fingerprint", "users", "train_samples", "test_samples"
 
 
 def check_settings(record: RunRecord, population: Population) -> None:
@@ -159,6 +162,7 @@ def register(run: RunFolder, population: Population) -> None:
     record, (train, test) = run.record, population.stats.sizes.sum(axis=0).tolist()
     dataset = DatasetRecord(
         fingerprint=population.fingerprint(),
+        tags={tag.scope: tag.value for shard in population.shards if (tag := shard.setup.tag)},
         users=len(population.users),
         train_samples=train,
         test_samples=test,
@@ -167,14 +171,10 @@ def register(run: RunFolder, population: Population) -> None:
         task=population.schema.task,
         user_column=population.shards[0].info.user_column,
     )
-    if record.dataset and record.dataset.fingerprint != dataset.fingerprint:
-        remedy = (
-            "Give the run's dataset with --data" if record.replay_of else "Put the old data back"
-        )
-        raise OtherDataError(
-            f"This is not the run's data, or it has changed: {_describe(dataset)} now, and "
-            f"{_describe(record.dataset)} in the run. {remedy}."
-        )
+    if not (dataset.fingerprint and (record.dataset or dataset).fingerprint):
+        dataset.sizes_fingerprint = population.sizes_fingerprint()
+    if record.dataset:
+        dataset = _checked_against(run, record.dataset, dataset)
     _check_engines(record, population)
     check_settings(record, population)
     nodes = [
@@ -210,6 +210,27 @@ def register(run: RunFolder, population: Population) -> None:
     run.record = record.model_copy(update=found | {"config": config})
 
 
+def _checked_against(run: RunFolder, then: DatasetRecord, now: DatasetRecord) -> DatasetRecord:
+    """Refuse data that differs from the run's, and return all that is known of it."""
+    pairs = [(getattr(then, key), getattr(now, key)) for key in _DATA_KEYS]
+    pairs += [(then.tags.get(scope), value) for scope, value in now.tags.items()]
+    if any(a != b for a, b in pairs if a is not None and b is not None):
+        is_replay = run.record.replay_of
+        remedy = "Give the run's dataset with --data" if is_replay else "Put the old data back"
+        raise OtherDataError(
+            f"This is not the run's data, or it has changed: {_describe(now)} now, and "
+            f"{_describe(then)} in the run. {remedy}."
+        )
+    has_tags = now.tags and now.tags.keys() <= then.tags.keys()
+    if not (has_tags or (then.fingerprint and now.fingerprint)):
+        note(
+            "Real nodes send no digest that others could check, so only the users' ids and sizes "
+            "are known to be the run's."
+        )
+    known = {"fingerprint": then.fingerprint, "tags": then.tags | now.tags}
+    return now.model_copy(update=known)
+
+
 def _check_engines(record: RunRecord, population: Population) -> None:
     """Refuse a node with another engine or numerics version, which would give other bytes."""
     name = (record.engine if record.dataset else population.shards[0].setup.engine).name
@@ -222,4 +243,6 @@ def _check_engines(record: RunRecord, population: Population) -> None:
 
 
 def _describe(dataset: DatasetRecord) -> str:
-    return f"{dataset.users} users with fingerprint {dataset.fingerprint[:12]}"
+    tags = "".join(sorted(dataset.tags.values())).encode()
+    digest = dataset.fingerprint or hashlib.sha256(tags).hexdigest()
+    return f"{dataset.users} users with fingerprint {digest[:12]}"

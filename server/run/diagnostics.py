@@ -41,6 +41,10 @@ def announce(record: RunRecord, federation: Federation) -> None:
     if noise := record.noise_multiplier:
         privacy = config.privacy
         err.print(f"Epsilon {privacy.epsilon:g} needs a noise multiplier of {noise:g}.")
+    if config.privacy.epsilon and record.calibration and (sites := record.calibration.sites):
+        low, high = (pick(s.noise_multiplier for s in sites.values()) for pick in (min, max))
+        span = f"{low:g}" + f" to {high:g}" * (low < high)
+        err.print(f"Epsilon {config.privacy.epsilon:g} needs noise multipliers of {span}.")
     if config.train.part:
         err.print(f"Each trip passes through the client part {Path(config.train.part).name}.")
     if record.personal_layers:
@@ -61,7 +65,7 @@ def _notes(config: Config, population: Population) -> Iterator[str]:
     if 0 < users < config.train.clients_per_round and not config.algorithm.is_asynchronous:
         yield f"Only {users} users have training data, so each round takes them all."
     if config.privacy.noise == "secret":
-        yield "The noise and the cohorts are secret, so this run cannot be replayed or repeated."
+        yield "The noise is secret, so this run cannot be replayed or repeated."
     sizes = population.sizes.values() if population.model.needs_large_batches else ()
     if small := sum(size < FEWEST_FOR_BATCHNORM for size in sizes):
         yield (
@@ -127,6 +131,12 @@ def setup_warnings(
     privacy = config.privacy
     if privacy.noise == "seeded" and (privacy.noise_multiplier or privacy.epsilon):
         yield "The noise follows from the seed in run.json, so this run has no privacy guarantee."
+    sites = population.shards if population.on_real_devices else population.trainable
+    if privacy.secure_aggregation and 2 in (len(sites), len(population.trainable)):
+        yield (
+            "With two sites, each can subtract its own part from the sum, and so learn the "
+            "other's. Secure aggregation hides them only from the server."
+        )
     if config.stragglers.share and config.stragglers.unit == "epoch" and config.train.epochs == 1:
         yield ('With one epoch and stragglers.unit = "epoch", stragglers do no work at all.')
 
@@ -171,7 +181,7 @@ def divergence(
     federation: Federation, state: ServerState, result: RoundResult, warnings: WarningLog
 ) -> str | None:
     """Return why the run has diverged, if it has. Raise if its nodes do nothing but fail."""
-    is_private, advice = federation.config.privacy.clip is not None, _advice(federation.config)
+    is_private, advice = federation.config.privacy.protects_users, _advice(federation.config)
     if result.evaluation and (loss := result.evaluation.metrics.get("test_loss")) is not None:
         # Under privacy, one user's test data must not decide at which round the model comes out.
         if not (math.isfinite(loss) or (is_private and all_finite(state.weights))):

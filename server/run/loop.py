@@ -9,11 +9,14 @@ from fedpace.common.data.schema_file import write_schema
 from fedpace.common.errors import RunError
 from fedpace.common.model.global_model import ModelMaker
 from fedpace.common.model.weights import sha256
-from fedpace.server import assembly, privacy
+from fedpace.server import assembly
 from fedpace.server.federation import Federation
 from fedpace.server.local_training import settled
 from fedpace.server.nodes.enrolment import enrol
 from fedpace.server.nodes.transport import Transport
+from fedpace.server.privacy.checks import check_leaks
+from fedpace.server.privacy.guarantees import Guarantee, guarantee_for
+from fedpace.server.privacy.noisy_sum import without_buffers
 from fedpace.server.replay import History
 from fedpace.server.rounds.round import Parts
 from fedpace.server.run import diagnostics
@@ -26,6 +29,7 @@ from fedpace.server.run.checks import (
 from fedpace.server.run.progress import progress
 from fedpace.server.schedules.base import Schedule
 from fedpace.server.state import ServerState
+from fedpace.server.storage import publishing
 from fedpace.server.storage.events import check_available
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.user_table import UserColumns
@@ -34,11 +38,11 @@ from fedpace.server.storage.user_table import UserColumns
 def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> None:
     """Run the rounds that are left, and save the model and how the run ended."""
     has_trained = run.record.has_trained
-    parts, schedule = _set_up(
+    parts, schedule, guarantee = _set_up(
         run, transport, lambda options: make_model(replace(options, has_trained=has_trained))
     )
     federation, population = parts.federation, parts.federation.population
-    state = run.rewind(population.model)
+    state = run.rewind(population.model, population.keeps_state)
     write_schema(run.path, population.schema)
     if not state.round:
         run.write_users(_user_table(federation, {}))
@@ -47,13 +51,14 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
     federation.nodes.drain()
     run.warnings.add(*diagnostics.missing_updates(run, federation, state))
     run.save_model(population.model, state.weights)
+    spent = guarantee.spent(state, run.record.redrawn_rounds or 0) if guarantee else None
+    if spent and not divergence:
+        publishing.write(run.path, run.record, spent, population.model.file_name)
     run.save_progress(
         state,
         status="diverged" if divergence else "complete",
         stopped=state.stopping.stopped,
-        privacy=privacy.spent(
-            federation.config, parts.selector, len(population.sizes), state.round
-        ),
+        privacy=spent,
         model_sha256=sha256(population.model.frozen.full(state.weights)),
         error=divergence,
     )
@@ -61,7 +66,9 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
         raise RunError(divergence)
 
 
-def _set_up(run: RunFolder, transport: Transport, make_model: ModelMaker) -> tuple[Parts, Schedule]:
+def _set_up(
+    run: RunFolder, transport: Transport, make_model: ModelMaker
+) -> tuple[Parts, Schedule, Guarantee | None]:
     """Check everything and write nothing, so that a refusal leaves the folder as it was."""
     record, config, warnings = run.record, run.record.config, run.warnings
     allow_corrections(run)
@@ -72,18 +79,19 @@ def _set_up(run: RunFolder, transport: Transport, make_model: ModelMaker) -> tup
     only, expected = history.users if history else None, record.runtime.nodes
     population, nodes = enrol(transport, config, make_model, warnings, expected, only, record.lanes)
     register(run, population)
-    config, users = settled(config, population.model), len(population.trainable)
-    warnings.add(*privacy.check(config, population, record.privacy_unverified))
-    warnings.add(*privacy.check_delta(config, users, has_started=bool(record.rounds_done)))
-    config = privacy.with_noise(config, plugins.selector, users, record.noise_multiplier)
-    warnings.add(*privacy.forecast(config, plugins.selector, users))
-    run.record.noise_multiplier = config.privacy.epsilon and config.privacy.noise_multiplier
+    config = settled(config, population.model)
+    warnings.add(*check_leaks(config, population, record.privacy_unverified))
+    if guarantee := guarantee_for(config, population.sizes, record.calibration):
+        warnings.add(*guarantee.warnings(has_started=bool(record.rounds_done)))
+        run.record.calibration = guarantee.calibration
+        if config.privacy.epsilon and config.privacy.protects_users:
+            run.record.noise_multiplier = guarantee.calibration.noise_multiplier
     pin_initial_weights(run, population, make_model)
     parts, schedule = assembly.assemble(
-        config, plugins, population, nodes, run.user_states, history
+        config, plugins, population, nodes, run.home, guarantee, history
     )
     warnings.add(*assembly.check_custom_code(parts, plugins, bool(record.rounds_done or history)))
-    return parts, schedule
+    return parts, schedule, guarantee
 
 
 def _run_rounds(
@@ -92,7 +100,7 @@ def _run_rounds(
     """Return the last state, and why the run diverged if it did."""
     diagnostics.announce(run.record, federation)
     with progress(federation.config, state, federation.metric) as show:
-        for state, result, digest, is_checkpoint in schedule.rounds(state):  # noqa: B020
+        for state, result, digest, is_checkpoint in schedule.rounds(state, run.journal):  # noqa: B020
             row, scores = result.row(state.round, digest), result.evaluation
             run.warnings.add(*result.warnings, *(scores.warnings if scores else []))
             if scores:
@@ -100,8 +108,10 @@ def _run_rounds(
             divergence = diagnostics.divergence(federation, state, result, run.warnings)
             if divergence or schedule.is_over(state):
                 run.write_users(_user_table(federation, scores.users if scores else {}))
+            # The buffers of correlated noise would reveal it, and no later round needs them.
+            kept = without_buffers(state) if schedule.is_over(state) else state
             # A resumed run must meet the divergence again, so that round is no checkpoint.
-            run.commit(result.ledger, row, state if is_checkpoint and not divergence else None)
+            run.commit(result.ledger, row, kept if is_checkpoint and not divergence else None)
             show(row, result.ledger, state.clock)
             if divergence:
                 return state, divergence

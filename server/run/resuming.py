@@ -63,6 +63,8 @@ def why_not_further(record: RunRecord, wanted: Config) -> str | None:
         return f"rounds is {before.rounds}, and can only be raised. `fedpace replay` can lower it."
     if before.privacy.epsilon:
         return f"its noise is just enough for privacy.epsilon over {before.rounds} rounds."
+    if before.privacy.method == "blt":
+        return f"its correlated noise was chosen for {before.rounds} rounds."
     if record.status == "diverged":
         return "it has diverged."
     if (span := before.train.lr_decay_rounds) and span != wanted.train.lr_decay_rounds:

@@ -11,6 +11,7 @@ from fedpace.server.ledger import Evaluation, RoundResult
 from fedpace.server.rounds.evaluation import evaluate
 from fedpace.server.rounds.round import Parts
 from fedpace.server.state import ServerState
+from fedpace.server.storage.journal import Journal, StoredRound
 
 
 class FinishedRound(NamedTuple):
@@ -35,24 +36,32 @@ class Schedule(ABC):
     def run_round(self, state: ServerState) -> tuple[ServerState, RoundResult]:
         """Run the round after `state`, all but its evaluation."""
 
-    def rounds(self, state: ServerState) -> Iterator[FinishedRound]:
-        """Yield each round after `state` until the run is over."""
+    def rounds(self, state: ServerState, journal: Journal | None = None) -> Iterator[FinishedRound]:
+        """Yield each round after `state` until the run is over. With a journal, a round whose
+        model was sent out is never run again."""
         while not self.is_over(state):
-            after, result = self._run_and_evaluate(state)
+            after, result = self._run_and_evaluate(state, journal)
             if not self._nodes.any_connected():
                 # A round that lost every node says nothing about the run, so it is run again.
-                after, result = self._run_and_evaluate(state)
+                after, result = self._run_and_evaluate(state, journal)
             yield self._finished(state := after, result)
 
     def is_over(self, state: ServerState) -> bool:
         """Return whether no round follows `state`."""
         return state.round >= self._config.rounds or bool(state.stopping.stopped)
 
-    def _run_and_evaluate(self, state: ServerState) -> tuple[ServerState, RoundResult]:
+    def _run_and_evaluate(
+        self, state: ServerState, journal: Journal | None
+    ) -> tuple[ServerState, RoundResult]:
         self._nodes.wait_for_any()
-        state, result = self._timed_round(state)
+        if stored := journal and journal.after(state.round):
+            state, result = stored[0], RoundResult.of(stored[1])
+        else:
+            state, result = self._timed_round(state)
         if not self._is_due(state):
             return state, result
+        if journal and not stored:
+            journal.store(state, StoredRound.model_validate(vars(result)))
         start = time.monotonic()
         self._nodes.refresh()
         return self._scored(

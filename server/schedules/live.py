@@ -22,6 +22,7 @@ from fedpace.server.schedules.base import FinishedRound, Schedule
 from fedpace.server.schedules.pending import BufferedRound
 from fedpace.server.selection.candidates import CandidatePool
 from fedpace.server.state import PendingTrip, ServerState
+from fedpace.server.storage.journal import Journal
 from fedpace.server.trips import TripResult
 
 # Looking for nodes that come and go may wait a moment, which the others should seldom pay for.
@@ -59,7 +60,8 @@ class LiveArrivals(Schedule):
         self._choices: list[_Choice] = []
 
     @override
-    def rounds(self, state: ServerState) -> Iterator[FinishedRound]:
+    def rounds(self, state: ServerState, journal: Journal | None = None) -> Iterator[FinishedRound]:
+        assert not journal, "No private run is asynchronous."
         self._origin, stopping = time.monotonic() - state.clock, state.stopping
         unscored: deque[_Unscored] = deque()
         while unscored or not self.is_over(state):

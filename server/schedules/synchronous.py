@@ -52,7 +52,7 @@ class CohortRound(Round):
 
     def plan(self, users: list[str]) -> list[NodeRequest]:
         """Decide each user's steps, and return the requests of those who may be accepted."""
-        # A replay's last round is empty if the time ran out before anybody was available.
+        # A private round may draw nobody, and a replay's time may run out before anybody came.
         if not (
             plans := plan_trips(self.config, self.number, users, self.federation.population.sizes)
         ):
@@ -68,7 +68,7 @@ class CohortRound(Round):
             self.aggregator.admit, map(self.failed_if_absent, self.federation.timing.plan(plans))
         )
         # Where the timing knows when they will arrive, the surplus is known already.
-        self._expected = cut_surplus(list(trips), self.config.train.clients_per_round)
+        self._expected = cut_surplus(list(trips), self.config.most_accepted)
         self._sent = [
             (index, self.request(trip, self.state.weights, self.mu)._replace(correction=correction))
             for index, (trip, correction) in enumerate(
@@ -84,7 +84,7 @@ class CohortRound(Round):
 
     def validate(self, replies: Iterable[Reply]) -> Iterator[TripResult]:
         """Yield how each trip went, in summing order, so that no byte depends on arrival."""
-        results, wanted = self._results(replies), self.config.train.clients_per_round
+        results, wanted = self._results(replies), self.config.most_accepted
         if len(self._sent) > wanted:
             # Real devices share nodes, so which were first is known only once all have come.
             held = {index: self._hold(trip) for index, trip in results}
@@ -106,7 +106,7 @@ class CohortRound(Round):
         for trip in trips:
             self.add(trip)
         if not self.ledger.trips:
-            return RoundTimes(self._selecting, self._selecting, 0)
+            return RoundTimes(self.federation.timing.now(self._selecting), self._selecting, 0)
         waited = self.federation.timing.round_seconds(self.ledger.trips)
         extra = self.aggregator.end(self.ledger, self._start + (waited or 0))
         if waited is None:

@@ -65,10 +65,5 @@ class PoolSelector(Selector):
         """Return `count` users of the pool, or fewer."""
         return self.select(pool.listed, count)
 
-    def dp_event(self, noise: Any, users: int, cohort: int) -> Any:
-        """Return a round's event for the privacy accountant, given that of its noise. Unless the
-        users are sampled at random, that is all of it."""
-        return noise
-
 
 CUSTOM_SELECTOR = PluginType("selector", Selector, ("select",), "selection.options")

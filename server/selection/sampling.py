@@ -2,7 +2,6 @@
 
 import math
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,12 +27,6 @@ class Uniform(PoolSelector):
         if pool.rejection_sampling and not pool.is_everybody:
             return pool.sample(self.rng, count)
         return self.select(pool.listed, count)
-
-    @override
-    def dp_event(self, noise: Any, users: int, cohort: int) -> Any:
-        from dp_accounting import SampledWithoutReplacementDpEvent
-
-        return SampledWithoutReplacementDpEvent(users, cohort, noise)
 
 
 class PowerOfChoice(PoolSelector):

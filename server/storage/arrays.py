@@ -8,7 +8,7 @@ import math
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 from functools import cached_property
 from pathlib import Path
 from tokenize import TokenError
@@ -18,8 +18,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedpace.common.errors import RunError
+from fedpace.common.files import sync
 from fedpace.common.model.weights import Weights
-from fedpace.common.protocol.messages import ClientState
 from fedpace.server.state import PartState, ServerState
 
 FOLDER_NAME = "user-states"
@@ -85,45 +85,6 @@ class ArrayStores(dict[str, ArrayStore]):
         return {name: PartState({}, store.rounds) for name, store in self.items()}
 
 
-class _Stored(Mapping[str, NDArray[Any]]):
-    """Arrays that are read only as they are sent, so that queued requests hold none."""
-
-    def __init__(self, keys: dict[str, tuple[ArrayStore, str]]) -> None:
-        self._keys = {name: (s, user) for name, (s, user) in keys.items() if user in s.rounds}
-
-    def __getitem__(self, name: str) -> NDArray[Any]:
-        store, user = self._keys[name]
-        return np.asarray(store.get(user))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._keys)
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-
-class ClientStateStore:
-    """What the client parts keep for each user between trips, as one round finds and changes it."""
-
-    def __init__(self, stores: ArrayStores, names: Iterable[str]) -> None:
-        self.stores, self.names = stores, list(names)
-
-    def get(self, user: str, names: Iterable[str] | None = None) -> ClientState:
-        """Return all of a user's arrays, or the named ones. A new user has none."""
-        return _Stored(
-            {n: (self.stores[n], user) for n in (self.names if names is None else names)}
-        )
-
-    def by_user(self, name: str, users: list[str]) -> ClientState:
-        """Return one array of each of those users who have it, under their ids."""
-        return _Stored({user: (self.stores[name], user) for user in users})
-
-    def put(self, user: str, state: ClientState) -> None:
-        """Write a new version of a user's arrays. It counts once the round's state is saved."""
-        for name, array in state.items():
-            self.stores[name][user] = array
-
-
 def files_of(state: ServerState) -> set[str]:
     """Return the names of the files that a state refers to."""
     return {
@@ -131,6 +92,13 @@ def files_of(state: ServerState) -> set[str]:
         for name, part in state.parts.items()
         for user, round_number in part.user_rounds.items()
     }
+
+
+def sync_round(folder: Path, state: ServerState) -> None:
+    """Wait until the files that a state's last round wrote are on the disk."""
+    names = [name for name in files_of(state) if name.endswith(f"-{state.round}.npy")]
+    for name in [*names, "."] if names else []:
+        sync(folder / name)
 
 
 def check_whole(folder: Path, names: Set[str]) -> None:

@@ -9,18 +9,22 @@ import numpy as np
 from pydantic_core import from_json
 
 from fedpace.common.errors import InputError
-from fedpace.common.files import check_format
+from fedpace.common.files import check_format, write_atomically
 from fedpace.server.state import EarlyStoppingState, PartState, PendingTrip, Seen, ServerState
 from fedpace.server.storage.migrations import first_release_rows, upgrade_checkpoint_facts
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import read_ledger
 
-FORMAT = 4
+FORMAT = 5
 FILE_NAME = "checkpoint.npz"
 
 
-def write(state: ServerState, path: Path) -> None:
-    """Write a state to that path."""
+def save(state: ServerState, path: Path, is_secret: bool) -> None:
+    """Replace the file at that path with a state. Only its owner can read a secret one."""
+    write_atomically(path, partial(_write, state, 0o600 if is_secret else 0o666))
+
+
+def _write(state: ServerState, mode: int, path: Path) -> None:
     facts = {
         "format": FORMAT,
         "round": state.round,
@@ -31,8 +35,10 @@ def write(state: ServerState, path: Path) -> None:
         "clock": state.clock,
         "flights": state.pending,
         "seen": state.seen,
+        "node_states": state.node_states,
     }
     arrays = {f"{n}.{k}": v for n, part in state.parts.items() for k, v in part.arrays.items()}
+    path.touch(mode)
     with path.open("wb") as file:
         np.savez(file, *state.weights, state=json.dumps(facts), allow_pickle=False, **arrays)
 
@@ -60,6 +66,7 @@ def read(path: Path) -> ServerState:
             clock=facts["clock"],
             pending=tuple(PendingTrip(*trip) for trip in facts["flights"]),
             seen={user: Seen(*seen) for user, seen in facts["seen"].items()},
+            node_states=facts["node_states"],
         )
     except (OSError, EOFError, ValueError, KeyError, TypeError, zipfile.BadZipFile) as error:
         raise InputError(

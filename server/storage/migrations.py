@@ -17,23 +17,37 @@ from fedpace.common.model.weights import sha256
 from fedpace.common.protocol.messages import EngineId
 from fedpace.server.state import PartState, ServerState
 
-RUN_FORMAT = 4
+RUN_FORMAT = 5
 
 
 def upgrade_record(fields: dict[str, Any]) -> dict[str, Any]:
-    """Return the fields of a run.json in formats 1 to 3 as those of today's."""
+    """Return the fields of a run.json in an earlier format as those of today's."""
+    fields = _to_format_4(fields) if fields["format"] < 4 else fields
+    return _to_format_5(fields) | {"format": RUN_FORMAT}
+
+
+def _to_format_4(fields: dict[str, Any]) -> dict[str, Any]:
     if not fields.get("dataset"):
         # It never met its data, so nothing that it computed is left.
-        return {key: value for key, value in fields.items() if key != "engine"} | {
-            "format": RUN_FORMAT
-        }
+        return {key: value for key, value in fields.items() if key != "engine"}
     is_private = bool(fields["config"].get("privacy", {}).get("clip"))
     return fields | {
-        "format": RUN_FORMAT,
         "engine": {"name": "tensorflow", "arithmetic": 1} | fields.get("engine", {}),
         "privacy_unverified": is_private and fields.get("privacy_rules", 1) < 2,
         "earlier_methods": list(_earlier_methods(fields, is_private)),
     }
+
+
+def _to_format_5(fields: dict[str, Any]) -> dict[str, Any]:
+    """Write down the defaults that the run had, which are no longer the defaults."""
+    privacy, added = dict(fields["config"].get("privacy", {})), dict[str, Any]()
+    if privacy.get("clip") and fields.get("dataset"):
+        privacy["sampling"] = "fixed"
+        if multiplier := fields.get("noise_multiplier"):
+            added["calibration"] = {"noise_multiplier": multiplier}
+        if privacy.get("noise") == "secret" and fields.get("status") != "complete":
+            added["redrawn_rounds"] = None
+    return fields | added | {"config": fields["config"] | {"privacy": privacy}}
 
 
 def _earlier_methods(fields: dict[str, Any], is_private: bool) -> Iterator[str]:
@@ -82,7 +96,7 @@ def upgrade_checkpoint_facts(
 ) -> dict[str, Any]:
     """Return a checkpoint's facts with those that earlier formats lacked."""
     rows = {} if "ledger_rows" in facts else {"ledger_rows": count_rows(facts["round"])}
-    return {"watch": {}, "clock": 0, "flights": [], "seen": {}} | rows | facts
+    return {"watch": {}, "clock": 0, "flights": [], "seen": {}, "node_states": {}} | rows | facts
 
 
 def first_release_rows(config: Config, rounds: list[int], last: int) -> int:

@@ -28,9 +28,20 @@ from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import NUMERICS_VERSION
 from fedpace.common.tasks.metrics import column
 from fedpace.server.state import EarlyStoppingState, ServerState
-from fedpace.server.storage import arrays, checkpoint, migrations, run_record, tables, user_table
+from fedpace.server.storage import (
+    arrays,
+    checkpoint,
+    journal,
+    migrations,
+    publishing,
+    run_record,
+    tables,
+    user_table,
+)
 from fedpace.server.storage.arrays import StorageError
+from fedpace.server.storage.client_states import StateHome
 from fedpace.server.storage.events import Events
+from fedpace.server.storage.journal import Journal
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import LedgerRow, RoundRow, Row
 from fedpace.server.storage.user_table import UserColumns
@@ -64,6 +75,8 @@ class RunFolder:
         self._events: Events | None = None
         self.user_states = path / arrays.FOLDER_NAME
         self._safe_files: set[str] = set()
+        self._safe_versions: dict[str, int] = {}
+        self._journal = Journal(path)
         self._lock = lock_folder(path, "run", create=self._is_new)
         try:
             self._claim(new)
@@ -90,6 +103,16 @@ class RunFolder:
         """Whether any round has been saved."""
         return bool(self.record.rounds_done) or (self.path / checkpoint.FILE_NAME).exists()
 
+    @property
+    def home(self) -> StateHome:
+        """Where the users' state is kept."""
+        return StateHome(self.user_states, self.record.id, lambda: self._safe_versions)
+
+    @property
+    def journal(self) -> Journal | None:
+        """Where a round is stored before it is scored, if it could not be drawn again."""
+        return self._journal if self.record.config.privacy.noise == "secret" else None
+
     def __enter__(self) -> Self:
         return self
 
@@ -102,7 +125,7 @@ class RunFolder:
         finally:
             os.close(self._lock)
 
-    def rewind(self, model: GlobalModel) -> ServerState:
+    def rewind(self, model: GlobalModel, on_real_nodes: bool) -> ServerState:
         """Return the checkpoint's state, or else the first, with the tables cut back to its
         round."""
         path, first = self.path / checkpoint.FILE_NAME, ServerState(0, model.initial_weights())
@@ -110,7 +133,13 @@ class RunFolder:
         state = migrations.without_frozen(state, model.frozen, len(first.weights))
         if layout(state.weights) != layout(first.weights):
             raise InputError(f"{path} does not fit the run's model. Put the run's own file back.")
-        self._safe_files = arrays.files_of(state)
+        if state.node_states and not on_real_nodes:
+            raise InputError(
+                "The users' state is on the disks of the run's own nodes. Resume it with those "
+                "nodes, as it was started."
+            )
+        self._count_lost_draws(state)
+        self._safe_files, self._safe_versions = arrays.files_of(state), state.node_states
         try:
             arrays.check_whole(self.user_states, self._safe_files)
             rounds = tables.read_rounds(self.path, state.round)
@@ -130,14 +159,17 @@ class RunFolder:
             self.record.migrated_at_round = None
         if self.record.began_earlier and self.record.migrated_at_round is None:
             state = self._migrate(state, rounds, model)
-        for name in FILES:
+        for name in [*FILES, journal.STATE_FILE, journal.ROWS_FILE]:
             remove_temporary_files(self.path / name)
-        arrays.keep_only(self.user_states, self._safe_files, math.inf)
+        if not (unscored := self._journal.after(state.round)):
+            self._journal.clear()
+        arrays.keep_only(self.user_states, self._safe_files, state.round if unscored else math.inf)
         # First, so that a crash cannot leave a finished run that has lost its ending.
         ending = dict.fromkeys(["error", "stopped", "privacy", "model_sha256"])
         self.save_progress(state, status="running", **ending)
         for name in (MODEL_FILE, WEIGHTS_FILE):
             (self.path / name).unlink(missing_ok=True)
+        publishing.remove(self.path, (MODEL_FILE, WEIGHTS_FILE))
         state, rounds = _as_if_unfinished(self.record, state, rounds)
         self.write_table(LedgerRow, ledger)
         self.write_table(RoundRow, rounds)
@@ -151,7 +183,8 @@ class RunFolder:
         if self._events:
             self._events.add(row)
         self._latest = state or self._latest
-        if (start := time.monotonic()) >= self._next_checkpoint:
+        # The next round sends this one's model out, so its secret noise must be on the disk.
+        if (start := time.monotonic()) >= self._next_checkpoint or self.journal:
             self.save_checkpoint()
             gap = (time.monotonic() - start) / CHECKPOINT_SHARE
             self._next_checkpoint = start + min(gap, CHECKPOINT_GAP_LIMIT)
@@ -166,8 +199,10 @@ class RunFolder:
             needed = arrays.files_of(state)
             for name in [*(needed - self._safe_files), "."] if needed else []:
                 sync(self.user_states / name)
-            write_atomically(self.path / checkpoint.FILE_NAME, partial(checkpoint.write, state))
-            self._safe_files = needed
+            self._write_checkpoint(state)
+            self._safe_files, self._safe_versions = needed, state.node_states
+            if self.journal and not self._journal.after(state.round):
+                self._journal.clear()
             arrays.keep_only(self.user_states, needed, math.inf if last else state.round)
             self.save_progress(state)
 
@@ -209,7 +244,7 @@ class RunFolder:
         if not any(row.panel_loss is not None for row in rounds):
             state = migrations.without_cohort_losses(state)
         if state.round:
-            write_atomically(self.path / checkpoint.FILE_NAME, partial(checkpoint.write, state))
+            self._write_checkpoint(state)
         if state.round and changes:
             self.warnings.add(
                 f"An earlier release ran the first {state.round} round(s), and the rest follow "
@@ -220,6 +255,26 @@ class RunFolder:
             record.earlier_methods = []
         record.engine = record.engine.model_copy(update={"arithmetic": NUMERICS_VERSION})
         return state
+
+    def _write_checkpoint(self, state: ServerState) -> None:
+        checkpoint.save(state, self.path / checkpoint.FILE_NAME, is_secret=bool(self.journal))
+
+    def _count_lost_draws(self, state: ServerState) -> None:
+        """Refuse to draw secret noise again for models that may have left the server. An earlier
+        release saved fewer checkpoints, so the rounds that it lost are counted instead."""
+        record = self.record
+        if record.rounds_done > state.round and self.journal:
+            raise InputError(
+                f"{self.path / checkpoint.FILE_NAME} is missing or older than round "
+                f"{record.rounds_done}, and drawing the noise again would spend more than the "
+                "run's epsilon. Put the file back, or start a new run."
+            )
+        if record.redrawn_rounds is None:
+            with (self.path / RoundRow.file_name).open("a+b") as file:
+                file.seek(0)
+                rows = sum(1 for _ in file) - 1
+            # One more may have been sent out for its evaluation.
+            record.redrawn_rounds = min(rows + 1, record.config.rounds) - state.round
 
     def _append(self, kind: type[Row], rows: Iterable[Row]) -> None:
         with (self.path / kind.file_name).open("ab") as file:

@@ -1,5 +1,7 @@
 """run.json: what was run, where, and how it ended."""
 
+import secrets
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,7 +13,7 @@ from fedpace.common.data.schema import TaskName
 from fedpace.common.files import read_record
 from fedpace.common.model.identity import ModelId
 from fedpace.common.plugins import Plugin
-from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId, Personal
+from fedpace.common.protocol.messages import NUMERICS_VERSION, RUN_ID, EngineId, Personal
 from fedpace.common.tasks.metrics import METRICS, CompiledMetric, Metric
 from fedpace.server.local_training import PLAIN_SGD
 from fedpace.server.state import Reason
@@ -19,6 +21,7 @@ from fedpace.server.storage.migrations import RUN_FORMAT, upgrade_record
 
 FORMAT = RUN_FORMAT
 FILE_NAME = "run.json"
+REPLACE_USER = "replacing one user's data"
 
 
 class Runtime(BaseModel):
@@ -40,7 +43,12 @@ class Runtime(BaseModel):
 class DatasetRecord(BaseModel):
     """The data that a run was trained on."""
 
-    fingerprint: str
+    fingerprint: str | None
+    """A digest of the data, which real nodes do not give."""
+    sizes_fingerprint: str | None = None
+    """A digest of the users' ids and sizes, for a run that has no other."""
+    tags: dict[str, str] = {}
+    """Real nodes' keyed digests of their data, by scope."""
     users: int
     train_samples: int
     test_samples: int
@@ -62,12 +70,39 @@ class NodeRecord(BaseModel):
     """The digest of its numerics."""
 
 
+class Buffers(BaseModel):
+    """The parameters of BLT noise, with one of each for each buffer."""
+
+    decays: tuple[float, ...]
+    scales: tuple[float, ...]
+
+
+class SiteNoise(BaseModel):
+    """One site's DP-SGD."""
+
+    noise_multiplier: float
+    rate: float
+    """The chance of each sample to be in a batch."""
+    step_limit: int | None = None
+
+
+class Calibration(BaseModel):
+    """What a run's privacy settings came to, given its users."""
+
+    noise_multiplier: float = 0
+    separation: int | None = None
+    buffers: Buffers | None = None
+    sites: dict[str, SiteNoise] = {}
+
+
 class PrivacyRecord(BaseModel):
     """The privacy that a run has spent."""
 
     epsilon: float | None
     """Its epsilon, or None where there is no guarantee."""
     delta: float
+    relation: str = REPLACE_USER
+    """How the neighbouring datasets differ that the guarantee compares."""
     sampling: str
     noise: Literal["seeded", "secret"]
     epsilon_if_secret: float | None = None
@@ -84,6 +119,8 @@ class RunRecord(BaseModel):
     """The content of run.json."""
 
     format: int = FORMAT
+    id: str = Field(default_factory=partial(secrets.token_hex, 8), pattern=RUN_ID)
+    """The name under which nodes keep what belongs to this run."""
     status: Literal["running", "complete", "interrupted", "failed", "diverged"] = "running"
     config: Config
     runtime: Runtime = Runtime()
@@ -110,6 +147,10 @@ class RunRecord(BaseModel):
     """The last round that an earlier release ran, if this one went on under other rules."""
     noise_multiplier: float | None = None
     """What `privacy.epsilon` came to."""
+    calibration: Calibration | None = None
+    redrawn_rounds: int | None = 0
+    """The rounds whose noise an earlier release drew and then lost in a crash, which epsilon counts
+    too. It is None until such a run has been resumed."""
     model_sha256: str | None = None
     model: ModelId | None = None
     outputs: Literal["logits", "softmax", "sigmoids", "logit", "sigmoid", "value"] | None = None

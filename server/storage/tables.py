@@ -84,6 +84,10 @@ class RoundRow(Row):
     key_bytes: int | None = None
     clipped_values: int | None = None
     """Only runs in formats 1 to 3 have any."""
+    secure_neighbours: int | None = None
+    secure_threshold: int | None = None
+    clip: float | None = None
+    """The round's adaptive clip."""
     panel_loss: float | None = None
     panel_round: int | None = None
     """The earlier round whose model `panel_loss` is of, if the server did not wait for it."""
@@ -135,10 +139,10 @@ def encode(rows: Iterable[Row], columns: list[str], *, header: bool) -> bytes:
 
 
 def read(
-    folder: Path, kind: type[R], last_round: int | None = None, may_end_sooner: bool = False
+    folder: Path, kind: type[R], last_round: int | None = None, count: int | None = None
 ) -> list[R]:
     """Return a table's rows. Whatever follows `last_round` is ignored, as a crash may have torn
-    it."""
+    it. With the `count` of rows up to there, the last rounds may have none."""
     path = folder / kind.file_name
     try:
         with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
@@ -151,7 +155,9 @@ def read(
     for number, line in enumerate(lines, start=2):
         cells = {key: cell.removeprefix("'") for key, cell in line.items() if key in ours and cell}
         is_last = cells.get("round") == str(last_round)
-        if reached and not is_last:
+        # A round may have no row, so a later round's or a torn row can come in place of the last.
+        is_past = len(rows) == count and _is_past(line, last_round)
+        if is_past or (reached and not is_last):
             break
         reached = is_last
         if cells and None in line.values():
@@ -165,9 +171,14 @@ def read(
             raise InputError(
                 f"{path} is damaged at row {number}, column {first['loc'][0]}: {first['msg']}."
             ) from errors
-    if last_round is not None and not (reached or may_end_sooner):
+    if last_round is not None and not (reached or count is not None):
         raise InputError(f"{path} is cut short: it does not reach round {last_round}.")
     return rows
+
+
+def _is_past(line: dict[str, Any], last_round: int | None) -> bool:
+    number = line.get("round") or ""
+    return None in line.values() or (number.isdecimal() and int(number) > (last_round or 0))
 
 
 def read_rounds(folder: Path, last: int) -> list[RoundRow]:
@@ -186,7 +197,7 @@ def read_ledger(folder: Path, last: int, count: int | None) -> list[LedgerRow]:
     """Return the ledger up to a round. `count` is the number of rows that those rounds wrote, if it
     is known."""
     # The time may be up before anybody has a row in the last round.
-    rows = read(folder, LedgerRow, last, may_end_sooner=count is not None) if last else []
+    rows = read(folder, LedgerRow, last, count) if last else []
     if count not in (None, len(rows)):
         raise InputError(
             f"{folder / LedgerRow.file_name} is cut short or was edited: it has {len(rows)} rows "

@@ -54,6 +54,11 @@ class Availability:
             f"{self._period / MICRO:,.10g} s. A user is available {shares.mean():.1%} of the time."
         )
 
+    @property
+    def period(self) -> float:
+        """The seconds after which the trace repeats."""
+        return self._period / MICRO
+
     def present(self, clock: float) -> NDArray[np.bool_]:
         """Return which users are available at that time."""
         now, patterns = self._phase(clock), np.zeros(len(self._intervals), bool)

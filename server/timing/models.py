@@ -162,6 +162,6 @@ def share_by_id(config: Config, plans: list[TripPlan]) -> list[bool]:
 
 
 def chance_for_each(config: Config, plans: list[TripPlan]) -> list[bool]:
-    """Draw each trip alone, for a schedule that has no cohorts."""
+    """Draw each trip alone, where no cohort has a fixed size."""
     share = config.stragglers.share
     return [plan.stream(config.seed, "stragglers").random() < share for plan in plans]

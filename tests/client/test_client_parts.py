@@ -105,7 +105,6 @@ STATE = "def init_state(self, size): return {'count': 0}"
         (["def init_state(self, size): return {'../x': 0}"], {}, "lower-case letters"),
         (["def after_train(self, t, s): pass"], {}, "Did you mean after_training"),
         ([STATE], {"train__part_options__rate": 1}, "never mentions 'rate'"),
-        ([STATE], {"privacy__secure_aggregation": True}, "sees only the sum"),
         ([STATE], {"privacy__clip": 1, "privacy__noise_multiplier": 1}, "into later rounds"),
         (
             [STATE, "needs = {fedpace.Need.SYNCHRONOUS_ROUNDS}"],
@@ -136,4 +135,4 @@ def test_every_response_passes_the_sites_policy(quick, toy_data):
     nodes = [memory.node(toy_data, policy=Watching())]
     quick(toy.settings(toy_data) | keys, nodes, lambda *given: sent.append(given[-1]))
     assert list(map(id, passed)) == list(map(id, sent))
-    assert len({type(response.content) for response in sent}) == 8
+    assert len({type(response.content) for response in sent}) == 7

@@ -52,7 +52,9 @@ def results_of(run):
     results = {}
     for title in ("ledger", "rounds", "users"):
         rows = [row for row in table(run, title) if title != "users" or row["test_accuracy"]]
-        for column in (name for name in rows[0] if name not in WALL_CLOCK.get(title, ())):
+        for column in (
+            name for row in rows[:1] for name in row if name not in WALL_CLOCK.get(title, ())
+        ):
             if any(cells := [row[column] for row in rows]):
                 results[f"{title}.{column}"] = cells
     weights = np.concatenate([array.ravel() for array in saved_weights(run)])
@@ -66,6 +68,9 @@ def numbers(cells):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_the_same_tables_and_weights(name, tmp_path, request):
     ours, path = results_of(run_config(name, tmp_path, request)), GOLDEN / f"{name}.json"
+    # BatchNorm on tiny batches makes much of the low bits, which wider vectors change.
+    if "avx512f" in environment.cpu() and (wider := GOLDEN / f"{name}.avx512f.json").exists():
+        path = wider
     if os.environ.get("FEDPACE_TEST_RECORD") and not path.exists():
         lines = (f"{json.dumps(key)}: {json.dumps(cells)}" for key, cells in ours.items())
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -7,15 +7,20 @@ import shutil
 from contextlib import suppress
 from unittest.mock import Mock
 
+import dp_accounting as dp
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 from fedpace.client.data import BatchOrder
+from fedpace.client.engines.registry import keras_engine
 from fedpace.common.data.dataset import Dataset
+from fedpace.common.model.keras_model import KerasModel
 from fedpace.common.seeding import stream
+from fedpace.server.run.resuming import adopt, with_changes
 from fedpace.server.storage import checkpoint
 from fedpace.server.storage.run_folder import RunFolder
+from tests.support import memory
 from tests.support.helpers import ROOT, command, record, saved_weights, table
 from tests.support.processes import timeless
 
@@ -46,7 +51,7 @@ def test_a_format_1_run_resumes_and_replays(name, tmp_path):
     run = shutil.copytree(interrupted, tmp_path / "run")
     command("resume", run, "--data", DATA)
     facts = record(run)
-    assert (facts["status"], facts["format"], facts["migrated_at_round"]) == ("complete", 4, 2)
+    assert (facts["status"], facts["format"], facts["migrated_at_round"]) == ("complete", 5, 2)
     assert ("unproven" in str(facts["notes"])) == facts["privacy_unverified"] == (name == "private")
     assert ("adaptive mu followed" in str(facts["notes"])) == (name == "scaffold")
     assert_holds(table(run, "rounds")[:2], table(interrupted, "rounds"))
@@ -193,3 +198,44 @@ def test_a_model_that_a_new_run_would_refuse_goes_on_with_a_warning(tmp_path):
     )
     assert ours == pytest.approx(expected, rel=1e-4)
     command("run", *words, f"data.path={DATA}", "-o", tmp_path / "new", code=2)
+
+
+FORMAT_4 = ROOT / "tests/fixtures/run-format-4"
+
+
+def assert_goes_on_as_released(run, name):
+    ours, expected = table(run, "rounds")[-1], table(FORMAT_4, f"{name}-rounds-of-4")[-1]
+    for column in expected.keys() & {"train_loss", "test_loss", "personal_loss"}:
+        assert float(ours[column]) == pytest.approx(float(expected[column]), rel=1e-4)
+
+
+def test_state_that_the_server_stored_moves_to_real_nodes(tmp_path):
+    run = shutil.copytree(FORMAT_4 / "personal", tmp_path / "run")
+    folder, before = RunFolder(run), {path.name for path in run.glob("user-states/*")}
+    adopt(folder.record, with_changes(folder.record, {"rounds": 4, "data.path": str(DATA)}))
+    nodes = memory.devices(DATA, 0, 0, state=tmp_path / "sites", engine=keras_engine)
+    memory.finish(folder, nodes, model=KerasModel)
+    assert_goes_on_as_released(run, "personal")
+    assert {path.name for path in run.glob("user-states/*")} < before
+    assert checkpoint.read(run / "checkpoint.npz").node_states
+
+
+def test_a_secure_and_private_run_keeps_its_fixed_cohorts(tmp_path):
+    run = shutil.copytree(FORMAT_4 / "secure", tmp_path / "run")
+    command("resume", run, "rounds=4", "--data", DATA)
+    assert_goes_on_as_released(run, "secure")
+    assert record(run)["privacy"]["relation"] == "replacing one user's data"
+
+
+def test_the_rounds_that_a_crashed_private_run_lost_are_counted(tmp_path):
+    """That release could lose several rounds whose models nodes had seen."""
+    run = shutil.copytree(FORMAT_4 / "private", tmp_path / "run")
+    facts, rounds = record(run), (run / "rounds.csv").read_text().splitlines(keepends=True)
+    facts["status"], facts["config"]["rounds"] = "running", 6
+    (run / "run.json").write_text(json.dumps(facts))
+    (run / "rounds.csv").write_text("".join([*rounds, *(f"{n}{rounds[-1][1:]}" for n in (3, 4))]))
+    command("resume", run, "--data", DATA)
+    assert record(run)["redrawn_rounds"] == 3
+    # Three of four users gain nothing from sampling, so nine rounds are one Gaussian.
+    exact = dp.get_epsilon_gaussian(3 / 2 / 9**0.5, 1e-5)
+    assert record(run)["privacy"]["epsilon"] == pytest.approx(exact)

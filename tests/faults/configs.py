@@ -40,6 +40,11 @@ def random_settings(rng, data, clocks=CLOCKS):
     if is_async:
         keys |= {"algorithm.schedule": family, "train.concurrency": rng.randint(1, 5)}
         keys["algorithm.max_staleness"] = rng.choice([None, 1])
+    if family == "secure":
+        extras = {"algorithm.personal": "ditto"}, {"algorithm.correction": "scaffold"}
+        keys |= rng.choice([{}, extras[0], extras[1] | {"algorithm.mu": 0}])
+    if family == "private":
+        keys |= rng.choice([{}, {"privacy.sampling": "fixed"}, {"privacy.mechanism": "blt"}])
     if is_open:
         keys |= {f"compression.{k}": v for k, v in rng.choice([{}, WITH_FILES]).items()}
         keys["algorithm.personal"] = rng.choice(["none", "none", "ditto"])
@@ -86,7 +91,7 @@ def expected_weights(run):
         control = sum(reference.SIZES[u] * c for u, c in controls.items()) / TOTAL
         changes = [_change(row, models, config, control, controls) for row in kept[number]]
         weights = [int(row["weight"]) for row in kept[number]]
-        assert len(changes) <= size
+        assert len(changes) <= size or config["privacy"]["sampling"] == "poisson"
         if config["privacy"]["clip"]:
             step = sum(changes) / size
         elif not changes:

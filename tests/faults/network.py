@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from flwr.app import Message, Metadata, RecordDict
 
+from fedpace.client.secure import Keyring
 from fedpace.common.protocol.flower_records import reply_with, response_in
 from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
 from fedpace.common.protocol.messages import Response, RpcFailure
@@ -29,7 +30,7 @@ class Network(MemoryTransport):
             self._returns.remove((moment, number, node))
             self.nodes.pop(number, None)
             if all(other.name != node.name for other in self.nodes.values()):
-                self.join(replace(node, secret=self._rng.randbytes(32)))
+                self.join(replace(node, keys=Keyring(self._rng.randbytes(32))))
         return super().connected()
 
     def send(self, requests):

@@ -43,13 +43,15 @@ def suffer(seed, data, folder):
         is_calm, kind = life == TROUBLED_LIVES, rng.choice(disk.KINDS)
         fatal = 0 if is_calm else rng.randint(1, rng.choice([30, 100, 250]))
         device = disk.Disk(run, random.Random(rng.random()), kind, fatal)
-        nodes = memory.devices(data, *rates)
+        nodes = memory.devices(data, *rates, state=folder / "sites" if seed % 2 else None)
         links = network.Network(nodes, random.Random(rng.random()), rate * (not is_calm), struck)
         try:
             with pytest.MonkeyPatch.context() as patch, device.installed():
                 patch.setattr("fedpace.server.storage.arrays.ROOM_BYTES", room)
                 patch.setattr("fedpace.server.storage.run_folder.CHECKPOINT_SHARE", share)
                 patch.setattr("fedpace.server.storage.run_folder.time", links.clock)
+                # The faulty disk is the server's, and would take a node's sync for its own.
+                patch.setattr("fedpace.common.node_folder.write_atomically", lambda p, w: w(p))
                 live(run, RunRecord(config=config, runtime=Runtime(nodes=len(nodes))), links)
         except (disk.Killed, FedpaceError) as error:
             is_foreseen = not is_calm and any(cause in str(error) for cause in FORESEEN)
@@ -58,6 +60,13 @@ def suffer(seed, data, folder):
         if (run / "run.json").exists() and record(run)["status"] == "complete":
             return run, struck
     pytest.fail("It did not finish.")
+
+
+def _same_nodes(run, data):
+    """Secure aggregation's threshold depends on which users share a node."""
+    rates = (node["step_rate"] for node in record(run)["nodes"])
+    is_secure = record(run)["config"]["privacy"]["secure_aggregation"]
+    return memory.devices(data, *rates) if is_secure else None
 
 
 def live(run, new, links):
@@ -76,7 +85,7 @@ def test_it_resumes_its_ledger_is_true_and_it_replays(toy_data, tmp_path, seed):
     )
     if is_foreseen and not any(struck[kind] for kind in network.KINDS):
         settings = random_settings(random.Random(seed), toy_data)
-        unbroken = memory.start(tmp_path / "unbroken", settings)
+        unbroken = memory.start(tmp_path / "unbroken", settings, _same_nodes(run, toy_data))
         assert timeless(run, "rounds") == timeless(unbroken, "rounds")
     shutil.rmtree(tmp_path)
 

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 from fedpace.client.node import Node
 from fedpace.client.policy import SitePolicy
+from fedpace.client.site import Site
 from fedpace.common.config.settings import to_config
 from fedpace.common.protocol.messages import RpcFailure
 from fedpace.runs.replay import prepare_replay
@@ -102,8 +103,9 @@ def node(data, name="local", engine=NumpyEngine, **options):
     return Node(name, open_dataset(data and str(data)), engine, not data, **options)
 
 
-def devices(data, *step_rates, **options):
-    """Named as a cluster names them."""
+def devices(data, *step_rates, state=None, **options):
+    """Named as a cluster names them. With a `state` folder, each keeps its own files in it."""
+    options |= {"site": Site(state)} if state else {}
     return [
         node(data, f"{'slow' if rate else 'node'}-{n}", step_rate=rate, is_device=True, **options)
         for rates in ([r for r in step_rates if not r], [r for r in step_rates if r])

@@ -1,7 +1,7 @@
 """The `CohortEngine` that runs a Keras model on JAX."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from fedpace.client.engines.jax import kernels, programs
 from fedpace.client.engines.jax.memory import free_bytes, lane_bytes
 from fedpace.client.engines.jax.programs import JaxStack, JaxTrainer, Lanes, sequential_sum
 from fedpace.client.engines.keras_engine import KerasEngine, TrainerArgs
-from fedpace.client.engines.local_step import Hyperparameters, StepInputs
+from fedpace.client.engines.local_step import Differentiate, Hyperparameters, StepInputs
 from fedpace.common import environment
 from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.learning.checks import can_pad
@@ -96,6 +96,15 @@ class JaxEngine(KerasEngine, CohortEngine):
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         return jax.device_put(array)
+
+    def _differentiate(self) -> Differentiate:
+        return programs.differentiate
+
+    def _compiled_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = jax.jit(function)
+        return lambda *arguments: jax.tree.map(
+            lambda a: a.block_until_ready(), compiled(*arguments)
+        )
 
     def _shape_key(self, padding: Padding) -> object:
         return padding if self._pads else None

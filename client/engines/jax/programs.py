@@ -21,7 +21,8 @@ from fedpace.common.protocol.messages import Padding, StepSpec
 MAX_CHUNK_BYTES = 2**23
 
 
-def _differentiate(function: Callable[[list[Any]], Any], weights: list[Any]) -> Any:
+def differentiate(function: Callable[[list[Any]], Any], weights: list[Any]) -> Any:
+    """Implement `local_step.Differentiate`."""
     return jax.grad(function, has_aux=True)(weights)
 
 
@@ -40,7 +41,7 @@ def _steps(learner: Learner, masked: bool, spec: StepSpec, *arguments: Any) -> A
 
     def lane(carry: TrainState, inputs: StepInputs, batch: tuple[Any, ...], step: Any) -> Any:
         used = Minibatch(*batch[:-1])._replace(mask=batch[-1] if masked else None)
-        after, loss = train_step(learner, _differentiate, spec, carry, inputs, used, step)
+        after, loss = train_step(learner, differentiate, spec, carry, inputs, used, step)
         return jax.tree.map(partial(jnp.where, batch[-1][0] > 0), after, carry), loss
 
     axes = StepInputs._make(0 if name == "correction" else None for name in StepInputs._fields)
@@ -59,7 +60,7 @@ def _steps(learner: Learner, masked: bool, spec: StepSpec, *arguments: Any) -> A
 def _gradient(
     learner: Learner, values: Values, batch: Minibatch, objective: ObjectiveInputs | None
 ) -> Any:
-    return backward(learner, _differentiate, values, batch, None, objective)[0]
+    return backward(learner, differentiate, values, batch, None, objective)[0]
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -1,6 +1,8 @@
 """The engines that run a Keras model on TensorFlow, and the choice between them."""
 
 import threading
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,17 @@ from typing_extensions import override
 
 from fedpace.client.data import EvalBatches, TrainingSamples
 from fedpace.client.engines.base import Engine, LocalTrainer
+from fedpace.client.engines.dp_sgd import ALIGNMENT
 from fedpace.client.engines.keras_engine import KerasEngine, TrainerArgs
-from fedpace.client.engines.local_step import Hyperparameters, Slots, StepInputs, TrainState
+from fedpace.client.engines.local_step import (
+    Differentiate,
+    Hyperparameters,
+    Slots,
+    StepInputs,
+    TrainState,
+)
 from fedpace.client.engines.tensorflow import kernels
-from fedpace.client.engines.tensorflow.graphs import Graphs, tensor
+from fedpace.client.engines.tensorflow.graphs import Graphs, differentiate, tensor
 from fedpace.client.engines.tensorflow.xla import XlaTrainer, is_dense
 from fedpace.common import environment
 from fedpace.common.model.architectures import ARCHITECTURES
@@ -39,6 +48,16 @@ def build_engine(name: str, learner: Learner, engine_id: EngineId) -> Engine:
     return TensorFlowEngine(learner, engine_id, inline=inline, autograph=has_custom_code)
 
 
+def _shared(value: Any) -> Any:
+    """Return an array as a tensor, in the same memory where its alignment allows."""
+    if not isinstance(value, np.ndarray):
+        return value
+    if _has_gpu() or value.ctypes.data % ALIGNMENT:
+        return tensor(value)
+    return tf.experimental.dlpack.from_dlpack(value.__dlpack__())
+
+
+@cache
 def _has_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
 
@@ -57,6 +76,24 @@ class TensorFlowEngine(KerasEngine):
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         return tensor(array)
+
+    def _differentiate(self) -> Differentiate:
+        return differentiate
+
+    def _compiled_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            tensors = tf.nest.map_structure(_shared, arguments)
+            shapes = tuple(each.shape for each in tf.nest.flatten(tensors) if each is not None)
+            graph = self.graphs.traced((function, shapes), self._jit(function), lambda: tensors)
+            result = graph(*tensors)
+            # A GPU returns before it has finished.
+            tf.test.experimental.sync_devices() if self.on_gpu else None
+            return result
+
+        return run
+
+    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return function
 
     def _shape_key(self, padding: Padding) -> object:
         return None
@@ -152,6 +189,9 @@ class XlaEngine(TensorFlowEngine):
             trainable = super()._training_values(weights, request).trainable
             self._last_converted = last = weights, trainable
         return Values(last[1], [], self._frozen)
+
+    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *values: tf.function(function, jit_compile=True, autograph=False)(*values)
 
     def _shape_key(self, padding: Padding) -> object:
         return padding.rows

@@ -126,7 +126,7 @@ def test_settings_are_checked():
     with pytest.raises(InputError, match=r"Did you mean train\.lr"):
         fedpace.FedAvg(lr=0.1)
     with pytest.raises(InputError, match="sees only the sum"):
-        fedpace.Scaffold(privacy={"secure_aggregation": True})
+        fedpace.FedAvg(compression={"method": "int8"}, privacy={"secure_aggregation": True})
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from fedpace.common.model.weights import sha256
 from fedpace.server import assembly
 from fedpace.server.nodes.enrolment import enrol
 from fedpace.server.state import ServerState
+from fedpace.server.storage.client_states import StateHome
 from tests.support import memory, toy
 from tests.support.helpers import ROOT
 from tests.support.without_keras.numpy_engine import NumpyModel
@@ -19,7 +20,8 @@ def test_a_round_follows_from_its_state_alone(toy_data, tmp_path):
     transport = memory.MemoryTransport([memory.node(toy_data)])
     with transport.clock.installed():
         population, nodes = enrol(transport, config, NumpyModel, WarningLog(), 1)
-        _, schedule = assembly.assemble(config, assembly.load(config), population, nodes, tmp_path)
+        plugins, home = assembly.load(config), StateHome(tmp_path, "0" * 16, dict)
+        _, schedule = assembly.assemble(config, plugins, population, nodes, home, None)
         states = [ServerState(0, population.model.initial_weights())]
         for _ in range(3):
             states.append(schedule.run_round(states[-1])[0])

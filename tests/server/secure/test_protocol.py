@@ -1,7 +1,7 @@
 """Secure aggregation: its sum, its faults, and all that the server gets to see."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
@@ -19,11 +19,14 @@ from fedpace.common.protocol.secure import (
     ShareRequest,
     UnmaskRequest,
 )
+from fedpace.common.protocol.sums import SumRequest
 from fedpace.common.protocol.training import TrainRequest
 from fedpace.common.secure import fixed_point
-from fedpace.common.secure.primitives import KeyPair, apply_masks, combine, commitment, self_mask
+from fedpace.common.secure.primitives import KeyPair, apply_masks, commitment, self_mask
+from fedpace.common.secure.shamir import combine
 from fedpace.common.seeding import stream
-from fedpace.server.aggregation.secure_protocol import Graph
+from fedpace.server.aggregation.secure_graph import Graph
+from fedpace.server.storage import checkpoint
 from tests.support import memory, toy
 from tests.support.helpers import on_both_engines, record, table
 from tests.support.processes import timeless
@@ -32,7 +35,7 @@ from tests.support.reference import assert_reached, changes, cohorts, mean, weig
 SECURE = {"privacy__secure_aggregation": True}
 # The built-in data has 30 users, so these are not all neighbours.
 MANY = {"privacy.secure_aggregation": True, "train.clients_per_round": 24, "train.steps": 3}
-MANY |= {"rounds": 1, "train.lr": 0.01, "privacy.neighbours": 10}
+MANY |= {"rounds": 1, "train.lr": 0.01, "privacy.neighbours": 10, "privacy.threshold": 1 / 3}
 
 
 @on_both_engines
@@ -102,7 +105,7 @@ def test_a_range_that_would_spoil_the_sum_stops_the_run_and_the_advice_works(
 
 def test_with_differential_privacy_the_clients_clip(uneven):
     keys = {"privacy__clip": 0.3, "privacy__noise_multiplier": 0.5, "privacy__noise": "seeded"}
-    assert_reached(uneven(**keys, **SECURE), weights_of(uneven(**keys)))
+    assert_reached(uneven(**keys, **SECURE), weights_of(uneven(privacy__sampling="fixed", **keys)))
 
 
 def losing(stage, name="node-1", how="leave"):
@@ -196,7 +199,10 @@ def test_no_update_can_be_read_from_all_that_the_server_receives(quick):
     uploads = {task.user: (task, a) for task, a in capture if isinstance(task, TrainRequest)}
     assert {status[user] for user in uploads} == {"complete", "late"}
 
-    graph, shares = Graph(to_config(settings), 1, list(status)), defaultdict(dict)
+    graph, shares = (
+        Graph(to_config(settings), 1, {user: user for user in status}),
+        defaultdict(dict),
+    )
     for task, response in capture:
         for holder, opened in (
             response.content.shares.items() if isinstance(task, UnmaskRequest) else ()
@@ -259,10 +265,7 @@ def test_a_fleet_with_dropouts_and_over_selection_replays_with_its_times(quick):
     "words",
     [
         "algorithm.aggregate=median",
-        "algorithm.name=scaffold",
-        "algorithm.name=fednova",
         "algorithm.name=fedbuff",
-        "algorithm.name=ditto",
         "compression.method=topk",
         "selection.name=oort",
         "measure.dissimilarity=true",
@@ -306,3 +309,84 @@ def test_a_selector_that_reads_no_losses_may_choose_and_gets_none(quick, toy_dat
         quick(settings("undeclared", needs="fedpace.Selector.needs") | secure)
     with pytest.raises(RunError, match="calls `losses`"):
         quick(settings("asking", line="self.losses(candidates)") | secure)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"algorithm__name": "fednova", "train__momentum": 0.5},
+        {"algorithm__name": "scaffold", "algorithm__weighting": "work"},
+        {"algorithm__name": "scaffold", "algorithm__normalize": True, "algorithm__mu": 0.5},
+        {
+            "algorithm__name": "scaffold",
+            "algorithm__personal": "fedper",
+            "algorithm__personal_layers": "bias",
+        },
+        {"algorithm__name": "ditto", "algorithm__mu_rule": "adaptive", "eval__validation": 0.3},
+        {"eval__metric": "auc", "eval__finetune_epochs": 1, "train__class_weight": "balanced"},
+        {"eval__metric": "balanced_accuracy", "eval__users": 3},
+    ],
+    ids=lambda keys: "-".join(map(str, keys.values())),
+)
+def test_algorithms_and_scores_are_those_of_a_plain_run(quick, toy_data, tmp_path, keys):
+    work = {"stragglers__share": 0.5, "algorithm__partial_work": "keep", "train__epochs": 2}
+    settings = toy.settings(toy_data, rounds=5, train__clients_per_round=4, **work, **keys)
+    nodes = memory.devices(toy_data, 0, 0, 0, state=tmp_path)
+    plain, run = quick(settings), quick(settings | {"privacy.secure_aggregation": True}, nodes)
+    assert_reached(run, weights_of(plain))
+    ours, theirs = (table(each, "rounds")[-1] for each in (run, plain))
+    for column in (name for name in theirs if re.match("test|valid|personal|panel|mu", name)):
+        expected = "" if re.search(r"_p\d0$", column) else theirs[column]
+        assert float(ours[column] or -1) == pytest.approx(float(expected or -1), abs=1e-5), column
+    for key in ("guess", "class_weights"):
+        assert record(run)[key] == record(plain)[key]
+    assert not any(row["test_accuracy"] for row in table(run, "users"))
+    assert memory.replays_exactly(run)
+
+
+def test_a_skipped_round_leaves_the_users_state_as_it_was(quick, tmp_path):
+    keys = MANY | {"algorithm.name": "scaffold", "privacy.threshold": 1}
+    nodes = memory.devices(None, 0, 0, 0, state=tmp_path)
+    run = quick(keys, nodes, losing(UnmaskRequest))
+    assert {row["status"] for row in table(run, "ledger")} == {"rejected"}
+    assert not checkpoint.read(run / "checkpoint.npz").node_states
+
+
+@pytest.mark.parametrize(("how", "is_scored"), [("leave", True), ("raise", True), ("hang", False)])
+def test_scores_are_summed_again_only_if_the_missing_part_cannot_come(quick, how, is_scored):
+    nodes = memory.devices(None, 0, 0, 0)
+    run = quick(MANY | {"nodes.timeout": 50}, nodes, losing(SumRequest, how=how))
+    others = (int(row["test_samples"]) for row in table(run, "users") if row["node"] != "node-1")
+    assert table(run, "rounds")[0]["test_samples"] == (str(sum(others)) if is_scored else "")
+
+
+def test_one_nodes_scores_never_come_alone(quick):
+    run = quick(MANY, memory.devices(None, 0, 0), losing(SumRequest))
+    assert not table(run, "rounds")[0]["test_samples"]
+    assert any("subtract its own part" in note for note in record(run)["notes"])
+
+
+@pytest.mark.parametrize("stage", [ShareRequest, TrainRequest, UnmaskRequest])
+def test_a_node_answers_each_stage_once(quick, stage):
+    refused = []
+
+    def ask_again(transport, node, request, response):
+        if isinstance(request.content, stage):
+            with pytest.raises(RunError, match="already answered"):
+                node.handle(request)
+            refused.append(request)
+
+    run = quick(MANY, memory.devices(None, 0, 0, 0), ask_again)
+    assert refused and {row["status"] for row in table(run, "ledger")} == {"complete"}
+
+
+def test_by_default_no_node_holds_enough_shares_and_one_may_leave(quick):
+    keys = {key: value for key, value in MANY.items() if not key.startswith("privacy")}
+    keys |= {"privacy.secure_aggregation": True}
+    run = quick(keys, memory.devices(None, 0, 0, 0), losing(TrainRequest))
+    largest = max(Counter(row["node"] for row in table(run, "ledger")).values())
+    assert int(table(run, "rounds")[0]["secure_threshold"]) > largest
+    assert_reached(run, as_plain(quick, run), atol=1e-6)
+    assert memory.replays_exactly(run)
+    low = quick(MANY, memory.devices(None, 0, 0, 0))
+    assert any("threshold is so low" in note for note in record(low)["notes"])

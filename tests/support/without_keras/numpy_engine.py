@@ -47,6 +47,9 @@ class NumpyEngine:
     def begin(self, weights, samples, task, correction, anchor=None):
         return _LocalTrainer(self.trainable, weights, samples, task, correction, anchor or weights)
 
+    def begin_private(self, weights, samples, task, correction, noise):
+        return _LocalTrainer(self.trainable, weights, samples, task, correction, weights, noise)
+
     def score(self, weights, users):
         scores = []
         for x, y in users:
@@ -63,17 +66,18 @@ class NumpyEngine:
 
 
 class _LocalTrainer:
-    def __init__(self, trainable, weights, samples, task, correction, anchor):
+    def __init__(self, trainable, weights, samples, task, correction, anchor, noise=None):
         self._split, self._samples, self._task = trainable.split, samples, task
         self._correction = 0 if correction is None else correction
         self._now, self._start = trainable.vector(weights), trainable.vector(anchor)
-        self._velocity, self._loss_sum = 0, 0.0
+        self._velocity, self._loss_sum, self._noise = 0, 0.0, noise
 
     @np.errstate(all="ignore")
     def step(self, indices, sizes):
         task = self._task
         for rows in np.split(indices, sizes.cumsum()[:-1]):
             losses, _, gradient = _forward(self.weights(), *(part[rows] for part in self._samples))
+            gradient = self._private_gradient(rows) if task.dp_sgd else gradient
             if task.clip:
                 gradient *= task.clip / max(task.clip, np.linalg.norm(gradient))
             pulls = task.weight_decay * self._now + task.mu * (self._now - self._start)
@@ -81,6 +85,15 @@ class _LocalTrainer:
             self._now = self._now - task.lr * self._velocity
             self._loss_sum += float(losses.sum())
         return self._loss_sum
+
+    def _private_gradient(self, rows):
+        terms, total = self._task.dp_sgd, np.empty_like(self._now)
+        self._noise.fill_normal(total)
+        total *= terms.clip * terms.noise_multiplier
+        for row in rows:
+            gradient = _forward(self.weights(), *(part[[row]] for part in self._samples))[2]
+            total += gradient * min(1, terms.clip / max(1e-30, np.linalg.norm(gradient)))
+        return total / self._task.batch_size
 
     def weights(self):
         return self._split(self._now)

@@ -19,6 +19,7 @@ FLEET = [{"step_rate": 2, "jitter": 0.3, "dropout": 0.2}, {"step_rate": 5}]
 SECURE = {"privacy.secure_aggregation": True, "privacy.threshold": 0.75}
 SETTINGS = {
     "plain": {"eval.validation": 0.3},
+    "fixed": {"stragglers.share": 0.5, "privacy.sampling": "fixed"},
     "drawn": {"stragglers.share": 0.5},
     "fleet": {"fleet.devices": FLEET, "stragglers.deadline": 1},
     "secure at its threshold": {"fleet.devices": FLEET, "stragglers.deadline": 1.5} | SECURE,
@@ -115,3 +116,13 @@ def test_what_a_table_gives_its_schema_is_public_or_refused(quick, tmp_path, gap
         "privacy.public_schema": True,
     }
     assert record(quick(declared))["status"] == "complete"
+
+
+def test_under_poisson_sampling_no_user_changes_what_another_sends(quick, toy_data):
+    """Secret cohorts differ from run to run, and a user's trip must not."""
+    keys = PRIVATE | {"privacy.noise_multiplier": 1, "train.clients_per_round": 3}
+    keys |= {"stragglers.share": 0.5, "fleet.devices": FLEET, "train.epochs": 3}
+    ledgers = [table(quick(toy.settings(toy_data) | keys), "ledger") for _ in range(12)]
+    trips = {(row["user"], row["status"], row["steps_done"]) for rows in ledgers for row in rows}
+    assert len(trips) == len({user for user, *_ in trips}) > 2
+    assert len(set(map(len, ledgers))) > 1

@@ -1,0 +1,1 @@
+"""The accountant and the noise of differential privacy, which nodes and server share."""

@@ -1,0 +1,1 @@
+"""Differential privacy on the server: its guarantees, cohorts, noise and accounts."""
