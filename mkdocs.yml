@@ -59,6 +59,7 @@ nav:
       - which-algorithm.md
       - results/mixed-fleet.md
       - results/personal-models.md
+      - results/privacy.md
       - results/reproductions.md
       - results/speed.md
       - results/calibration.md

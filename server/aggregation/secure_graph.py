@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Mapping, Set
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedpace.common.config import Config
+from fedpace.common.errors import FinalError
 from fedpace.common.seeding import draw
 
 COLLUDERS, DROPOUTS = 0.05, 0.1
@@ -17,6 +19,7 @@ COLLUDERS, DROPOUTS = 0.05, 0.1
 LEAK_CHANCE, FAILURE_CHANCE = 2.0**-41, 2.0**-20
 # Small cohorts get a margin for little cost: this many neighbours, and this share of the holders.
 FEWEST_NEIGHBOURS, LEAST_THRESHOLD = 16, 1 / 3
+MOST_NEIGHBOURS = 1000
 
 
 class Threat(NamedTuple):
@@ -61,14 +64,17 @@ class Threat(NamedTuple):
             places * self._chances(self.colluders + self.dropouts, neighbours)[-1] < LEAK_CHANCE
         )
 
-    def _chances(self, marked: int, drawn: int) -> np.ndarray[tuple[int], np.dtype[np.float64]]:
+    def _chances(self, marked: int, drawn: int) -> NDArray[np.float64]:
         """Return the chance of each number of marked users among some drawn ones."""
-        marked, total = min(marked, self.users), math.comb(self.users, drawn)
-        ways = (
-            math.comb(marked, n) * math.comb(self.users - marked, drawn - n)
-            for n in range(drawn + 1)
-        )
-        return np.array([count / total for count in ways])
+        marked, counts = min(marked, self.users), np.arange(drawn + 1)
+        logs = _log_choose(marked, counts) + _log_choose(self.users - marked, drawn - counts)
+        return np.asarray(np.exp(logs - _log_choose(self.users, drawn)))
+
+
+def _log_choose(total: int, chosen: Any) -> Any:
+    from scipy.special import gammaln
+
+    return gammaln(total + 1) - gammaln(chosen + 1) - gammaln(total - chosen + 1)
 
 
 def _expected_dropouts(config: Config) -> float:
@@ -82,7 +88,7 @@ def _expected_dropouts(config: Config) -> float:
 def fewest_neighbours(threat: Threat) -> int:
     """Return the least even number of neighbours that is private and recovers, or else all: the
     rule of Bell et al. 2020, with the chances that Google's federated-compute library allows."""
-    for count in range(FEWEST_NEIGHBOURS, threat.users - 1, 2):
+    for count in range(FEWEST_NEIGHBOURS, min(threat.users - 1, MOST_NEIGHBOURS + 1), 2):
         if threat.stays_connected(count) and threat.least_threshold(count) <= threat.most_threshold(
             count
         ):
@@ -100,6 +106,12 @@ class Graph:
         threat = Threat.of(config, list(Counter(node_of.values()).values()))
         wanted = len(users) if config.needs_complete_graph else privacy.neighbours
         self.neighbours = min(wanted or fewest_neighbours(threat), len(users) - 1)
+        if self.neighbours > MOST_NEIGHBOURS:
+            raise FinalError(
+                f"Secure aggregation would need more than {MOST_NEIGHBOURS:,} neighbours for each "
+                f"of {len(users):,} users. Start a run with a smaller cohort, more nodes, or lower "
+                "privacy.colluders and privacy.dropouts."
+            )
         ring = [users[index] for index in draw(config.draw_seed, "ring", round_number, len(users))]
         reach = (self.neighbours + 1) // 2
         self.holders = {

@@ -152,9 +152,11 @@ class Round:
             # A secure sum that stays masked rejects updates that had been accepted.
             if not self.config.algorithm.is_asynchronous:
                 self.client_states.undo({t.plan.user for t in self.ledger.trips if not t.accepted})
-            parts = state.parts | selector | self.aggregator.snapshot()
-            parts |= self.stores.snapshot() | self.pipeline.snapshot()
+            parts = state.parts | selector | self.stores.snapshot() | self.pipeline.snapshot()
             state = replace(state, parts=parts, seen=seen, node_states=self.client_states.versions)
+        # Also if the round was cut off, since the sites have spent their steps.
+        if remembered := self.aggregator.snapshot():
+            state = replace(state, parts=state.parts | remembered)
         if seconds == left:
             state = replace(state, stopping=state.stopping._replace(stopped="time"))
         self._next = replace(state, clock=round(state.clock + (seconds or 0), 6))

@@ -34,6 +34,7 @@ FEATURES += [
     {"selection.name": "power-of-choice", "algorithm.personal": "fedper"},
     {"measure.dissimilarity": True, "measure.inexactness": True},
     {"algorithm.name": "central"},
+    {"eval.metric": "balanced_accuracy"},
 ]
 
 
@@ -50,7 +51,7 @@ def listed():
             name
             for row in rows
             if row[column].strip() != "no"
-            for name in re.findall(r"`(\w+\.\w+)`", row[0])
+            for name in re.findall(r"`(\w+\.\w+)`", row[0].rpartition(": ")[2])
         }
         for column, mode in enumerate(MODES, start=1)
     }
@@ -105,7 +106,14 @@ def test_nodes_send_what_the_manual_lists_and_no_digest_or_state(quick, copies, 
         except InputError:
             assert mode != "plain"
     # These come only from tables, throttled nodes, the built-in data, BatchNorm and lost state.
-    rare = {"user_column", "step_rate", "builtin_data", "keeps_statistics", "lost_state"}
+    rare = {
+        "provenance",
+        "user_column",
+        "step_rate",
+        "builtin_data",
+        "keeps_statistics",
+        "lost_state",
+    }
     expected = listed()[mode]
     assert found <= expected and {name.split(".")[1] for name in expected - found} <= rare
     assert len(runs) > 8

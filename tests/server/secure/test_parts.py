@@ -9,6 +9,7 @@ import pytest
 from scipy.stats import chisquare, hypergeom
 
 from fedpace.common.config.settings import to_config
+from fedpace.common.errors import FinalError
 from fedpace.common.secure import shamir, totals
 from fedpace.common.secure.primitives import KeyPair
 from fedpace.server.aggregation.secure_graph import Graph
@@ -97,3 +98,8 @@ def test_masked_totals_add_up_exactly_and_no_subset_does():
     assert (counts.tolist(), numbers) == ([10, 0], [*exact, None])
     for chosen in range(1, 2**5 - 1):
         assert totals.decode([p for n, p in enumerate(parts) if chosen >> n & 1], 2).counts[1]
+
+
+def test_a_graph_that_would_take_hours_is_refused():
+    with pytest.raises(FinalError, match="more than 1,000 neighbours"):
+        graph([0, 1] * 5000)
