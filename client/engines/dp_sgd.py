@@ -23,7 +23,7 @@ from fedpace.common.protocol.messages import StepSpec
 from fedpace.common.protocol.training import TrainRequest
 
 # Limits on the steps of one call, and on the bytes of their noise and of their samples.
-MAX_CHUNK_STEPS, MAX_CHUNK_BYTES = 16, 2**22
+MAX_CHUNK_STEPS, MAX_CHUNK_BYTES = 32, 2**23
 ALIGNMENT = 64
 
 
@@ -119,12 +119,13 @@ class PrivateTrainer(LocalTrainer):
         return max(1, -(-len(batch) // self._rows))
 
     def _chunks(self, batches: list[NDArray[np.int64]]) -> Iterator[list[NDArray[np.int64]]]:
-        chunk, pieces = list[NDArray[np.int64]](), 0
+        # The first chunk is short, since nothing else can be done while its noise is drawn.
+        chunk, pieces, most = list[NDArray[np.int64]](), 0, -(-self._chunk // 4)
         for batch in batches:
             pieces += self._pieces(batch)
-            if len(chunk) == self._chunk or (chunk and pieces > self._room):
+            if len(chunk) == most or (chunk and pieces > self._room):
                 yield chunk
-                chunk, pieces = [], self._pieces(batch)
+                chunk, pieces, most = [], self._pieces(batch), self._chunk
             chunk.append(batch)
         yield chunk
 
@@ -149,5 +150,5 @@ class PrivateTrainer(LocalTrainer):
 def _aligned(shape: tuple[int, int]) -> NDArray[np.float32]:
     """Return an array that a backend can read in place."""
     size = math.prod(shape)
-    spare = np.zeros(size + ALIGNMENT, np.float32)
+    spare = np.empty(size + ALIGNMENT, np.float32)
     return spare[-spare.ctypes.data % ALIGNMENT // 4 :][:size].reshape(shape)

@@ -78,9 +78,9 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     if overrides.get("privacy.clip"):
         # The ledger's cohorts follow from the seed, so secret noise could not give a guarantee.
         before["privacy.noise"] = "seeded"
-        before["privacy.sampling"] = (
-            before["privacy.sampling"] if earlier.config.privacy.clip else "fixed"
-        )
+        is_chosen = overrides.keys() & {"privacy.unit", "privacy.mechanism"}
+        if not (earlier.config.privacy.clip or is_chosen):
+            before["privacy.sampling"] = "fixed"
     if _is_another_model(earlier, overrides) and follows_model(
         earlier.config, earlier.optimizer_keys
     ):

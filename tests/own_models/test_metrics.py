@@ -19,6 +19,8 @@ def test_they_are_pooled_and_can_be_the_score(on_keras, tmp_path):
         theirs = expected[ours.removeprefix("keras_")]
         assert float(last[f"test_{ours}"]) == pytest.approx(theirs, rel=1e-5)
         assert table(spread, "rounds")[-1][f"test_{ours}"] == last[f"test_{ours}"]
+    secure = table(on_keras(settings | {"privacy.secure_aggregation": True}, nodes=3), "rounds")[-1]
+    assert float(secure["test_keras_auc"]) == pytest.approx(expected["auc"], rel=1e-3)
     own = model.evaluate(x[159:], y[159:], verbose=0, return_dict=True)["precision"]
     assert float(table(run, "users")[2]["test_precision"]) == pytest.approx(own)
     command("report", run)

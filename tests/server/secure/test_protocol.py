@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import settings as tuning
 from hypothesis import strategies as st
 
+import fedpace
 from fedpace.common.config.settings import to_config
 from fedpace.common.errors import FinalError, InputError, RunError
 from fedpace.common.protocol.messages import Response, RpcFailure
@@ -390,3 +391,16 @@ def test_by_default_no_node_holds_enough_shares_and_one_may_leave(quick):
     assert memory.replays_exactly(run)
     low = quick(MANY, memory.devices(None, 0, 0, 0))
     assert any("threshold is so low" in note for note in record(low)["notes"])
+
+
+def test_a_regression_and_its_baseline_are_scored_from_sums(quick, tmp_path):
+    x = stream(0, "regression").normal(size=(200, 3))
+    source = x, 1e6 + 5e4 * x.sum(axis=1), np.arange(200) % 6
+    data = fedpace.prepare(source, tmp_path / "data", task="regression").path
+    keys = {"data.path": str(data), "rounds": 2, "eval.metric": "mae"}
+    plain = quick(keys)
+    run = quick(keys | {"privacy.secure_aggregation": True}, memory.devices(data, 0, 0, 0))
+    ours, theirs = (table(each, "rounds")[-1] for each in (run, plain))
+    for column in ("test_rmse", "test_mae", "test_loss"):
+        assert float(ours[column]) == pytest.approx(float(theirs[column]), rel=1e-5)
+    assert record(run)["guess"] == pytest.approx(record(plain)["guess"], rel=1e-12)
