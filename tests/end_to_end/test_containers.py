@@ -95,9 +95,11 @@ def checkout(project):
 def checkout_without_keras(checkout, working_folder):
     """The checkout's project on the NumPy engine, with a user's server.py on the import path."""
     engine = ROOT / "tests/support/without_keras"
+    # These choose NumPy's kernels, which must be the same here for a replay to be exact.
+    kernels = {key: value for key, value in os.environ.items() if key.startswith("OPENBLAS_")}
     service = {
         "working_dir": "/work",
-        "environment": {"PYTHONPATH": "/work:/engine"},
+        "environment": {"PYTHONPATH": "/work:/engine"} | kernels,
         "volumes": [f"{working_folder}:/work:ro", f"{engine}:/engine:ro"],
     }
     services = dict.fromkeys(["server", "client", "straggler"], service)
