@@ -19,6 +19,7 @@ FOLDERS = "end_to_end", "own_models", "server/algorithms", "server/secure", "ser
 def unoptimised(monkeypatch):
     """Turn off XLA's optimisations, which on tiny models take far longer than they save."""
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 
 @pytest.mark.usefixtures("unoptimised")
