@@ -15,6 +15,14 @@ def working_folder(tmp_path):
     return folder
 
 
+@pytest.fixture
+def without_jax(tmp_path_factory):
+    """Variables that hide JAX, as in a default install. TensorFlow spends seconds importing it."""
+    folder = tmp_path_factory.mktemp("hidden")
+    (folder / "jax.py").write_text("raise ModuleNotFoundError('hidden by the test', name='jax')")
+    return {"PYTHONPATH": folder}
+
+
 @pytest.fixture(scope="session")
 def femnist(tmp_path_factory):
     """The folder of ten real FEMNIST writers, prepared from LEAF's files."""

@@ -5,10 +5,13 @@ import shlex
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from fedpace.runs.worker import execute
+from fedpace.runs.worker_pool import WorkerPool
 from tests.support import toy, zoo
 from tests.support.helpers import FEDPACE, command, examples, record, saved_weights, table
 from tests.support.processes import free_port, wait_for
@@ -24,11 +27,12 @@ def build(shape, classes):
 """
 
 
-def test_the_page_and_a_real_tensorboard(processes, tmp_path, monkeypatch):
+def test_the_page_and_a_real_tensorboard(processes, without_jax, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     port = free_port()
     flags = "--logdir=runs", "--host=127.0.0.1", f"--port={port}", "--reload_interval=1"
-    processes.start(Path(FEDPACE).with_name("tensorboard"), *flags, "--load_fast=false")
+    tensorboard = Path(FEDPACE).with_name("tensorboard")
+    processes.start(tensorboard, *flags, "--load_fast=false", env=without_jax)
     Path("my_model.py").write_text(examples("how-to/own-model.md", "python")[0])
     for line in examples("how-to/own-model.md", "sh")[0].replace("\\\n", "").splitlines():
         command(*shlex.split(line)[1:])
@@ -57,12 +61,16 @@ def test_a_study_goes_on_and_notices_what_the_model_loads(tmp_path, toy_data):
         arguments = *toy.words(toy_data), *words, "-o", tmp_path / "out"
         return command("study", file, *arguments, "--jobs", 1).stderr
 
-    study(1.0)
+    def study_in_this_process(start):
+        with patch.object(WorkerPool, "work", lambda _, jobs, *__: [(j, execute(j)) for j in jobs]):
+            return study(start)
+
+    study_in_this_process(1.0)
     assert "1 go on from runs with fewer rounds" in study(1.0, "rounds=5", "log.tensorboard=true")
     short, long = sorted(tmp_path.glob("out/*-seed0-*"), key=lambda run: record(run)["rounds_done"])
     assert table(long, "rounds")[1] == table(short, "rounds")[1]
     assert len(table(long, "rounds")) == 5 and list(long.glob("events.out.tfevents.*"))
-    assert "1 of 1 runs to do.\n" in study(2.0)
+    assert "1 of 1 runs to do.\n" in study_in_this_process(2.0)
     assert len({record(run)["initial_sha256"] for run in tmp_path.glob("out/*-seed0-*")}) == 2
 
 

@@ -175,13 +175,13 @@ def superlink(processes, tmp_path):
     class SuperLink:
         address = f"127.0.0.1:{port}"
 
-        def daemon(self, name, *flags):
+        def daemon(self, name, *flags, **variables):
             return processes.start(
-                BIN / name, "--insecure", "--host=127.0.0.1", *flags, env=environment
+                BIN / name, "--insecure", "--host=127.0.0.1", *flags, env=environment | variables
             )
 
-        def start(self, *flags):
-            self.daemon("flower-superlink", f"--port={port}", *flags)
+        def start(self, *flags, **variables):
+            self.daemon("flower-superlink", f"--port={port}", *flags, **variables)
             wait_for(lambda: listening(port))
 
         def submit(self, app, settings, *flags):
@@ -203,9 +203,9 @@ def test_flwr_run_simulates_the_checkout(superlink, toy_data, train, tmp_path):
     assert timeless(run, "rounds") == timeless(train(settings), "rounds")
 
 
-def test_a_stock_supernode(superlink, train, toy_data, tmp_path):
+def test_a_stock_supernode(superlink, without_jax, train, toy_data, tmp_path):
     """As short as can be, since a SuperNode starts TensorFlow anew for every message."""
-    superlink.start()
+    superlink.start(**without_jax)
     (tmp_path / "data").symlink_to(toy_data)
     node_config = f'name="site" data="~/data" model="{toy.model("regularised")}"'
     flags = (
@@ -214,7 +214,7 @@ def test_a_stock_supernode(superlink, train, toy_data, tmp_path):
         "--node-config",
         node_config,
     )
-    superlink.daemon("flower-supernode", *flags)
+    superlink.daemon("flower-supernode", *flags, **without_jax)
     keys = {"model__name": toy.model("regularised"), "rounds": 1, "train__clients_per_round": 1}
     settings = toy.settings(toy_data, **keys)
     # Flower would list every file of the checkout, and take only this one.
