@@ -1,5 +1,6 @@
 """The fixtures of all tests, and the order in which their files start."""
 
+import gc
 import math
 import os
 import shutil
@@ -26,9 +27,11 @@ else:
     collect_ignore = ["on_jax"]
 
 # Slow files start first, so that no worker is left alone with one at the end. In CI the images are
-# built meanwhile. Flower's SuperLink must not meet that load, since it restarts a process that
-# takes 30 s to import TensorFlow. The containers come next, and the quick files last.
-FIRST = "end_to_end/test_jax.py", "own_models/", "client/", "end_to_end/test_flower_runtimes.py"
+# built meanwhile. The containers need them, and Flower's SuperLink must not meet that load, since
+# it restarts a process that takes 30 s to import TensorFlow. Files that mostly wait come next, and
+# the quick files, which keep both cores busy to the end, last.
+FIRST = "end_to_end/test_jax.py", "own_models/", "client/", "end_to_end/test_examples.py"
+FIRST += "end_to_end/test_flower_runtimes.py", "end_to_end/test_containers.py"
 FIRST += "end_to_end/", "faults/"
 
 
@@ -37,8 +40,6 @@ def pytest_collection_modifyitems(items):
     """Order the files, and mark all of tests/on_jax before `-m` selects."""
 
     def rank(item):
-        if item.get_closest_marker("containers"):
-            return len(FIRST)
         path = item.path.relative_to(ROOT / "tests").as_posix()
         return next((i for i, start in enumerate(FIRST) if path.startswith(start)), math.inf)
 
@@ -53,6 +54,13 @@ def node_state(tmp_path_factory):
     """The folder in which the tests' real nodes keep their files."""
     os.environ["FEDPACE_STATE"] = str(folder := tmp_path_factory.mktemp("node-state"))
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_survivors():
+    """Keep the collector from walking again through the graphs that earlier files have cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
