@@ -23,6 +23,8 @@ from fedpace.server.trips import Update
 PART_NAME = "noise"
 # Adaptive clipping, with the defaults of Andrew et al. 2021, arXiv:1905.03871.
 FIRST_CLIP, CLIP_RATE, USERS_PER_VOTE_NOISE = 0.1, 0.2, 20
+# The clip doubles, or halves, for as long as every round so far has been this far on one side.
+FAR_FROM_MEDIAN = 0.25
 # Without any signal, the clip would wander to 0 or to infinity.
 LEAST_CLIP, MOST_CLIP = 1e-8, 1e8
 
@@ -127,6 +129,10 @@ class NoisySum(Wrapper):
         # In a small cohort the usual noise on the votes would leave none of the budget for deltas.
         deviation = max(cohort / USERS_PER_VOTE_NOISE, 2 * multiplier) if multiplier else 0
         excess = np.clip((self._voters.votes + deviation * noise) / cohort, -0.5, 0.5)
-        clip = self._clip * math.exp(-CLIP_RATE * excess)
+        # The paper's rate would spend dozens of rounds on finding the scale of the updates.
+        direction = -np.sign(excess) * (abs(excess) > FAR_FROM_MEDIAN)
+        direction *= direction == self._state.get("direction", direction)
+        self._state["direction"] = np.array(direction)
+        clip = self._clip * (2**direction if direction else math.exp(-CLIP_RATE * excess))
         self._state["clip"] = np.array(min(max(clip, LEAST_CLIP), MOST_CLIP))
         return multiplier and float((multiplier**-2 - (2 * deviation) ** -2) ** -0.5)

@@ -121,6 +121,7 @@ def test_drawing_fewer_users_never_costs_more(sampling):
 def test_an_adaptive_clip_follows_the_votes_and_shares_the_budget(uneven, start, keys):
     noise = {"privacy__noise_multiplier": 0.05, "privacy__noise": "seeded"}
     run = uneven(privacy__clip="auto", privacy__sampling="fixed", rounds=12, **noise, **keys)
+    shares = []
     # Andrew et al., theorem 1, with noise of a twentieth of the cohort on the votes.
     w, clip, multiplier = start, 0.1, (0.05**-2 - (2 * 0.2) ** -2) ** -0.5
     for (number, cohort), row in zip(cohorts(run), table(run, "rounds"), strict=True):
@@ -131,8 +132,9 @@ def test_an_adaptive_clip_follows_the_votes_and_shares_the_budget(uneven, start,
         )
         w = w + (clipped_sum(deltas, clip) + multiplier * clip * draws[:15]) / 4
         votes = sum((np.linalg.norm(delta) <= clip) - 0.5 for delta in deltas)
-        clip *= np.exp(-0.2 * np.clip((votes + 0.2 * draws[15]) / 4, -0.5, 0.5))
-    assert clip > 0.15
+        shares.append(0.5 + np.clip((votes + 0.2 * draws[15]) / 4, -0.5, 0.5))
+        clip *= 2 if max(shares) < 0.25 else np.exp(-0.2 * (shares[-1] - 0.5))
+    assert shares[0] < 0.25 < max(shares[:6])
     assert_reached(run, w, atol=2e-5)
 
 
