@@ -58,11 +58,7 @@ class CustomClientPart(ClientPart[Trip]):
         trip.delta = self._vector(trip, "delta")
         # Adding an unchanged delta back would move the trained weights' low bits.
         if not np.array_equal(trip.delta, before):
-            view, trained = trip.view, trip.trained
-            shared = view.extract(trained)
-            merged = view.trainable.merge(trip.weights + trip.delta, view.trainable.others(shared))
-            arrays = [np.asarray(new, old.dtype) for new, old in zip(merged, shared, strict=True)]
-            trip.output = view.embed(trained, arrays)
+            trip.apply_delta()
 
     def _call(self, hook: str, trip: _GuardedTrip, state: UserState) -> None:
         ours = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedpace.client import budget, evaluation, statistics, trips
+from fedpace.client import budget, evaluation, statistics, training, trips
 from fedpace.client.custom_part import CustomClientPart
 from fedpace.client.data import StackedSamples, drawn_samples, training_samples
 from fedpace.client.engines.base import CohortEngine, Engine, EngineMaker
@@ -35,6 +35,7 @@ from fedpace.common.protocol.evaluation import (
     GradientRequest,
     PersonalEvaluateRequest,
     Scores,
+    StatisticsRequest,
 )
 from fedpace.common.protocol.handshake import (
     PROTOCOL,
@@ -68,6 +69,8 @@ class Node:
     is_device: bool = False
     site: Site | None = None
     """Its own disk. A simulated node has none, and the run folder keeps its users' state."""
+    width: float | None = None
+    """The widest sub-model that it trains."""
     keys: Keyring = field(default_factory=Keyring, repr=False)
     engines: EngineCache = field(default=PROCESS_CACHE, repr=False)
 
@@ -105,6 +108,11 @@ class Node:
                 return Response(statistics.compare(self.dataset, task, self.keys))
             case SumRequest():
                 return self._masked(task, self._respond(replace(request, content=task.inner)))
+            case StatisticsRequest(like=like):
+                samples = training_samples(self.dataset, like, like.user, like.class_weights)
+                with self._engine(like.model, request) as engine:
+                    trained, _ = training.train(engine, request.weights, samples, like)
+                return Response(None, engine.trainable.others(trained))
             case TrainRequest() | LossRequest() | EvaluateRequest():
                 with self._engine(task.model, request) as engine:
                     return self._compute(engine, request)
@@ -150,6 +158,7 @@ class Node:
             user_column=self.dataset.origin.get("options", {}).get("user_column"),
             workers=self.workers,
             step_rate=self.step_rate,
+            width=self.width,
             is_device=self.is_device,
             keeps_state=bool(self.site),
             sends_digests=not self.site or self.site.shares_data,
@@ -170,8 +179,12 @@ class Node:
             padding, lanes = setup.padding, 1
             if padding.lanes > 1 and isinstance(engine, CohortEngine):
                 lanes = engine.lanes_for(padding.lanes, padding.rows, not setup.fit_lanes)
-            if not setup.step_spec.private:
-                engine.prepare(setup.step_spec, padding.model_copy(update={"lanes": lanes}))
+        padding = padding.model_copy(update={"lanes": lanes})
+        for width in setup.widths or [1]:
+            self.warm_engine(setup.model.at(width), is_new_run=True)
+            with self._engine(setup.model.at(width), request) as each:
+                if not setup.step_spec.private and width <= (self.width or 1):
+                    each.prepare(setup.step_spec, padding)
         targets, tag, arrays = statistics.describe(self.dataset, setup, self.keys, self.site)
         response = SetupResponse(
             targets=targets,
@@ -197,7 +210,7 @@ class Node:
             Trip(engine, request, lambda: samples, len(samples.y)),
         )
         custom = CustomClientPart(warm.part, str(warm.code.part)) if warm.part else None
-        parts = parts_for(task, task_of(self.dataset.schema), custom, self.keys)
+        parts = parts_for(task, self.dataset.schema, custom, self.keys)
         train = partial(trips.train_in_turn, step_rate=self.step_rate)
         if task.dp_sgd:
             account = budget.Budget(task, trip.samples, self._account_file(task))
@@ -224,7 +237,7 @@ class Node:
             Trip(engine, request, partial(read, user), len(stacked.spans[user]))
             for user, request in zip(users, requests, strict=True)
         ]
-        parts = parts_for(first, task_of(self.dataset.schema), None, self.keys)
+        parts = parts_for(first, self.dataset.schema, None, self.keys)
         train = partial(trips.train_together, engine=engine, stacked=stacked)
         return trips.run_trips(group, parts, train)
 

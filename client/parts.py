@@ -3,6 +3,7 @@
 import math
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from typing_extensions import override
@@ -10,8 +11,11 @@ from typing_extensions import override
 from fedpace.client.secure import Keyring
 from fedpace.client.training import batch_order
 from fedpace.client.trips import Trip
+from fedpace.common.data.schema import Schema
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
+from fedpace.common.model.submodel import Slice
 from fedpace.common.model.weights import join, pack
+from fedpace.common.objective import PREVIOUS_MODEL
 from fedpace.common.parts import ClientPart, UserState
 from fedpace.common.protocol import compression
 from fedpace.common.protocol.compression import RESIDUAL
@@ -20,20 +24,27 @@ from fedpace.common.protocol.training import VARIATE, TrainRequest, weight_of
 from fedpace.common.secure import fixed_point
 from fedpace.common.secure.primitives import apply_masks
 from fedpace.common.tasks.base import Task
+from fedpace.common.tasks.registry import task_of
 
 
 def parts_for(
-    request: TrainRequest, task: Task, custom: ClientPart[Trip] | None, keys: Keyring
+    request: TrainRequest, schema: Schema, custom: ClientPart[Trip] | None, keys: Keyring
 ) -> list[ClientPart[Trip]]:
     """Return the parts that a request asks for, in the order in which their hooks run."""
     parts: list[ClientPart[Trip]] = []
+    if request.fault and request.fault.flips_labels:
+        parts.append(FlippedLabels(schema))
+    if request.keeps_previous:
+        parts.append(PreviousModel())
     if personal := request.model.personal:
         parts.append((PersonalLayers if personal.pull is None else Ditto)(personal))
     if request.inexactness or request.loss_rms:
-        parts.append(Measurements(task))
+        parts.append(Measurements(task_of(schema)))
     has_variate = request.fixed_point and request.fixed_point.variates
     parts += [SubtractVariate()] if has_variate else []
     parts += [custom] if custom else []
+    if request.fault and request.fault.factor is not None:
+        parts.append(ScaledUpdate(request.fault.factor))
     parts += [UpdateVariate()] if has_variate else []
     if request.compression.method != "none":
         parts.append(Compression())
@@ -73,6 +84,47 @@ class Ditto(ClientPart[Trip]):
     @override
     def after_training(self, trip: Trip, state: UserState) -> None:
         state[PERSONAL_WEIGHTS] = pack(trip.companions[0].weights())
+
+
+class PreviousModel(ClientPart[Trip]):
+    """Keeps each user's trained model for its next trip, as MOON's objective needs."""
+
+    @override
+    def before_training(self, trip: Trip, state: UserState) -> None:
+        if (values := trip.given_state.get(PREVIOUS_MODEL)) is not None:
+            parts = np.split(values, np.cumsum([array.size for array in trip.start])[:-1])
+            pairs = zip(parts, trip.start, strict=True)
+            trip.previous = [part.reshape(like.shape).astype(like.dtype) for part, like in pairs]
+
+    @override
+    def after_training(self, trip: Trip, state: UserState) -> None:
+        state[PREVIOUS_MODEL] = join([np.asarray(array, np.float32) for array in trip.trained])
+
+
+@dataclass
+class FlippedLabels(ClientPart[Trip]):
+    """A faulty user that trains with its classes in reverse order, or its targets negated."""
+
+    schema: Schema
+
+    @override
+    def before_training(self, trip: Trip, state: UserState) -> None:
+        samples, last = trip.read(), self.schema.classes - 1
+        y = -samples.y if self.schema.task == "regression" else last - samples.y
+        trip.read = lambda: samples._replace(y=y)
+
+
+@dataclass
+class ScaledUpdate(ClientPart[Trip]):
+    """A faulty user that multiplies its delta."""
+
+    factor: float
+
+    @override
+    @np.errstate(all="ignore")
+    def after_training(self, trip: Trip, state: UserState) -> None:
+        trip.delta = self.factor * trip.delta
+        trip.apply_delta()
 
 
 @dataclass
@@ -116,12 +168,22 @@ class Compression(ClientPart[Trip]):
     @override
     def after_training(self, trip: Trip, state: UserState) -> None:
         method, trainable, delta = trip.task.compression, trip.view.trainable, trip.delta
+        size, held = self._place(trip)
         if RESIDUAL in trip.given_state:
-            delta = delta + trip.given_state[RESIDUAL]
+            delta = delta + trip.given_state[RESIDUAL][held]
         encoded = compression.encode(delta, method)
         if method.error_feedback:
-            state[RESIDUAL] = delta - compression.decode(encoded, trainable.size, method)
+            state[RESIDUAL] = np.array(trip.given_state.get(RESIDUAL, np.zeros(size, np.float32)))
+            state[RESIDUAL][held] = delta - compression.decode(encoded, trainable.size, method)
         trip.upload = encoded + trainable.others(trip.view.extract(trip.trained))
+
+    def _place(self, trip: Trip) -> tuple[int, Any]:
+        """Return the residual's size and the trip's part of it. It spans the full model, since the
+        user's next sub-model may be another."""
+        if not (trip.task.channels and (structure := trip.engine.structure)):
+            return trip.view.trainable.size, slice(None)
+        size = structure.trainable.size
+        return size, Slice(structure, trip.task.channels).extract_vector(np.arange(size))
 
 
 class SubtractVariate(ClientPart[Trip]):

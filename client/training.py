@@ -29,6 +29,7 @@ def train(
     correction: Vector | None = None,
     step_rate: float | None = None,
     beside: Sequence[LocalTrainer] = (),
+    previous: Weights | None = None,
 ) -> tuple[Weights, TrainResult]:
     """Train one user, and return its weights and its report. The trainers `beside` it take each
     batch too, within the same deadline."""
@@ -42,7 +43,7 @@ def train(
         trainer = engine.begin_private(weights, samples, task, correction, noise)
     else:
         order = batch_order(engine, len(samples.y), task)
-        trainer = engine.begin(weights, samples, task, correction)
+        trainer = engine.begin(weights, samples, task, correction, None, previous)
     loss_sum, examples = 0.0, 0
 
     def advance(steps: int) -> None:

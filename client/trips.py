@@ -32,6 +32,8 @@ class Trip:
         self.given_state = request.client_state
         self.companions: list[LocalTrainer] = []
         """Other models that take each of the user's batches."""
+        self.previous: Weights | None = None
+        """The model with which the user's last accepted trip ended, if it keeps that."""
         self.result = TrainResult(steps=0, loss=0, seconds=0)
         self.output: Weights | DeviceUpdate = []
         self._delta: Vector | None = None
@@ -69,6 +71,13 @@ class Trip:
     @delta.setter
     def delta(self, value: Vector) -> None:
         self._delta = value
+
+    def apply_delta(self) -> None:
+        """Make the trained weights agree with a delta that a part has changed."""
+        view, shared = self.view, self.view.extract(self.trained)
+        merged = view.trainable.merge(self.weights + self.delta, view.trainable.others(shared))
+        arrays = [np.asarray(new, old.dtype) for new, old in zip(merged, shared, strict=True)]
+        self.output = view.embed(self.trained, arrays)
 
     def full_correction(self) -> Vector | None:
         """Return the correction for all trainable weights, with zeros for the personal ones."""
@@ -115,7 +124,7 @@ def train_in_turn(trips: Sequence[Trip], step_rate: float | None) -> None:
     for trip in trips:
         throttle = trip.task.throttle
         rates = (
-            step_rate and step_rate / (1 + len(trip.companions)),
+            step_rate and step_rate / (1 + len(trip.companions)) / trip.task.step_cost,
             throttle.step_rate if throttle else None,
         )
         trip.output, trip.result = train(
@@ -126,6 +135,7 @@ def train_in_turn(trips: Sequence[Trip], step_rate: float | None) -> None:
             trip.full_correction(),
             min(filter(None, rates), default=None),
             trip.companions,
+            trip.previous,
         )
 
 
@@ -175,7 +185,7 @@ def wants_lanes(request: Request) -> bool:
     if not isinstance(task, TrainRequest):
         return False
     is_alone = task.is_timed or task.model.personal or task.model.part or task.pool or task.dp_sgd
-    return task.padding.lanes > 1 and not is_alone
+    return task.padding.lanes > 1 and not (is_alone or task.keeps_previous)
 
 
 def _can_share(first: Request, other: Request, taken: int) -> bool:

@@ -9,6 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedpace.common.plugins import PluginType
 
+# The name of a user's previous model in its client state.
+PREVIOUS_MODEL = "previous"
+
 
 @dataclass
 class Batch:
@@ -31,7 +34,19 @@ class Batch:
     sample_weight: Any
     """Each sample's weight, or None where there are no sample or class weights. They apply
     once in `usual_loss`, and multiply the rest of `loss` if that is per sample."""
+    previous_weights: list[Any] | None
+    """The trainable weights with which the user's last accepted trip ended, or on its first trip
+    `global_weights`. It is None unless the objective `wants_previous`."""
+    _features: Callable[[str | float, str], Any] = field(repr=False)
     _global_logits: Callable[[], Any] = field(repr=False)
+
+    def features(self, layer: str | float, model: str = "local") -> Any:
+        """Return a layer's outputs for this batch, at the cost of a forward pass.
+
+        `layer` is a name, or an index from the end among the layers that have weights, where -1 is
+        the last. `model` is "local" for the one in training, "global" or "previous".
+        """
+        return self._features(layer, model)
 
     @cached_property
     def global_logits(self) -> Any:
@@ -42,6 +57,9 @@ class Batch:
 
 class Objective:
     """A custom local loss. Override `loss`, and `prepare` if it needs a user's statistics."""
+
+    wants_previous = False
+    """Whether each user keeps the model of its last accepted trip, for the next one's batches."""
 
     options: Mapping[str, Any]
     """The values under train.options, which are numbers or strings."""

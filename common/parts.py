@@ -31,6 +31,8 @@ class Need(Enum):
     """Users train with SGD."""
     CLIENT_STATE = "state that users carry from one trip to the next"
     """Each user's state is stored between its trips."""
+    WHOLE_MODEL = "the whole model on every device"
+    """No user is given a sub-model."""
 
 
 class Part:

@@ -26,6 +26,7 @@ KEYS = {
     "ClientPart": "train.part",
     "Selector": "selection.name",
     "Objective": "train.objective",
+    "Planner": "train.planner",
 }
 
 

@@ -29,5 +29,8 @@ from .server.flower.presets import FedProx as FedProx
 from .server.flower.presets import FedSGD as FedSGD
 from .server.flower.presets import FedYogi as FedYogi
 from .server.flower.presets import Scaffold as Scaffold
+from .server.planning.base import FinishedTrip as FinishedTrip
+from .server.planning.base import PlannedTrip as PlannedTrip
+from .server.planning.base import Planner as Planner
 from .server.selection.base import Selector as Selector
 from .server.state import Seen as Seen

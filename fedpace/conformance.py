@@ -38,7 +38,8 @@ Finish = Callable[[RunFolder], object]
 
 
 def check_part(part: str, settings: Mapping[str, Any] | None = None) -> list[str]:
-    """Check a custom algorithm, client part, selector or objective, given as `file.py:Class`.
+    """Check a custom algorithm, client part, selector, planner or objective, given as
+    `file.py:Class`.
 
     It trains small runs on the built-in data, with any `settings`, in each scenario that the
     part's needs allow. Each run must repeat, resume and replay to the same bytes, or RunError says

@@ -1,10 +1,8 @@
 """Choosing the parts that a config asks for, and refusing those that conflict."""
 
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import permutations
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +11,8 @@ from fedpace.common.config.fleet_csv import read_trace
 from fedpace.common.errors import InputError
 from fedpace.common.model.partition import PERSONAL_WEIGHTS
 from fedpace.common.model.weights import Layout, layout
-from fedpace.common.objective import CUSTOM_OBJECTIVE
-from fedpace.common.parts import CUSTOM_CLIENT_PART, ClientPart, Need, Part, initial_state
+from fedpace.common.objective import CUSTOM_OBJECTIVE, PREVIOUS_MODEL
+from fedpace.common.parts import CUSTOM_CLIENT_PART, ClientPart, initial_state
 from fedpace.common.plugins import wrap_user_errors
 from fedpace.common.protocol.compression import RESIDUAL
 from fedpace.common.protocol.training import VARIATE
@@ -23,20 +21,25 @@ from fedpace.server import replay
 from fedpace.server.aggregation import base as wrappers
 from fedpace.server.aggregation.base import Aggregator
 from fedpace.server.aggregation.codecs import Codec, CompressedCodec, DeltaCodec, MaskedCodec
-from fedpace.server.aggregation.means import TrimmedMean, WeightedMean
+from fedpace.server.aggregation.means import CoveredMean, WeightedMean
+from fedpace.server.aggregation.robust import Krum, TrimmedMean
 from fedpace.server.aggregation.secure import SecureAggregator
 from fedpace.server.algorithms.base import CUSTOM_ALGORITHM, AlgorithmPart
 from fedpace.server.algorithms.drift import AdaptiveMu, FedNova, Scaffold, SecureScaffold
 from fedpace.server.algorithms.optimisers import AdaptiveServer, ServerMomentum, ServerSGD
 from fedpace.server.algorithms.pipeline import CUSTOM_PART, overrides
 from fedpace.server.federation import Federation
+from fedpace.server.needs import Plugins, check_needs
 from fedpace.server.nodes.registry import NodeRegistry
+from fedpace.server.planning.automatic import AutoDeadline, AutoWidth
+from fedpace.server.planning.base import CUSTOM_PLANNER, Planner
 from fedpace.server.population import Population
 from fedpace.server.privacy.cohorts import PoissonSelection, SeparatedSelection
 from fedpace.server.privacy.guarantees import Guarantee
 from fedpace.server.privacy.noisy_sum import Clipping, NoisySum, Voters, clip_after
 from fedpace.server.privacy.sites import SiteBudgets
 from fedpace.server.replay import History
+from fedpace.server.rounds.planning import CUSTOM_NAME, Planning
 from fedpace.server.rounds.probes import BackgroundProber, Prober
 from fedpace.server.rounds.round import Parts, Round
 from fedpace.server.rounds.selection import SelectionContext
@@ -49,6 +52,7 @@ from fedpace.server.selection.oort import Oort
 from fedpace.server.selection.sampling import PowerOfChoice, Uniform
 from fedpace.server.state import ServerState
 from fedpace.server.storage.client_states import StateHome
+from fedpace.server.submodels import RULES, Submodels, choices
 from fedpace.server.timing import models as timings
 from fedpace.server.timing.availability import Availability
 from fedpace.server.timing.base import Timing
@@ -58,17 +62,9 @@ SELECTORS = {"uniform": Uniform, "oort": Oort, "power-of-choice": PowerOfChoice}
 BUFFERS = {"fedbuff": wrappers.BufferedAggregator, "fedasync": wrappers.MixingAggregator}
 
 
-class Plugins(NamedTuple):
-    """The parts that can be made before any node has joined, custom ones among them."""
-
-    algorithm: dict[str, AlgorithmPart]
-    selector: Selector
-    client_part: ClientPart | None
-
-
 def load(config: Config, is_replay: bool = False) -> Plugins:
     """Make the config's parts, and refuse any that conflict. A replay needs neither the run's
-    selector nor its trace."""
+    selector nor its trace, and its planner only if that chooses channels."""
     selection, client_part = config.selection, None
     if is_replay:
         selector: Selector = Uniform(config)
@@ -81,7 +77,9 @@ def load(config: Config, is_replay: bool = False) -> Plugins:
     if config.train.part:
         client_part = CUSTOM_CLIENT_PART.load(config.train.part)
         client_part.options = dict(config.train.part_options)
-    plugins = Plugins(_algorithm_parts(config), selector, client_part)
+    is_needed = not is_replay or config.submodel.rule == "planner"
+    planner = _planner(config, config.train.planner) if config.train.planner and is_needed else None
+    plugins = Plugins(_algorithm_parts(config), selector, client_part, planner)
     _check_needs(config, plugins)
     return plugins
 
@@ -105,8 +103,8 @@ def assemble(
     """Return a run's parts and the schedule that runs them. With a `history`, it is a replay."""
     if config.rounds and not population.trainable:
         raise InputError("No user has any training data. Prepare the data again, with some.")
-    # The model has settled the optimiser by now.
-    _check_needs(config, plugins)
+    # The model has settled the optimiser and loaded the objective by now.
+    _check_needs(config, plugins, population)
     fleet = _fleet(config, population, with_trace=not history)
     federation = Federation(
         config,
@@ -120,6 +118,7 @@ def assemble(
         else _timing(config, population, fleet),
         home,
         _client_state(config, population, plugins.client_part),
+        _submodels(config, population),
     )
     is_live = (
         config.algorithm.is_asynchronous and has_wall_clock(config, population) and not history
@@ -128,6 +127,9 @@ def assemble(
         federation,
         plugins.selector,
         _selection(config, guarantee, history),
+        partial(replay.RecordedPlanning, history)
+        if history
+        else partial(Planning, _planners(federation, plugins)),
         plugins.algorithm,
         _codec(config, plugins),
         partial(_aggregator, plugins, guarantee, history),
@@ -167,6 +169,60 @@ def check_custom_code(parts: Parts, plugins: Plugins, has_started: bool) -> Iter
         )
     if train.part and (client := plugins.client_part):
         yield from CUSTOM_CLIENT_PART.check_use(client, train.part, train.part_options, has_started)
+    if train.planner and (planner := plugins.planner):
+        yield from CUSTOM_PLANNER.check_use(
+            planner, train.planner, train.planner_options, has_started
+        )
+
+
+def _planner(config: Config, name: str) -> Planner:
+    """Load a custom planner, and refuse a hook that the config would leave without effect."""
+    planner, submodel = CUSTOM_PLANNER.load(name), config.submodel
+    planner.options = dict(config.train.planner_options)
+    settings = {
+        "deadline": (config.stragglers.deadline, "stragglers.deadline, to a number or auto"),
+        "width": (submodel.widths, "submodel.widths, such as 1,0.5,0.25"),
+        "channels": (submodel.rule == "planner", "submodel.rule=planner"),
+    }
+    for hook, (is_set, remedy) in settings.items():
+        if overrides(planner, hook, Planner) and not is_set:
+            raise InputError(f"{Path(name).name} has the hook `{hook}`. Set {remedy}.")
+    unused = {
+        "channels": submodel.rule == "planner",
+        "width": submodel.widths and submodel.width != "auto",
+    }
+    for hook in (
+        h for h, is_set in unused.items() if is_set and not overrides(planner, h, Planner)
+    ):
+        key = "submodel.rule = planner" if hook == "channels" else "submodel.widths"
+        raise InputError(f"{key} needs the hook `{hook}`, which {Path(name).name} lacks. Add it.")
+    return planner
+
+
+def _planners(federation: Federation, plugins: Plugins) -> dict[str, Planner]:
+    """Return the planners in the order of their calls, by their names in checkpoints."""
+    config, population, fleet = federation.config, federation.population, federation.fleet
+    is_auto = federation.submodels and config.submodel.width == "auto"
+    costs = federation.submodels.costs if federation.submodels and is_auto else {}
+    found: dict[str, Planner] = {}
+    if config.stragglers.deadline == "auto" and config.algorithm.schedule != "central":
+        found["auto-deadline"] = AutoDeadline(config.algorithm.partial_work == "keep", costs)
+    if costs:
+        nodes = [shard.name for shard in population.shards]
+        device_of = fleet.devices.__getitem__ if fleet else None
+        found["auto-width"] = AutoWidth(
+            choices(config, population.model), population.model.structure.cost, device_of, nodes
+        )
+    return found | ({CUSTOM_NAME: plugins.planner} if plugins.planner else {})
+
+
+def _submodels(config: Config, population: Population) -> Submodels | None:
+    if not population.widths:
+        return None
+    rule = RULES.get(config.submodel.rule)
+    # A planner of its own, which has no state that a replay would lack.
+    rule = rule or _planner(config, str(config.train.planner)).channels
+    return Submodels(config, population.model, population.widths, rule)
 
 
 def _algorithm_parts(config: Config) -> dict[str, AlgorithmPart]:
@@ -218,8 +274,7 @@ def _aggregator(
         kind = partial(replay.UnmaskedSum, history) if history else SecureAggregator
         found = clipping = kind(round_.federation, round_.number, codec, pipeline, clip)
     else:
-        is_mean = algorithm.aggregate == "mean"
-        found = WeightedMean() if is_mean else TrimmedMean(algorithm.trim, round_.spill)
+        found = _combining(round_)
         if buffer := BUFFERS.get(algorithm.schedule):
             found = buffer(found, config, codec)
         if clip:
@@ -231,6 +286,16 @@ def _aggregator(
     if guarantee and clip and clipping:
         return NoisySum(found, clipping, guarantee, round_)
     return SiteBudgets(found, guarantee, round_) if guarantee else found
+
+
+def _combining(round_: Round) -> Aggregator:
+    algorithm = round_.config.algorithm
+    if submodels := round_.federation.submodels:
+        return CoveredMean(round_.codec, round_.pipeline, submodels.trained(round_.state))
+    if algorithm.krum_keep:
+        return Krum(algorithm.trim, algorithm.krum_keep, round_.spill)
+    is_mean = algorithm.aggregate == "mean"
+    return WeightedMean() if is_mean else TrimmedMean(algorithm.trim, round_.spill)
 
 
 def _fleet(config: Config, population: Population, with_trace: bool) -> FleetModel | None:
@@ -298,75 +363,16 @@ def _client_state(
     if personal := population.spec.personal:
         weights = population.model.initial_weights()
         layouts[PERSONAL_WEIGHTS] = layout([weights[position] for position in personal.positions])
+    if (objective := population.model.objective) and objective.wants_previous:
+        values = sum(array.size for array in population.model.initial_weights())
+        layouts[PREVIOUS_MODEL] = [((values,), np.dtype(np.float32).str)]
     if part and (name := config.train.part):
         with wrap_user_errors(f"The client part {name} fails", name):
             layouts |= {key: layout([array]) for key, array in initial_state(part, size).items()}
     return layouts
 
 
-class _Declaration(NamedTuple):
-    needs: Set[Need] = frozenset()
-    withholds: Mapping[Need, str] = {}
-
-
-def _declared(part: Part, need: Need, is_implied: bool) -> _Declaration:
-    """Return a part's declaration, with a need that its hooks may imply."""
-    return _Declaration({*part.needs, need} if is_implied else part.needs, part.withholds)
-
-
-def _check_needs(config: Config, plugins: Plugins) -> None:
-    declared = dict(_declarations(config, plugins))
-    for (first, needing), (second, withholding) in permutations(declared.items(), 2):
-        for need, reason in withholding.withholds.items():
-            if need in needing.needs:
-                raise InputError(
-                    f"{first} needs {need.value}, and under {second} {reason}. Change one of them."
-                )
-
-
-def _declarations(
-    config: Config, plugins: Plugins
-) -> Iterator[tuple[str, Part | type[Part] | _Declaration]]:
-    """Yield what each chosen part declares, under the setting that chose it."""
-    algorithm, train, individual = config.algorithm, config.train, {Need.INDIVIDUAL_UPDATES}
-    titles = {
-        "scaffold": "SCAFFOLD (algorithm.correction)",
-        "fednova": "FedNova (algorithm.normalize)",
-    }
-    for name, part in plugins.algorithm.items():
-        title = (
-            f"algorithm.name = {algorithm.title}" if name == CUSTOM_PART else titles.get(name, name)
-        )
-        # A user's own variate would take in a custom correction, which the server's would not.
-        hooks = ["contribution"] + ["correction"] * ("scaffold" in plugins.algorithm)
-        sees_users = name == CUSTOM_PART and any(overrides(part, hook) for hook in hooks)
-        yield title, _declared(part, Need.INDIVIDUAL_UPDATES, sees_users)
-        if name == CUSTOM_PART and overrides(part, "probes"):
-            yield f"{title}, with its `probes`,", _Declaration({Need.INDIVIDUAL_LOSSES})
-    selector = plugins.selector
-    title = f"selection.name = {Path(config.selection.name).name}"
-    yield title, _declared(selector, Need.INDIVIDUAL_LOSSES, selector.wants_loss_rms)
-    if client := plugins.client_part:
-        has_state = type(client).init_state is not ClientPart.init_state
-        title = f"train.part = {Path(str(train.part)).name}"
-        yield title, _declared(client, Need.CLIENT_STATE, has_state)
-    yield f"compression.method = {config.compression.method}", _codec(config, plugins)
-    if algorithm.aggregate != "mean":
-        yield f"algorithm.aggregate = {algorithm.aggregate}", TrimmedMean
-    if buffer := BUFFERS.get(algorithm.schedule):
-        yield f"algorithm.schedule = {algorithm.schedule}", buffer
-    if config.privacy.secure_aggregation:
-        yield "privacy.secure_aggregation", SecureAggregator
-    if config.privacy.protects_users:
-        yield "privacy.clip", NoisySum
-    elif config.privacy.method:
-        yield "privacy.unit = sample", SiteBudgets
-    for key in (key for key, is_set in config.measure if is_set):
-        yield f"measure.{key}", _Declaration(individual)
-    # Without a rate, the model has yet to say which optimiser it has.
-    if train.optimizer != "sgd" and train.lr:
-        reason = "users do not train with train.optimizer=sgd"
-        yield (
-            f"train.optimizer = {train.optimizer}",
-            _Declaration(withholds={Need.PLAIN_SGD: reason}),
-        )
+def _check_needs(config: Config, plugins: Plugins, population: Population | None = None) -> None:
+    objective = population.model.objective if population else None
+    buffer = BUFFERS.get(config.algorithm.schedule)
+    check_needs(config, plugins, _codec(config, plugins), buffer, objective)

@@ -7,6 +7,8 @@ from functools import cached_property
 from fedpace.common.config import Config
 from fedpace.common.data.user_lists import MANY_USERS
 from fedpace.common.model.weights import Layout
+from fedpace.common.protocol.training import Fault
+from fedpace.common.seeding import stream
 from fedpace.common.tasks.base import Task
 from fedpace.common.tasks.metrics import Metric
 from fedpace.server.nodes.registry import NodeRegistry
@@ -14,6 +16,7 @@ from fedpace.server.population import Population, Shard
 from fedpace.server.selection.candidates import CandidatePool
 from fedpace.server.state import ServerState
 from fedpace.server.storage.client_states import ClientStateStore, StateHome
+from fedpace.server.submodels import Submodels
 from fedpace.server.timing.base import Timing
 from fedpace.server.timing.fleet import FleetModel
 
@@ -33,6 +36,7 @@ class Federation:
     home: StateHome
     client_state_layouts: dict[str, Layout]
     """What the client parts keep for each user."""
+    submodels: Submodels | None = None
 
     @cached_property
     def eval_users(self) -> dict[Shard, list[str]]:
@@ -43,6 +47,21 @@ class Federation:
     def baseline(self) -> float | None:
         """The constant baseline's prediction, if the nodes have told of their labels."""
         return self.task.baseline_prediction(self.population.labels)
+
+    def fault_of(self, user: str) -> Fault | None:
+        """Return how a user misbehaves, if it is one of faults.share."""
+        faults = self.config.faults
+        if not (faults.share and user in self._faulty_users):
+            return None
+        return Fault(flips_labels=faults.kind == "flipped_labels", factor=faults.factor)
+
+    @cached_property
+    def _faulty_users(self) -> frozenset[str]:
+        users = self.population.trainable
+        order = stream(self.config.seed, "faults").permutation(len(users))
+        return frozenset(
+            users[i] for i in order[: int(self.config.faults.share * len(users) + 0.5 + 1e-9)]
+        )
 
     def candidates(
         self, round_number: int, clock: float, is_free: Callable[[str], bool] | None = None

@@ -127,9 +127,11 @@ class LedgerBuilder:
             steps_done=trip.steps,
             weight=trip.weight,
             seconds=trip.seconds,
-            note=trip.failure.note if trip.failure else "",
+            note=trip.failure.note if trip.failure else "a faulty user" * bool(plan.fault),
             transfer_seconds=trip.transfer_seconds,
             staleness=self._round - plan.round,
             repeat=plan.repeat,
             start_seconds=trip.start_seconds,
+            width=plan.width,
+            deadline=plan.deadline,
         )

@@ -75,6 +75,8 @@ class Population:
     model: GlobalModel
     spec: ModelSpec
     class_weights: list[float] | None
+    widths: list[float]
+    """The widths of the run's sub-models, if it has any."""
 
     @property
     def users(self) -> list[str]:

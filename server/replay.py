@@ -16,6 +16,7 @@ from fedpace.server.aggregation.secure import FixedPointSum
 from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
 from fedpace.server.federation import Federation
 from fedpace.server.ledger import RoundResult
+from fedpace.server.rounds.planning import Planning
 from fedpace.server.rounds.probes import Observation, Prober
 from fedpace.server.rounds.round import Parts
 from fedpace.server.rounds.selection import SelectionContext
@@ -136,6 +137,30 @@ class RecordedSelection(SelectionContext):
         then = history.rounds[self._round]
         # A round has no users if the run's time ended before any of them started.
         return users, (then.selection_seconds if users else then.fleet_seconds) or 0
+
+
+class RecordedPlanning(Planning):
+    """Takes each trip's deadline and width from the ledger, and its steps if a planner set them."""
+
+    def __init__(self, history: History, federation: Federation, state: ServerState) -> None:
+        super().__init__({}, federation, state)
+        self._history = history
+
+    @override
+    def _decide(self, plan: TripPlan) -> TripPlan:
+        history, submodels = self._history, self._federation.submodels
+        if self._config.train.planner and plan.key in history.indices:
+            steps = history.ledger[history.indices[plan.key]].steps_planned
+            plan = replace(plan, steps_planned=steps)
+        row = history.row(plan)
+        if row.width not in (submodels.costs if submodels else [1]):
+            raise InputError(
+                f"{history.folder / LedgerRow.file_name} has the width {row.width:g}, which the "
+                "run did not have. If it was edited, put the original back."
+            )
+        # Before format 5 the ledger had no deadlines, and the config had the only one.
+        deadline = row.deadline if self._config.train.planner else row.deadline or plan.deadline
+        return self.decided(plan, plan.steps_planned, deadline, row.width)
 
 
 class RecordedTrips(Timing):

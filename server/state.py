@@ -102,6 +102,10 @@ class PendingTrip(NamedTuple):
     """Whether it will be accepted, unless its node fails or it grows too stale."""
     mu: float
     bytes_down: int
+    steps: int | None = None
+    """Its planned steps. Without them, as before format 5, the config gives its whole plan."""
+    deadline: float | None = None
+    width: float = 1
 
     @property
     def key(self) -> tuple[int, str, int]:

@@ -7,11 +7,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from fedpace.common.config import Config
+from fedpace.common.model.submodel import Slice
 from fedpace.common.model.weights import DeviceUpdate, Weights
 from fedpace.common.protocol.messages import ClientState
 from fedpace.common.protocol.secure import FixedPoint, Masks
 from fedpace.common.protocol.training import (
     DpSgd,
+    Fault,
     Throttle,
     TrainResult,
     steps_per_epoch,
@@ -49,6 +51,10 @@ class TripPlan:
     fixed_point: FixedPoint | None = None
     masks: Masks | None = None
     dp_sgd: DpSgd | None = None
+    width: float = 1
+    cost: float = 1
+    """The time of one of its steps, as a share of the full model's."""
+    fault: Fault | None = None
 
     @property
     def key(self) -> tuple[int, str, int]:
@@ -78,6 +84,8 @@ class Update:
     start: Weights
     """The model that the user was given."""
     client_state: ClientState = field(default_factory=dict)
+    coverage: Slice | None = None
+    """The weights that the user trained, if not all. The arrays have no meaning elsewhere."""
 
     @property
     def on_host(self) -> Weights:
@@ -174,7 +182,7 @@ def plan_trips(
 ) -> list[TripPlan]:
     """Return the work that the config plans, in summing order: largest user first, then by id."""
     train, algorithm, plans = config.train, config.algorithm, []
-    rules = algorithm.weighting, algorithm.partial_work == "keep", config.stragglers.deadline
+    rules = algorithm.weighting, algorithm.partial_work == "keep", config.stragglers.fixed_deadline
     for user in sorted(users, key=lambda user: (-sizes[user], user)):
         samples = sizes[user]
         batch_size = samples if train.batch_size == "full" else min(train.batch_size, samples)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fedpace.client.data import StackedSamples, TrainingSamples
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
+from fedpace.common.model.submodel import Structure
 from fedpace.common.model.weights import Stack, Trainable, Vector, Weights
 from fedpace.common.objective import ObjectiveFile
 from fedpace.common.privacy.noise import CipherStream
@@ -47,6 +48,8 @@ class Engine(Protocol):
     platform: str
     on_gpu: bool
     trainable: Trainable
+    structure: Structure | None
+    """How the full model was cut, if this is a sub-model."""
     frozen_sha256: str | None
     needs_large_batches: bool
     """Whether BatchNorm takes its statistics over the batch axis alone."""
@@ -67,11 +70,13 @@ class Engine(Protocol):
         request: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None = None,
+        previous: Weights | None = None,
     ) -> LocalTrainer:
         """Start a user's training from `weights`.
 
         `anchor` is the global model, if the user starts from another. A thread may have one
-        trainer with an anchor and one without in progress at a time.
+        trainer with an anchor and one without in progress at a time. `previous` is the user's
+        previous model, for an objective that wants it. By default it is the global one.
         """
 
     def begin_private(
@@ -130,5 +135,6 @@ class CohortEngine(Engine, Protocol):
         """Train a group of users. Return their weights, and each one's loss summed over samples."""
 
 
-EngineMaker = Callable[[str, Schema, EngineId, ObjectiveFile | None], Engine]
-"""Builds an engine from a model's name, the schema, and the run's engine id and objective."""
+EngineMaker = Callable[[str, Schema, EngineId, ObjectiveFile | None, float], Engine]
+"""Builds an engine from a model's name, the schema, the run's engine id and objective, and a
+width."""

@@ -40,7 +40,7 @@ class EngineCache:
     def __init__(self) -> None:
         self._warm: dict[object, WarmEngine] = {}
         # Only the latest of these two is kept, since each may fill much of the memory.
-        self._with_frozen: dict[object, Engine] = {}
+        self._with_frozen: dict[tuple[Engine, str | None], Engine] = {}
         self.stacked: dict[object, StackedSamples | None] = {}
         self._lock = threading.Lock()
 
@@ -54,7 +54,8 @@ class EngineCache:
     ) -> WarmEngine:
         """Return the engine for a model, and build it the first time if the policy allows. A new
         run gets a new client part, as it would in a new process."""
-        key = make, spec.id, spec.engine, spec.objective, spec.part, spec.imports_sha256, schema
+        code = spec.id, spec.objective, spec.part, spec.imports_sha256
+        key = make, code, spec.engine, spec.width, schema
         with self._lock:
             if key not in self._warm:
                 self._warm[key] = _warm_up(make, spec, schema, policy.allow_code(spec))
@@ -73,7 +74,9 @@ class EngineCache:
                     raise InputError(
                         "The node lacks the frozen weights of the server's model. Restart it."
                     )
-                self._with_frozen = {(engine, digest): engine.with_frozen(arrays, digest)}
+                # A model's widths have the same frozen weights.
+                self._with_frozen = {k: v for k, v in self._with_frozen.items() if k[1] == digest}
+                self._with_frozen[engine, digest] = engine.with_frozen(arrays, digest)
             return self._with_frozen[engine, digest]
 
     def stacked_samples(
@@ -95,7 +98,7 @@ def _warm_up(make: EngineMaker, spec: ModelSpec, schema: Schema, code: AllowedCo
     """Take the same step twice. That compiles the engine, reveals unseeded randomness, and gives a
     digest by which to compare nodes' numerics."""
     name, objective = code.model, code.objective
-    engine, rng = make(name, schema, spec.engine, objective), stream(0, "trial")
+    engine, rng = make(name, schema, spec.engine, objective, spec.width), stream(0, "trial")
     # Values in [0, 1) are valid pixels, features and, rounded down, tokens.
     x = rng.random((8, *schema.input_shape)).astype(schema.input_dtype)
     y = rng.integers(schema.classes, size=8, dtype=np.int32).astype(schema.target_dtype)

@@ -42,6 +42,7 @@ class TrainerArgs(NamedTuple):
     request: TrainRequest
     correction: Vector | None
     anchor: Weights | None = None
+    previous: Weights | None = None
 
 
 class KerasEngine(Engine):
@@ -56,6 +57,7 @@ class KerasEngine(Engine):
         self._private: list[ClippedSum] = []
         self._private_steps: dict[StepSpec, Callable[..., Any]] = {}
         self._private_lock = threading.Lock()
+        self.structure = learner.structure
         self.needs_large_batches = learner.properties.needs_large_batches
 
     @override
@@ -79,9 +81,10 @@ class KerasEngine(Engine):
         request: TrainRequest,
         correction: Vector | None,
         anchor: Weights | None = None,
+        previous: Weights | None = None,
     ) -> LocalTrainer:
         spec = self._step_spec(request, samples, correction)
-        args = TrainerArgs(spec, weights, samples, request, correction, anchor)
+        args = TrainerArgs(spec, weights, samples, request, correction, anchor, previous)
         self._compile_for(args)
         return self._trainer(args)
 
@@ -187,13 +190,15 @@ class KerasEngine(Engine):
         return [] if correction is None else self._tensors(self.trainable.split(correction))
 
     def _objective_inputs(
-        self, anchor: Weights, samples: TrainingSamples
+        self, anchor: Weights, samples: TrainingSamples, previous: Weights | None = None
     ) -> ObjectiveInputs | None:
         if not self.learner.objective:
             return None
         prepared = self.learner.objective.prepare(Samples(samples.x, samples.y))
         tensors = {name: self._tensor(value) for name, value in prepared.items()}
-        return ObjectiveInputs(*self._inference_values(anchor)[:2], tensors)
+        wants_previous = self.learner.objective.instance.wants_previous
+        earlier = self._inference_values(previous or anchor)[:2] if wants_previous else None
+        return ObjectiveInputs(*self._inference_values(anchor)[:2], tensors, earlier)
 
     def _training_values(self, weights: Weights, request: TrainRequest) -> Values:
         return self._values(weights, request.stream("dropout"))

@@ -12,7 +12,11 @@ from fedpace.common.protocol.messages import NUMERICS_VERSION, EngineId
 
 
 def keras_engine(
-    name: str, schema: Schema, wanted: EngineId, objective: ObjectiveFile | None = None
+    name: str,
+    schema: Schema,
+    wanted: EngineId,
+    objective: ObjectiveFile | None = None,
+    width: float = 1,
 ) -> Engine:
     """Build a model on the engine that `wanted` names in `backends.ENGINES`.
 
@@ -20,7 +24,7 @@ def keras_engine(
     """
     spec = engine_spec(wanted.name)
     engine_id = EngineId(name=spec.name, arithmetic=NUMERICS_VERSION)
-    learner = build_learner(name, schema, 0, engine_id, spec.build_device, objective)
+    learner = build_learner(name, schema, 0, engine_id, spec.build_device, objective, width)
     from fedpace.common.model.learning import normalization
 
     module = import_module(f"{__package__}.{spec.name}.engine")

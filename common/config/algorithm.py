@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from fedpace.common.config.sections import (
     BelowOne,
+    Count,
     NonNegative,
     Option,
     Positive,
@@ -30,12 +31,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     "scaffold": {"correction": "scaffold", "partial_work": "keep"},
     "fedbuff": {"schedule": "fedbuff"},
     "fedasync": {"schedule": "fedasync", "mu": 0.005},
+    "heterofl": {},
+    "fedrolex": {},
     "fedper": {"personal": "fedper"},
     "fedbn": {"personal": "fedbn"},
     "ditto": {"personal": "ditto"},
     "local": {"personal": "local", "partial_work": "keep"},
     "central": {"schedule": "central"},
 }
+# The presets that set submodel.rule.
+SUBMODEL_RULES = {"heterofl": "nested", "fedrolex": "rolling"}
 
 PERSONAL: dict[str, dict[str, Any]] = {
     "none": {},
@@ -73,6 +78,7 @@ AGGREGATES: dict[str, dict[str, Any]] = {
     "mean": {"weighting": "samples"},
     "median": {"weighting": "uniform"},
     "trimmed_mean": {"weighting": "uniform", "trim": 0.1},
+    "krum": {"weighting": "uniform", "trim": 0.2, "krum_keep": 1},
 }
 MU_CEILING = 1.0
 
@@ -98,11 +104,14 @@ class Algorithm(Section):
     """With `scaffold`, users add SCAFFOLD's control variates to each gradient."""
     normalize: bool = False
     """If true, each update is divided by its number of local steps, as in FedNova."""
-    aggregate: Literal["mean", "median", "trimmed_mean"] = "mean"
-    """The server combines the users' updates with this statistic, one coordinate at a time."""
+    aggregate: Literal["mean", "median", "trimmed_mean", "krum"] = "mean"
+    """The server combines the users' updates with this statistic, one coordinate at a time, or with
+    `krum` takes the update that is closest to its neighbours."""
     trim: Annotated[float, Field(ge=0, lt=0.5)] | None = None
     """The trimmed mean cuts this share of the updates at each end, rounded down. The default is
-    0.1."""
+    0.1. Krum allows for this share of faulty updates, by default 0.2."""
+    krum_keep: Count | None = None
+    """Krum averages this many of the closest updates. The default is 1."""
     server: Literal["sgd", "momentum", "adam", "yogi", "adagrad"] = "sgd"
     """The server applies the aggregated update with this optimiser, which sets the defaults of the
     next four keys."""

@@ -19,6 +19,7 @@ def check(config: "Config") -> None:
     """Raise ValueError, with the reason, if the config's tables do not fit together."""
     for rule in (_tables_agree, _schedule_fits, _baseline_fits, _secure_aggregation_fits):
         rule(config)
+    _widths_fit(config)
 
 
 def _tables_agree(config: "Config") -> None:
@@ -65,6 +66,8 @@ def _schedule_fits(config: "Config") -> None:
             f"algorithm.aggregate = {algorithm.aggregate} needs a buffer of 3 or more to set "
             "anything aside. Raise train.clients_per_round."
         )
+    if (algorithm.krum_keep or 0) > train.clients_per_round:
+        raise ValueError("algorithm.krum_keep is more than train.clients_per_round. Lower it.")
     if (config.selection.candidates or math.inf) < config.cohort:
         raise ValueError(
             f"selection.candidates is fewer than the {config.cohort} to be chosen. Raise it."
@@ -86,6 +89,9 @@ def _baseline_fits(config: "Config") -> None:
     others = {
         "A custom algorithm": config.algorithm.is_custom,
         "train.part": config.train.part,
+        "submodel.rule": config.submodel.is_on,
+        "faults.share": config.faults.share,
+        "train.planner": baseline == "central" and config.train.planner,
         "measure.inexactness": config.measure.inexactness,
         "privacy.secure_aggregation": config.privacy.secure_aggregation,
         "privacy.clip": config.privacy.clip,
@@ -117,6 +123,29 @@ def _secure_aggregation_fits(config: "Config") -> None:
         raise ValueError(
             "With privacy.clip, and work that may be dropped for a user's data, all users are "
             "neighbours. Leave out privacy.neighbours, or set train.steps."
+        )
+
+
+def _widths_fit(config: "Config") -> None:
+    submodel, train = config.submodel, config.train
+    if submodel.width == "auto" and not config.stragglers.deadline:
+        raise ValueError(
+            "submodel.width = auto fits each model to the deadline. Set stragglers.deadline, which "
+            "can be auto too."
+        )
+    if submodel.widths and submodel.width != "auto" and not train.planner:
+        raise ValueError(
+            "submodel.widths are what submodel.width=auto or a train.planner chooses from. Set one "
+            "of those, or give each device its `width`."
+        )
+    if submodel.rule == "planner" and not train.planner:
+        raise ValueError(
+            "submodel.rule = planner does nothing without train.planner. Set that too."
+        )
+    if (train.lanes or 1) > 1 and config.trains_alone:
+        raise ValueError(
+            "With sub-models, faulty users or a planner, users train one at a time. Remove "
+            "train.lanes."
         )
 
 

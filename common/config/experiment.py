@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from fedpace.common.config import conflicts
-from fedpace.common.config.algorithm import PRESETS, Algorithm
+from fedpace.common.config.algorithm import PRESETS, SUBMODEL_RULES, Algorithm
 from fedpace.common.config.fleet import Fleet
 from fedpace.common.config.privacy import Privacy
 from fedpace.common.config.sections import (
@@ -15,6 +15,7 @@ from fedpace.common.config.sections import (
     Compression,
     Data,
     Evaluation,
+    Faults,
     Log,
     Measure,
     Model,
@@ -24,6 +25,7 @@ from fedpace.common.config.sections import (
     Stop,
     Stragglers,
 )
+from fedpace.common.config.submodel import Submodel
 from fedpace.common.config.train import Train
 from fedpace.common.plugins import Plugin
 
@@ -46,7 +48,9 @@ class Config(Section):
     train: Train = Train()
     selection: Selection = Selection()
     stragglers: Stragglers = Stragglers()
+    submodel: Submodel = Submodel()
     fleet: Fleet = Fleet()
+    faults: Faults = Faults()
     privacy: Privacy = Privacy()
     compression: Compression = Compression()
     eval: Evaluation = Evaluation()
@@ -67,6 +71,8 @@ class Config(Section):
             train = {"concurrency": CONCURRENCY} | train
         if schedule == "fedasync":
             train = {"clients_per_round": 1} | train
+        if rule := SUBMODEL_RULES.get(name):
+            given = given | {"submodel": {"rule": rule} | given.get("submodel", {})}
         if name == "fedsgd":
             for key in (
                 key for key, value in FEDSGD.items() if str(train.get(key, value)) != str(value)
@@ -106,6 +112,11 @@ class Config(Section):
     def has_personal_models(self) -> bool:
         """Whether users are also scored with personal models."""
         return self.algorithm.personal != "none" or self.eval.finetune_epochs > 0
+
+    @property
+    def trains_alone(self) -> bool:
+        """Whether users' models or work differ so that no two can share a call of the engine."""
+        return bool(self.submodel.is_on or self.faults.share or self.train.planner)
 
     @property
     def draw_seed(self) -> int | None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from fedpace.common.config.sections import NonNegative, Seconds, Section, Share
+from fedpace.common.config.submodel import Width
 
 Rate = Annotated[float, Field(ge=1e-6, le=1e12)]
 DEVICE_LIMIT = 100_000
@@ -38,6 +39,9 @@ class Device(Section):
     """The device is available for selection in a round with this probability."""
     dropout: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The device drops out during a round with this probability, and its user is then `lost`."""
+    width: Width = 1.0
+    """Under a `submodel.rule`, the device trains this share of each hidden layer's channels.
+    `step_rate` is still that of the whole model."""
     classes: list[Annotated[int, Field(ge=0)]] = Field(default_factory=list)
     """The device goes to the users with the largest share of these classes. Give class numbers or
     ranges, as in `0-9 12`."""

@@ -104,7 +104,7 @@ def _by_column(where: str, header: list[str], row: list[str]) -> dict[str, str]:
 
 
 _TEXTS = ("name", "classes", "user", "host")
-_FRACTIONS = ("share", "jitter", "availability", "dropout")
+_FRACTIONS = ("share", "jitter", "availability", "dropout", "width")
 
 
 def read_fleet(path: Path) -> list[Device]:
@@ -130,7 +130,7 @@ def _device(where: str, row: dict[str, str], mark: str) -> Device:
     fields: dict[str, Any] = {}
     for column, cell in row.items():
         percent = column in _FRACTIONS and cell.endswith("%")
-        if column in _TEXTS:
+        if column in _TEXTS or (column == "width" and "/" in cell):
             fields[column] = cell.removeprefix("'")
         elif (number := cells.read_number(cell[:-1].strip() if percent else cell, mark)) is None:
             raise InputError(f"{where}: {column} {cell!r} is not a number.")

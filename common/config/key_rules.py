@@ -103,6 +103,16 @@ _OBJECTIVE = _unless(None, "train.objective may read all of a site's samples wit
 _VALIDATION = _unless(0, "eval.validation scores training samples without noise", SITES)
 _FINE_TUNING = _unless(0, "eval.finetune_epochs trains on the samples without noise", SITES)
 _MEASURE = _unless(False, "the `measure` keys read the training samples without noise", SITES)
+_DEADLINE = _if(
+    lambda deadline: deadline == "auto",
+    "stragglers.deadline = auto lets one user's size change the others' work",
+    USERS,
+)
+_PLANNER = _unless(None, "train.planner may let one user's data change the others' work", ALL)
+_SUBMODEL = _unless(
+    "none", "the noise is calibrated for users who train every weight, and not for sub-models", ALL
+)
+_FAULTS = _unless(0, "faults.share draws its users from a list of them all", ALL)
 
 KEY_RULES = {
     "seed": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
@@ -119,6 +129,7 @@ KEY_RULES = {
     "algorithm.correction": Rule(OnReplay.RETRAINS, OnResume.FIXED, _SCAFFOLD),
     "algorithm.normalize": Rule(OnReplay.RETRAINS, OnResume.FIXED, _FEDNOVA),
     "algorithm.trim": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "algorithm.krum_keep": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "algorithm.server": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "algorithm.server_lr": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "algorithm.beta1": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
@@ -153,6 +164,8 @@ KEY_RULES = {
     "train.options": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.part": Rule(OnReplay.RETRAINS, OnResume.MOVES, _safe),
     "train.part_options": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "train.planner": Rule(OnReplay.FIXED, OnResume.MOVES, _PLANNER),
+    "train.planner_options": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "train.device": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.engine": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "train.lanes": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
@@ -167,8 +180,14 @@ KEY_RULES = {
     "selection.options": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "stragglers.share": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "stragglers.unit": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
-    "stragglers.deadline": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "stragglers.deadline": Rule(OnReplay.FIXED, OnResume.FIXED, _DEADLINE),
     "stragglers.grace": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "submodel.rule": Rule(OnReplay.RETRAINS, OnResume.FIXED, _SUBMODEL),
+    "submodel.width": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "submodel.widths": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
+    "faults.share": Rule(OnReplay.RETRAINS, OnResume.FIXED, _FAULTS),
+    "faults.kind": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
+    "faults.factor": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),
     "fleet.name": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.file": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.devices": Rule(OnReplay.FIXED, OnResume.FIXED, _AVAILABILITY),

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -10,7 +10,9 @@ from pydantic import (
     ConfigDict,
     Field,
     PlainValidator,
+    ValidationError,
     ValidationInfo,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -30,6 +32,18 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
+
+
+def or_auto(number: str) -> WrapValidator:
+    """Return the validator of a key that takes such a number or `auto`, with one error for both."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value.lower() if isinstance(value, str) else value)
+        except ValidationError:
+            raise ValueError(f"should be {number}, or auto") from None
+
+    return WrapValidator(validate)
 
 
 def _option(value: Any) -> float | str:
@@ -135,8 +149,14 @@ class Stragglers(Section):
     """This share of each cohort is picked at random to straggle."""
     unit: Literal["step", "epoch"] = "step"
     """Random stragglers stop after any step, or with `epoch` only after a whole epoch."""
-    deadline: Seconds | None = None
-    """Each user may train for this many seconds. Use it instead of `stragglers.share`."""
+    deadline: (
+        Annotated[
+            Seconds | Literal["auto"], or_auto("a number of seconds above 0 and up to 10,000,000")
+        ]
+        | None
+    ) = None
+    """Each user may train for this many seconds. With `auto`, the server sets the deadline of each
+    round from the times that it has seen. Use it instead of `stragglers.share`."""
     grace: Seconds = 10.0
     """The server waits this many seconds past the deadline for each response. Under `flwr run` the
     default is 120."""
@@ -148,6 +168,35 @@ class Stragglers(Section):
                 "stragglers.share draws stragglers and stragglers.deadline measures them. Keep one."
             )
         return self
+
+    @property
+    def fixed_deadline(self) -> float | None:
+        """The deadline, if it is a number."""
+        return None if self.deadline == "auto" else self.deadline
+
+    def cut_off(self, deadline: float) -> float:
+        """Return how long the server waits for a trip with that deadline. An automatic one may be
+        on any scale, so its grace grows with it."""
+        return deadline + (self.grace if self.fixed_deadline else max(self.grace, deadline))
+
+
+class Faults(Section):
+    """The config table [faults], which makes some users faulty, to test a robust aggregate."""
+
+    share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """This share of the users, chosen once by the seed, is faulty in every round."""
+    kind: Literal["flipped_labels", "scaled_update"] = "flipped_labels"
+    """A faulty user trains with its classes in reverse order, or multiplies its update."""
+    factor: float | None = None
+    """`scaled_update` multiplies by this. The default is -10."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        kinds: dict[str, dict[str, Any]] = {"flipped_labels": {}, "scaled_update": {"factor": -10}}
+        if "kind" in given and "share" not in given:
+            raise needs("faults.kind", "faults.share")
+        return with_defaults_of(given, "faults", "kind", kinds)
 
 
 class Evaluation(Section):

@@ -50,6 +50,7 @@ CUSTOM_OPTIONS = (
     "selection.options.",
     "train.options.",
     "train.part_options.",
+    "train.planner_options.",
 )
 _CLASS_WEIGHTS = "train.class_weight."
 # Setting one of these takes the place of the other.
@@ -59,7 +60,14 @@ ALTERNATIVES = (
     {"privacy.epsilon", "privacy.noise_multiplier"},
 )
 PATH_KEYS = ("data.path", "fleet.file", "fleet.trace", "model.weights")
-CODE_KEYS = ("model.name", "algorithm.name", "selection.name", "train.objective", "train.part")
+CODE_KEYS: tuple[str, ...] = (
+    "model.name",
+    "algorithm.name",
+    "selection.name",
+    "train.objective",
+    "train.part",
+)
+CODE_KEYS += ("train.planner",)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -152,7 +160,8 @@ def differences(before: Config, after: Config) -> list[str]:
 
 def _explain(error: Mapping[str, Any]) -> str:
     location = error["loc"]
-    key = ".".join(map(str, location[: 3 if {"options", "part_options"} & set(location) else 2]))
+    is_option = any(str(part).endswith("options") for part in location[:2])
+    key = ".".join(map(str, location[: 2 + is_option]))
     if key == "fleet.devices" and len(location) > 3:
         key = f"Device {location[2] + 1} of fleet.devices: {location[3]}"
         if error["type"] == "missing":

@@ -18,6 +18,8 @@ from fedpace.common.config.sections import (
 from fedpace.common.plugins import Plugin
 
 SGD_LR, ADAM_LR = 0.1, 0.001
+# The keys that name a custom class, each with the key of its options.
+CUSTOM_CODE = {"objective": "options", "part": "part_options", "planner": "planner_options"}
 _RATES = {"adam": ADAM_LR, "compiled": None}
 _DECAY = {"lr_decay": 0.1, "lr_decay_rounds": None}
 SCHEDULES: dict[str, dict[str, Any]] = {
@@ -72,6 +74,10 @@ class Train(Section):
     """A custom client part, as `file.py:Class`, which runs on the node around training."""
     part_options: dict[str, Option] = Field(default_factory=dict)
     """A number or a text for that part."""
+    planner: str | None = None
+    """A custom planner, as `file.py:Class`, which sets each trip's steps, deadline or width."""
+    planner_options: dict[str, Option] = Field(default_factory=dict)
+    """A number or a text for that planner."""
     device: Literal["cpu", "gpu"] = "cpu"
     """The device on which users train."""
     engine: Literal["tensorflow", "jax"] = "tensorflow"
@@ -120,7 +126,7 @@ class Train(Section):
                 f"train.momentum does nothing while train.optimizer is {self.optimizer}. "
                 "Remove it, or use sgd."
             )
-        for key, options in (("objective", "options"), ("part", "part_options")):
+        for key, options in CUSTOM_CODE.items():
             if (name := getattr(self, key)) and not Plugin.named(name):
                 raise ValueError(f"train.{key} = {name} names no class. Write it as file.py:Class.")
             if getattr(self, options) and not name:

@@ -9,6 +9,7 @@ from fedpace.common.config import Config
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
 from fedpace.common.model.partition import Frozen, Layer
+from fedpace.common.model.submodel import Structure
 from fedpace.common.model.weights import Trainable, Vector, Weights
 from fedpace.common.objective import Objective
 from fedpace.common.protocol.messages import EngineId
@@ -46,14 +47,22 @@ class GlobalModel(Protocol):
     def layers(self) -> list[Layer]:
         """The layers that have non-frozen weights, in the order in which they are called."""
 
+    @property
+    def structure(self) -> Structure:
+        """How the model is cut into sub-models. Raises InputError if it cannot be."""
+
+    def check_width(self, width: float) -> None:
+        """Raise InputError unless the sub-model of that width can be built."""
+
     def initial_weights(self) -> Weights:
         """Return the weights with which the run starts."""
 
     def metric_values(self, counters: Vector) -> dict[str, float]:
         """Compute the compiled metrics from their counters, summed over any samples."""
 
-    def save(self, weights: Weights, path: Path) -> None:
-        """Save the model with these weights and its frozen ones."""
+    def save(self, weights: Weights, path: Path, width: float = 1) -> None:
+        """Save the model, or the sub-model of that width, with these weights and its frozen
+        ones."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +83,8 @@ ModelMaker = Callable[[BuildOptions], GlobalModel]
 MODEL_FILE = "model.keras"
 # For a model that Keras cannot serialise, such as a subclass without get_config.
 WEIGHTS_FILE = "model.weights.h5"
+# The folder with a file for each width, such as 0.25.keras.
+WIDTHS_FOLDER = "widths"
 
 
 def saved_model(run: Path) -> Path:

@@ -16,6 +16,7 @@ from fedpace.common.model.backends import engine_spec, load_backend
 from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE, BuildOptions
 from fedpace.common.model.identity import check_kind
 from fedpace.common.model.partition import Layer
+from fedpace.common.model.submodel import Structure
 from fedpace.common.model.weights import Vector, Weights
 from fedpace.common.objective import ObjectiveFile
 from fedpace.common.plugins import wrap_user_errors
@@ -23,6 +24,7 @@ from fedpace.common.protocol.messages import EngineId
 
 if TYPE_CHECKING:
     from fedpace.common.model.learning.learner import Learner
+    from fedpace.common.model.narrowing.graph import ChannelGraph
 
 # Keras seeds its initialisers from the process's global generators.
 _build_lock = threading.Lock()
@@ -35,6 +37,7 @@ def build_learner(
     engine: EngineId,
     device: str | None = None,
     objective: ObjectiveFile | None = None,
+    width: float = 1,
 ) -> "Learner":
     """Load the engine's backend and build a model, leaving the caller's random state as it was."""
     check_kind(name, schema)
@@ -47,7 +50,7 @@ def build_learner(
     with _build_lock, spec.explain_errors():
         thread, random_states = ThreadPoolExecutor(1), (random.getstate(), np.random.get_state())
         try:
-            return thread.submit(build, name, schema, seed, device, objective).result()
+            return thread.submit(build, name, schema, seed, device, objective, width).result()
         finally:
             thread.shutdown(wait=False)
             random.setstate(random_states[0])
@@ -90,6 +93,18 @@ class KerasModel:
         """The layers that have non-frozen weights, in the order in which they are called."""
         return self._learner.layers()
 
+    @cached_property
+    def structure(self) -> Structure:
+        """How the model is cut into sub-models."""
+        return self._graph.structure(self.trainable)
+
+    def check_width(self, width: float) -> None:
+        """Build the sub-model of that width, and refuse it unless it has the expected weights."""
+        with wrap_user_errors(f"The model {self._name} cannot be made narrower", self._name):
+            found = self.frozen.non_frozen(self._graph.narrowed(width).weights)
+            if [tuple(each.shape) for each in found] != self.structure.shapes(width):
+                raise ValueError("its layers share weights, or create them in another order")
+
     def initial_weights(self) -> Weights:
         """Return the weights with which the run starts."""
         return self._initial
@@ -99,12 +114,20 @@ class KerasModel:
         with wrap_user_errors(f"The metrics of {self._name} fail", self._name, RunError):
             return self._learner.metrics.values(counters)
 
-    def save(self, weights: Weights, path: Path) -> None:
-        """Save the model with these weights and its frozen ones."""
+    def save(self, weights: Weights, path: Path, width: float = 1) -> None:
+        """Save the model, or the sub-model of that width, with these weights and its frozen
+        ones."""
         failure = f"The model {self._name} cannot be saved"
         with wrap_user_errors(failure, self._name, RunError, (OSError,)):
-            self.model.set_weights(self.frozen.full(weights))
-            (self.model.save if self.file_name == MODEL_FILE else self.model.save_weights)(path)
+            model = self._graph.narrowed(width) if width < 1 else self.model
+            model.set_weights(self.frozen.full(weights))
+            (model.save if self.file_name == MODEL_FILE else model.save_weights)(path)
+
+    @cached_property
+    def _graph(self) -> "ChannelGraph":
+        from fedpace.common.model.narrowing.graph import ChannelGraph
+
+        return ChannelGraph(self._name, self.model, self._learner.properties.frozen)
 
     def _prepare_for_saving(self) -> None:
         import keras

@@ -60,7 +60,7 @@ class Trainable:
     def __init__(self, shapes: dict[int, tuple[int, ...]], count: int) -> None:
         """Take their shapes, by their positions among the model's `count` arrays."""
         self.positions, self._shapes = list(shapes), list(shapes.values())
-        self._others = sorted(set(range(count)) - shapes.keys())
+        self.other_positions = sorted(set(range(count)) - shapes.keys())
         self._ends = np.cumsum([math.prod(shape) for shape in self._shapes])
         self.size = sum(map(math.prod, self._shapes))
 
@@ -74,7 +74,7 @@ class Trainable:
     @property
     def count(self) -> int:
         """The number of the model's arrays, trainable or not."""
-        return len(self.positions) + len(self._others)
+        return len(self.positions) + len(self.other_positions)
 
     def vector(self, weights: Weights) -> Vector:
         """Return the trainable arrays as one vector."""
@@ -82,7 +82,7 @@ class Trainable:
 
     def others(self, weights: Weights) -> Weights:
         """Return the arrays that are not trainable."""
-        return [weights[index] for index in self._others]
+        return [weights[index] for index in self.other_positions]
 
     def split(self, vector: Vector) -> Weights:
         """Return views of a vector, one for each trainable variable."""
@@ -91,7 +91,9 @@ class Trainable:
 
     def merge(self, vector: Vector, others: Weights) -> Weights:
         """Return all the arrays in order, from the results of `vector` and `others`."""
-        arrays = zip(self.positions + self._others, self.split(vector) + others, strict=True)
+        arrays = zip(
+            self.positions + self.other_positions, self.split(vector) + others, strict=True
+        )
         return [array for _, array in sorted(arrays, key=lambda pair: pair[0])]
 
 

@@ -66,6 +66,13 @@ class GradientRequest(EvaluateRequest):
     class_weights: list[float] | None = None
 
 
+class StatisticsRequest(Content):
+    """The request for the moving statistics after some steps that change no other weight. The
+    response has the arrays that are not trainable, and no content."""
+
+    like: TrainRequest
+
+
 class Errors(Content):
     """Sums of a regression's errors."""
 

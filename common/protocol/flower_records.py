@@ -46,6 +46,7 @@ ROUTES: dict[type[Content], Route] = {
     secure.ShareRequest: Route("query.shares", secure.ShareResponse),
     secure.UnmaskRequest: Route("query.unmask", secure.UnmaskResponse),
     training.LossRequest: Route("query.loss", training.Loss),
+    evaluation.StatisticsRequest: Route("query.statistics", None),
     evaluation.GradientRequest: Route("query.gradient", None),
 }
 

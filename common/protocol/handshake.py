@@ -30,6 +30,8 @@ class NodeInfo(Content):
     user_column: str | None = None
     workers: PositiveInt
     step_rate: float | None
+    width: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The widest sub-model that its operator lets it train."""
     is_device: bool
     """Whether it is a process of its own, whose times mean something."""
     keeps_state: bool = False
@@ -46,6 +48,8 @@ class SetupRequest(Content):
     model: ModelSpec
     users: bytes = b""
     """A bit for each of the node's users, set for those that it is to serve."""
+    widths: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(max_length=32)] = []
+    """The sub-models to build too."""
     step_spec: StepSpec = StepSpec()
     padding: Padding = Padding()
     fit_lanes: bool = False

@@ -134,6 +134,11 @@ class ModelSpec(Content):
     personal: Personal | None = None
     imports_sha256: str | None = None
     """A digest of the user's modules that the custom code imports."""
+    width: Annotated[float, Field(gt=0, le=1)] = 1
+
+    def at(self, width: float) -> Self:
+        """Return the spec of the sub-model of that width."""
+        return self if width == self.width else self.model_copy(update={"width": width})
 
 
 class StepSpec(Content):

@@ -52,6 +52,13 @@ class DpSgd(Content):
     """The steps that the server knows the site to have spent."""
 
 
+class Fault(Content):
+    """How a user is to misbehave, in an experiment on robustness."""
+
+    flips_labels: bool = False
+    factor: float | None = None
+
+
 class TrainRequest(Content):
     """The request that one user train for some steps."""
 
@@ -84,6 +91,12 @@ class TrainRequest(Content):
     masks: Masks | None = None
     dp_sgd: DpSgd | None = None
     stored: StoredState | None = None
+    step_cost: PositiveFloat = 1
+    """The time of a step as a share of the full model's, for a node whose speed is limited."""
+    channels: list[list[NonNegativeInt]] | None = None
+    """Where a sub-model lies in the full one, which error feedback must know."""
+    keeps_previous: bool = False
+    fault: Fault | None = None
 
     @classmethod
     def of(cls, config: Config, model: ModelSpec, **rest: Any) -> Self:

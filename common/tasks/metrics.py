@@ -45,6 +45,10 @@ class Metric:
         """The names of its columns for a fleet's slow users and for the rest."""
         return f"{self.test}_slow", f"{self.test}_rest"
 
+    def at_width(self, width: float) -> str:
+        """Return the name of its column for the sub-model of that width."""
+        return f"{self.test}_width_{width:g}"
+
     def pooled(self, users: Iterable[tuple[float | None, int]]) -> float | None:
         """Combine users' (score, sample count) pairs. For AUC and balanced accuracy this is a
         weighted mean of the users' scores, not the score of their pooled samples."""

@@ -5,6 +5,7 @@ import shlex
 import socket
 import sys
 import threading
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +16,7 @@ from fedpace.cli.options import Arguments, CredentialsFolder, Insecure, Server, 
 from fedpace.cli.runs import finish
 from fedpace.common import node_folder
 from fedpace.common.config import settings
+from fedpace.common.config.submodel import parse_width
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError
 from fedpace.runs import summary
@@ -79,6 +81,10 @@ def client(
         str | None, typer.Option(help="The FILE.py:Class that the run may use as train.part.")
     ] = None,
     step_rate: StepRate = None,
+    width: Annotated[
+        str | None,
+        typer.Option(metavar="W", help="The widest sub-model that the node trains, such as 0.25."),
+    ] = None,
     name: Annotated[
         str | None, typer.Option(help="The node's name in the ledger. Default: the host name.")
     ] = None,
@@ -132,9 +138,14 @@ def client(
         PluginId.of(objective, {})
     if part:
         PluginId.of(part, {}, "client part")
-    path = str(data) if data else None
+    path, widest = (
+        str(data) if data else None,
+        None if width is None else parse_width(width, "--width"),
+    )
     site = Site(state or node_folder.default_root(), reset_lost_state, shares_data=in_cluster)
-    node = make_node(name, path, model, objective, part, step_rate=step_rate, site=site)
+    node = make_node(
+        name, path, model, objective, part, step_rate=step_rate, site=site, width=widest
+    )
     if not in_cluster:
         site.tag()  # A folder that cannot be written is refused now, and not in the run.
     secrets = Credentials.read(credentials, with_key=False)
@@ -160,6 +171,10 @@ def compose(
     ] = 0,
     step_rate: StepRate = None,
     cpus: Annotated[float | None, positive("Docker's CPU limit for each slow client.")] = None,
+    widths: Annotated[
+        str | None,
+        typer.Option(help="The clients' widths, from the first to the last, such as 1,0.5,0.25."),
+    ] = None,
 ) -> None:
     """Write a Docker Compose project in which each client container holds only its own users."""
     from fedpace.runtimes.compose import ClientContainer, write_project
@@ -175,6 +190,14 @@ def compose(
     containers += [
         ClientContainer(f"slow-{index + 1}", step_rate, cpus) for index in range(slow_clients)
     ]
+    if widths is not None:
+        given = [parse_width(width.strip(), "--widths") for width in widths.split(",")]
+        if len(given) != clients or not config.submodel.is_on:
+            raise InputError(
+                f"--widths needs a width for each of the {clients} clients, and sub-models, as "
+                "with algorithm.name=heterofl."
+            )
+        containers = [replace(c, width=w) for c, w in zip(containers, given, strict=True)]
     write_project(data, config, containers, users_per_client, out)
     console.print("Build the images once, with `docker compose build` in fedpace's checkout. Then:")
     console.print(f"cd {shlex.quote(str(out))} && docker compose up")

@@ -184,7 +184,7 @@ def _load_model(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array
                 "without its custom layers. Restore the original."
             )
         engine = record.engine.model_copy(update={"name": backend})
-        model = build_learner(name, schema, record.config.seed, engine).model
+        model = build_learner(name, schema, record.config.seed, engine, width=record.width).model
         with wrap_user_errors(failure, name):
             model.optimizer = None
             model.load_weights(file)

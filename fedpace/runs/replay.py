@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedpace.common.config import Config, key_rules, settings
+from fedpace.common.config.algorithm import SUBMODEL_RULES
 from fedpace.common.config.experiment import FEDSGD
 from fedpace.common.config.key_rules import rule_of
 from fedpace.common.config.settings import CODE_KEYS, Settings
@@ -21,7 +22,8 @@ from fedpace.server.storage.tables import RoundRow
 FOLLOWERS = {
     "algorithm.name": ("algorithm.",),
     "algorithm.server": ("algorithm.server_lr", "algorithm.beta", "algorithm.tau"),
-    "algorithm.aggregate": ("algorithm.trim", "algorithm.weighting"),
+    "algorithm.aggregate": ("algorithm.trim", "algorithm.krum_keep", "algorithm.weighting"),
+    "faults.kind": ("faults.factor",),
     "algorithm.staleness": ("algorithm.staleness_",),
     "algorithm.personal": ("algorithm.personal_layers", "algorithm.ditto_lambda"),
     "algorithm.schedule": ("algorithm.staleness", "algorithm.max_staleness", "algorithm.alpha"),
@@ -105,6 +107,11 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
             "A replay of an asynchronous run cannot change algorithm.partial_work: other updates "
             "would fill the buffer, and the server would step at other times. Start a new run."
         )
+    if config.submodel.is_on != earlier.config.submodel.is_on:
+        raise InputError(
+            "A replay cannot add or remove sub-models, since the ledger's steps and times hold "
+            "only for its own widths. Start a new run instead."
+        )
     if config.algorithm.passes != earlier.config.algorithm.passes and _is_timed(original, earlier):
         raise InputError(
             "Ditto trains two models in each step, so the ledger's steps and times would not hold "
@@ -131,7 +138,11 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
             name=config.train.engine if "train.engine" in changes else earlier.engine.name
         ),
         privacy_unverified=earlier.privacy_unverified,
+        widths=earlier.widths,
+        planner_sha256=earlier.planner_sha256,
     )
+    if config.rounds == earlier.rounds_done:
+        record.statistics_users = earlier.statistics_users
     if not {"privacy.epsilon", "privacy.noise_multiplier"} & set(changed):
         record.calibration = earlier.calibration
     if not {"model.name", "train.engine", "train.device", "train.lanes"} & set(changes):
@@ -179,6 +190,8 @@ def _overridden(before: Settings, overrides: Settings) -> Config:
     ):
         if len({short_name(given.get(key) or "") for given in (before, before | overrides)}) > 1:
             stale += (options,)
+    if str(overrides.get("algorithm.name")).lower() in SUBMODEL_RULES:
+        stale += ("submodel.rule",)
     kept = {key: value for key, value in before.items() if not key.startswith(stale)}
     if str(overrides.get("algorithm.name")).lower() == "fedsgd":
         # It brings its own steps, which the ledger then has to fit.

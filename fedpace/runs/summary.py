@@ -8,6 +8,7 @@ from rich import box
 from rich.table import Table
 
 from fedpace.common.console import out, warn
+from fedpace.common.model.global_model import WIDTHS_FOLDER
 from fedpace.common.node_folder import IN_RUN_FOLDER
 from fedpace.common.tasks.metrics import ACCURACY, METRICS, Metric, column
 from fedpace.server.storage import publishing, tables
@@ -32,6 +33,11 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
     return {
         "rounds": str(rounds),
         **{f"test {each.title}": each.show(getattr(last, each.test, None)) for each in shown},
+        **{
+            f"{metric.title} at width {width:g}": metric.show(score)
+            for width in record.widths
+            if (score := getattr(last, metric.at_width(width), None)) is not None
+        },
         **(_personal_scores(last, shown) if record.config.has_personal_models else {}),
         **({} if record.guess is None else {f"baseline {metric.title}": metric.show(record.guess)}),
         **_final_state(record, rounds),
@@ -93,6 +99,11 @@ def announce(folder: Path) -> None:
         )
         warn(f"No work was kept in any round, so the model is untrained. {cause}")
     out.print(f"The model and its tables are in {folder}.")
+    if record.widths:
+        out.print(
+            f"It has the width {record.width:g}, and each width has a file in "
+            f"{folder / WIDTHS_FOLDER}."
+        )
     if (privacy := record.privacy) and privacy.epsilon is not None:
         out.print(f"Epsilon is for {privacy.relation}.")
     if (public := folder / publishing.FOLDER_NAME / publishing.FILE_NAME).exists():

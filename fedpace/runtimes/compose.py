@@ -25,15 +25,19 @@ from fedpace.server.nodes.sharding import users_by_node
 
 CLIENT_WAIT_SECONDS = 600
 MODULES = "modules"
+# The custom code that only the server runs: its table, its key and its file in the project.
+SERVER_CODE = [("algorithm", "name", "algorithm.py"), ("selection", "name", "selector.py")]
+SERVER_CODE += [("train", "planner", "planner.py")]
 
 
 @dataclass(frozen=True)
 class ClientContainer:
-    """A client's service name, with its limits on training steps a second and on CPUs."""
+    """A client's service name, with its limits on training steps a second, CPUs and width."""
 
     name: str
     step_rate: float | None = None
     cpus: float | None = None
+    width: float | None = None
 
 
 def write_project(
@@ -80,9 +84,9 @@ def write_project(
             weights = weights_file(config.model.weights)
             mounts.append("start.keras" if weights.suffix == ".keras" else "start.weights.h5")
             settings["model"]["weights"] = shutil.copyfile(weights, project / mounts[0]).name
-        for section, file in (("algorithm", "algorithm.py"), ("selection", "selector.py")):
-            if plugin := Plugin.named(settings[section].get("name")):
-                settings[section]["name"] = _copy_into(project, plugin, file)
+        for section, key, file in SERVER_CODE:
+            if plugin := Plugin.named(settings[section].get(key)):
+                settings[section][key] = _copy_into(project, plugin, file)
                 mounts.append(file)
         if trace := config.fleet.trace_file:
             mounts.append(shutil.copyfile(trace, project / "trace.csv").name)
@@ -161,6 +165,7 @@ def _client(client: ClientContainer, code: dict[str, str]) -> dict[str, Any]:
     command = ["--server=server:8080", f"--wait={CLIENT_WAIT_SECONDS}", "--data=/data"]
     command += [f"--name={client.name}"]
     command += [f"--step-rate={client.step_rate}"] if client.step_rate else []
+    command += [f"--width={client.width}"] if client.width else []
     command += [f"--{kind}=/project/{name}" for kind, name in code.items()]
     service = _service(
         "client", code, command, f"./data/{client.name}:/data:ro", f"{client.name}-state:/state"

@@ -12,6 +12,7 @@ from fedpace.client.app import create_app as create_client_app
 from fedpace.client.node import Node
 from fedpace.client.site import Site
 from fedpace.common.config import Config, settings
+from fedpace.common.config.submodel import parse_width
 from fedpace.common.environment import DETERMINISM
 from fedpace.common.errors import RunError
 from fedpace.common.node_folder import default_root
@@ -92,6 +93,7 @@ def _node(context: Context) -> Node:
         str(_path(objective)) if objective else None,
         str(_path(part)) if part else None,
         step_rate=float(given.get("step-rate", 0)) or None,
+        width=parse_width(given["width"], "width") if "width" in given else None,
         site=None if simulated else Site(root, bool(given.get("reset-lost-state"))),
     )
 

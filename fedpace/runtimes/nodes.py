@@ -31,6 +31,7 @@ def make_node(
     step_rate: float | None = None,
     workers: int = 1,
     site: Site | None = None,
+    width: float | None = None,
 ) -> Node:
     """Return a node on Keras, which may load the named model, objective and client part. With a
     `site` it is a real node, and otherwise a simulated one."""
@@ -45,4 +46,5 @@ def make_node(
         workers,
         bool(site),
         site,
+        width,
     )

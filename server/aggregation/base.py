@@ -12,7 +12,6 @@ from fedpace.common.errors import RunError
 from fedpace.common.model.weights import Vector, Weights
 from fedpace.common.parts import Need, Part
 from fedpace.server.aggregation.codecs import Codec
-from fedpace.server.algorithms.base import Work
 from fedpace.server.algorithms.pipeline import AlgorithmPipeline
 from fedpace.server.ledger import LedgerBuilder
 from fedpace.server.state import PartState
@@ -74,6 +73,10 @@ class Wrapper(Aggregator):
     @override
     def result(self) -> Weights:
         return self._inner.result()
+
+    @override
+    def snapshot(self) -> dict[str, PartState]:
+        return self._inner.snapshot()
 
 
 class Contributions(Wrapper):
@@ -143,12 +146,13 @@ class Deferred(Wrapper):
         super().__init__(inner)
         self._algorithm, self._pipeline, self._spill = config.algorithm, pipeline, spill
         self._at_first = pipeline.snapshot()
-        self._waiting: list[tuple[Work, SpilledArrays, SpilledArrays]] = []
+        self._waiting: list[tuple[Update, SpilledArrays, SpilledArrays]] = []
 
     @override
     def add(self, update: Update) -> None:
         start = update.start if self._algorithm.schedule == "fedasync" else []
-        self._waiting.append((update.work, self._spill.put(update.on_host), self._spill.put(start)))
+        bare = Update(update.work, [], [], coverage=update.coverage)
+        self._waiting.append((bare, self._spill.put(update.on_host), self._spill.put(start)))
 
     @override
     def result(self) -> Weights:
@@ -158,6 +162,6 @@ class Deferred(Wrapper):
                 f"The algorithm {self._algorithm.name} changes its state in `correction`, which an "
                 "asynchronous run could not replay. Do that in `contribution`."
             )
-        for work, arrays, start in self._waiting:
-            self._inner.add(Update(work, arrays.take(), start.take()))
+        for bare, arrays, start in self._waiting:
+            self._inner.add(replace(bare, arrays=arrays.take(), start=start.take()))
         return self._inner.result()

@@ -1,15 +1,18 @@
 """The forms in which users upload their work, and how an aggregate of each moves the model."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 from typing_extensions import override
 
 from fedpace.common.config import Config
 from fedpace.common.model.partition import ModelView
+from fedpace.common.model.submodel import Slice
 from fedpace.common.model.weights import (
     DeviceUpdate,
     Layout,
+    Trainable,
     Vector,
     Weights,
     all_finite,
@@ -48,6 +51,30 @@ class Codec(Part):
         if not arrays.stack.finite[arrays.lane]:
             raise InvalidUpdateError(NOT_FINITE)
         return arrays
+
+    def narrowed(self, part: Slice, start: Weights) -> "Codec":
+        """Return the codec of a user who was given that part of the model `start`."""
+        arrays, trainable = part.extract(start), self._view.trainable
+        shapes = {position: arrays[position].shape for position in trainable.positions}
+        return type(self)(self._config, ModelView(Trainable(shapes, len(arrays))), arrays)
+
+    def decode_part(self, arrays: Weights, start: Weights, part: Slice) -> Weights:
+        """Return a sub-model's upload as `decode` would, with zeros for what it lacks."""
+        narrow = self.narrowed(part, start)
+        decoded = narrow.decode(arrays, narrow.shared)
+        assert isinstance(decoded, list)
+        whole = [np.zeros(array.shape, array.dtype) for array in self.unchanged]
+        part.put(self.by_array(whole), narrow.by_array(decoded))
+        return whole
+
+    @cached_property
+    def unchanged(self) -> Weights:
+        """The decoded upload of a user who has changed nothing."""
+        return self.shared
+
+    def by_array(self, decoded: Weights) -> Weights:
+        """Return views of a decoded upload, one for each of the model's arrays."""
+        return decoded
 
     def apply(self, aggregate: Weights, step: Callable[[Vector], Vector]) -> Weights:
         """Return the next model, given the aggregate and the algorithm's step."""
@@ -91,6 +118,15 @@ class DeltaCodec(Codec):
     def apply(self, aggregate: Weights, step: Callable[[Vector], Vector]) -> Weights:
         delta, *others = aggregate
         return super().apply(self._view.trainable.merge(self.vector + step(delta), others), step)
+
+    @cached_property
+    @override
+    def unchanged(self) -> Weights:
+        return [np.zeros_like(self.vector), *self.others]
+
+    @override
+    def by_array(self, decoded: Weights) -> Weights:
+        return self._view.trainable.merge(decoded[0], decoded[1:])
 
     @override
     def _vector(self) -> Vector:

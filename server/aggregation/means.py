@@ -1,20 +1,20 @@
-"""The weighted mean, the trimmed mean and the median."""
+"""The weighted mean, of whole models and of sub-models."""
 
-import math
-from itertools import pairwise
+from itertools import repeat
 
 import numpy as np
 from typing_extensions import override
 
-from fedpace.common.model.weights import DeviceUpdate, Stack, Vector, Weights
-from fedpace.common.parts import Need
+from fedpace.common.model.weights import DeviceUpdate, Stack, Weights
 from fedpace.server.aggregation.base import Aggregator
-from fedpace.server.storage.arrays import SpillBuffer, SpilledArrays
+from fedpace.server.aggregation.codecs import Codec
+from fedpace.server.algorithms.pipeline import AlgorithmPipeline
+from fedpace.server.state import PartState
+from fedpace.server.submodels import TRAINED_WIDTHS
 from fedpace.server.trips import Update
 
 # Values at a time, so that the float64 products stay in the cache.
 CHUNK = 2**15
-SORTED_VALUES = 2**21
 
 
 class WeightedMean(Aggregator):
@@ -60,32 +60,44 @@ class WeightedMean(Aggregator):
         self._stack, self._lanes = None, {}
 
 
-class TrimmedMean(Aggregator):
-    """Each coordinate's unweighted trimmed mean, or without a `trim` its median: Yin et al. 2018,
-    arXiv:1803.01498. It needs the whole cohort, of which it reads a few coordinates at a time."""
+class CoveredMean(Aggregator):
+    """Each weight's weighted mean over the users who trained it. One that nobody trained stays as
+    it is. If all have the full model, the bytes are those of `WeightedMean`."""
 
-    needs = frozenset({Need.INDIVIDUAL_UPDATES})
-
-    def __init__(self, trim: float | None, spill: SpillBuffer) -> None:
-        self._trim, self._spill = trim, spill
-        self._users: list[SpilledArrays] = []
+    def __init__(self, codec: Codec, pipeline: AlgorithmPipeline, trained: list[float]) -> None:
+        """`trained` has the widths of earlier rounds' updates."""
+        self._codec, self._pipeline = codec, pipeline
+        self._trained, self._added = set(trained), set[float]()
+        self._sums, self._totals = (
+            [np.zeros(array.shape) for array in codec.unchanged] for _ in range(2)
+        )
 
     @override
     def add(self, update: Update) -> None:
-        self._users.append(self._spill.put(update.on_host))
+        weight, views = (
+            update.work.weight,
+            map(self._codec.by_array, (self._sums, self._totals, update.on_host)),
+        )
+        indexers = update.coverage.indexers if update.coverage else repeat(...)
+        for sums, totals, values, index in zip(*views, indexers, strict=False):
+            sums[index] += np.multiply(values[index], weight, dtype=np.float64)
+            totals[index] += weight
+        self._added.add(update.work.width)
 
     @override
     def result(self) -> Weights:
-        shapes = self._users[0].shapes if self._users else []
-        return [self._of(at, math.prod(shape)).reshape(shape) for at, shape in enumerate(shapes)]
+        if not self._added:
+            return []
+        self._trained |= self._added
+        covered = [totals > 0 for totals in self._totals]
+        if self._codec.vector.size and not covered[0].all():
+            self._pipeline.set_trained(covered[0])
+        arrays = zip(self._sums, self._totals, self._codec.unchanged, covered, strict=True)
+        return [
+            np.divide(sums, totals, out=before.astype(np.float64), where=where)
+            for sums, totals, before, where in arrays
+        ]
 
-    def _of(self, position: int, size: int) -> Vector:
-        count, means = len(self._users), np.empty(size)
-        cut = (count - 1) // 2 if self._trim is None else int(self._trim * count + 1e-9)
-        # The pieces are even, since NumPy would sum a last, lone coordinate in another order.
-        pieces = math.ceil(size / max(4, SORTED_VALUES // count))
-        for start, end in pairwise(size * piece // max(1, pieces) for piece in range(pieces + 1)):
-            columns = np.stack([user.part(position, range(start, end)) for user in self._users])
-            columns.sort(axis=0)
-            means[start:end] = columns[cut : count - cut].mean(axis=0, dtype=np.float64)
-        return means
+    @override
+    def snapshot(self) -> dict[str, PartState]:
+        return {TRAINED_WIDTHS: PartState.of({"widths": sorted(self._trained)}, {})}

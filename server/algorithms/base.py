@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fedpace.common.config import Config
 from fedpace.common.model.weights import Trainable, Vector, Weights
 from fedpace.common.parts import Part
@@ -31,6 +34,8 @@ class Work:
     """Its mean loss during those steps."""
     staleness: int = 0
     """The steps that the server took while the user trained."""
+    width: float = 1
+    """The width of its model. Its change is 0 for the weights that it did not have."""
 
 
 class AlgorithmPart(Part):
@@ -57,6 +62,8 @@ class AlgorithmPart(Part):
     """The global model that this round started with. It is read-only."""
     kept: list[Work]
     """The updates that this round has accepted so far."""
+    trained: NDArray[np.bool_] | None
+    """In `step`, which weights any user has trained, or None if all. The others do not move."""
     _trainable: Trainable
     _mean_step: Vector
 

@@ -43,7 +43,7 @@ class Scaffold(AlgorithmPart):
     user's new variate follows from its delta, so the server works it out and the user need not send
     it."""
 
-    needs = frozenset({Need.SYNCHRONOUS_ROUNDS, Need.PLAIN_SGD})
+    needs = frozenset({Need.SYNCHRONOUS_ROUNDS, Need.PLAIN_SGD, Need.WHOLE_MODEL})
 
     @override
     def correction(self, user: str) -> Vector:
@@ -95,6 +95,8 @@ class SecureScaffold(Scaffold):
 
 class AdaptiveMu(AlgorithmPart):
     """A mu that follows the training loss: Li et al. 2020, arXiv:1812.06127, section 5.3.2."""
+
+    needs = frozenset({Need.WHOLE_MODEL})
 
     @override
     def mu(self, mu: float) -> float:

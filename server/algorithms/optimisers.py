@@ -22,7 +22,7 @@ class ServerMomentum(AlgorithmPart):
     def step(self, change: Vector) -> Vector:
         settings = self.config.algorithm
         velocity: Vector = self.state.get("velocity", 0.0) * settings.beta1 + change
-        self.state["velocity"] = velocity
+        _remember(self, "velocity", velocity, 0.0)
         return settings.server_lr * velocity
 
 
@@ -42,5 +42,12 @@ class AdaptiveServer(AlgorithmPart):
             second = beta2 * second + (1 - beta2) * square
         else:
             second = second - (1 - beta2) * square * np.sign(second - square)
-        self.state.update(first=first, second=second)
+        _remember(self, "first", first, 0.0)
+        _remember(self, "second", second, tau**2)
         return np.asarray(settings.server_lr * first / (np.sqrt(second) + tau))
+
+
+def _remember(part: AlgorithmPart, key: str, value: Vector, initial: float) -> None:
+    """Store a moment, but leave it as it was for the weights that nobody trained."""
+    before = part.state.get(key, initial)
+    part.state[key] = value if part.trained is None else np.where(part.trained, value, before)

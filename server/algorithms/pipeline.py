@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedpace.common.config import Config
 from fedpace.common.errors import RunError
@@ -18,9 +19,9 @@ from fedpace.server.storage.arrays import ArrayStores, StorageError
 CUSTOM_PART = "own"
 
 
-def overrides(part: AlgorithmPart, hook: str) -> bool:
+def overrides(part: object, hook: str, base: type = AlgorithmPart) -> bool:
     """Return whether a part defines that hook."""
-    return getattr(type(part), hook) is not getattr(AlgorithmPart, hook)
+    return getattr(type(part), hook) is not getattr(base, hook)
 
 
 class AlgorithmPipeline:
@@ -38,6 +39,7 @@ class AlgorithmPipeline:
         self._config, self._parts, self._sizes = config, parts, population.sizes
         self._size, round_number = population.view.trainable.size, state.round + 1
         self.accepted: list[Work] = []
+        self._trained: NDArray[np.bool_] | None = None
         weights.flags.writeable = False
         for name, part in parts.items():
             with self._errors_of(name, "cannot be given its attributes"):
@@ -45,7 +47,7 @@ class AlgorithmPipeline:
                 part._trainable, part.weights = population.view.trainable, weights
                 part.round, part.lr = round_number, config.train.lr_in(round_number)
                 part.state = state.parts.get(name, PartState({}, {})).as_dict()
-                part.user_state = stores[name]
+                part.user_state, part.trained = stores[name], None
 
     def mu(self) -> float:
         """Return the round's mu."""
@@ -73,7 +75,14 @@ class AlgorithmPipeline:
         """Return the aggregate after every part has transformed it."""
         for name in self._parts:
             delta = self._numeric(name, "step", delta.shape, delta)
+            delta = delta if self._trained is None else np.where(self._trained, delta, 0)
         return delta
+
+    def set_trained(self, trained: NDArray[np.bool_]) -> None:
+        """Tell the parts that users have trained only those weights."""
+        self._trained = trained
+        for part in self._parts.values():
+            part.trained = trained
 
     def set_mean_step(self, vector: Vector) -> None:
         """Give the parts the users' mean delta for each effective step, from a secure sum."""

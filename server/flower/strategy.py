@@ -78,6 +78,11 @@ class FederatedStrategy(Strategy):
 
     def __init__(self, config: Config, num_nodes: int | None = None) -> None:
         assembly.load(config)
+        if config.submodel.is_on:
+            raise InputError(
+                "A strategy returns the arrays of one model, and sub-models end in one for each "
+                "width. Use `fedpace run`, or `flwr run` with fedpace's ServerApp."
+            )
         self.config, self._num_nodes, self._warnings = config, num_nodes, WarningLog()
         self._connection: _Connection | None = None
         self._assembled: tuple[Parts, Schedule] | None = None

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from functools import partial
 
 import numpy as np
@@ -37,6 +37,7 @@ from fedpace.server.nodes.registry import NodeRegistry
 from fedpace.server.nodes.sharding import UNASSIGNED, ShardAssignment, assign_shards
 from fedpace.server.nodes.transport import Transport
 from fedpace.server.population import ByUser, Population, Shard
+from fedpace.server.submodels import widths_for
 
 ATTEMPTS = 3
 
@@ -49,16 +50,17 @@ def enrol(
     expected: int | None,
     only: Set[str] | None = None,
     lanes: int | None = None,
+    earlier_widths: Iterable[float] = (),
 ) -> tuple[Population, NodeRegistry]:
     """Wait for `expected` nodes, or take those that are there, and assign their users or `only`
-    some. `lanes` are those that a resumed run started with."""
+    some. `lanes` and `earlier_widths` are those that a resumed run started with."""
     dispatcher = Dispatcher(transport)
     new_nodes = NewNodes(dispatcher, config.nodes.wait)
     give_up, failures = time.monotonic() + config.nodes.wait, Counter[str]()
     while True:
         found = _await_nodes(dispatcher, new_nodes, config, expected, give_up)
         # By speed first, so the same users are slow in every run, whatever the nodes are called.
-        nodes = sorted(found, key=lambda n: (found[n].info.step_rate or 0, found[n].info.name))
+        nodes = sorted(found, key=lambda node: _rank(found[node].info))
         infos, holdings = [found[n].info for n in nodes], [found[n].users for n in nodes]
         schema = _common_schema(config, infos)
         model_name, model, spec = _build_model(config, schema, make_model)
@@ -66,8 +68,9 @@ def enrol(
             settled(config, model),
             assign_shards(holdings, config.seed, only),
         )
-        frozen, width = model.frozen.arrays, lanes or config.train.lanes
-        request_for = partial(setup_request, train_config, spec, schema, frozen, width)
+        widths = widths_for(config, model_name, model, infos, earlier_widths)
+        frozen, lanes = model.frozen.arrays, lanes or config.train.lanes
+        request_for = partial(setup_request, train_config, spec, schema, frozen, lanes, widths)
         requests = [
             request_for(assignment.assigned(holder), labels)
             for holder, labels in enumerate(_label_requests(config, infos))
@@ -103,10 +106,16 @@ def enrol(
     stats = UserStats._make(column[served] for column in _joined_stats(assignment, setups))
     labels = _labels(schema, [setups[holder] for holder in range(len(nodes))])
     weights = class_weights(config, schema, labels)
-    population = Population(shard_of, stats, labels, schema, model_name, model, spec, weights)
+    population = Population(
+        shard_of, stats, labels, schema, model_name, model, spec, weights, widths
+    )
     node_of = dict(zip(shards, nodes, strict=True))
     registry = NodeRegistry(dispatcher, new_nodes, train_config, population, node_of, warnings)
     return population, registry
+
+
+def _rank(info: NodeInfo) -> tuple[float, float, str]:
+    return info.step_rate or 0, info.width or 1, info.name
 
 
 def _await_nodes(

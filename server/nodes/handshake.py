@@ -115,6 +115,7 @@ def setup_request(
     schema: Schema,
     frozen: Weights,
     lanes: int | None,
+    widths: list[float],
     users: Mask,
     labels: SumMasks | bool,
 ) -> Request:
@@ -137,6 +138,7 @@ def setup_request(
         model=model,
         users=as_bits(users),
         labels=labels,
+        widths=widths,
         step_spec=step_spec,
         padding=Padding(
             lanes=lanes or _most_lanes(config), rows=padded_rows(train.batch_size, 256)
@@ -160,6 +162,7 @@ def _most_lanes(config: Config) -> int:
         or config.algorithm.schedule != "synchronous"
         or config.algorithm.personal != "none"
         or train.part
+        or config.trains_alone
         or config.privacy.method == "dp-sgd"
     )
     return train.clients_per_round if train.device == "gpu" and not alone else 1

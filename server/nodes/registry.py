@@ -10,6 +10,7 @@ import numpy as np
 from fedpace.common.config import Config
 from fedpace.common.console import WarningLog, err
 from fedpace.common.errors import RunError
+from fedpace.common.model.submodel import Slice
 from fedpace.common.protocol.handshake import DataTag, NodeInfo
 from fedpace.common.protocol.messages import Request
 from fedpace.server.nodes.dispatcher import Call, Dispatcher, Reply
@@ -30,12 +31,19 @@ class NodeRequest(NamedTuple):
     timeout: float
     correction: SpilledArrays | None = None
     """The request's correction, where a whole cohort's are worked out before any is sent."""
+    part: Slice | None = None
+    """The part of the request's model to send, which is taken only then, to save memory."""
 
     def build(self) -> Request:
         """Return the whole request. It may be called only once."""
-        if self.correction is None:
-            return self.request
-        return replace(self.request, correction=self.correction.take()[0])
+        request = self.request
+        if self.correction is not None:
+            request = replace(request, correction=self.correction.take()[0])
+        if not self.part:
+            return request
+        if request.correction is not None:
+            request = replace(request, correction=self.part.extract_vector(request.correction))
+        return replace(request, weights=self.part.extract(request.weights))
 
 
 Query = Generator[list[NodeRequest], list[Reply], T]
@@ -183,7 +191,11 @@ class NodeRegistry:
             return
         shard = min(
             fitting,
-            key=lambda s: (s.info.name != new.info.name, s.info.step_rate != new.info.step_rate),
+            key=lambda s: (
+                s.info.name != new.info.name,
+                s.info.width != new.info.width,
+                s.info.step_rate != new.info.step_rate,
+            ),
         )
         call = Call(node, lambda: self._setup_request(shard), self._config.nodes.timeout)
         self._joining[self.dispatcher.submit([call])[0]] = _Joining(node, new.info, shard)
@@ -197,6 +209,7 @@ class NodeRegistry:
             population.schema,
             frozen,
             population.lanes,
+            population.widths,
             shard.assigned,
             labels=False,
         )
@@ -212,6 +225,8 @@ class NodeRegistry:
             shard.info.sends_digests,
         ):
             reason = "It is another kind of node."
+        elif (info.width or 1) < (shard.info.width or 1):
+            reason = f"Its --width is less than {shard.info.width or 1:g}."
         elif not all(map(np.array_equal, setup.stats, known)) or _differ(
             setup.response.tag, shard.setup.tag
         ):

@@ -26,6 +26,7 @@ from fedpace.server.ledger import Evaluation
 from fedpace.server.nodes.dispatcher import Reply
 from fedpace.server.nodes.registry import NodeRequest, Query
 from fedpace.server.rounds.probes import dissimilarity
+from fedpace.server.rounds.statistics import model_at, statistics_users
 from fedpace.server.rounds.sums import secure_sum
 from fedpace.server.state import ServerState
 from fedpace.server.storage.tables import UNTRAINED
@@ -37,6 +38,8 @@ USERS_PER_MESSAGE = 10_000
 
 def evaluate(federation: Federation, state: ServerState) -> Query[Evaluation]:
     """Score the model on the nodes, and take the measures that the config asks for."""
+    if federation.submodels:
+        return (yield from _by_width(federation, state, federation.submodels.scored(state)))
     requests = _requests(federation, state)
     if federation.config.privacy.secure_aggregation:
         return (yield from _summed(federation, requests))
@@ -49,7 +52,23 @@ def evaluate(federation: Federation, state: ServerState) -> Query[Evaluation]:
     )
 
 
-def _requests(federation: Federation, state: ServerState) -> list[NodeRequest]:
+def _by_width(federation: Federation, state: ServerState, widths: list[float]) -> Query[Evaluation]:
+    """Return the scores of the first width, with the main score of every width."""
+    users, metric, found = statistics_users(federation, state), federation.metric, []
+    for width in widths:
+        weights = yield from model_at(federation, state, width, users)
+        replies = yield _requests(federation, replace(state, weights=weights), width)
+        found.append(_by_user(federation, replies))
+    scores = {
+        metric.at_width(width): each.metrics[metric.test]
+        for width, each in zip(widths, found, strict=True)
+        if metric.test in each.metrics
+    }
+    warnings = [warning for each in found for warning in each.warnings]
+    return replace(found[0], metrics=found[0].metrics | scores, warnings=warnings)
+
+
+def _requests(federation: Federation, state: ServerState, width: float = 1) -> list[NodeRequest]:
     """Return a request for each worker of each node that is there, and more for many users or for
     personal models."""
     config, population, found = federation.config, federation.population, []
@@ -57,7 +76,7 @@ def _requests(federation: Federation, state: ServerState) -> list[NodeRequest]:
         shares = max(shard.info.workers, math.ceil(len(users) / USERS_PER_MESSAGE))
         for share in range(0 if federation.nodes.absence(shard) else min(shares, len(users))):
             task = EvaluateRequest(
-                model=population.spec,
+                model=population.spec.at(width),
                 seed=config.seed,
                 users=users[share::shares],
                 validation=config.eval.validation,

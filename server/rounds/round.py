@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from fedpace.common.model.weights import Vector, Weights
+from fedpace.common.objective import PREVIOUS_MODEL
 from fedpace.common.protocol.messages import Padding, Request
 from fedpace.common.protocol.training import TrainRequest, padded_rows
 from fedpace.server.aggregation.base import Aggregator
@@ -16,6 +17,7 @@ from fedpace.server.federation import Federation
 from fedpace.server.ledger import LedgerBuilder, RoundResult
 from fedpace.server.nodes.dispatcher import Reply
 from fedpace.server.nodes.registry import NodeRequest
+from fedpace.server.rounds.planning import Planning
 from fedpace.server.rounds.probes import Prober
 from fedpace.server.rounds.selection import SelectionContext
 from fedpace.server.rounds.validation import validate_response
@@ -32,6 +34,7 @@ class Parts:
     federation: Federation
     selector: Selector
     selection: Callable[[Federation, Selector, ServerState], SelectionContext]
+    planning: Callable[[Federation, ServerState], Planning]
     algorithm: dict[str, AlgorithmPart]
     codec: type[Codec]
     aggregator: Callable[["Round"], Aggregator]
@@ -67,12 +70,18 @@ class Round:
         self.mu = self.pipeline.mu()
         self.aggregator = parts.aggregator(self)
         self.selection = parts.selection(federation, parts.selector, state)
+        self.planning = parts.planning(federation, state)
+        self._codecs = {1.0: self.codec}
         self.ledger = LedgerBuilder(config, federation.population, self.number)
         self._next = replace(state, round=self.number)
 
-    def bytes_down(self, correction: Vector | None) -> int:
-        """Return the size of the model and any correction that a user downloads."""
-        return self.codec.bytes_down + (0 if correction is None else correction.nbytes)
+    def traffic(self, width: float, correction: Vector | None) -> tuple[int, int]:
+        """Return the bytes that a user downloads, with any correction, and that it uploads."""
+        if width not in self._codecs and (submodels := self.federation.submodels):
+            self._codecs[width] = self.codec.narrowed(submodels.leading(width), self.state.weights)
+        codec = self._codecs[width]
+        extra = 0 if correction is None else correction.itemsize * codec.vector.size
+        return codec.bytes_down + extra, codec.bytes_up
 
     def failed_if_absent(self, trip: TripResult) -> TripResult:
         """Return an expected trip, as failed if its node cannot be asked."""
@@ -85,11 +94,15 @@ class Round:
         """Return the request for an expected trip."""
         plan, config = trip.plan, self.config
         content, state = self.train_request(plan, trip.steps, mu), self.client_states.get(plan.user)
+        part = self.federation.submodels.slice_of(plan) if self.federation.submodels else None
+        if part and config.compression.error_feedback:
+            channels = [list(map(int, units)) for units in part.channels]
+            content = content.model_copy(update={"channels": channels})
         request = Request(content, weights, correction, client_state=state)
         link = plan.throttle.link_seconds(True) if plan.throttle else 0
-        limit = plan.node_deadline and plan.node_deadline + config.stragglers.grace
+        limit = plan.node_deadline and config.stragglers.cut_off(plan.node_deadline)
         shard = self.federation.population.shard_of[plan.user]
-        return NodeRequest(shard, request, link + (limit or config.nodes.timeout))
+        return NodeRequest(shard, request, link + (limit or config.nodes.timeout), part=part)
 
     def train_request(self, plan: TripPlan, steps: int, mu: float) -> TrainRequest:
         """Return what a node is told of a trip."""
@@ -98,7 +111,7 @@ class Round:
         may_be_evaluated = config.algorithm.is_asynchronous or config.evaluates(plan.round)
         return TrainRequest.of(
             config,
-            population.spec,
+            population.spec.at(plan.width),
             round=plan.round,
             user=plan.user,
             repeat=plan.repeat,
@@ -119,12 +132,15 @@ class Round:
             fixed_point=plan.fixed_point,
             masks=plan.masks,
             dp_sgd=plan.dp_sgd,
+            step_cost=plan.cost,
+            fault=plan.fault,
+            keeps_previous=PREVIOUS_MODEL in self.client_states.names,
             stored=self.client_states.on_node([plan.user]) if population.keeps_state else None,
         )
 
     def validate_one(self, expected: TripResult, request: NodeRequest, reply: Reply) -> TripResult:
         """Return how a trip went, given its reply."""
-        return validate_response(self.federation, self.codec, expected, request.request, reply)
+        return validate_response(self.federation, self.codec, expected, request, reply)
 
     def add(self, trip: TripResult) -> None:
         """Enter a trip, and aggregate its update if it is accepted. Both go by the one result, so
@@ -153,6 +169,7 @@ class Round:
             if not self.config.algorithm.is_asynchronous:
                 self.client_states.undo({t.plan.user for t in self.ledger.trips if not t.accepted})
             parts = state.parts | selector | self.stores.snapshot() | self.pipeline.snapshot()
+            parts |= self.planning.record(self.ledger.trips)
             state = replace(state, parts=parts, seen=seen, node_states=self.client_states.versions)
         # Also if the round was cut off, since the sites have spent their steps.
         if remembered := self.aggregator.snapshot():

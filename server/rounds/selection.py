@@ -144,6 +144,11 @@ class SelectionContext:
                 f"The selector {self._name} calls `losses`, and under privacy.unit = sample a site "
                 "sends no loss, which has no noise. Remove one of them."
             )
+        if federation.submodels:
+            raise RunError(
+                f"The selector {self._name} calls `losses`, which needs the whole model on every "
+                "device. Go by the losses in `seen`, or remove submodel.rule."
+            )
         self._check_candidates(users, pool, "asks")
         users = [
             u for u in users if not federation.nodes.absence(federation.population.shard_of[u])

@@ -14,6 +14,7 @@ from fedpace.server.aggregation.codecs import NOT_FINITE, Codec, InvalidUpdateEr
 from fedpace.server.algorithms.base import Work
 from fedpace.server.federation import Federation
 from fedpace.server.nodes.dispatcher import Reply
+from fedpace.server.nodes.registry import NodeRequest
 from fedpace.server.storage.tables import Status
 from fedpace.server.trips import Failure, TripResult, Update
 
@@ -26,9 +27,10 @@ _STATUSES: dict[str, Status] = {
 
 
 def validate_response(
-    federation: Federation, codec: Codec, expected: TripResult, request: Request, reply: Reply
+    federation: Federation, codec: Codec, expected: TripResult, sent: NodeRequest, reply: Reply
 ) -> TripResult:
     """Return how a trip went, with its update if that is acceptable."""
+    request, part = sent.request, sent.part
     task, body, plan = request.content, reply.body, expected.plan
     if isinstance(body, RpcFailure):
         trip = expected.failed(Failure(_STATUSES[body.cause], body.reason))
@@ -48,7 +50,11 @@ def validate_response(
         # A site's own privacy account may allow fewer steps than a fleet's model expects.
         if not (trip := replace(trip, steps=min(trip.steps, report.steps))).accepted:
             return trip
-        arrays = codec.decode(body.resident or body.arrays, request.weights)
+        arrays = (
+            codec.decode_part(body.arrays, request.weights, part)
+            if part
+            else codec.decode(body.resident or body.arrays, request.weights)
+        )
         layouts = federation.client_state_layouts
         if shard and shard.info.keeps_state:
             if body.client_state or bool(layouts) == (report.state_version is None):
@@ -58,8 +64,10 @@ def validate_response(
     except InvalidUpdateError as error:
         return replace(expected.failed(Failure("rejected", str(error))), is_fault=True)
     effective = task.effective_steps(trip.steps)
-    work = Work(plan.user, plan.samples, trip.steps, effective, trip.weight, report.loss)
-    return replace(trip, update=Update(work, arrays, request.weights, body.client_state))
+    work = Work(
+        plan.user, plan.samples, trip.steps, effective, trip.weight, report.loss, width=plan.width
+    )
+    return replace(trip, update=Update(work, arrays, request.weights, body.client_state, part))
 
 
 def _check_report(report: TrainResult, task: TrainRequest) -> None:

@@ -20,6 +20,7 @@ from fedpace.common.tasks.registry import metric_for
 from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
 from fedpace.server.assembly import has_wall_clock
 from fedpace.server.local_training import check_batch_size, optimizer_keys, personal_layers, settled
+from fedpace.server.planning.base import CUSTOM_PLANNER
 from fedpace.server.population import Population
 from fedpace.server.run.diagnostics import setup_warnings
 from fedpace.server.selection.base import CUSTOM_SELECTOR
@@ -75,7 +76,7 @@ def allow_corrections(run: RunFolder) -> None:
     record = run.record
     if record.status == "failed" and not (run.has_rounds or record.replay_of):
         record.algorithm_sha256 = record.part_sha256 = record.selector_sha256 = None
-        record.objective_sha256 = record.imports_sha256 = None
+        record.objective_sha256 = record.planner_sha256 = record.imports_sha256 = None
 
 
 def pin_custom_code(record: RunRecord) -> None:
@@ -90,8 +91,11 @@ def pin_custom_code(record: RunRecord) -> None:
     part = CUSTOM_CLIENT_PART.digest(config.train.part)
     _pin(record, "part_sha256", part, f"client part {config.train.part}")
     names = [attrgetter(key)(config) for key in CODE_KEYS]
-    # A replay does without the selector, whose file may be gone.
-    if not (record.replay_of and config.selection.is_custom):
+    # A replay does without the selector and most planners, whose files may be gone.
+    if not record.replay_of or config.submodel.rule == "planner":
+        planner = CUSTOM_PLANNER.digest(config.train.planner)
+        _pin(record, "planner_sha256", planner, f"planner {config.train.planner}")
+    if not (record.replay_of and (config.selection.is_custom or config.train.planner)):
         if record.imports_sha256 not in (None, imports := imports_digest(*names)):
             modules = " or ".join(imported_files(*names)) or "that its custom code imported"
             raise _changed(f"module {modules}")
@@ -182,6 +186,7 @@ def register(run: RunFolder, population: Population) -> None:
             name=shard.name,
             users=int(shard.assigned.sum()),
             step_rate=shard.info.step_rate,
+            width=shard.info.width,
             platform=shard.setup.platform,
             arithmetic=shard.setup.numerics_digest,
         )
@@ -202,6 +207,7 @@ def register(run: RunFolder, population: Population) -> None:
         "optimizer_keys": optimizer_keys(population.model),
         "class_weights": population.class_weights,
     }
+    found["widths"] = {width: population.model.structure.cost(width) for width in population.widths}
     layers = personal_layers(config.algorithm, population.model)
     found |= {
         "personal": population.spec.personal,

@@ -47,6 +47,12 @@ def announce(record: RunRecord, federation: Federation) -> None:
         err.print(f"Epsilon {config.privacy.epsilon:g} needs noise multipliers of {span}.")
     if config.train.part:
         err.print(f"Each trip passes through the client part {Path(config.train.part).name}.")
+    if submodels := federation.submodels:
+        widths = ", ".join(f"{width:g}" for width in submodels.costs)
+        err.print(f"The sub-models have the widths {widths}, by the rule {config.submodel.rule}.")
+        if whole := submodels.structure.whole_layers:
+            names = ", ".join(whole[:5]) + f" and {len(whole) - 5} more" * (len(whole) > 5)
+            note(f"These layers stay whole, with the channels that they take: {names}.")
     if record.personal_layers:
         err.print(f"Each user has its own {', '.join(record.personal_layers)}.")
     for text in _notes(config, population):
@@ -64,6 +70,13 @@ def _notes(config: Config, population: Population) -> Iterator[str]:
     users = len(population.trainable)
     if 0 < users < config.train.clients_per_round and not config.algorithm.is_asynchronous:
         yield f"Only {users} users have training data, so each round takes them all."
+    if config.submodel.is_on and not (population.widths or config.submodel.width):
+        yield "No device has a width below 1, so all train the whole model. See submodel.width."
+    if any(device.width < 1 for device in config.fleet.devices) and not config.submodel.is_on:
+        yield (
+            "The devices' widths apply under algorithm.name=heterofl. Here all train the whole "
+            "model."
+        )
     if config.privacy.noise == "secret":
         yield "The noise is secret, so this run cannot be replayed or repeated."
     sizes = population.sizes.values() if population.model.needs_large_batches else ()

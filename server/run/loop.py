@@ -8,7 +8,7 @@ from typing import Any
 from fedpace.common.data.schema_file import write_schema
 from fedpace.common.errors import RunError
 from fedpace.common.model.global_model import ModelMaker
-from fedpace.common.model.weights import sha256
+from fedpace.common.model.weights import Weights, sha256
 from fedpace.server import assembly
 from fedpace.server.federation import Federation
 from fedpace.server.local_training import settled
@@ -19,6 +19,7 @@ from fedpace.server.privacy.guarantees import Guarantee, guarantee_for
 from fedpace.server.privacy.noisy_sum import without_buffers
 from fedpace.server.replay import History
 from fedpace.server.rounds.round import Parts
+from fedpace.server.rounds.statistics import model_at, statistics_users
 from fedpace.server.run import diagnostics
 from fedpace.server.run.checks import (
     allow_corrections,
@@ -48,9 +49,10 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
         run.write_users(_user_table(federation, {}))
     state, divergence = _run_rounds(run, federation, schedule, state)
     run.save_checkpoint(last=True)
+    models = _final_models(run, federation, state)
     federation.nodes.drain()
     run.warnings.add(*diagnostics.missing_updates(run, federation, state))
-    run.save_model(population.model, state.weights)
+    run.save_models(population.model, models)
     spent = guarantee.spent(state, run.record.redrawn_rounds or 0) if guarantee else None
     if spent and not divergence:
         publishing.write(run.path, run.record, spent, population.model.file_name)
@@ -59,7 +61,8 @@ def run_to_end(run: RunFolder, transport: Transport, make_model: ModelMaker) -> 
         status="diverged" if divergence else "complete",
         stopped=state.stopping.stopped,
         privacy=spent,
-        model_sha256=sha256(population.model.frozen.full(state.weights)),
+        model_sha256=sha256(population.model.frozen.full(models[max(models)])),
+        width=max(models),
         error=divergence,
     )
     if divergence:
@@ -77,7 +80,9 @@ def _set_up(
     plugins = assembly.load(config, is_replay=bool(record.replay_of))
     history = History.read(Path(record.replay_of), config.rounds) if record.replay_of else None
     only, expected = history.users if history else None, record.runtime.nodes
-    population, nodes = enrol(transport, config, make_model, warnings, expected, only, record.lanes)
+    population, nodes = enrol(
+        transport, config, make_model, warnings, expected, only, record.lanes, record.widths
+    )
     register(run, population)
     config = settled(config, population.model)
     warnings.add(*check_leaks(config, population, record.privacy_unverified))
@@ -116,6 +121,21 @@ def _run_rounds(
             if divergence:
                 return state, divergence
     return state, None
+
+
+def _final_models(
+    run: RunFolder, federation: Federation, state: ServerState
+) -> dict[float, Weights]:
+    """Return the weights to save, by their widths."""
+    if not federation.submodels:
+        return {1: state.weights}
+    record, users = run.record, statistics_users(federation, state)
+    # A replay leaves out the users whose nodes were away at the end of its run.
+    record.statistics_users = users = (record.replay_of and record.statistics_users) or users
+    return {
+        width: federation.nodes.run(model_at(federation, state, width, users))
+        for width in federation.submodels.scored(state)
+    }
 
 
 def _user_table(federation: Federation, scores: dict[str, dict[str, Any]]) -> UserColumns:

@@ -59,8 +59,12 @@ class BufferedRound(Round):
         """Start a trip from this round's model."""
         repeat = self._repeats[user] if repeat is None else repeat
         correction = self.pipeline.correction(user)
-        size = self.bytes_down(correction)
-        trip = PendingTrip(0, user, self.number, repeat, clock, True, self.mu, size)
+        (plan,) = self.planning.plans(self.number, [user], repeat)
+        size, decided = (
+            self.traffic(plan.width, correction)[0],
+            (plan.steps_planned, plan.deadline, plan.width),
+        )
+        trip = PendingTrip(0, user, self.number, repeat, clock, True, self.mu, size, *decided)
         expected = self._expected(trip)
         trip = trip._replace(due=self._due(expected), accepted=expected.accepted)
         if trip.accepted and correction is not None:
@@ -121,7 +125,9 @@ class BufferedRound(Round):
 
     def _expected(self, trip: PendingTrip) -> TripResult:
         (plan,) = plan_trips(self.config, trip.round, [trip.user], self.federation.population.sizes)
-        down, up = trip.bytes_down, self.codec.bytes_up
+        if trip.steps:
+            plan = self.planning.decided(plan, trip.steps, trip.deadline, trip.width)
+        down, up = trip.bytes_down, self.traffic(trip.width, None)[1]
         plan = replace(plan, bytes_down=down, bytes_up=up, start=trip.start, repeat=trip.repeat)
         return self.federation.timing.plan([plan])[0]
 

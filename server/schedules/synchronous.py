@@ -53,15 +53,13 @@ class CohortRound(Round):
     def plan(self, users: list[str]) -> list[NodeRequest]:
         """Decide each user's steps, and return the requests of those who may be accepted."""
         # A private round may draw nobody, and a replay's time may run out before anybody came.
-        if not (
-            plans := plan_trips(self.config, self.number, users, self.federation.population.sizes)
-        ):
+        if not (plans := self.planning.plans(self.number, users)):
             return []
         self._start = round(self.state.clock + self._selecting + self.aggregator.begin(plans), 6)
         corrections: list[SpilledArrays | None] = []
         for index, plan in enumerate(plans):
             correction = self.pipeline.correction(plan.user)
-            down, up = self.bytes_down(correction), self.codec.bytes_up
+            down, up = self.traffic(plan.width, correction)
             plans[index] = replace(plan, bytes_down=down, bytes_up=up, start=self._start)
             corrections.append(None if correction is None else self.spill.put([correction]))
         trips = map(

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -22,7 +23,7 @@ from fedpace.common.files import (
     write_atomically,
     write_record,
 )
-from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE, GlobalModel
+from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE, WIDTHS_FOLDER, GlobalModel
 from fedpace.common.model.weights import Weights, layout, sha256
 from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import NUMERICS_VERSION
@@ -169,6 +170,8 @@ class RunFolder:
         self.save_progress(state, status="running", **ending)
         for name in (MODEL_FILE, WEIGHTS_FILE):
             (self.path / name).unlink(missing_ok=True)
+        for width, suffix in product(self.record.widths, (".keras", ".weights.h5")):
+            (self.path / WIDTHS_FOLDER / f"{width:g}{suffix}").unlink(missing_ok=True)
         publishing.remove(self.path, (MODEL_FILE, WEIGHTS_FILE))
         state, rounds = _as_if_unfinished(self.record, state, rounds)
         self.write_table(LedgerRow, ledger)
@@ -218,9 +221,15 @@ class RunFolder:
         write_record(self.path / run_record.FILE_NAME, changed)
         self.record = changed
 
-    def save_model(self, model: GlobalModel, weights: Weights) -> None:
-        """Write the model with those weights."""
-        write_atomically(self.path / model.file_name, partial(model.save, weights))
+    def save_models(self, model: GlobalModel, by_width: dict[float, Weights]) -> None:
+        """Write the widest model as the run's own, and if there are sub-models a file for each."""
+        paths = [(max(by_width), self.path / model.file_name)]
+        if self.record.widths:
+            (folder := self.path / WIDTHS_FOLDER).mkdir(exist_ok=True)
+            suffix = model.file_name.removeprefix("model")
+            paths += [(width, folder / f"{width:g}{suffix}") for width in by_width]
+        for width, path in paths:
+            write_atomically(path, partial(model.save, by_width[width], width=width))
 
     def write_table(self, kind: type[Row], rows: Iterable[Row]) -> None:
         """Replace the ledger or rounds.csv."""

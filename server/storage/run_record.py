@@ -65,6 +65,7 @@ class NodeRecord(BaseModel):
     name: str
     users: int
     step_rate: float | None
+    width: float | None = None
     platform: str
     arithmetic: str
     """The digest of its numerics."""
@@ -159,10 +160,11 @@ class RunRecord(BaseModel):
     """The digest of the weights with which the run began, wherever they came from."""
     frozen_sha256: str | None = None
     algorithm_sha256: str | None = None
-    """The digest of a custom algorithm's file. The next four are those of other files."""
+    """The digest of a custom algorithm's file. The next five are those of other files."""
     selector_sha256: str | None = None
     objective_sha256: str | None = None
     part_sha256: str | None = None
+    planner_sha256: str | None = None
     trace_sha256: str | None = None
     imports_sha256: str | None = None
     """The digest of the user's modules that any of those files import."""
@@ -173,6 +175,12 @@ class RunRecord(BaseModel):
     personal: Personal | None = None
     personal_layers: list[str] = []
     """The names of the personal layers, unless all are personal."""
+    widths: dict[float, float] = {}
+    """The widths of its sub-models, each with its share of a full step's time."""
+    width: float = 1
+    """The width of the saved model."""
+    statistics_users: list[str] = []
+    """The users on whose data the saved sub-models' statistics were estimated."""
     dataset: DatasetRecord | None = None
     engine: EngineId = EngineId()
     lanes: int | None = None

@@ -43,6 +43,8 @@ class LedgerRow(Row):
     staleness: NonNegativeInt = 0
     repeat: NonNegativeInt = 0
     start_seconds: float | None = None
+    width: float = 1
+    deadline: float | None = None
 
     @property
     def key(self) -> tuple[int, str, int]:
@@ -115,6 +117,7 @@ def columns_of(kind: type[Row], record: RunRecord) -> list[str]:
     names += ["auc_bound"] * (metric.name == "auc") + [m.name for m in record.compiled_metrics]
     more = [f"{split}_{name}" for split in ("test", "validation") for name in names]
     more += [*metric.percentiles, *metric.groups * bool(record.config.fleet.members)]
+    more += [metric.at_width(width) for width in record.widths]
     columns = [name for name in dict.fromkeys([*kind.model_fields, *more]) if name != UNTRAINED]
     return with_personal_columns(columns, record)
 

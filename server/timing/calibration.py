@@ -3,6 +3,7 @@
 import csv
 import io
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,15 +54,25 @@ def fit(run: Path) -> Fit:
     uploads = sum(row.status in (*KEPT, "rejected") for row in ledger)
     rounds = tables.read_rounds(run, record.rounds_done)
     reply_bytes = sum(row.bytes_up for row in rounds) / max(1, uploads)
+    # A device's rate is in steps of one full model.
     passes = record.config.algorithm.passes
+    costs = defaultdict(lambda: float(passes), record.widths)
     names = sorted(set(group_of.values()))
-    devices = [_fit_one(run, name, groups[name], reply_bytes, passes) for name in names]
+    widths = {node.name: node.width or 1 for node in record.nodes}
+    widths |= {device.name: device.width for device in record.config.fleet.members}
+    devices = [
+        _fit_one(run, name, groups[name], reply_bytes, costs).model_copy(
+            update={"width": widths.get(name, 1)}
+        )
+        for name in names
+    ]
     return Fit(devices, users, with_hosts=bool(concurrency))
 
 
 def as_csv(fitted: Fit) -> str:
     """Return the fitted devices as a fleet file."""
     devices, users, columns = fitted.devices, fitted.users, COLUMNS + ("host",) * fitted.with_hosts
+    columns += ("width",) * any(device.width < 1 for device in devices)
     by_name, text = {device.name: device.model_dump() for device in devices}, io.StringIO()
     writer = csv.writer(text)
     writer.writerow(columns)
@@ -86,7 +97,7 @@ def _with_pauses(ledger: list[LedgerRow]) -> list[LedgerRow]:
 
 
 def _fit_one(
-    run: Path, name: str, rows: list[LedgerRow], reply_bytes: float, passes: int
+    run: Path, name: str, rows: list[LedgerRow], reply_bytes: float, costs: Mapping[float, float]
 ) -> Device:
     timed = [r for r in rows if r.status != "lost" and r.seconds and r.transfer_seconds is not None]
     if not any(row.steps_done for row in timed):
@@ -94,7 +105,9 @@ def _fit_one(
             f"{name} finished no step in {run}, so its speed is unknown. Let the run go on "
             "longer, or raise any deadline."
         )
-    log_rates = np.log([passes * (row.steps_done or 0.5) / (row.seconds or 0) for row in timed])
+    log_rates = np.log(
+        [costs[row.width] * (row.steps_done or 0.5) / (row.seconds or 0) for row in timed]
+    )
     sent = [row.transfer_seconds or 0 for row in timed if row.status != "dropped"]
     unsent = [row.transfer_seconds or 0 for row in timed if row.status == "dropped"]
     # All messages down have one size, so that link's speed cannot be told from latency.

@@ -71,7 +71,7 @@ class FleetModel:
         device, deadline = self.devices[plan.user], plan.deadline
         rng = plan.stream(self.config.seed, "polled device" if is_probe else "device")
         rate = device.step_rate * math.exp(device.jitter * rng.standard_normal())
-        rate *= FORWARD_SPEEDUP if is_probe else 1 / self.config.algorithm.passes
+        rate *= FORWARD_SPEEDUP if is_probe else 1 / self.config.algorithm.passes / plan.cost
         drops_out = rng.random() < device.dropout
         seconds = min(plan.steps_allowed / rate, deadline or math.inf)
         seconds *= rng.random() if drops_out else 1

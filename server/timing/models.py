@@ -62,9 +62,11 @@ class WallClock(NodeTimes):
 
     @override
     def timeout(self, work_seconds: float | None = None) -> float:
-        if not (deadline := self._config.stragglers.deadline):
+        stragglers = self._config.stragglers
+        seconds = stragglers.fixed_deadline if work_seconds is None else work_seconds
+        if not stragglers.deadline or seconds is None:
             return super().timeout()
-        return self._config.stragglers.grace + (deadline if work_seconds is None else work_seconds)
+        return stragglers.cut_off(seconds)
 
 
 class Emulated(WallClock):

@@ -229,7 +229,7 @@ def test_a_written_project_isolates_each_writer(project, femnist, tmp_path):
     run = project.folder / "runs/run-001"
     assert {path.stat().st_uid for path in [run, *run.iterdir()]} == {OWNER}
     for name in ("client-1", "slow-1"):
-        assert mounts(name).keys() == {"/data", "/secrets", *CODE}
+        assert mounts(name).keys() == {"/data", "/secrets", "/state", *CODE}
         partition = Dataset.open(project.folder / "data" / name)
         assert mounts(name)["/data"] == partition.name
         assert partition.users == [

@@ -119,9 +119,9 @@ class JaxEngine(KerasEngine, CohortEngine):
         super()._compile_for(args)
 
     def _trainer(self, args: TrainerArgs) -> LocalTrainer:
-        spec, weights, samples, request, correction, anchor = args
+        spec, weights, samples, request, correction, anchor, previous = args
         stacked = StackedSamples(tuple(samples), {request.user: range(len(samples.y))})
-        objective = self._objective_inputs(anchor or weights, samples)
+        objective = self._objective_inputs(anchor or weights, samples, previous)
         lanes = self._lanes(spec, weights, [(request, correction)], anchor, objective)
         return JaxTrainer(self.learner, lanes, stacked)
 

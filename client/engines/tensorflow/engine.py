@@ -99,13 +99,13 @@ class TensorFlowEngine(KerasEngine):
         return None
 
     def _trainer(self, args: TrainerArgs) -> LocalTrainer:
-        spec, weights, samples, request, correction, anchor = args
+        spec, weights, samples, request, correction, anchor, previous = args
         values = self._training_values(weights, request)
         anchor_values = self._training_values(anchor, request).trainable if anchor else None
         slots = self._slots(
             spec, values.trainable, anchor_values, self._correction_terms(correction)
         )
-        objective = self._objective_inputs(anchor or weights, samples)
+        objective = self._objective_inputs(anchor or weights, samples, previous)
         hyper = tensor(Hyperparameters.vector(request))
         inputs = objective, values.frozen, self._tensors(samples), hyper
         state = values.state, self._initial_optimizer(spec)
@@ -197,7 +197,7 @@ class XlaEngine(TensorFlowEngine):
         return padding.rows
 
     def _trainer(self, args: TrainerArgs) -> LocalTrainer:
-        spec, weights, samples, request, correction, anchor = args
+        spec, weights, samples, request, correction, anchor, _ = args
         values = self._training_values(weights, request)
         anchor_values = (self._training_values(anchor, request) if anchor else values).trainable
         inputs = StepInputs(

@@ -23,8 +23,10 @@ from fedpace.common.model.learning.checks import lora_factors, validate_objectiv
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics
 from fedpace.common.model.learning.custom_objective import CustomObjective
 from fedpace.common.model.learning.heads import Head
+from fedpace.common.model.learning.layer_outputs import LayerOutputs
 from fedpace.common.model.learning.learner import Learner
 from fedpace.common.model.learning.properties import ModelProperties, inspect_model
+from fedpace.common.model.narrowing.graph import ChannelGraph
 from fedpace.common.objective import ObjectiveFile
 from fedpace.common.plugins import Plugin, wrap_user_errors
 from fedpace.common.seeding import stream
@@ -34,7 +36,12 @@ _NOT_WEIGHTS = {"optimizer", "metrics", "_metrics", "_compile_metrics", "_loss_t
 
 
 def build(
-    name: str, schema: Schema, seed: int, device: str | None, objective: ObjectiveFile | None
+    name: str,
+    schema: Schema,
+    seed: int,
+    device: str | None,
+    objective: ObjectiveFile | None,
+    width: float,
 ) -> Learner:
     """Build and check a model. It seeds global generators, so call it through `build_learner`."""
     # Keras's own layers draw from Python's generator alone, and seeding TensorFlow's would make it
@@ -57,11 +64,19 @@ def build(
             model = _load_model(code.file, schema) if function is None else function(shape, classes)
             _check_inputs(name, model, schema)
             properties = inspect_model(name, model, schema)
+        graph = ChannelGraph(name, model, properties.frozen) if width < 1 else None
+        full = Learner(model, schema, properties, metrics)
+        if graph:
+            model = graph.narrowed(width)
+        if code:
             metrics = CompiledMetrics.of(model, properties, schema)
     learner = Learner(model, schema, properties, metrics)
+    if graph:
+        learner.structure = graph.structure(full.trainable)
     if objective:
-        learner.objective = CustomObjective(objective, schema.classes)
         with _on_device(device):
+            layers = LayerOutputs(model, schema)
+            learner.objective = CustomObjective(objective, schema.classes, layers)
             validate_objective(learner)
     return learner
 

@@ -98,11 +98,13 @@ def validate_objective(learner: Learner) -> None:
     """Run the learner's objective on synthetic samples, and raise InputError if it is faulty."""
     assert learner.objective
     x, y = synthetic_samples(learner.model, learner.schema)
+    wants_previous = learner.objective.instance.wants_previous
 
     def batches(prepared: dict[str, Vector]) -> list[Batch]:
         models = _initial_and_perturbed(learner, "objective")
         tensors = {key: ops.convert_to_tensor(value) for key, value in prepared.items()}
-        inputs = ObjectiveInputs(models[0].trainable, models[0].state, tensors)
+        previous = models[1][:2] if wants_previous else None
+        inputs = ObjectiveInputs(models[0].trainable, models[0].state, tensors, previous)
         return [learner.objective_batch(each, Minibatch(x, y), True, inputs)[0] for each in models]
 
     learner.objective.validate(Samples(ops.convert_to_numpy(x), ops.convert_to_numpy(y)), batches)

@@ -10,6 +10,7 @@ from keras import ops
 
 from fedpace.common.data.samples import Samples
 from fedpace.common.errors import InputError, RunError
+from fedpace.common.model.learning.layer_outputs import LayerOutputs
 from fedpace.common.model.weights import Vector
 from fedpace.common.objective import CUSTOM_OBJECTIVE, Batch, Objective, ObjectiveFile
 from fedpace.common.plugins import wrap_user_errors
@@ -18,7 +19,8 @@ from fedpace.common.plugins import wrap_user_errors
 class CustomObjective:
     """A loaded `Objective`, with checks on what it returns."""
 
-    def __init__(self, file: ObjectiveFile, classes: int) -> None:
+    def __init__(self, file: ObjectiveFile, classes: int, layers: LayerOutputs) -> None:
+        self.layers = layers
         self._name, self._subject = file.name, f"The objective {file.name}"
         self.instance = CUSTOM_OBJECTIVE.load(file.name)
         if type(self.instance).loss is Objective.loss:

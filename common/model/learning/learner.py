@@ -14,6 +14,7 @@ from fedpace.common.model.learning.custom_objective import CustomObjective
 from fedpace.common.model.learning.probing import layers_in_call_order
 from fedpace.common.model.learning.properties import ModelProperties
 from fedpace.common.model.partition import Frozen, Layer
+from fedpace.common.model.submodel import Structure
 from fedpace.common.model.weights import Trainable, Weights
 from fedpace.common.objective import Batch
 
@@ -44,6 +45,9 @@ class ObjectiveInputs(NamedTuple):
     trainable: list[Any]
     state: list[Any]
     prepared: dict[str, Any]
+    previous: tuple[list[Any], list[Any]] | None = None
+    """The trainable values and the state of the user's previous model, if the objective wants
+    it."""
 
 
 class Learner:
@@ -57,6 +61,8 @@ class Learner:
     ) -> None:
         self.model, self.schema, self.properties, self.metrics = model, schema, properties, metrics
         self.objective: CustomObjective | None = None
+        self.structure: Structure | None = None
+        """How the full model was cut, if this is a sub-model."""
         self.optimizer = CompiledOptimizer.of(model)
         frozen = [model.weights[position] for position in properties.frozen]
         frozen_ids = {id(variable) for variable in frozen}
@@ -134,6 +140,21 @@ class Learner:
         """Return the `Batch` that an objective gets, the model's penalties and its next state."""
         outputs, loss, penalties, state = self._forward(values, batch, training)
         global_model = Values(inputs.trainable, inputs.state, values.frozen)
+        models = {"local": values, "global": global_model}
+        if inputs.previous:
+            models["previous"] = Values(*inputs.previous, values.frozen)
+
+        def features(layer: str | float, model: str) -> Any:
+            assert self.objective
+            if model not in models:
+                raise ValueError(
+                    f"batch.features has no model {model!r}. It has 'local', 'global', and "
+                    "'previous' if the class sets `wants_previous = True`"
+                )
+            call = partial(self.model, batch.x, training=training and model == "local")
+            with self._scope(models[model]):
+                return self.objective.layers.during(layer, call)
+
         view = Batch(
             x=batch.x,
             # A column, or subtracting the targets from the outputs would silently broadcast.
@@ -144,6 +165,8 @@ class Learner:
             global_weights=inputs.trainable,
             prepared=inputs.prepared,
             sample_weight=batch.weights,
+            previous_weights=inputs.previous[0] if inputs.previous else None,
+            _features=features,
             _global_logits=partial(self.logits, global_model, batch.x),
         )
         return view, penalties, state

@@ -28,23 +28,23 @@ class NumpyModel:
         kernel = stream(self._seed, "model").uniform(-0.5, 0.5, self._shape)
         return [kernel.astype(np.float32), np.zeros(self._shape[1], np.float32)]
 
-    def save(self, weights, path):
+    def save(self, weights, path, width=1):
         with path.open("wb") as file:
             np.savez(file, *weights)
 
 
 class NumpyEngine:
     id, platform, on_gpu = EngineId(name="numpy"), "NumPy", False
-    frozen_sha256, needs_large_batches = None, False
+    frozen_sha256, needs_large_batches, structure = None, False, None
 
-    def __init__(self, name, schema, wanted, objective=None):
+    def __init__(self, name, schema, wanted, objective=None, width=1):
         model = NumpyModel(BuildOptions(name, schema, Config(), wanted))
         self.trainable, self.trial_weights = model.trainable, model.initial_weights
 
     def prepare(self, step_spec, padding):
         pass
 
-    def begin(self, weights, samples, task, correction, anchor=None):
+    def begin(self, weights, samples, task, correction, anchor=None, previous=None):
         return _LocalTrainer(self.trainable, weights, samples, task, correction, anchor or weights)
 
     def begin_private(self, weights, samples, task, correction, noise):

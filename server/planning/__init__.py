@@ -1,0 +1,1 @@
+"""Planners, which decide each trip's steps, deadline and width."""
