@@ -28,8 +28,10 @@ nav:
       - how-to/own-algorithm.md
       - how-to/client-parts.md
       - how-to/objectives.md
+      - how-to/planners.md
       - how-to/studies.md
       - how-to/fleets.md
+      - how-to/submodels.md
       - how-to/personal.md
       - how-to/privacy.md
       - how-to/secure-aggregation.md
@@ -58,6 +60,7 @@ nav:
   - Results:
       - which-algorithm.md
       - results/mixed-fleet.md
+      - results/submodels.md
       - results/personal-models.md
       - results/privacy.md
       - results/reproductions.md

@@ -32,10 +32,13 @@ SEE = {
     "algorithm": "[Algorithms](algorithms.md), [Asynchronous training](asynchronous.md) and "
     "[Personal models](../how-to/personal.md)",
     "train": "[A user's step](algorithms.md#a-users-step), "
-    "[A custom local loss](../how-to/objectives.md), [client parts](../how-to/client-parts.md) "
+    "[A custom local loss](../how-to/objectives.md), [client parts](../how-to/client-parts.md), "
+    "[planners](../how-to/planners.md) "
     "and [GPUs](../how-to/gpu.md)",
     "selection": "[Client selection](selection.md)",
     "stragglers": "[Stragglers](algorithms.md#stragglers)",
+    "submodel": "[Sub-models](../how-to/submodels.md)",
+    "faults": "[Faulty users](algorithms.md#robust-aggregates)",
     "fleet": "[Fleets](../how-to/fleets.md)",
     "privacy": "[Differential privacy](../how-to/privacy.md) and "
     "[Secure aggregation](../how-to/secure-aggregation.md)",

@@ -37,6 +37,8 @@ class Submodels(Part):
     """The sub-models of a run in which some device trains less than the whole model."""
 
     withholds: ClassVar = {Need.WHOLE_MODEL: "a device may have only a part of it"}
+    # A weight that only one user holds would show in a secure sum.
+    needs = frozenset({Need.INDIVIDUAL_UPDATES})
 
     def __init__(
         self, config: Config, model: GlobalModel, widths: list[float], rule: ChannelRule

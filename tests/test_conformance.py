@@ -21,6 +21,8 @@ PARTS += [
     {"algorithm.mu_rule": "adaptive", "algorithm.server_lr": 0.5},
     {"algorithm.aggregate": "median"},
     {"algorithm.aggregate": "trimmed_mean"},
+    {"algorithm.aggregate": "krum", "faults.share": 0.4},
+    {"stragglers.deadline": "auto", "stragglers.share": 0, "fleet.name": "phones"},
     {"compression.method": "topk", "compression.error_feedback": True},
     {"privacy.clip": 0.1, "privacy.noise_multiplier": 1, "privacy.noise": "seeded"},
 ]

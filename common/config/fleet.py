@@ -81,6 +81,8 @@ class Fleet(Section):
     devices' speeds."""
     over_selection: Annotated[NonNegative, Field(le=100)] = 0.0
     """The server selects this share of extra users, on top of the cohort."""
+    min_step_rate: Rate | None = None
+    """Users whose devices have a lower `step_rate` are never selected. They are still scored."""
     trace: str | None = None
     """Devices are available at the times in this CSV file, or in the built-in
     `generated-day-night`."""
@@ -119,6 +121,11 @@ class Fleet(Section):
             raise ValueError(
                 "fleet.trace needs the virtual clock, since real nodes would sleep for hours. "
                 "Set fleet.clock=virtual, or remove the trace."
+            )
+        if self.trace and self.min_step_rate:
+            raise ValueError(
+                "fleet.trace and fleet.min_step_rate both say who is available. Keep the trace, "
+                "and give the slow devices no interval in it."
             )
         if self.trace_period and not self.trace_file:
             raise ValueError(

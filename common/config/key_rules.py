@@ -95,6 +95,7 @@ _OVER_SELECTION = _unless(
 _SCHEDULE = _unless("synchronous", "algorithm.schedule = {} samples quick users more often", ALL)
 _SELECTION = _unless("uniform", "selection.name = {} draws no uniform sample of users")
 _TRACE = _unless(None, f"fleet.trace makes the sample of users uneven{_USE_BLT}", SAMPLED)
+_FAST_ONLY = _unless(None, "fleet.min_step_rate leaves fewer users than the noise is set for")
 _BUDGET = _unless(
     None, f"stop.fleet_seconds makes the number of rounds follow users' data{_USE_BLT}", SAMPLED
 )
@@ -193,6 +194,7 @@ KEY_RULES = {
     "fleet.devices": Rule(OnReplay.FIXED, OnResume.FIXED, _AVAILABILITY),
     "fleet.clock": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.over_selection": Rule(OnReplay.FIXED, OnResume.FIXED, _OVER_SELECTION),
+    "fleet.min_step_rate": Rule(OnReplay.FIXED, OnResume.FIXED, _FAST_ONLY),
     "fleet.trace": Rule(OnReplay.FIXED, OnResume.MOVES, _TRACE),
     "fleet.trace_period": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "privacy.clip": Rule(OnReplay.RETRAINS, OnResume.FIXED, _safe),

@@ -45,6 +45,8 @@ class Trial:
     measures: Measures = field(default_factory=dict)
     resolutions: dict[str, float] = field(default_factory=dict)
     """The smallest step of each measure that moves in steps."""
+    by_width: dict[float, float] = field(default_factory=dict)
+    """The last test score of each sub-model."""
     is_truncated: bool = False
     """Whether it is measured before its end, so that its final per-user scores do not apply."""
 
@@ -145,6 +147,9 @@ class Trial:
     def _measure(self, record: RunRecord, study: StudyRecord) -> None:
         rounds, metric = read_rounds(self.folder, record.rounds_done), self.metric
         ledger, users = self.ledger(), self.users()
+        scored = next((row for row in reversed(rounds) if row.test_samples), None)
+        scores = {width: getattr(scored, metric.at_width(width), None) for width in record.widths}
+        self.by_width = {width: score for width, score in scores.items() if score is not None}
         if self.has_personal_models:
             self.measures["global_score"] = getattr(rounds[-1], metric.test, None)
             self.measures["untrained_users"] = rounds[-1].personal_untrained

@@ -183,7 +183,8 @@ class AvailabilityMask:
         """Return the whole mask. Chance alone never leaves nobody, as the server would wait for the
         first to come."""
         self._move_to(0, len(self._chances))
-        waits = self._rng.random(len(self._chances)) / self._chances
+        with np.errstate(divide="ignore"):
+            waits = self._rng.random(len(self._chances)) / self._chances
         if self._trace:
             waits[~self._trace.present(self._clock)] = math.inf
         present = waits < 1
@@ -194,7 +195,7 @@ class AvailabilityMask:
 
     def has(self, index: int) -> bool:
         """Return one user's entry. Only `everyone` can find out whether chance has left nobody."""
-        if self._trace and not self._trace.has(index, self._clock):
+        if not self._chances[index] or (self._trace and not self._trace.has(index, self._clock)):
             return False
         if self._chances[index] == 1 or index == self._first:
             return True

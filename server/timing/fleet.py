@@ -31,6 +31,13 @@ class FleetModel:
     trains: Mask
     trace: Availability | None
 
+    def __post_init__(self) -> None:
+        if (least := self.config.fleet.min_step_rate) and not self._chances.any():
+            raise InputError(
+                f"No user who trains has a device as fast as fleet.min_step_rate = {least:g}. "
+                "Lower it."
+            )
+
     @cached_property
     def slow_rate(self) -> float:
         """The step rate up to which a device counts as slow."""
@@ -88,7 +95,8 @@ class FleetModel:
 
     @cached_property
     def _chances(self) -> NDArray[np.float64]:
-        chances = np.array([device.availability for device in self.devices.choices])
+        least = self.config.fleet.min_step_rate or 0
+        chances = np.array([d.availability * (d.step_rate >= least) for d in self.devices.choices])
         return chances[self.devices.numbers[self.trains]]
 
     @cached_property

@@ -1,6 +1,6 @@
 """The list of a scenario's figures."""
 
-from fedpace.report.figures import comparisons, curves, sweeps, trips
+from fedpace.report.figures import comparisons, curves, sweeps, trips, widths
 from fedpace.report.figures.plot import LazyFigure
 from fedpace.studies.analysis import Scenario
 
@@ -10,6 +10,7 @@ def gallery(scenario: Scenario) -> dict[str, list[LazyFigure]]:
     return {
         "differences": list(comparisons.differences(scenario)),
         "curves": list(curves.figures(scenario)),
+        "widths": list(widths.figures(scenario)),
         "sweeps": list(sweeps.figures(scenario.tuning or scenario)),
         "decomposition": list(comparisons.decompositions(scenario)),
         "timeline": list(trips.timelines(scenario)),

@@ -115,6 +115,8 @@ def test_nodes_send_what_the_manual_lists_and_no_digest_or_state(quick, copies, 
         "lost_state",
     }
     expected = listed()[mode]
+    # tests/server/submodels captures these, which need Keras.
+    expected -= {"hello.width", "statistics.arrays"}
     assert found <= expected and {name.split(".")[1] for name in expected - found} <= rare
     assert len(runs) > 8
 

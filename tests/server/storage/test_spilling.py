@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from fedpace.server.aggregation.means import TrimmedMean
+from fedpace.server.aggregation.robust import TrimmedMean
 from fedpace.server.storage.arrays import SpillBuffer
 from fedpace.server.trips import Update
 from tests.support import memory, toy
@@ -48,7 +48,7 @@ def test_memory_does_not_grow_with_the_cohort(quick, wide, feddyn, monkeypatch, 
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr("fedpace.server.aggregation.means.SORTED_VALUES", WIDTH)
+    monkeypatch.setattr("fedpace.server.aggregation.robust.SORTED_VALUES", WIDTH)
     # The trips in hand are limited by the workers, and a small cohort should reach that limit too.
     monkeypatch.setattr("fedpace.server.schedules.simulated.AHEAD", 1)
     held, expected = run(USERS)
@@ -61,7 +61,7 @@ def test_memory_does_not_grow_with_the_cohort(quick, wide, feddyn, monkeypatch, 
 
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (5, 2), (41,), (3, 4, 7)])
 def test_a_trimmed_mean_in_pieces_has_the_bytes_of_a_whole_one(tmp_path, monkeypatch, shape):
-    monkeypatch.setattr("fedpace.server.aggregation.means.SORTED_VALUES", 100)
+    monkeypatch.setattr("fedpace.server.aggregation.robust.SORTED_VALUES", 100)
     monkeypatch.setattr("fedpace.server.storage.arrays.ROOM_BYTES", 200)
     users = np.random.default_rng(0).normal(size=(20, *shape))
     mean = TrimmedMean(0.1, SpillBuffer(tmp_path))
