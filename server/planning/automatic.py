@@ -15,11 +15,9 @@ from fedpace.server.planning.base import FinishedTrip, PlannedTrip, Planner
 
 # The deadline follows the trips of so many rounds, but no fewer and no more trips than these.
 RECENT_ROUNDS, FEWEST_TRIPS, MOST_TRIPS = 5, 20, 500
-# A longer deadline is preferred while it yields this share of the most steps a second.
-NEAR_BEST = 0.95
 # Slow users' data must count too. This share of trips can take this share of their steps, unless
 # that would stretch the deadline by more than this factor.
-MOST_TRIPS_SHARE, LEAST_STEPS_SHARE, LONGEST_STRETCH = 0.9, 0.2, 8
+MOST_TRIPS_SHARE, LEAST_STEPS_SHARE, LONGEST_STRETCH = 0.9, 1 / 8, 8
 # Times vary, so a trip that just fitted before needs some room. The deadline's is the larger, or
 # under both kinds of `auto` no device would get the full model.
 DEADLINE_MARGIN, WIDTH_MARGIN = 1.2, 1.1
@@ -32,13 +30,14 @@ def step_seconds(trip: FinishedTrip) -> float:
 
 
 class AutoDeadline(Planner):
-    """Sets the deadline under which recent trips would have yielded about the most accepted steps
+    """Sets the deadline under which recent trips would have yielded the most accepted steps
     for each second of a round. The first round has none."""
 
     def __init__(self, keeps_partial: bool, costs: Mapping[float, float]) -> None:
-        """With `costs`, widths follow the deadline, which must then go by the full model's
-        times."""
-        self._keeps_partial, self._costs = keeps_partial or bool(costs), costs
+        """With `costs`, widths follow the deadline. It then goes by the trips that could have
+        finished on the full model, or narrower models and shorter deadlines would chase each
+        other."""
+        self._keeps_partial, self._costs = keeps_partial and not costs, costs
 
     @override
     def deadline(self, trip: PlannedTrip) -> float | None:
@@ -68,7 +67,7 @@ class AutoDeadline(Planner):
         shares = np.minimum(deadlines[:, None] / needed, 1)
         accepted = (shares if self._keeps_partial else shares == 1) * steps
         rates = accepted.sum(axis=1) / (deadlines + link)
-        best = deadlines[rates >= NEAR_BEST * rates.max()].max()
+        best = deadlines[rates >= rates.max() * (1 - 1e-9)].max()
         if self._keeps_partial:
             least = needed * np.maximum(LEAST_STEPS_SHARE, 1 / steps)
             best = np.clip(np.quantile(least, MOST_TRIPS_SHARE), best, LONGEST_STRETCH * best)

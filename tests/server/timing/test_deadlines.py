@@ -56,10 +56,10 @@ def test_it_follows_a_node_that_slows_down_and_recovers(quick, toy_data):
     )
     found = deadlines(run)
     assert found[3] == pytest.approx(1.2 * 0.4, rel=0.01) == found[-1]
-    # A fifth of 40 steps at 5 a second, and far less than it takes to wait for them all.
-    assert 1.6 <= found[13] < 2.2
+    # An eighth of 40 steps at 5 a second, and far less than it takes to wait for them all.
+    assert 1 <= found[13] < 1.3
     slow = [row for row in table(run, "ledger") if (row["round"], row["node"]) == ("14", "slow-2")]
-    assert slow and all(row["status"] == "partial" and int(row["steps_done"]) >= 8 for row in slow)
+    assert slow and all(row["status"] == "partial" and int(row["steps_done"]) >= 5 for row in slow)
     assert memory.replays_exactly(run)
 
 
