@@ -61,8 +61,11 @@ def check_settings(settings: Settings, finish: Finish) -> Iterator[str]:
     """Check the parts that some settings choose. `finish` takes a run folder to its end."""
     refusals = []
     for scenario, keys in SCENARIOS.items():
+        # A deadline takes the place of drawn stragglers, and repeats only on a virtual clock.
+        timed = {"stragglers.share": 0, "fleet.devices": _FLEET}
+        base = BASE | keys | (timed if settings.get("stragglers.deadline") else {})
         try:
-            assembly.load(config := to_config(overridden(BASE | keys, settings)))
+            assembly.load(config := to_config(overridden(base, settings)))
         except InputError as refusal:
             refusals.append(refusal)
             if len(refusals) == len(SCENARIOS):

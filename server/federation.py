@@ -59,9 +59,8 @@ class Federation:
     def _faulty_users(self) -> frozenset[str]:
         users = self.population.trainable
         order = stream(self.config.seed, "faults").permutation(len(users))
-        return frozenset(
-            users[i] for i in order[: int(self.config.faults.share * len(users) + 0.5 + 1e-9)]
-        )
+        count = max(1, int(self.config.faults.share * len(users) + 0.5 + 1e-9))
+        return frozenset(users[index] for index in order[:count])
 
     def candidates(
         self, round_number: int, clock: float, is_free: Callable[[str], bool] | None = None

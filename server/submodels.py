@@ -1,6 +1,6 @@
 """A run's sub-models: their widths, and the channels that each trip keeps."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -77,7 +77,7 @@ class Submodels(Part):
 
 
 def _checked(kept: Any, size: int, count: int) -> Any:
-    units = np.unique(np.asarray(kept))
+    units = np.unique(list(kept) if isinstance(kept, Set) else kept)
     if (
         units.dtype.kind not in "iu"
         or not len(kept) == len(units) == count
@@ -113,6 +113,8 @@ def widths_for(
     else:
         wanted = [device.width for device in config.fleet.members] or [1.0]
     limits = {node.width or 1.0 for node in nodes}
+    if settings.width == "auto":
+        limits = {min(limit, d.width) for limit in limits for d in config.fleet.members} or limits
     found = {min(width, limit) for width in {*wanted, *(settings.widths or [])} for limit in limits}
     found |= {*known} | ({1.0} if settings.rule != "nested" else set())
     if found == {1} and settings.width != "auto":
@@ -130,11 +132,13 @@ def _check(name: str, model: GlobalModel, widths: set[float]) -> None:
     structure = model.structure
     if not any(axis.is_cut for axis in structure.axes):
         whole = ", ".join(structure.whole_layers[:5])
-        cause = f"{whole} cannot be cut" if whole else "it has no hidden layer that trains"
-        raise InputError(
-            f"The model {name} cannot be made narrower, since {cause}. Use another, such as "
-            "model.name=mlp."
+        cause = (
+            f"{whole} must stay whole, as does any layer that is custom or frozen, or that takes a "
+            "constant. Give it other hidden layers"
+            if whole
+            else "it has no hidden layer that trains. Use another, such as model.name=mlp"
         )
+        raise InputError(f"The model {name} cannot be made narrower, since {cause}.")
     if axis := structure.emptied(min(widths)):
         kind = "channels" if axis.units == axis.size else "groups of channels"
         raise InputError(

@@ -22,7 +22,7 @@ PARTS += [
     {"algorithm.aggregate": "median"},
     {"algorithm.aggregate": "trimmed_mean"},
     {"algorithm.aggregate": "krum", "faults.share": 0.4},
-    {"stragglers.deadline": "auto", "stragglers.share": 0, "fleet.name": "phones"},
+    {"stragglers.deadline": "auto"},
     {"compression.method": "topk", "compression.error_feedback": True},
     {"privacy.clip": 0.1, "privacy.noise_multiplier": 1, "privacy.noise": "seeded"},
 ]

@@ -66,6 +66,8 @@ def _schedule_fits(config: "Config") -> None:
             f"algorithm.aggregate = {algorithm.aggregate} needs a buffer of 3 or more to set "
             "anything aside. Raise train.clients_per_round."
         )
+    if algorithm.krum_keep and train.clients_per_round < 3:
+        raise ValueError("Krum needs 3 or more updates to compare. Raise train.clients_per_round.")
     if (algorithm.krum_keep or 0) > train.clients_per_round:
         raise ValueError("algorithm.krum_keep is more than train.clients_per_round. Lower it.")
     if (config.selection.candidates or math.inf) < config.cohort:

@@ -184,7 +184,8 @@ class Faults(Section):
     """The config table [faults], which makes some users faulty, to test a robust aggregate."""
 
     share: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """This share of the users, chosen once by the seed, is faulty in every round."""
+    """This share of the users, and at least one, is faulty in every round. The seed chooses
+    them."""
     kind: Literal["flipped_labels", "scaled_update"] = "flipped_labels"
     """A faulty user trains with its classes in reverse order, or multiplies its update."""
     factor: float | None = None

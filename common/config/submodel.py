@@ -1,9 +1,10 @@
 """The config table [submodel], which gives slow devices a narrower model."""
 
-from fractions import Fraction
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     TypeAdapter,
@@ -21,17 +22,23 @@ DEFAULT_WIDTHS = (1.0, 0.5, 0.25, 0.125, 0.0625)
 WIDTH_LIMIT = 16
 
 
-def _from_fraction(value: Any) -> Any:
-    """Read a text such as 1/4."""
-    if not (isinstance(value, str) and "/" in value and len(value) < 20):
+def _from_text(value: Any) -> Any:
+    """Read a text such as 1/4 or 25%."""
+    if not isinstance(value, str):
         return value
-    try:
-        return float(Fraction(value))
-    except ZeroDivisionError:
-        raise ValueError("should not divide by 0") from None
+    if match := re.fullmatch(r"(\d{1,6})\s*/\s*([1-9]\d{0,5})", value.strip()):
+        return int(match[1]) / int(match[2])
+    if match := re.fullmatch(r"(\d{1,3}(?:\.\d{1,9})?)\s*%", value.strip()):
+        return float(match[1]) / 100
+    if value.count("/") > 1:
+        raise ValueError("is a date, which a spreadsheet makes of 1/4. Write it as 0.25")
+    return value
 
 
-Width = Annotated[Share, BeforeValidator(_from_fraction)]
+# Rounded as it is in the names of columns and files, so that no two widths share one.
+Width = Annotated[
+    Share, BeforeValidator(_from_text), AfterValidator(lambda width: float(f"{width:g}"))
+]
 
 
 class Submodel(Section):

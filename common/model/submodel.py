@@ -23,6 +23,8 @@ Channels = Sequence[Sequence[int] | NDArray[np.int64]]
 
 # The share of a step's time that does not shrink with the model.
 FIXED_COST = 0.1
+# A width has six digits, and 0.666667 of 6 channels must be 4.
+ROUNDING = 1e-5
 
 
 class Axis(NamedTuple):
@@ -43,7 +45,7 @@ class Axis(NamedTuple):
 
     def kept_units(self, width: float) -> int:
         """Return how many of them it keeps."""
-        return math.ceil(width * self.units - 1e-9) if self.is_cut else self.units
+        return math.ceil(width * self.units * (1 - ROUNDING)) if self.is_cut else self.units
 
     def kept(self, width: float) -> int:
         """Return how many channels it keeps."""
@@ -80,7 +82,7 @@ class Structure:
 
     def emptied(self, width: float) -> Axis | None:
         """Return the smallest axis, if less than one unit of it is left at that width."""
-        too_small = (a for a in self.axes if a.is_cut and width * a.units < 1 - 1e-9)
+        too_small = (a for a in self.axes if a.is_cut and width * a.units < 1 - ROUNDING)
         return min(too_small, key=lambda axis: axis.units, default=None)
 
     def shapes(self, width: float) -> list[tuple[int, ...]]:
@@ -93,6 +95,10 @@ class Structure:
             )
             for array in self.arrays
         ]
+
+    def size(self, width: float) -> int:
+        """Return the number of a sub-model's weights that are not frozen."""
+        return sum(map(math.prod, self.shapes(width)))
 
     def cost(self, width: float) -> float:
         """Return the time of a sub-model's step as a share of the full model's: a fixed part, and

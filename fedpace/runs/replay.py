@@ -110,7 +110,7 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
     if config.submodel.is_on != earlier.config.submodel.is_on:
         raise InputError(
             "A replay cannot add or remove sub-models, since the ledger's steps and times hold "
-            "only for its own widths. Start a new run instead."
+            "only for its own widths. Give the run's submodel.rule too, or start a new run."
         )
     if config.algorithm.passes != earlier.config.algorithm.passes and _is_timed(original, earlier):
         raise InputError(
@@ -190,7 +190,8 @@ def _overridden(before: Settings, overrides: Settings) -> Config:
     ):
         if len({short_name(given.get(key) or "") for given in (before, before | overrides)}) > 1:
             stale += (options,)
-    if str(overrides.get("algorithm.name")).lower() in SUBMODEL_RULES:
+    names = {str(given["algorithm.name"]).lower() for given in (before, before | overrides)}
+    if len(names) > 1 and names & SUBMODEL_RULES.keys():
         stale += ("submodel.rule",)
     kept = {key: value for key, value in before.items() if not key.startswith(stale)}
     if str(overrides.get("algorithm.name")).lower() == "fedsgd":

@@ -21,6 +21,7 @@ LIST_KEYS = (
     "prepare.shape",
     *(f"prepare.{name}" for name in COLUMN_LISTS),
     "train.class_weight",
+    "submodel.widths",
     "prepare.labels",
     "algorithm.personal_layers",
 )

@@ -15,7 +15,7 @@ from fedpace.studies.labels import union
 _SOURCE_KEYS = "prepare.", "study.needs", "study.target"
 _COMMA_IS_TEXT = (
     *("study.title", "study.baseline", "study.needs", "prepare.decimal", "prepare.shape"),
-    *("prepare.labels", "algorithm.personal_layers", "train.class_weight"),
+    *("prepare.labels", "algorithm.personal_layers", "train.class_weight", "submodel.widths"),
 )
 
 

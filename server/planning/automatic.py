@@ -15,9 +15,10 @@ from fedpace.server.planning.base import FinishedTrip, PlannedTrip, Planner
 
 # The deadline follows the trips of so many rounds, but no fewer and no more trips than these.
 RECENT_ROUNDS, FEWEST_TRIPS, MOST_TRIPS = 5, 20, 500
-# Slow users' data must count too. This share of trips can take this share of their steps, unless
-# that would stretch the deadline by more than this factor.
-MOST_TRIPS_SHARE, LEAST_STEPS_SHARE, LONGEST_STRETCH = 0.9, 1 / 8, 8
+# Slow users' data must count too. This share of the trips can take this share of their steps, or
+# finish if partial work is dropped, unless that would stretch the deadline by more than this
+# factor.
+MOST_WORK, LEAST_STEPS_SHARE, LONGEST_STRETCH = 0.9, 1 / 8, 8
 # Times vary, so a trip that just fitted before needs some room. The deadline's is the larger, or
 # under both kinds of `auto` no device would get the full model.
 DEADLINE_MARGIN, WIDTH_MARGIN = 1.2, 1.1
@@ -34,10 +35,10 @@ class AutoDeadline(Planner):
     for each second of a round. The first round has none."""
 
     def __init__(self, keeps_partial: bool, costs: Mapping[float, float]) -> None:
-        """With `costs`, widths follow the deadline. It then goes by the trips that could have
-        finished on the full model, or narrower models and shorter deadlines would chase each
+        """With `costs`, widths follow the deadline. The best one then goes by the trips that could
+        have finished on the full model, or narrower models and shorter deadlines would chase each
         other."""
-        self._keeps_partial, self._costs = keeps_partial and not costs, costs
+        self._keeps_partial, self._costs = keeps_partial, costs
 
     @override
     def deadline(self, trip: PlannedTrip) -> float | None:
@@ -65,13 +66,16 @@ class AutoDeadline(Planner):
         """Return the deadline for trips that need those seconds for those steps."""
         deadlines = np.quantile(needed, np.linspace(0, 1, 51), method="higher")
         shares = np.minimum(deadlines[:, None] / needed, 1)
-        accepted = (shares if self._keeps_partial else shares == 1) * steps
+        accepted = (shares if self._keeps_partial and not self._costs else shares == 1) * steps
         rates = accepted.sum(axis=1) / (deadlines + link)
         best = deadlines[rates >= rates.max() * (1 - 1e-9)].max()
+        least = needed * min(self._costs.values(), default=1)
         if self._keeps_partial:
-            least = needed * np.maximum(LEAST_STEPS_SHARE, 1 / steps)
-            best = np.clip(np.quantile(least, MOST_TRIPS_SHARE), best, LONGEST_STRETCH * best)
-        return DEADLINE_MARGIN * float(best)
+            floor = np.quantile(least * np.maximum(LEAST_STEPS_SHARE, 1 / steps), MOST_WORK)
+        else:
+            # By steps, or the users with the most data would be dropped in every round.
+            floor = np.quantile(least, MOST_WORK, weights=steps, method="inverted_cdf")
+        return DEADLINE_MARGIN * float(np.clip(floor, best, LONGEST_STRETCH * best))
 
     def _set(self, seconds: float) -> None:
         self.state["deadline"] = min(float(f"{seconds:.4g}"), 1e7)

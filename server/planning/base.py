@@ -77,8 +77,8 @@ class Planner(Part):
         return trip.steps
 
     def deadline(self, trip: PlannedTrip) -> float | None:
-        """Return the seconds for which the user may train, or None. It needs stragglers.deadline,
-        which gives `trip.deadline`."""
+        """Return the seconds for which the user may train, or `math.inf`. It needs
+        stragglers.deadline, which gives `trip.deadline`."""
         return trip.deadline
 
     def width(self, trip: PlannedTrip) -> float:

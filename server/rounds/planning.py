@@ -1,5 +1,6 @@
 """The planners during one round: what they are told, and checks on what they decide."""
 
+import math
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -62,10 +63,13 @@ class Planning:
         if not (self._planners or federation.submodels):
             return self.decided(plan, plan.steps_planned, plan.deadline, 1)
         shard = federation.population.shard_of[plan.user]
-        given, width = self._config.submodel.width, 1.0
-        if federation.submodels and given != "auto":
-            width = given or (federation.fleet.devices[plan.user].width if federation.fleet else 1)
-        widest, rng = shard.info.width or 1, plan.stream(self._config.seed, "planner")
+        given, widest, width = self._config.submodel.width, shard.info.width or 1, 1.0
+        own = federation.fleet.devices[plan.user].width if federation.fleet else 1
+        if given == "auto":
+            widest = min(widest, own)
+        elif federation.submodels:
+            width = given or own
+        rng = plan.stream(self._config.seed, "planner")
         trip = PlannedTrip(
             plan.user, shard.name, plan.samples, plan.steps_planned, plan.deadline, width, rng
         )
@@ -84,9 +88,11 @@ class Planning:
                 return int(value)
             wanted = "a whole number from 1"
         elif hook == "deadline":
-            if value is None or (is_number and 0 < value <= 10**7):
+            if value is trip.deadline or (is_number and 0 < value <= 10**7):
                 return value and float(value)
-            wanted = "a number of seconds above 0, or None"
+            if is_number and value == math.inf:
+                return None
+            wanted = "trip.deadline, a number of seconds above 0, or math.inf"
         else:
             if is_number and value in (trip.width, *(self._config.submodel.widths or [])):
                 return float(value)

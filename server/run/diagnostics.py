@@ -48,8 +48,12 @@ def announce(record: RunRecord, federation: Federation) -> None:
     if config.train.part:
         err.print(f"Each trip passes through the client part {Path(config.train.part).name}.")
     if submodels := federation.submodels:
-        widths = ", ".join(f"{width:g}" for width in submodels.costs)
-        err.print(f"The sub-models have the widths {widths}, by the rule {config.submodel.rule}.")
+        size = submodels.structure.size
+        shares = ", ".join(f"{w:g} ({size(w) / size(1):.1%})" for w in submodels.costs)
+        err.print(
+            f"The sub-model rule is {config.submodel.rule}. Widths and shares of the weights: "
+            f"{shares}."
+        )
         if whole := submodels.structure.whole_layers:
             names = ", ".join(whole[:5]) + f" and {len(whole) - 5} more" * (len(whole) > 5)
             note(f"These layers stay whole, with the channels that they take: {names}.")

@@ -17,7 +17,7 @@ import tensorflow as tf  # noqa: E402
 from keras import layers  # noqa: E402
 
 from fedpace.client.engines.tensorflow.engine import TensorFlowEngine  # noqa: E402
-from fedpace.client.engines.tensorflow.kernels import speed_up  # noqa: E402
+from fedpace.client.engines.tensorflow.kernels import avoid_strided_pointwise, speed_up  # noqa: E402
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics  # noqa: E402
 from fedpace.common.model.learning.heads import Head  # noqa: E402
 from fedpace.common.model.learning.learner import Learner  # noqa: E402
@@ -101,3 +101,18 @@ def test_the_fused_update_of_a_large_variable():
         velocity = 0.5 * velocity + gradient + 0.2 * w + 0.7 * (w - start) + correction
         w = w - 0.1 * velocity
     np.testing.assert_allclose(trained, w, atol=1e-6)
+
+
+def test_a_strided_shortcut_of_few_channels_has_its_gradient():
+    rng = np.random.default_rng(0)
+    model = keras.Sequential(
+        [keras.Input((7, 6, 4)), layers.Conv2D(8, 1, 2, "same", use_bias=False)]
+    )
+    avoid_strided_pointwise(model)
+    x, kernel = (rng.normal(size=size).astype(np.float32) for size in ((20, 7, 6, 4), (1, 1, 4, 8)))
+    y, _, gradient = forward_and_back(model, [tf.constant(kernel)], tf.constant(x))
+    expected = x[:, ::2, ::2] @ kernel[0, 0]
+    assert "convolution_op" in vars(model.layers[0])
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+    wanted = np.einsum("nhwi,nhwo->io", x[:, ::2, ::2], np.cos(expected))
+    np.testing.assert_allclose(gradient[0, 0], wanted, atol=1e-3)

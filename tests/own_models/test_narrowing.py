@@ -149,6 +149,22 @@ def test_the_cost_follows_the_multiplications():
     )
 
 
-def test_a_subclassed_model_is_refused_by_name():
-    with pytest.raises(InputError, match=r"is a Net, .* functional API"):
+def test_a_sum_of_unlike_parts_stays_whole_and_is_named():
+    def body(x):
+        joined = layers.Concatenate()([layers.Dense(4)(x), layers.Dense(4)(x)])
+        return layers.Add(name="sum")([joined, layers.Dense(8)(x)])
+
+    structure = graph_of(functional(body, (3,)))[1]
+    assert structure.whole_layers == ("sum",) and structure.size(0.5) == structure.size(1)
+
+
+def test_a_subclass_is_cut_only_if_it_has_a_graph():
+    plain = functional(lambda x: layers.Dense(6)(x), (3,))
+
+    class Named(keras.Model):
+        def __init__(self):
+            super().__init__(inputs=plain.input, outputs=plain.output)
+
+    assert graph_of(Named())[0].narrowed(0.666667).weights[1].shape == (4,)
+    with pytest.raises(InputError, match=r"is a Net with .* functional API"):
         graph_of(type("Net", (keras.Model,), {})())

@@ -38,6 +38,7 @@ def build_engine(name: str, learner: Learner, engine_id: EngineId) -> Engine:
     if _has_gpu():
         return TensorFlowEngine(learner, engine_id)
     kernels.speed_up(learner.model)
+    kernels.avoid_strided_pointwise(learner.model)
     is_built_in = name in ARCHITECTURES
     if is_dense(learner.model) and can_pad(learner, is_built_in):
         kernels.speed_up_narrow_dense(learner.model)

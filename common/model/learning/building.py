@@ -18,7 +18,7 @@ from fedpace.common.data import schema_file
 from fedpace.common.data.schema import Schema, differences
 from fedpace.common.errors import InputError, summarize_error
 from fedpace.common.model.architectures import ARCHITECTURES
-from fedpace.common.model.global_model import WEIGHTS_FILE, saved_model, weights_file
+from fedpace.common.model.global_model import WEIGHTS_FILE, WIDTHS_FOLDER, saved_model, weights_file
 from fedpace.common.model.learning.checks import lora_factors, validate_objective
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics
 from fedpace.common.model.learning.custom_objective import CustomObjective
@@ -129,6 +129,11 @@ def load_weights(source: str, model: Any, schema: Schema) -> list[str]:
         model.load_weights(file)
         unused = _unused_layers(file, model)
     except Exception as error:
+        if file.parent.name == WIDTHS_FOLDER or (file.parent / WIDTHS_FOLDER).is_dir():
+            raise InputError(
+                f"model.weights: {file} does not fit the full model, and may be a sub-model. To go "
+                "on from one, give its file as model.name."
+            ) from error
         raise InputError(
             f"model.weights: {file} does not fit the model. Give weights that were saved from the "
             f"same architecture. {summarize_error(error)}"

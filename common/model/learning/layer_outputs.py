@@ -42,9 +42,11 @@ class LayerOutputs:
             return counted[int(name)]
         if names.count(name) == 1:
             return self._layers[names.index(name)]
+        if isinstance(name, str):
+            raise ValueError(f"the model has no single layer {name!r}. {suggest(name, names)}")
         raise ValueError(
-            f"the model has no single layer {name!r}. {suggest(str(name), names)} Give a name, or "
-            f"count its {len(counted)} layer(s) with weights from the end, where -1 is the last"
+            f"the model has no layer {name:g}, since those with weights count from -{len(counted)} "
+            "to -1. Give one of those, or use a model with hidden layers, such as model.name=mlp"
         )
 
 

@@ -12,6 +12,8 @@ class Axes:
     def __init__(self) -> None:
         self._axes: list[Axis] = []
         self._parents: list[int] = []
+        self.mismatches = 0
+        """How often `tie` has had to keep channels whole that could have been cut."""
 
     def new(self, layer: str, size: int | None, is_cut: bool = True) -> Dimension:
         """Return a dimension with one new axis."""
@@ -47,6 +49,7 @@ class Axes:
         first, *others = dimensions
         for other in others:
             if [self[number].size for number in first] != [self[number].size for number in other]:
+                self.mismatches += self.is_cut(first + other)
                 self.pin(first + other)
                 continue
             for ours, theirs in dict.fromkeys(zip(first, other, strict=True)):

@@ -26,8 +26,8 @@ class ChannelGraph:
         """`frozen` has the positions of the frozen weights, whose layers stay whole."""
         if not _graph_of(model):
             raise InputError(
-                f"The model {name} is a {type(model).__name__}, whose layers are joined only by "
-                "its own code, so it cannot be made narrower. Build it as a keras.Sequential or "
+                f"The model {name} is a {type(model).__name__} with its own `call`, loss or "
+                "metrics, so it cannot be made narrower. Build it as a plain keras.Sequential or "
                 "with the functional API."
             )
         self._model, self._axes = model, Axes()
@@ -133,7 +133,10 @@ class ChannelGraph:
         for depth in sorted(graph._nodes_by_depth, reverse=True):
             for node in graph._nodes_by_depth[depth]:
                 if node.operation and not node.is_input:
+                    before = self._axes.mismatches
                     outputs = self._follow(_call_of(node, known))
+                    if self._axes.mismatches > before and not _graph_of(node.operation):
+                        self._whole[node.operation.name] = None
                     known.update(zip(map(id, node.outputs), outputs, strict=True))
         return [known[id(tensor)] for tensor in graph.outputs]
 
@@ -185,10 +188,15 @@ class ChannelGraph:
 
 
 def _graph_of(op: Any) -> Any:
-    """Return the graph of a plain Sequential or Functional model, and otherwise None."""
-    if type(op) is keras.Sequential:
-        return op._functional
-    return op if type(op) is Functional else None
+    """Return the graph of a Sequential or Functional model, unless its class computes anything of
+    its own."""
+    base = keras.Sequential if isinstance(op, keras.Sequential) else Functional
+    methods = "call", "compute_loss", "compute_metrics"
+    if not isinstance(op, base) or any(
+        getattr(type(op), m) is not getattr(base, m) for m in methods
+    ):
+        return None
+    return op if base is Functional else op._functional
 
 
 def _call_of(node: Any, known: dict[int, Dimension]) -> Call:

@@ -35,7 +35,7 @@ def _draw(scenario: Scenario, axes: Axes) -> None:
             {n: each[width] for n, each in enumerate(seeds) if width in each} for width in widths
         ]
         shift, colours = (
-            0.3 * ((index + 0.5) / len(arms) - 0.5),
+            0.08 * ((index + 0.5) / len(arms) - 0.5),
             [plot.colour_of(arm)] * len(widths),
         )
         entries.append((plot.seed_ranges(axes, scores, shift, colours), arm.name))

@@ -113,6 +113,10 @@ def test_a_mistake_is_named_before_anything_is_written(plan, tmp_path, old, new,
         ("phones", 5 * 4),
         ("phones-long", 2 * 10),
         ("adaptive-paper", 5),
+        ("privacy", (1 + 2 * 3) * 3),
+        ("deadlines", 5 * 5),
+        # A list of widths is one value, and no sweep.
+        ("submodels", 5 * 3),
         ("personal", 6 * 3 * 3),
     ],
 )

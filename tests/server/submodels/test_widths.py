@@ -57,9 +57,10 @@ def test_auto_gives_a_fleet_the_widest_model_that_fits(lab):
     settings = lab.settings(
         widths={}, submodel__width="auto", stragglers__deadline=1, train__steps=10
     )
-    run = lab.run(settings | {"fleet.devices": [*devices, {"step_rate": 99}], "rounds": 1})
+    devices.append({"step_rate": 99, "width": "50%"})
+    run = lab.run(settings | {"fleet.devices": devices, "rounds": 1})
     found = {row["user"]: (float(row["width"]), row["status"]) for row in table(run, "ledger")}
-    done = {"b": 1, "'=few": 1, "c": 0.5, "é": 0.25}
+    done = {"b": 1, "'=few": 0.5, "c": 0.5, "é": 0.25}
     assert found == {user: (w, "complete") for user, w in done.items()} | {"one": (0.25, "dropped")}
 
 
@@ -142,4 +143,4 @@ def test_a_nodes_width_is_never_ignored(lab):
         lab.run(lab.settings(widths={}, algorithm__name="fedavg"), narrow)
     assert "above 0 and at most 1" in command("client", "--width", "2", code=2).stderr
     with pytest.raises(InputError, match="cannot add or remove sub-models"):
-        lab.replayed(lab.run(lab.settings(rounds=1)), **{"submodel.rule": "none"})
+        lab.replayed(lab.run(lab.settings(rounds=1)), **{"algorithm.name": "fedavg"})

@@ -104,7 +104,7 @@ def test_the_manuals_steps_for_each_user(quick, toy_data, planner):
     rows = table(quick(settings), "ledger")
     planned = {user: [int(r["steps_planned"]) for r in rows if r["user"] == user] for user in "bc"}
     assert planned == {"b": [10, 7, 9], "c": [10, 12, 14]}
-    lines = list(check_settings(settings | {"rounds": 5, "stragglers.share": 0}, memory.finish))
+    lines = list(check_settings(settings | {"rounds": 5}, memory.finish))
     assert [line.split()[0] for line in lines] == ["Passed"] * 3
 
 
@@ -115,6 +115,7 @@ def test_the_manuals_steps_for_each_user(quick, toy_data, planner):
         ("def steps(self, trip): trip.steps = 2", {}, RunError, "fails in steps, at line 3"),
         ("def deadline(self, trip): return 1", {}, InputError, "Set stragglers.deadline"),
         ("def deadline(self, trip): return -1", AUTO, RunError, "seconds above 0"),
+        ("def deadline(self, trip): pass", {"stragglers__deadline": 1}, RunError, "and gave None"),
         ("def width(self, trip): return 1", {}, InputError, "Set submodel.widths"),
         ("def step(self, trip): return 1", {}, InputError, "Did you mean steps"),
         ("def observe(self, trips): self.state['a'] = 'b'", {}, RunError, "no array or number"),
@@ -130,3 +131,10 @@ def test_a_planners_mistakes_are_named(quick, toy_data, planner, body, keys, err
     bad = planner("Bad", f"import fedpace\nclass Bad(fedpace.Planner):\n    {body}\n")
     with pytest.raises(error, match=re.escape(message)):
         quick(toy.settings(toy_data, **keys) | bad)
+
+
+def test_users_with_much_data_are_not_dropped_for_it(quick, toy_data):
+    keys = {"stragglers__deadline": "auto", "fleet__devices": [{"step_rate": 10}], "rounds": 6}
+    assert {row["status"] for row in table(quick(toy.settings(toy_data, **keys)), "ledger")} == {
+        "complete"
+    }

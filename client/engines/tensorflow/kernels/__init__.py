@@ -15,6 +15,7 @@ from fedpace.client.engines.tensorflow.kernels import convolution, lstm
 
 # Wider Dense layers gain nothing.
 MAX_NARROW_UNITS = 64
+FEWEST_STRIDED_CHANNELS = 8
 
 
 def speed_up(model: Any) -> None:
@@ -30,6 +31,27 @@ def speed_up(model: Any) -> None:
             layer.call = _fused_batchnorm_call(layer)
         elif lstm.supports(layer):
             layer.call = lstm.whole_sequence_call(layer)
+
+
+def avoid_strided_pointwise(model: Any) -> None:
+    """Patch strided 1x1 convolutions of few channels, such as a narrow ResNet's shortcuts. oneDNN
+    corrupts the heap in their gradient, so they skip the positions first."""
+    for layer in model._flatten_layers():
+        is_convolution = (
+            isinstance(layer, keras.layers.Conv1D | keras.layers.Conv2D) and layer.built
+        )
+        if (
+            is_convolution
+            and max(layer.kernel_size) == layer.groups == 1 < max(layer.strides)
+            and layer.kernel.shape[-2] < FEWEST_STRIDED_CHANNELS
+            and layer.data_format == "channels_last"
+        ):
+            index = slice(None), *(slice(None, None, stride) for stride in layer.strides)
+            layer.convolution_op = partial(_pointwise, index)
+
+
+def _pointwise(index: tuple[slice, ...], x: Any, kernel: Any) -> Any:
+    return keras.ops.conv(x[index], kernel)
 
 
 def speed_up_narrow_dense(model: Any) -> None:
