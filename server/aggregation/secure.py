@@ -135,9 +135,8 @@ class FixedPointSum(Aggregator):
         delta, loss, excess = fixed_point.decode(self._encoding, self._total[:size], weight)
         if variates := self._encoding.variates:
             total = sum(weight_of(variates.weighting, 0, work.samples, 1) for work in self._summed)
-            self._pipeline.set_mean_step(
-                (mean := fixed_point.decode(variates, self._total[size:], total)).change
-            )
+            mean = fixed_point.decode(variates, self._total[size:], total)
+            self._pipeline.set_mean_step(mean.change)
             excess = max(excess, mean.excess)
         if self._encoding.clip:
             # Below the threshold there is no sum. If it came in whole at the threshold, one user

@@ -239,3 +239,14 @@ def test_the_rounds_that_a_crashed_private_run_lost_are_counted(tmp_path):
     # Three of four users gain nothing from sampling, so nine rounds are one Gaussian.
     exact = dp.get_epsilon_gaussian(3 / 2 / 9**0.5, 1e-5)
     assert record(run)["privacy"]["epsilon"] == pytest.approx(exact)
+
+
+@pytest.mark.parametrize("name", ["narrow", "private"])
+def test_format_5_goes_on_with_its_pending_submodels_and_its_adaptive_clip(name, tmp_path):
+    folder = FORMAT_4.with_name("run-format-5")
+    run = shutil.copytree(folder / name, tmp_path / "run")
+    model = [f"model.name={folder}/model.py:build"] * (name == "narrow")
+    command("resume", run, "rounds=6", *model, "--data", DATA)
+    ours, expected = table(run, "rounds")[-1], table(folder, f"{name}-rounds-of-6")[-1]
+    for column in (column for column in ("test_loss", "fleet_seconds", "clip") if expected[column]):
+        assert float(ours[column]) == pytest.approx(float(expected[column]), rel=1e-4)
