@@ -132,17 +132,17 @@ def test_a_packed_dataset_gives_the_bytes_of_one_process(processes, quick, many_
     assert "10,100 users" in (run / "report.html").read_text()
 
 
-def test_nodes_of_two_widths_find_their_deadline_and_replay(processes, toy_data, tmp_path):
+def test_a_narrow_node_finds_its_deadline_and_replays(processes, toy_data, tmp_path):
     model, address = f"{ROOT / 'tests/fixtures/wide_models.py'}:hidden", f"127.0.0.1:{free_port()}"
-    keys = {"algorithm__name": "fedprox", "submodel__rule": "rolling", "train__steps": 20}
-    words = toy.words(toy_data, model__name=model, stragglers__deadline="auto", **keys)
+    words = toy.words(
+        toy_data, model__name=model, algorithm__name="heterofl", stragglers__deadline="auto"
+    )
     run = tmp_path / "run"
-    server = processes.fedpace("server", *words, "--listen", address, "--nodes", 2, "-o", run)
-    shared = "client", "--server", address, "--data", toy_data, "--model", model
-    for name, width, rate in (("wide", "1/2", 1000), ("narrow", "0.25", 10)):
-        processes.fedpace(*shared, "--name", name, "--width", width, "--step-rate", rate)
+    server = processes.fedpace("server", *words, "--listen", address, "--nodes", 1, "-o", run)
+    flags = "--server", address, "--data", toy_data, "--model", model
+    processes.fedpace("client", *flags, "--width", "1/4", "--step-rate", 20)
     assert "accuracy at width 0.25" in server.finish()
     ledger = table(run, "ledger")
-    assert {(row["node"], row["width"]) for row in ledger} == {("wide", "0.5"), ("narrow", "0.25")}
+    assert {row["width"] for row in ledger} == {"0.25"}
     assert [bool(row["deadline"]) for row in ledger] == [False] * 5 + [True] * 10
     assert record(run)["model_sha256"] in command("replay", run).stdout

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from fedpace.common.config.algorithm import PRESETS
+from fedpace.common.config.algorithm import PRESETS, SUBMODEL_RULES
 from tests.support import toy
 from tests.support.helpers import ROOT, command, record, table
 
@@ -38,8 +38,8 @@ def test_every_algorithm_against_the_tensorflow_engine(train, toy_data, tmp_path
     settings = toy.settings(toy_data, model__name=toy.model("convolving"), stragglers__share=0.5)
     # The two backends draw other initial weights from one seed.
     settings["model.weights"] = str(train(settings | {"rounds": 0}))
-    # The model has no BatchNorm.
-    names = [name for name in PRESETS if name != "fedbn"]
+    # The model has no BatchNorm, and sub-models have no lanes and a test of their own.
+    names = [name for name in PRESETS if name not in ("fedbn", *SUBMODEL_RULES)]
     file, out = tmp_path / "study.toml", tmp_path / "out"
     file.write_text(f"study.seeds = 1\ngrid.algorithm.name = {json.dumps(names)}")
     words = [f"{key}={value}" for key, value in settings.items()]

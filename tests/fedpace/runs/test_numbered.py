@@ -35,7 +35,7 @@ def test_only_a_matching_unfinished_run_is_resumed(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(RunFolder, "save_model", interrupt)
+        patch.setattr(RunFolder, "save_models", interrupt)
         up()
     assert up(seed=1) == "run-002"
     assert up(model__name=toy.model("regularised")) == "run-003"

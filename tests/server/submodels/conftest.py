@@ -22,7 +22,7 @@ class Lab:
         ]
         fleet = {"fleet.devices": [*devices, {"step_rate": 10}]} if widths else {}
         name = f"{ROOT / 'tests/fixtures/wide_models.py'}:{model}"
-        keys = {"model__name": name, "algorithm__name": "heterofl"} | keys
+        keys = {"model__name": name, "algorithm__name": "heterofl", "train__lanes": None} | keys
         return toy.settings(self.data, **keys) | fleet
 
     def nodes(self, settings, *options):

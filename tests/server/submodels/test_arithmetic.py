@@ -97,6 +97,7 @@ def test_the_servers_optimiser_leaves_other_weights_and_their_state_alone(lab, s
     assert_reached(run, expected(run, start, "rolling", step=adam))
 
 
+@pytest.mark.also_on_jax
 def test_a_stale_update_goes_to_the_channels_of_its_own_round(lab, start):
     keys = {"algorithm__schedule": "fedbuff", "algorithm__weighting": "samples", "rounds": 6}
     keys |= {"train__clients_per_round": 1, "train__concurrency": 3}
@@ -126,7 +127,7 @@ def test_full_width_is_fedavg_to_the_byte(lab, keys):
     ample = {"submodel__width": "auto", "submodel__widths": "1,1/2", "stragglers__deadline": 1000}
     plain = lab.run(lab.settings("normalized", algorithm__name="fedavg", **keys))
     for settings in ({"submodel__width": 1}, ample):
-        run = lab.run(lab.settings("normalized", **keys, **settings))
+        run = lab.run(lab.settings("normalized", {"b": 1}, **keys, **settings))
         assert record(run)["model_sha256"] == record(plain)["model_sha256"]
 
 
