@@ -181,7 +181,7 @@ class Node:
                 lanes = engine.lanes_for(padding.lanes, padding.rows, not setup.fit_lanes)
         padding = padding.model_copy(update={"lanes": lanes})
         for width in setup.widths or [1]:
-            self.warm_engine(setup.model.at(width), is_new_run=True)
+            self.warm_engine(setup.model.at(width), is_new_run=width < 1)
             with self._engine(setup.model.at(width), request) as each:
                 if not setup.step_spec.private and width <= (self.width or 1):
                     each.prepare(setup.step_spec, padding)

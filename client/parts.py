@@ -98,7 +98,7 @@ class PreviousModel(ClientPart[Trip]):
 
     @override
     def after_training(self, trip: Trip, state: UserState) -> None:
-        state[PREVIOUS_MODEL] = join([np.asarray(array, np.float32) for array in trip.trained])
+        state[PREVIOUS_MODEL] = join(trip.trained)
 
 
 @dataclass
@@ -169,11 +169,11 @@ class Compression(ClientPart[Trip]):
     def after_training(self, trip: Trip, state: UserState) -> None:
         method, trainable, delta = trip.task.compression, trip.view.trainable, trip.delta
         size, held = self._place(trip)
-        if RESIDUAL in trip.given_state:
-            delta = delta + trip.given_state[RESIDUAL][held]
+        if (residual := trip.given_state.get(RESIDUAL)) is not None:
+            delta = delta + residual[held]
         encoded = compression.encode(delta, method)
         if method.error_feedback:
-            state[RESIDUAL] = np.array(trip.given_state.get(RESIDUAL, np.zeros(size, np.float32)))
+            state[RESIDUAL] = np.zeros(size, np.float32) if residual is None else residual.copy()
             state[RESIDUAL][held] = delta - compression.decode(encoded, trainable.size, method)
         trip.upload = encoded + trainable.others(trip.view.extract(trip.trained))
 

@@ -56,6 +56,7 @@ def build(
             "Define it, or name another function."
         )
     properties, metrics = ModelProperties(Head.plain(schema)), CompiledMetrics()
+    structure = None
     with _on_device(device), wrap_model_errors(name, schema):
         if not code:
             model = ARCHITECTURES[name].build(schema)
@@ -64,15 +65,14 @@ def build(
             model = _load_model(code.file, schema) if function is None else function(shape, classes)
             _check_inputs(name, model, schema)
             properties = inspect_model(name, model, schema)
-        graph = ChannelGraph(name, model, properties.frozen) if width < 1 else None
-        full = Learner(model, schema, properties, metrics)
-        if graph:
+        if width < 1:
+            graph = ChannelGraph(name, model, properties.frozen)
+            structure = graph.structure(Learner(model, schema, properties, metrics).trainable)
             model = graph.narrowed(width)
         if code:
             metrics = CompiledMetrics.of(model, properties, schema)
     learner = Learner(model, schema, properties, metrics)
-    if graph:
-        learner.structure = graph.structure(full.trainable)
+    learner.structure = structure
     if objective:
         with _on_device(device):
             layers = LayerOutputs(model, schema)
