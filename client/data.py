@@ -7,8 +7,9 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from fedpace.client.sample_cache import stored_samples
 from fedpace.common.data.annotations import WEIGHT
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
@@ -22,6 +23,10 @@ EVALUATION_BATCH = 128
 BUNDLE_BYTES = 2**21
 # One batch of fewer samples spoils the statistics that BatchNorm has gathered from the others.
 SHORT_BATCH = 8
+ALIGNMENT = 64
+
+# Drawing a mask again would cost as much as a small model's step.
+_held_out = lru_cache(maxsize=4096)(held_out)
 
 
 class WeightedSamples(NamedTuple):
@@ -109,6 +114,13 @@ def padded(
     return table
 
 
+def aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Return an empty array that a backend can read in place."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    spare = np.empty(size + ALIGNMENT, np.uint8)
+    return spare[-spare.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 class StackedSamples(NamedTuple):
     """Several users' training samples end to end, in memory or on a device."""
 
@@ -173,9 +185,15 @@ def training_samples(
 
 def validation_samples(dataset: Dataset, task: HasSplit, user: str) -> Samples:
     """Return the samples that a user holds out, with their stored labels."""
-    x, y = dataset.read(user, "train")
-    held = held_out(dataset, user, len(y), task.validation, task.seed)
-    return Samples(x[held], y[held])
+    x, y = stored_samples(dataset, user, "train")
+    held = _held_out(dataset, user, len(y), task.validation, task.seed)
+    return Samples(dataset.schema.model_inputs(x[held]), y[held])
+
+
+def testing_samples(dataset: Dataset, user: str) -> Samples:
+    """Return a user's test samples, with their stored labels."""
+    x, y = stored_samples(dataset, user, "test")
+    return Samples(dataset.schema.model_inputs(x.copy()), y)
 
 
 def drawn_samples(dataset: Dataset, task: TrainRequest, pool: PooledSample) -> TrainingSamples:
@@ -195,14 +213,13 @@ def _pooled(dataset: Dataset, bits: bytes, validation: float, seed: int) -> Trai
 
 
 def _stored(dataset: Dataset, user: str, validation: float, seed: int) -> TrainingSamples:
-    samples: TrainingSamples = dataset.stored(user, "train")
+    samples: TrainingSamples = stored_samples(dataset, user, "train")
     if dataset.schema.roles.weight:
         weights = dataset.annotation(WEIGHT, dataset.indices_of([user]))
         assert weights is not None
         samples = WeightedSamples(samples.x, samples.y, weights)
-    if not validation:
-        return samples
-    return rows_of(samples, ~held_out(dataset, user, len(samples.y), validation, seed))
+    # A mask makes a copy, which later steps may write to.
+    return rows_of(samples, ~_held_out(dataset, user, len(samples.y), validation, seed))
 
 
 def _for_model(

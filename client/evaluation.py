@@ -2,7 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
-from fedpace.client.data import TrainingSamples, training_samples, validation_samples
+from fedpace.client.data import (
+    TrainingSamples,
+    testing_samples,
+    training_samples,
+    validation_samples,
+)
 from fedpace.client.engines.base import Engine
 from fedpace.client.training import train
 from fedpace.common.data.dataset import Dataset
@@ -29,7 +34,7 @@ def evaluate(engine: Engine, dataset: Dataset, task: EvaluateRequest, weights: W
     """Return the users' test and validation scores under those weights."""
     validating = task.users if task.validation else []
     held = (validation_samples(dataset, task, user) for user in validating)
-    tested, schema = (dataset.read(user, "test") for user in task.users), dataset.schema
+    tested, schema = (testing_samples(dataset, user) for user in task.users), dataset.schema
     test, test_tally = score_users(engine, weights, tested, schema, task)
     validation, validation_tally = score_users(engine, weights, held, schema, task)
     return Scores(

@@ -43,6 +43,17 @@ def share_one_heap() -> None:
         ctypes.CDLL(None).mallopt(arena_max, 1)
 
 
+def reuse_freed_memory() -> None:
+    """Make glibc keep freed arrays of up to 32 MiB for the next ones.
+
+    Otherwise it returns each to the kernel, and every trip faults in all of its pages again.
+    """
+    if sys.platform == "linux":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**26)
+
+
 @cache
 def versions() -> dict[str, str]:
     """Return the versions of Python and of the installed packages that can affect a result."""

@@ -11,8 +11,8 @@ from benchmarks.speed.workloads import Workload
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.schema import Schema
 from fedpace.common.data.tff_layout import find_pair, group_name
-from fedpace.server.selection.sampling import Uniform
-from fedpace.server.timing.base import Job, plan_jobs
+from fedpace.common.seeding import draw
+from fedpace.server.trips import TripPlan, plan_trips
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,13 @@ class Trial:
     """Empty at the start, and removed at the end."""
     scored: bool
 
-    def cohorts(self) -> list[list[Job]]:
+    def cohorts(self) -> list[list[TripPlan]]:
         config, sizes = self.workload.config(), _train_sizes(self.data)
-        users = sorted(sizes)[: self.workload.nodes]
-        select, numbers = Uniform(config).select, range(1, config.rounds + 1)
-        return [plan_jobs(config, number, select(number, users), sizes) for number in numbers]
+        users, plans = sorted(sizes)[: self.workload.nodes], []
+        for number in range(1, config.rounds + 1):
+            drawn = draw(config.seed, "cohort", number, len(users), config.cohort)
+            plans.append(plan_trips(config, number, [users[index] for index in drawn], sizes))
+        return plans
 
     def users(self) -> int:
         return len(sorted(_train_sizes(self.data))[: self.workload.nodes])

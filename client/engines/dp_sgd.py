@@ -12,7 +12,7 @@ from keras import ops
 from numpy.typing import NDArray
 from typing_extensions import override
 
-from fedpace.client.data import TrainingSamples
+from fedpace.client.data import TrainingSamples, aligned
 from fedpace.client.engines.base import LocalTrainer
 from fedpace.client.engines.clipping import ClippedSum
 from fedpace.client.engines.local_step import StepInputs, TrainState, apply_gradients
@@ -24,7 +24,6 @@ from fedpace.common.protocol.training import TrainRequest
 
 # Limits on the steps of one call, and on the bytes of their noise and of their samples.
 MAX_CHUNK_STEPS, MAX_CHUNK_BYTES = 32, 2**23
-ALIGNMENT = 64
 
 
 def private_steps(
@@ -93,7 +92,7 @@ class PrivateTrainer(LocalTrainer):
         self._chunk = max(1, min(MAX_CHUNK_STEPS, MAX_CHUNK_BYTES // step_bytes))
         # Room for a chunk's usual pieces and for one very large batch.
         self._room = self._chunk * -(-mean // rows) + -(-(8 * math.isqrt(mean) + 16) // rows)
-        self._draws = [_aligned((self._chunk, size)) for _ in range(2)]
+        self._draws = [aligned((self._chunk, size), np.float32) for _ in range(2)]
         # With no steps, so that compiling counts against no deadline.
         self._call([], self._draws[0])
 
@@ -145,10 +144,3 @@ class PrivateTrainer(LocalTrainer):
         scalars = np.array([*self._scalars, len(batches), self._done], np.float32)
         self._carry = self._run(self._carry, self._inputs, pieces, bounds, draws, scalars)
         self._done += len(batches)
-
-
-def _aligned(shape: tuple[int, int]) -> NDArray[np.float32]:
-    """Return an array that a backend can read in place."""
-    size = math.prod(shape)
-    spare = np.empty(size + ALIGNMENT, np.float32)
-    return spare[-spare.ctypes.data % ALIGNMENT // 4 :][:size].reshape(shape)

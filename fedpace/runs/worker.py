@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from fedpace.common.config import Config
+from fedpace.common.environment import reuse_freed_memory
 from fedpace.common.errors import FedpaceError, InputError, summarize_error
 from fedpace.common.model.backends import load_backend, withhold_keras_extras
 from fedpace.common.model.global_model import BuildOptions
@@ -57,6 +58,7 @@ def initialize(parent_pid: int, log: Connection, import_path: list[str]) -> None
         os.dup2(log.fileno(), output)
     sys.path[:] = import_path
     withhold_keras_extras()
+    reuse_freed_memory()
     threading.Thread(target=_exit_with_parent, args=[parent_pid], daemon=True).start()
 
 

@@ -43,8 +43,9 @@ class WeightedMean(Aggregator):
         for total, array in zip(self._sums, arrays, strict=True):
             sums, values = total.reshape(-1), array.reshape(-1)
             for start in range(0, values.size, CHUNK):
-                part = slice(start, start + CHUNK)
-                sums[part] += np.multiply(values[part], weight, dtype=np.float64)
+                product = values[start : start + CHUNK].astype(np.float64)
+                product *= weight
+                sums[start : start + CHUNK] += product
         self._total += weight
 
     @override

@@ -10,9 +10,8 @@ import tensorflow as tf
 from numpy.typing import NDArray
 from typing_extensions import override
 
-from fedpace.client.data import EvalBatches, TrainingSamples
+from fedpace.client.data import ALIGNMENT, EvalBatches, TrainingSamples
 from fedpace.client.engines.base import Engine, LocalTrainer
-from fedpace.client.engines.dp_sgd import ALIGNMENT
 from fedpace.client.engines.keras_engine import KerasEngine, TrainerArgs
 from fedpace.client.engines.local_step import (
     Differentiate,
@@ -22,7 +21,7 @@ from fedpace.client.engines.local_step import (
     TrainState,
 )
 from fedpace.client.engines.tensorflow import kernels
-from fedpace.client.engines.tensorflow.graphs import Graphs, differentiate, tensor
+from fedpace.client.engines.tensorflow.graphs import Graphs, differentiate, shared, tensor
 from fedpace.client.engines.tensorflow.xla import XlaTrainer, is_dense
 from fedpace.common import environment
 from fedpace.common.model.architectures import ARCHITECTURES
@@ -53,9 +52,7 @@ def _shared(value: Any) -> Any:
     """Return an array as a tensor, in the same memory where its alignment allows."""
     if not isinstance(value, np.ndarray):
         return value
-    if _has_gpu() or value.ctypes.data % ALIGNMENT:
-        return tensor(value)
-    return tf.experimental.dlpack.from_dlpack(value.__dlpack__())
+    return tensor(value) if _has_gpu() or value.ctypes.data % ALIGNMENT else shared(value)
 
 
 @cache

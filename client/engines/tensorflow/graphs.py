@@ -110,6 +110,22 @@ class Graphs:
 
         return run
 
+    def compiled(self, key: object, function: Graph) -> Graph:
+        """Return a function of nested tensors that XLA compiles once for `key`."""
+
+        def run(*arguments: Any) -> Any:
+            with self._lock:
+                if key not in self._traced:
+                    self.traces += 1
+                    jitted = tf.function(function, jit_compile=True, autograph=False)
+                    self._traced[key] = jitted.get_concrete_function(*arguments)
+            graph: Any = self._traced[key]
+            # An ordinary call checks its arguments, which takes as long as several steps.
+            tensors = [leaf for leaf in tf.nest.flatten(arguments) if leaf is not None]
+            return graph._call_flat(tensors, graph.captured_inputs)
+
+        return run
+
     def _gradient(
         self, values: Values, samples: list[Any], objective: ObjectiveInputs | None
     ) -> Any:
@@ -146,6 +162,11 @@ class Graphs:
 
         batches = tf.range(tf.size(bounds) - 1)
         return tf.map_fn(batch, batches, fn_output_signature=tf.float64, parallel_iterations=1)
+
+
+def shared(array: Any) -> Any:
+    """Return a tensor in the memory of an aligned array."""
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
 
 def differentiate(function: Callable[[list[Any]], Any], weights: list[Any]) -> Any:

@@ -10,10 +10,10 @@ from keras import layers
 from numpy.typing import NDArray
 from typing_extensions import override
 
-from fedpace.client.data import TrainingSamples, padded
+from fedpace.client.data import TrainingSamples, aligned, padded
 from fedpace.client.engines.base import LocalTrainer
 from fedpace.client.engines.local_step import StepInputs, TrainState, train_step
-from fedpace.client.engines.tensorflow.graphs import Graphs, differentiate, tensor
+from fedpace.client.engines.tensorflow.graphs import Graphs, differentiate, shared, tensor
 from fedpace.common.model.learning.learner import Learner, Minibatch
 from fedpace.common.model.weights import Weights
 from fedpace.common.protocol.messages import StepSpec
@@ -22,8 +22,8 @@ _DENSE = {keras.Sequential, layers.InputLayer, layers.Dense}
 _DENSE |= {layers.Flatten, layers.Reshape, layers.Rescaling, layers.Normalization, layers.Dropout}
 _DENSE |= {layers.Activation, layers.ReLU, layers.LeakyReLU, layers.Softmax}
 _DENSE |= {layers.LayerNormalization, layers.Add, layers.Concatenate}
-# Limits on the chunk of steps whose samples are gathered for one call of the compiled loop.
-MAX_CHUNK_BYTES, MAX_CHUNK_STEPS = 2**21, 64
+# The room for the samples that one call can read, and for the indices of its batches.
+BUFFER_BYTES, PLAN_INDICES = 2**21, 2**13
 
 
 def is_dense(model: Any) -> bool:
@@ -39,7 +39,10 @@ def is_dense(model: Any) -> bool:
 
 
 class XlaTrainer(LocalTrainer):
-    """A trainer that pads every batch to `rows`, and runs the compiled loop on chunks of steps."""
+    """A trainer that pads every batch to `rows`, and runs the compiled loop on chunks of steps.
+
+    The loop reads its samples from a buffer of a fixed size, so it never sees a user's size.
+    """
 
     def __init__(
         self,
@@ -50,62 +53,53 @@ class XlaTrainer(LocalTrainer):
         samples: TrainingSamples,
         rows: int,
     ) -> None:
-        chunk = max(1, min(MAX_CHUNK_STEPS, MAX_CHUNK_BYTES // (rows * samples.x[0].nbytes)))
-        self._learner, self._shape = graphs.learner, (chunk, rows)
-
-        def signature() -> tuple[Any, ...]:
-            plan = tf.TensorSpec([None, chunk, rows], tf.int32)
-            progress = tf.TensorSpec([2], tf.int32), tf.TensorSpec([], tf.float64)
-            return carry, inputs, graphs.sample_specs(spec.weighted), plan, *progress
-
-        steps = partial(_run_chunks, self._learner, spec)
-        self._graph = graphs.traced((spec, self._shape), steps, signature)
-        self._carry, self._inputs = carry, (inputs, list(map(tensor, samples)))
-        self._done, self._loss_sum = 0, np.float64(0)
+        room = max(rows, BUFFER_BYTES // samples.x[0].nbytes)
+        self._learner, self._samples = graphs.learner, samples
+        self._buffers = [aligned((room, *part.shape[1:]), part.dtype) for part in samples]
+        self._shape = max(1, PLAN_INDICES // rows), rows
+        self._holds_all = len(samples.y) <= room
+        self._chunk = self._shape[0] if self._holds_all else min(self._shape[0], room // rows)
+        for buffer, part in zip(self._buffers, samples, strict=True) if self._holds_all else []:
+            buffer[: len(part)] = part
+        self._carry, self._inputs = carry, (inputs, list(map(shared, self._buffers)))
+        self._loop = graphs.compiled((spec, rows), partial(_run_steps, self._learner, spec))
+        self._done, self._loss_sum = 0, 0.0
 
     @override
     def step(self, indices: NDArray[np.int64], sizes: NDArray[np.int64]) -> float:
-        chunk, rows = self._shape
-        plan = padded(indices, sizes, -(-len(sizes) // chunk) * chunk, rows)
-        span = np.array([self._done, self._done + len(sizes)], np.int32)
-        tensors = map(tensor, (plan.reshape(-1, chunk, rows), span, self._loss_sum))
-        self._carry, self._loss_sum = self._graph(self._carry, *self._inputs, *tensors)
-        self._done += len(sizes)
-        return float(self._loss_sum)
+        table = padded(indices, sizes, len(sizes), self._shape[1])
+        for start in range(0, len(table), self._chunk):
+            batches, plan = table[start : start + self._chunk], aligned(self._shape, np.int32)
+            plan[: len(batches)] = batches if self._holds_all else self._load(batches)
+            # As floats, since XLA would compile again for each value of an integer loop bound.
+            progress = tensor(np.array([len(batches), self._done, self._loss_sum]))
+            self._carry, loss_sum = self._loop(self._carry, *self._inputs, shared(plan), progress)
+            self._done, self._loss_sum = self._done + len(batches), float(loss_sum)
+        return self._loss_sum
 
     @override
     def weights(self) -> Weights:
         tensors = self._learner.to_weights(self._carry.weights, self._carry.state)
         return list(map(np.asarray, tensors))
 
-
-def _run_chunks(learner: Learner, spec: StepSpec, *arguments: Any) -> Any:
-    """Gather each chunk's samples outside the compiled loop, which so never sees a user's size."""
-    carry, inputs, samples, plan, span, loss_sum = arguments
-    loop = tf.function(partial(_run_steps, learner, spec), jit_compile=True, autograph=False)
-
-    def chunk(index: Any, carry: TrainState, loss_sum: Any) -> Any:
-        rows, done = plan[index], span[0] + index * plan.shape[1]
-        batches = [tf.gather(part, tf.maximum(rows, 0)) for part in samples]
-        batches.append(tf.cast(rows >= 0, tf.float32))
-        count = tf.minimum(plan.shape[1], span[1] - done)
-        # As floats, since XLA would compile again for each value of an integer that bounds a loop.
-        counts = tf.cast(tf.stack([count, done]), tf.float64)
-        return index + 1, *loop(carry, inputs, batches, counts, loss_sum)
-
-    start, chunks = (0, carry, loss_sum), tf.shape(plan)[0]
-    return tf.while_loop(lambda index, *_: index < chunks, chunk, start, parallel_iterations=1)[1:]
+    def _load(self, batches: NDArray[np.int32]) -> NDArray[Any]:
+        """Copy some batches' samples into the buffers, and return their indices there."""
+        for buffer, part in zip(self._buffers, self._samples, strict=True):
+            part.take(batches.ravel(), axis=0, out=buffer[: batches.size], mode="clip")
+        return np.where(batches < 0, -1, np.arange(batches.size).reshape(batches.shape))
 
 
 def _run_steps(learner: Learner, spec: StepSpec, *arguments: Any) -> Any:
-    carry, inputs, batches, counts, loss_sum = arguments
-    count, done = tf.unstack(tf.cast(counts, tf.int32))
+    carry, inputs, samples, plan, progress = arguments
+    count, done = tf.unstack(tf.cast(progress[:2], tf.int32))
 
     def step(index: Any, carry: TrainState, loss_sum: Any) -> Any:
-        *parts, mask = (tf.gather(part, index) for part in batches)
-        batch, step = Minibatch(*parts)._replace(mask=mask), done + index + 1
-        carry, loss = train_step(learner, differentiate, spec, carry, inputs, batch, step)
-        samples = tf.cast(tf.reduce_sum(mask), tf.float64)
-        return index + 1, carry, loss_sum + tf.cast(loss, tf.float64) * samples
+        rows = tf.gather(plan, index)
+        batch = Minibatch(*(tf.gather(part, tf.maximum(rows, 0)) for part in samples))
+        batch = batch._replace(mask=tf.cast(rows >= 0, tf.float32))
+        number = done + index + 1
+        carry, loss = train_step(learner, differentiate, spec, carry, inputs, batch, number)
+        size = tf.cast(tf.reduce_sum(batch.mask), tf.float64)
+        return index + 1, carry, loss_sum + tf.cast(loss, tf.float64) * size
 
-    return tf.while_loop(lambda index, *_: index < count, step, (0, carry, loss_sum))[1:]
+    return tf.while_loop(lambda index, *_: index < count, step, (0, carry, progress[2]))[1:]
