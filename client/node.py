@@ -24,7 +24,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import provenance
 from fedpace.common.errors import FedpaceError, InputError, RunError
-from fedpace.common.model.backends import engine_spec
+from fedpace.common.model.backends import cuda_errors, engine_spec
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
 from fedpace.common.model.weights import layout
 from fedpace.common.node_folder import NodeFolder
@@ -172,6 +172,7 @@ class Node:
             raise InputError(
                 f"train.device is gpu, and {spec.title} sees none. It needs {spec.gpu_package}, "
                 "and either --on local, --on cluster or a client started with --gpu."
+                + (f" {spec.title} said: {said}" if (said := cuda_errors()) else "")
             )
         if warm.engine.on_gpu and not setup.gpu:
             raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")
@@ -205,10 +206,8 @@ class Node:
             if task.pool
             else training_samples(self.dataset, task, task.user, task.class_weights)
         )
-        warm, trip = (
-            self.warm_engine(task.model),
-            Trip(engine, request, lambda: samples, len(samples.y)),
-        )
+        warm = self.warm_engine(task.model)
+        trip = Trip(engine, request, lambda: samples, len(samples.y))
         custom = CustomClientPart(warm.part, str(warm.code.part)) if warm.part else None
         parts = parts_for(task, self.dataset.schema, custom, self.keys)
         train = partial(trips.train_in_turn, step_rate=self.step_rate)

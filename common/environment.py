@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
@@ -31,6 +32,16 @@ QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 def cores() -> int:
     """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def gpus() -> list[str]:
+    """Return the cards that this process may use, as CUDA_VISIBLE_DEVICES names them."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        with suppress(OSError, subprocess.SubprocessError):
+            listed = subprocess.check_output(query, text=True, timeout=60).replace("\n", ",")
+    return [card for card in map(str.strip, (listed or "").split(",")) if card not in ("", "-1")]
 
 
 def share_one_heap() -> None:

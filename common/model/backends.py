@@ -7,19 +7,22 @@ import gc
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from fedpace.common.environment import DETERMINISM
+from fedpace.common.console import one_line
+from fedpace.common.environment import DETERMINISM, QUIET
 from fedpace.common.errors import InputError
 
 # Keras imports these if it can, to read sound files and data frames and to draw galleries. They are
 # a quarter of its import time.
 _KERAS_EXTRAS = ("scipy.signal", "matplotlib", "pandas")
 _withheld: list[str] = []
+_import_output: list[str] = []
 
 # One thread for each operation, since the order of a sum depends on the number of threads.
 JAX_CPU = {"JAX_PLATFORMS": "cpu", "PJRT_NPROC": "1", "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0"}
@@ -36,8 +39,10 @@ def load_tensorflow(gpu: bool = False) -> None:
         return
     any_device = {key: value for key, value in DETERMINISM.items() if "CUDA" not in key}
     os.environ.update(any_device | TENSORFLOW_GPU if gpu else DETERMINISM)
-    with _quiet_fast_import("jax"):
-        import_module("tensorflow")
+    with _quiet_fast_import(gpu, "jax"):
+        tensorflow = import_module("tensorflow")
+        if gpu:
+            tensorflow.config.list_physical_devices("GPU")
 
 
 def load_jax(gpu: bool = False) -> None:
@@ -49,7 +54,7 @@ def load_jax(gpu: bool = False) -> None:
     # Keras would import it wherever it is installed, and a model's use of it could not be traced.
     blocked: Any = None
     sys.modules.setdefault("tensorflow", blocked)
-    with _quiet_fast_import():
+    with _quiet_fast_import(gpu):
         jax = import_module("jax")
         import_module("keras")
         jax.devices()
@@ -101,10 +106,11 @@ class EngineSpec(NamedTuple):
 _DEFAULT = EngineSpec(
     "tensorflow", "TensorFlow", "tensorflow[and-cuda]", lambda gpu: load_tensorflow(gpu)
 )
+# Both on CUDA 12, since the cuDNN packages of two versions overwrite each other.
 _JAX = EngineSpec(
     "jax",
     "JAX",
-    "jax[cuda13]",
+    "jax[cuda12]",
     lambda gpu: load_jax(gpu),
     extra="jax",
     build_device="cpu",
@@ -146,28 +152,43 @@ def loaded_backend() -> str | None:
     return backend.backend() if backend else None
 
 
+def cuda_errors() -> str:
+    """Return what the backend printed about CUDA or the GPU while it loaded, in one line."""
+    lines = (line for line in _import_output if re.search("cuda|cuinit|cudnn|gpu", line, re.I))
+    return one_line(" ".join(dict.fromkeys(lines)))
+
+
 def withhold_keras_extras() -> None:
     """Make Keras load without its optional imports. Only fedpace's own processes call this."""
     _withheld[:] = _KERAS_EXTRAS
 
 
 @contextmanager
-def _quiet_fast_import(*also_withheld: str) -> Iterator[None]:
+def _quiet_fast_import(gpu: bool, *also_withheld: str) -> Iterator[None]:
+    if gpu and os.environ.get("TF_CPP_MIN_LOG_LEVEL") == QUIET["TF_CPP_MIN_LOG_LEVEL"]:
+        # Both libraries report CUDA's failures only in this log.
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "1"
     # These imports create many long-lived objects, so garbage collection would only waste time.
     gc.disable()
     names = [*_withheld, *also_withheld] if _withheld else []
     blocked: dict[str, Any] = {name: None for name in names if name not in sys.modules}
     sys.modules.update(blocked)
     # Their C++ writes to stderr before it reads any log level.
-    stderr, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    stderr, log = os.dup(2), _scratch_file() if gpu else os.open(os.devnull, os.O_RDWR)
     try:
-        os.dup2(null, 2)
+        os.dup2(log, 2)
         yield
     finally:
         os.dup2(stderr, 2)
-        for descriptor in (stderr, null):
+        _import_output[:] = os.pread(log, 2**16, 0).decode(errors="replace").splitlines()
+        for descriptor in (stderr, log):
             os.close(descriptor)
         for name in blocked:
             del sys.modules[name]
         gc.freeze()
         gc.enable()
+
+
+def _scratch_file() -> int:
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

@@ -5,11 +5,13 @@ from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from fedpace.api.data import prepare_options
 from fedpace.common.config.settings import Settings
 from fedpace.common.console import inert
 from fedpace.common.errors import InputError
+from fedpace.common.model.backends import load_backend, loaded_backend
 from fedpace.common.model.global_model import saved_model
 from fedpace.common.tasks.metrics import ACCURACY, METRICS
 from fedpace.report import page, tidy, verdict
@@ -117,12 +119,17 @@ class Run(_Result):
     ) -> Table:
         """Return a table of predictions, as `fedpace predict` writes them.
 
-        `source` is anything that `prepare` accepts. This loads Keras in the calling process.
+        `source` is anything that `prepare` accepts. This loads Keras in the calling process, and
+        leaves any GPU visible to it.
         """
         choice = prediction.ModelChoice(
             None if user is None else str(user), shared, os.fspath(data) if data else None
         )
-        return Table(prediction.predict(self.path, source, prepare_options(options), choice))
+        wanted = prepare_options(options)
+        # The variables that loading sets are not meant for the caller's other libraries.
+        with patch.dict(os.environ):
+            load_backend(loaded_backend() or self.config["train.engine"], gpu=True)
+            return Table(prediction.predict(self.path, source, wanted, choice))
 
     @cached_property
     def rounds(self) -> Table:

@@ -21,9 +21,9 @@ from fedpace.common.config.settings import (
     to_config,
 )
 from fedpace.common.console import err, warn
-from fedpace.common.environment import cores
 from fedpace.common.errors import InputError, RunError
 from fedpace.common.plugins import Plugin
+from fedpace.runs.pools import pool_for
 from fedpace.runs.starts import InitialWeights
 from fedpace.runs.worker_pool import RunJob, WorkerPool
 from fedpace.runs.worker_progress import RunProgress
@@ -82,6 +82,7 @@ def study(
     *,
     out: str | PathLike[str],
     jobs: int | None = None,
+    ray_address: str | None = None,
 ) -> Study:
     """Run a study in the folder `out`, as `fedpace study` does, and return its `Study`.
 
@@ -89,9 +90,7 @@ def study(
     tables. A second call trains only the missing runs. Failed runs raise no error: the result lists
     them.
     """
-    if jobs is not None and jobs < 1:
-        raise InputError(f"jobs = {jobs} must be at least 1.")
-    with ModelFiles(folder := Path(out).resolve()) as models, WorkerPool(jobs or cores()) as pool:
+    with pool_for(jobs, ray_address) as pool, ModelFiles(folder := Path(out).resolve()) as models:
         if isinstance(design, Mapping):
             parsed = Design.of(_to_toml_values(design, models), folder.name, Path.cwd(), Path.cwd())
         else:

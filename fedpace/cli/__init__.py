@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 from typing_extensions import override
 
-from fedpace.cli import data, network, results, runs, studies
+from fedpace.cli import advice, data, network, results, runs, studies
 from fedpace.common.console import err
 from fedpace.common.environment import reuse_freed_memory
 from fedpace.common.errors import FedpaceError, InputError
@@ -43,6 +43,7 @@ for command in (
     runs.demo,
     data.prepare,
     data.inspect,
+    advice.advise,
     runs.run,
     runs.resume,
     runs.replay,

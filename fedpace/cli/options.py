@@ -55,3 +55,9 @@ Insecure = Annotated[
 ]
 CsvOut = Annotated[Path, typer.Option("--out", "-o", help="The CSV file to write.")]
 MovedData = Annotated[Path | None, typer.Option(help="The run's dataset, if it has moved.")]
+Jobs = Annotated[
+    int | None, typer.Option(min=1, max=1024, help="How many cores to use. Default: all.")
+]
+RayAddress = Annotated[
+    str | None, typer.Option(help="The HOST:PORT of an existing Ray cluster, to train there.")
+]

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedpace.cli.options import Out, overrides
+from fedpace.cli.options import Jobs, Out, RayAddress, overrides
 from fedpace.common.console import err
 from fedpace.common.console import out as console
 from fedpace.common.errors import RunError
@@ -22,23 +22,21 @@ def study(
         list[str] | None,
         overrides("Settings that override the file's. KEY=A,B sets a grid axis or a sweep."),
     ] = None,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="How many cores to use. Default: all.")
-    ] = None,
+    jobs: Jobs = None,
+    ray_address: RayAddress = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the study and list its runs, without training.")
     ] = False,
 ) -> None:
     """Run a grid of experiments over several seeds, and report which arm is best."""
-    from fedpace.common.environment import cores
+    from fedpace.runs.pools import pool_for
     from fedpace.runs.starts import InitialWeights
-    from fedpace.runs.worker_pool import WorkerPool
     from fedpace.studies import runner
     from fedpace.studies.design import Design
     from fedpace.studies.overrides import from_words
     from fedpace.studies.plan import Plan
 
-    with WorkerPool(jobs or cores()) as pool:
+    with pool_for(jobs, ray_address) as pool:
         changes = from_words(words or [])
         make_plan = partial(Plan, Design.read(file), changes, out, InitialWeights(pool))
         if dry_run:

@@ -31,19 +31,19 @@ class RenderedFigure:
 
 Sections = dict[str, list[RenderedFigure]]
 
-_TEMPLATES = Environment(
+TEMPLATES = Environment(
     loader=PackageLoader("fedpace.report"),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.globals.update(scoreboard=scoreboard, verdict=verdict, wording=wording)
+TEMPLATES.globals.update(scoreboard=scoreboard, verdict=verdict, wording=wording)
 
 
 def render(analysis: Analysis, overview: list[RenderedFigure], figures: list[Sections]) -> str:
     """Return the page. `overview` spans the scenarios, and `figures` has an item for each."""
-    return _TEMPLATES.get_template("report.html").render(
+    return TEMPLATES.get_template("report.html").render(
         analysis=analysis,
         overview=overview,
         figures=figures,
@@ -55,7 +55,7 @@ def render(analysis: Analysis, overview: list[RenderedFigure], figures: list[Sec
 
 def fragment(analysis: Analysis) -> str:
     """Return the verdict and the tables as HTML for a notebook."""
-    return _TEMPLATES.get_template("notebook.html").render(analysis=analysis)
+    return TEMPLATES.get_template("notebook.html").render(analysis=analysis)
 
 
 def _shared_settings(analysis: Analysis) -> dict[str, str]:

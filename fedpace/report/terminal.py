@@ -1,5 +1,7 @@
 """The report's summary in the terminal."""
 
+from collections.abc import Collection
+
 from rich import box
 from rich.table import Column, Table
 
@@ -17,23 +19,32 @@ def show(analysis: Analysis) -> None:
     for text, _ in [] if analysis.is_run else analysis.warnings.most_common(MAX_WARNINGS):
         warn(text)
     for scenario in analysis.scenarios:
-        rows = scoreboard.rows(scenario, compact=True)
-        columns = (
-            Column(
-                title.replace(" (", "\n(").replace(" to ", "\nto ", 1),
-                justify="right" if index else "left",
-                overflow="fold",
-                no_wrap=title in (scenario.metric.title, scoreboard.DIFFERENCE),
-            )
-            for index, title in enumerate(rows[0])
-        )
-        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-        for row in rows:
-            table.add_row(*row.values())
         if len(analysis.scenarios) > 1:
             out.print(f"{scenario.title}: {verdict.of_scenario(scenario).headline}")
-        out.print(table)
-    found = verdict.of_study(analysis)
+        unbroken = scenario.metric.title, scoreboard.DIFFERENCE
+        out.print(table(scoreboard.rows(scenario, compact=True), unbroken))
+    show_verdict(verdict.of_study(analysis))
+
+
+def table(rows: list[dict[str, str]], unbroken: Collection[str] = ()) -> Table:
+    """Return rows of text as a table. The `unbroken` columns keep each cell on one line."""
+    columns = (
+        Column(
+            title.replace(" (", "\n(").replace(" to ", "\nto ", 1),
+            justify="right" if index else "left",
+            overflow="fold",
+            no_wrap=title in unbroken,
+        )
+        for index, title in enumerate(rows[0])
+    )
+    found = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for row in rows:
+        found.add_row(*row.values())
+    return found
+
+
+def show_verdict(found: verdict.Verdict) -> None:
+    """Print a verdict's headline and its details."""
     out.print(found.headline, style="bold")
     for sentence in found.details:
         out.print(sentence)

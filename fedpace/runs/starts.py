@@ -6,14 +6,15 @@ from fedpace.common.config import Config
 from fedpace.common.console import err
 from fedpace.common.errors import InputError
 from fedpace.common.plugins import Plugin
-from fedpace.runs.worker_pool import RunJob, WorkerPool
+from fedpace.runs.pool import Pool
+from fedpace.runs.worker import RunJob
 from fedpace.server.storage.run_record import RunRecord
 
 
 class InitialWeights:
     """A cache of the digests of the initial weights that configs start from."""
 
-    def __init__(self, pool: WorkerPool) -> None:
+    def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._digests: dict[object, str | None] = {}
 

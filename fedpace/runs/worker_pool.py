@@ -9,25 +9,27 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, cached_property
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import loky
 from loky.backend import resource_tracker as loky_resource_tracker
+from typing_extensions import override
 
 from fedpace.common.config import Config
+from fedpace.common.environment import gpus
+from fedpace.runs.pool import PROGRESS_SECONDS, Pool, Watch
 from fedpace.runs.worker import JobResult, RunJob, execute, initialize
 
 __all__ = ["JobResult", "RunJob", "WorkerPool", "stop_resource_trackers"]
 
 CHECKPOINT_SECONDS = 10.0
-PROGRESS_SECONDS = 0.5
 # It keeps the working folder off the import path, where a user's file could hide a library.
 _SAFE_PATH = {"PYTHONSAFEPATH": "1"}
 _WORKER_ENVIRONMENT = _SAFE_PATH | {
@@ -39,33 +41,44 @@ _WORKER_ENVIRONMENT = _SAFE_PATH | {
 _TRACKERS: Any = resource_tracker._resource_tracker, loky_resource_tracker._resource_tracker
 
 
-class WorkerPool:
-    """Up to `size` jobs at a time, each in a worker process. Use it in a `with` block."""
+class WorkerPool(Pool):
+    """Up to `size` jobs at a time, each in a worker process, and at most one on each GPU."""
 
     def __init__(self, size: int) -> None:
-        self.size = size
+        self._size = size
         self._idle: list[_Worker] = []
         self._busy: dict[Future[JobResult], tuple[_Worker, RunJob]] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
+    @override
     def __exit__(self, *_: object) -> None:
         try:
-            saving = [future for future, (worker, _) in self._busy.items() if worker.interrupt()]
-            wait(saving, CHECKPOINT_SECONDS)
+            self.cancel()
         finally:
-            for worker in [*(worker for worker, _ in self._busy.values()), *self._idle]:
+            for worker in self._idle:
                 worker.close()
 
+    @override
+    def cancel(self) -> None:
+        busy, self._busy = self._busy, {}
+        try:
+            saving = [future for future, (worker, _) in busy.items() if worker.interrupt()]
+            wait(saving, CHECKPOINT_SECONDS)
+        finally:
+            for worker, _ in busy.values():
+                worker.close()
+
+    @override
+    def threads_for(self, jobs: int) -> int:
+        return max(1, self._size // max(1, jobs))
+
+    @override
     def work(
-        self, jobs: Iterable[RunJob], watch: Callable[[list[RunJob]], None] = lambda _: None
+        self, jobs: Iterable[RunJob], watch: Watch = lambda _: None
     ) -> Iterator[tuple[RunJob, JobResult]]:
-        """Yield each job with its result as it ends, and pass the running jobs to `watch`."""
         waiting = deque(jobs)
         while waiting or self._busy:
-            while waiting and len(self._busy) < self.size:
-                worker = self._worker_for((job := waiting.popleft()).config)
+            while waiting and (worker := self._worker_for(waiting[0].config)):
+                job = waiting.popleft()
                 self._busy[worker.submit(job)] = worker, job
             done, _ = wait(self._busy, PROGRESS_SECONDS, FIRST_COMPLETED)
             watch([job for _, job in self._busy.values()])
@@ -80,23 +93,40 @@ class WorkerPool:
                     self._idle.append(worker)
                 yield job, result
 
-    def _worker_for(self, config: Config) -> "_Worker":
-        backend = config.train.engine, config.train.device
+    @cached_property
+    def _cards(self) -> list[str]:
+        """Without any, one worker starts all the same, to report what CUDA says."""
+        return gpus() or [""]
+
+    def _worker_for(self, config: Config) -> "_Worker | None":
+        """Return a worker for the config, or None if all cores or all cards are busy."""
+        taken = {worker.backend.card for worker, _ in self._busy.values()}
+        cards = [c for c in self._cards if c not in taken] if config.train.device == "gpu" else None
+        if len(self._busy) >= self._size or cards == []:
+            return None
+        backend = _Backend(config.train.engine, cards[0] if cards else None)
         if worker := next((each for each in self._idle if each.backend == backend), None):
             self._idle.remove(worker)
             return worker
         # Arms on two engines alternate, so up to `size` more workers may stay idle.
-        if len(self._idle) + len(self._busy) >= 2 * self.size:
+        if len(self._idle) + len(self._busy) >= 2 * self._size:
             self._idle.pop(0).close()
         return _Worker(backend)
+
+
+class _Backend(NamedTuple):
+    """The engine and any GPU of a process, which it can choose only once."""
+
+    engine: str
+    card: str | None
 
 
 class _Worker:
     """One process with an executor to itself, since a crash fails every job of an executor."""
 
-    def __init__(self, backend: tuple[str, str]) -> None:
+    def __init__(self, backend: _Backend) -> None:
         self.backend = backend
-        """The engine and the device, which a process can choose only once."""
+        card = {"CUDA_VISIBLE_DEVICES": backend.card} if backend.card else {}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         # A Connection is how a file descriptor is passed to a spawned process.
         self._log_handle = Connection(os.dup(self._log.fileno()))
@@ -106,7 +136,7 @@ class _Worker:
             context=loky.backend.get_context("loky"),
             initializer=initialize,
             initargs=(os.getpid(), self._log_handle, _import_path(os.environ.get("PYTHONPATH"))),
-            env=_WORKER_ENVIRONMENT,
+            env=_WORKER_ENVIRONMENT | card,
         )
         with _spawning():
             self._pid: Future[int] = self._executor.submit(os.getpid)

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from fedpace.common.config.experiment import ROUNDS
 from fedpace.common.console import err
 from fedpace.common.errors import InputError
-from fedpace.runs.worker_pool import RunJob
+from fedpace.runs.worker import RunJob
 from fedpace.server.run.progress import share_done
 from fedpace.server.storage.run_record import RunRecord
 
@@ -49,10 +49,11 @@ class RunProgress:
         if self._bar.disable and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._print(self._state())
 
-    def finish(self, job: RunJob, text: str) -> None:
-        """Count a job as finished, and print `text` about it."""
+    def finish(self, job: RunJob, text: str | None = None) -> None:
+        """Count a job as finished, and print any `text` about it."""
         del self._left[job.folder]
-        self._print(f"[{self._state()}] {text}")
+        if text:
+            self._print(f"[{self._state()}] {text}")
 
     def _state(self) -> str:
         state = f"{self._runs - len(self._left)}/{self._runs} runs"

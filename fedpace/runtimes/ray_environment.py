@@ -1,15 +1,24 @@
-"""Keeping Ray from using the network beyond this machine.
+"""Connecting to Ray, and keeping it from using the network beyond this machine.
 
 Ray binds every interface unless told that it is not a cluster. Even with usage statistics off, its
 dashboard process queries the cloud metadata addresses, and after `ray start` it reports that the
 statistics are off.
 """
 
+import logging
 import os
+import signal
+import tempfile
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
+
+from fedpace.common.errors import InputError, RunError, summarize_error
+from fedpace.runtimes import address
 
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -31,3 +40,33 @@ def offline_ray(home: Path) -> dict[str, str]:
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return _LOOPBACK | {"HOME": str(home), "RAY_USAGE_STATS_REPORT_URL": ""}
+
+
+@contextmanager
+def connected(cluster: str | None, variables: dict[str, str]) -> Iterator[Any]:
+    """Connect to a cluster or start Ray here, and yield the module. Workers get the variables."""
+    if find_spec("ray") is None:
+        raise InputError("Ray is not installed. Install fedpace with its extra [simulation].")
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedpace-"))
+        if cluster:
+            address.require_listener(cluster, "Ray cluster")
+        on_terminate = signal.getsignal(signal.SIGTERM)
+        # Ray puts the working folder first on its workers' import path.
+        with nullcontext() if cluster else without_dashboard(), chdir(scratch):
+            import ray
+
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(
+                    cluster or "local",
+                    runtime_env={"env_vars": variables},
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                )
+            except (ConnectionError, RuntimeError) as error:
+                raise RunError(f"Cannot start on Ray: {summarize_error(error)}") from error
+        signal.signal(signal.SIGTERM, on_terminate)
+        yield ray

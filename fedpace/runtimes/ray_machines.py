@@ -35,17 +35,19 @@ def check_machines(config: Config, *, include_this_one: bool) -> None:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    members = ray.nodes()  # type: ignore[no-untyped-call]
-    machines = [m for m in members if m["Alive"] and m["Resources"].get("CPU", 0) >= 1]
-    if not machines:
+    members = [m for m in ray.nodes() if m["Alive"]]  # type: ignore[no-untyped-call]
+    if not any(m["Resources"].get("CPU", 0) >= 1 for m in members):
         raise InputError("No machine of the Ray cluster offers a CPU. Start one with --num-cpus.")
+    here = ray.get_runtime_context().get_node_id() if include_this_one else None
+    machines = [m for m in members if m["NodeID"] == here or m["Resources"].get("CPU", 0) >= 1]
     # One call, so that the process ends and frees its copy of TensorFlow.
     task, pending = ray.remote(num_cpus=0, max_retries=0, max_calls=1)(_fingerprint), []
-    for machine in sorted(machines, key=lambda m: m["NodeManagerHostname"]):
+    for machine in sorted(machines, key=lambda m: (m["NodeID"] != here, m["NodeManagerHostname"])):
         on_machine = NodeAffinitySchedulingStrategy(machine["NodeID"], soft=False)
         name = f"the machine {machine['NodeManagerHostname']} ({machine['NodeManagerAddress']})"
+        name = "this machine" if machine["NodeID"] == here else name
         pending.append((name, task.options(scheduling_strategy=on_machine).remote(config)))
-    found = [("this machine", _fingerprint(config))] if include_this_one else []
+    found = []
     for name, result in pending:
         try:
             found.append((name, ray.get(result, timeout=config.nodes.timeout)))

@@ -1,15 +1,11 @@
 """The simulation runtime: Flower's simulation on Ray, as a Grid."""
 
 import logging
-import signal
-import tempfile
 import threading
-import warnings
 from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, chdir, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from flwr.app import Context
@@ -21,9 +17,8 @@ from fedpace.common.config import Config
 from fedpace.common.environment import DETERMINISM, OFFLINE, QUIET
 from fedpace.common.errors import InputError, RunError, summarize_error
 from fedpace.common.model.backends import load_backend
-from fedpace.runtimes import address
 from fedpace.runtimes.nodes import make_node
-from fedpace.runtimes.ray_environment import without_dashboard
+from fedpace.runtimes.ray_environment import connected
 from fedpace.runtimes.ray_machines import check_machines
 from fedpace.server.storage.run_record import Runtime
 
@@ -38,12 +33,9 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
             "Flower's simulation loads TensorFlow in its workers, so it cannot run "
             "train.engine=jax. Use --on local or --on cluster."
         )
-    if find_spec("ray") is None:
-        raise InputError("--on simulation needs Ray. Install fedpace with its extra [simulation].")
     load_backend(config.train.engine)
     logging.getLogger("flwr").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
-    with _ray(runtime.ray_address):
+    with connected(runtime.ray_address, DETERMINISM | OFFLINE | QUIET):
         from flwr.simulation import run_simulation
 
         if runtime.ray_address:
@@ -81,29 +73,3 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
 def _simulated_node(config: Config, context: Context) -> Node:
     name, train = f"node-{int(context.node_config['partition-id']) + 1}", config.train
     return make_node(name, config.data.path, config.model.name, train.objective, train.part)
-
-
-@contextmanager
-def _ray(cluster: str | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="fedpace-"))
-        if cluster:
-            address.require_listener(cluster, "Ray cluster")
-        on_terminate = signal.getsignal(signal.SIGTERM)
-        # Ray puts the working folder first on its workers' import path.
-        with nullcontext() if cluster else without_dashboard(), chdir(scratch):
-            import ray
-
-            stack.callback(ray.shutdown)
-            try:
-                ray.init(
-                    cluster or "local",
-                    runtime_env={"env_vars": DETERMINISM | OFFLINE | QUIET},
-                    include_dashboard=False,
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                )
-            except (ConnectionError, RuntimeError) as error:
-                raise RunError(f"Cannot start on Ray: {summarize_error(error)}") from error
-        signal.signal(signal.SIGTERM, on_terminate)
-        yield

@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -21,7 +21,8 @@ from fedpace.common.tasks.registry import check_metric
 from fedpace.data_prep.builtin import builtin_dataset
 from fedpace.data_prep.files import entries
 from fedpace.data_prep.prepare import prepare
-from fedpace.runs.worker_pool import JobResult, RunJob, WorkerPool
+from fedpace.runs.pool import Pool
+from fedpace.runs.worker import JobResult, RunJob
 from fedpace.runs.worker_progress import RunProgress
 from fedpace.server.run.resuming import adopt
 from fedpace.server.storage import run_record
@@ -36,7 +37,7 @@ from fedpace.studies.record import StudyRecord
 RESERVED = (record.FILE_NAME, "run.json", "report.html", "summary.csv", "figures", "tables")
 
 
-def run_study(make_plan: Callable[[], Plan], pool: WorkerPool) -> Plan:
+def run_study(make_plan: Callable[[], Plan], pool: Pool) -> Plan:
     """Run the study, and return its final plan. A failed run is recorded and stops no other.
 
     With tuning seeds it plans twice, since tuning decides which runs are reported.
@@ -50,14 +51,14 @@ def run_study(make_plan: Callable[[], Plan], pool: WorkerPool) -> Plan:
     return plan
 
 
-def _run(plan: Plan, pool: WorkerPool) -> None:
+def _run(plan: Plan, pool: Pool) -> None:
     with _locked(plan.folder):
         names = plan.unfinished()
         for config in plan.configs.values():
             check_available(config)
         _warn_of_mixed_engines(plan)
         _prepare_data(plan, names)
-        runtime = Runtime(threads=max(1, pool.size // max(1, len(names))))
+        runtime = Runtime(threads=pool.threads_for(len(names)))
         jobs = [
             RunJob(
                 config=plan.configs[name], folder=plan.folder / name, runtime=runtime, resume=True
@@ -111,9 +112,9 @@ def _check_held_out(dataset: Dataset, share: float) -> None:
         )
 
 
-def check_unused(folder: Path) -> None:
-    """Refuse a folder that holds files which a new study would overwrite."""
-    if taken := [name for name in RESERVED if (folder / name).exists()]:
+def check_unused(folder: Path, also: Iterable[str] = ()) -> None:
+    """Refuse a folder that holds files which a new study would overwrite, or any of `also`."""
+    if taken := [name for name in (*RESERVED, *also) if (folder / name).exists()]:
         raise InputError(f"{folder} already holds {taken[0]}. Choose another folder.")
 
 

@@ -32,8 +32,6 @@ from fedpace.common.model.weights import Stack, Vector, Weights
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 
-# Lanes with this much memory saturate a card. More would only wait for their largest user.
-SATURATING_BYTES = 3 * 2**30
 SMALL_EVALUATION_BATCH, USERS_PER_TRANSFER, STEPS_PER_CALL = 32, 256, 64
 
 
@@ -65,7 +63,7 @@ class JaxEngine(KerasEngine, CohortEngine):
     def lanes_for(self, cohort: int, rows: int, fixed: bool) -> int:
         if not self._pads or fixed:
             return cohort if self._pads else 1
-        budget = min(SATURATING_BYTES, free_bytes(self._device) // 2)
+        budget = free_bytes(self._device) // 2
         calls = -(-cohort // max(1, budget // lane_bytes(self.learner, rows)))
         return -(-cohort // calls)
 

@@ -1,0 +1,1 @@
+"""`fedpace advise`: searching for the settings that train best on given data and devices."""
