@@ -29,6 +29,7 @@ nav:
       - how-to/client-parts.md
       - how-to/objectives.md
       - how-to/planners.md
+      - how-to/advice.md
       - how-to/studies.md
       - how-to/fleets.md
       - how-to/submodels.md
@@ -65,6 +66,7 @@ nav:
       - results/privacy.md
       - results/reproductions.md
       - results/speed.md
+      - results/advice.md
       - results/calibration.md
   - Development:
       - development/index.md

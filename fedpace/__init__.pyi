@@ -1,9 +1,11 @@
 # The public names. Type checkers read this file, and so does lazy_loader at run time.
+from .api.advice import Advice as Advice
 from .api.data import Data as Data
 from .api.data import prepare as prepare
 from .api.results import Run as Run
 from .api.results import Study as Study
 from .api.results import load as load
+from .api.training import advise as advise
 from .api.training import run as run
 from .api.training import study as study
 from .common.errors import FedpaceError as FedpaceError

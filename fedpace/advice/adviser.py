@@ -1,12 +1,12 @@
 """Giving advice, from the user's settings to the files in the output folder."""
 
+import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from fedpace.advice import finalists, page, record
 from fedpace.advice.conclusion import Conclusion, tuned_values
@@ -14,7 +14,7 @@ from fedpace.advice.finalists import Finalist
 from fedpace.advice.methods import title_of
 from fedpace.advice.problem import Problem, check_searchable, profiling_config
 from fedpace.advice.record import AdviceRecord
-from fedpace.advice.search import SHARES, Search
+from fedpace.advice.search import Search
 from fedpace.advice.space import Space
 from fedpace.advice.time_limit import LimitedPool, OutOfTimeError
 from fedpace.advice.trials import RUNNING, Trials
@@ -26,23 +26,32 @@ from fedpace.report import wording
 from fedpace.report.files import write_report
 from fedpace.runs.pool import Pool
 from fedpace.runs.starts import InitialWeights
-from fedpace.studies import record as study_record
 from fedpace.studies import runner
 from fedpace.studies.analysis import Analysis, Scenario
 from fedpace.studies.plan import Plan
+from fedpace.studies.trial import Trial
 
 FINALISTS = "finalists"
 # The share of a time limit after which the search gives way to the finalists' runs.
 SEARCH_SHARE = 0.6
 
 
-class Options(NamedTuple):
+@dataclass(frozen=True)
+class Options:
     """How to search, apart from the settings of the runs."""
 
     minutes: float | None
     seeds: int
     cohort: int | None
     public_data: bool
+
+    def __post_init__(self) -> None:
+        if self.minutes is not None and not 0 < self.minutes < math.inf:
+            raise InputError(f"minutes = {self.minutes} must be a number above 0.")
+        if self.seeds < 2:
+            raise InputError(f"seeds = {self.seeds} gives no interval. Give at least 2.")
+        if self.cohort is not None and self.cohort < 1:
+            raise InputError(f"cohort = {self.cohort} must be at least 1.")
 
 
 def advise(settings: Settings, folder: Path, pool: Pool, options: Options) -> Conclusion:
@@ -86,7 +95,9 @@ def _search(given: Settings, trials: Trials, options: Options) -> Search:
 
 def _show_progress(search: Search) -> None:
     trials, stage = sum(map(len, search.stages)), len(search.stages)
-    text = f"[stage {stage} of {len(SHARES)}, {wording.count(trials, 'trial')}]"
+    text = (
+        f"[stage {stage} of {len(search.space.problem.shares)}, {wording.count(trials, 'trial')}]"
+    )
     for best in search.ranked(search.space.can_win)[:1]:
         config = search.space.config(best)
         assert config
@@ -99,16 +110,16 @@ def _compare(
     chosen: dict[str, Finalist], folder: Path, pool: Pool, seeds: int
 ) -> tuple[Scenario | None, bool]:
     """Run the finalists as a study. Return their runs, and whether there was time for all."""
-    make_plan = partial(Plan, finalists.design_of(chosen, seeds), {}, folder, InitialWeights(pool))
-    try:
-        if failed := runner.run_study(make_plan, pool).unfinished():
-            raise RunError(f"{len(failed)} run(s) failed. The same command tries them again.")
+    design, plan, is_done = finalists.design_of(chosen, seeds), None, False
+    with suppress(OutOfTimeError):
+        plan = fixed = Plan(design, {}, folder, InitialWeights(pool))
+        if failed := runner.run_study(lambda: fixed, pool).unfinished():
+            errors = (run.error for run in plan.record.runs if run.folder in failed)
+            raise RunError(f"A finalist failed. {next(errors)}\nThe same command tries it again.")
         is_done = True
-    except OutOfTimeError:
-        is_done = False
-    if not (folder / study_record.FILE_NAME).exists():
+    if not plan or len(plan.unfinished()) == len(plan.configs):
         return None, False
-    analysis = Analysis.read(folder)
+    analysis = Analysis(folder, plan.record, Trial.read_all(folder, plan.record), is_run=False)
     write_report(analysis)
     return analysis.scenarios[0], is_done
 

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from fedpace.advice.finalists import BASELINE, BEST, RUNNER_UP, Finalist
 from fedpace.advice.methods import title_of
-from fedpace.advice.search import SHARES, Search
+from fedpace.advice.search import Search
 from fedpace.advice.space import Candidate
 from fedpace.report import wording
 from fedpace.report.table import Table
@@ -73,7 +73,7 @@ class Conclusion:
                 assert config
                 outcome = search.stages[stage][candidate]
                 row = {"method": title_of(config), "settings": tuned_values(search, candidate)}
-                row["share of the budget"] = wording.share(SHARES[stage])
+                row["share of the budget"] = wording.share(problem.shares[stage])
                 row["on validation data"] = problem.describe(outcome)
                 found.append(((stage, problem.merit(outcome)), row))
         return [row for _, row in sorted(found, key=lambda pair: pair[0], reverse=True)]
@@ -82,7 +82,7 @@ class Conclusion:
     def trials(self) -> Table:
         """A row for each trial, in the order in which the search asked for them."""
         space, rows = self.search.space, []
-        for share, outcomes in zip(SHARES, self.search.stages, strict=False):
+        for share, outcomes in zip(space.problem.shares, self.search.stages, strict=False):
             for candidate, outcome in outcomes.items():
                 settings, config = space.settings(candidate), space.config(candidate)
                 assert config
@@ -91,6 +91,12 @@ class Conclusion:
                 row |= {"validation_loss": outcome.loss}
                 rows.append(row | {key: settings.get(key) for key in TUNED_KEYS})
         return Table(rows)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What the finalists' runs warned of."""
+        trials = self.scenario.trials if self.scenario else []
+        return list(dict.fromkeys(text for t in trials if t.record for text in t.record.notes))
 
     @property
     def _baseline(self) -> Candidate | None:
@@ -173,7 +179,10 @@ class Conclusion:
             "deadline" if best.config.stragglers.deadline else "work", -1
         )
         if search.space.config(shorter) and not search.space.is_affordable(shorter):
-            yield "Shorter trips were not tried, as a run would have too many of them."
+            yield (
+                "Shorter trips were not tried, as a run would have too many. To try them, set "
+                "train.steps or stragglers.deadline."
+            )
         if search.space.problem.chooses_by_loss:
             yield "There are few validation samples, so the search ranked its trials by their loss."
         if not search.is_complete:

@@ -7,7 +7,7 @@ import tomli_w
 
 from fedpace.advice.methods import title_of
 from fedpace.advice.problem import checked
-from fedpace.advice.search import SHARES, Search, is_baseline
+from fedpace.advice.search import Search, is_baseline
 from fedpace.advice.space import Candidate, repeatable
 from fedpace.common.config import Config
 from fedpace.common.config.settings import Settings, flatten
@@ -41,22 +41,18 @@ def finalists(search: Search) -> dict[str, Finalist]:
             if any(other.title == title and other.config != config for other in found.values()):
                 title += " (baseline)" if name == BASELINE else " (runner-up)"
             typed = _typed(settings, config)
-            found[name] = Finalist(title, candidate, typed, config, SHARES[stage])
+            found[name] = Finalist(title, candidate, typed, config, space.problem.shares[stage])
 
-    add(BEST, search.best(space.can_win))
-    if not found:
+    if not (winner := search.best(space.can_win)):
         return {}
+    add(BEST, winner)
     add(BASELINE, search.best(is_baseline))
-    taken = [each.config for each in found.values()]
-
-    def is_new(candidate: Candidate) -> bool:
-        is_other = checked(space.final_settings(candidate)) not in taken
-        return is_other and search.is_rival(candidate)
-
+    taken, (best, stage) = [each.config for each in found.values()], winner
+    rivals = search.ranked(search.is_rival, stage)
+    rivals = [each for each in rivals if checked(space.final_settings(each)) not in taken]
     # Another method tells the user more than the winner's at another rate would.
-    method = found[BEST].candidate.method
-    other_method = search.best(lambda each: each.method != method and is_new(each))
-    add(RUNNER_UP, other_method or search.best(is_new))
+    for rival in sorted(rivals, key=lambda each: each.method == best.method)[:1]:
+        add(RUNNER_UP, (rival, stage))
     return {name: found[name] for name in FILES if name in found}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedpace.advice.conclusion import Conclusion
 from fedpace.advice.finalists import BEST
-from fedpace.common.console import out
+from fedpace.common.console import out, warn
 from fedpace.common.files import write_atomically
 from fedpace.report import terminal
 from fedpace.report.figures import curves
@@ -32,6 +32,8 @@ def write_page(folder: Path, conclusion: Conclusion) -> None:
 
 
 def show(conclusion: Conclusion) -> None:
-    """Print the finalists and the verdict."""
+    """Print the runs' warnings, the finalists and the verdict."""
+    for text in conclusion.warnings[: terminal.MAX_WARNINGS]:
+        warn(text)
     out.print(terminal.table(conclusion.rows))
     terminal.show_verdict(conclusion.verdict)

@@ -20,6 +20,8 @@ from fedpace.server import assembly
 PASSES, FEWEST_STEPS, MOST_ROUNDS = 5, 10_000, 200
 # If the budget has fewer rounds of a whole epoch, the search starts from shorter trips.
 FEWEST_ROUNDS = 64
+# The share of the budget that the trials of each stage get, unless that is fewer rounds than this.
+SHARES, TRIAL_ROUNDS = (1 / 16, 1 / 4, 1.0), 3
 # Under this many samples, more are held out. Trials repeat at up to three seeds, each with another
 # split, until they have been scored on enough samples.
 SMALL_DATA, ENOUGH_HELD_OUT, MOST_REPEATS = 5000, 500, 3
@@ -137,10 +139,20 @@ class Problem:
     @cached_property
     def first_work(self) -> int:
         """The local work that the search starts from, as a power of two of an epoch."""
+        if self.given.keys() & {"train.epochs", "train.steps"}:
+            return 0
         rounds = self._default_rounds if "rounds" not in self.given else FEWEST_ROUNDS
         if seconds := self.budget.get("stop.fleet_seconds"):
             rounds = seconds / self._round_seconds
         return max(self.least_work, min(0, round(math.log2(rounds / FEWEST_ROUNDS))))
+
+    @cached_property
+    def shares(self) -> list[float]:
+        """The share of the budget that the trials of each stage get."""
+        rounds: float = self.budget.get("rounds", math.inf)
+        if seconds := self.budget.get("stop.fleet_seconds"):
+            rounds = min(rounds, seconds / self._round_seconds / 2**self.first_work)
+        return [min(1, max(share, TRIAL_ROUNDS / rounds)) for share in SHARES]
 
     @property
     def least_work(self) -> int:

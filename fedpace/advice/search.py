@@ -14,8 +14,6 @@ from fedpace.advice.trials import Trials
 from fedpace.common.errors import InputError
 from fedpace.studies.design import RUN_LIMIT
 
-SHARES = (1 / 16, 1 / 4, 1)
-"""The share of the budget that the trials of each stage get."""
 BATCHES, BATCH = 4, 4
 # How many candidates go on to the second and the third stage, and how many methods' best do.
 PROMOTED, METHODS_PROMOTED = (3, 1), (3, 2)
@@ -50,8 +48,10 @@ class Search:
             chosen = [*ranked[:promoted], *leaders[:methods], *self.ranked(is_baseline)[:1]]
             self.stages.append({})
             self._try(chosen)
+            self._escape_divergence(self.is_rival)
+            self._escape_divergence(is_baseline)
             # A longer run often does better at a lower rate than a short one.
-            is_last = len(self.stages) == len(SHARES)
+            is_last = len(self.stages) == len(self.space.problem.shares)
             self._climb(self.is_rival, ["lr"], (-1,) if is_last else (-1, 1))
             self._climb(is_baseline, ["lr"] if is_last else ["lr", "work"])
             self._widen()
@@ -65,8 +65,10 @@ class Search:
 
     def best(self, among: Among) -> tuple[Candidate, int] | None:
         """Return the best candidate of the latest stage that has one, with that stage."""
+        diverged = {c for s in self.stages for c in s if s[c].status == "diverged"}
         stages = reversed(range(len(self.stages)))
-        return next(((c, stage) for stage in stages for c in self.ranked(among, stage)), None)
+        ranked = ((c, stage) for stage in stages for c in self.ranked(among, stage))
+        return next((pair for pair in ranked if pair[0] not in diverged), None)
 
     def is_rival(self, candidate: Candidate) -> bool:
         """Return whether the candidate is anything but the baseline under another name."""
@@ -80,6 +82,7 @@ class Search:
         self.stages.append({})
         first = FEDAVG if space.has_baseline else space.methods[0]
         self._try(Candidate(first, lr=step) for step in self.ranges["lr"][::2])
+        self._escape_divergence(lambda _: True)
         self._climb(lambda _: True, ["lr"])
         # If every rate diverged, the lowest is the likeliest start for the other methods.
         lr = next((c.lr for c in self.ranked(lambda _: True)), self.ranges["lr"][0])
@@ -96,6 +99,21 @@ class Search:
             self._widen()
         self._climb(self.is_rival, ["lr", "server_lr"])
         self._climb(is_baseline, list(space.axes))
+
+    def _escape_divergence(self, among: Among) -> None:
+        """While all of those candidates have diverged, lower the lowest of their rates."""
+        outcomes, limits = self.stages[-1], self.space.axes["lr"].limits
+        diverged = [c for c, outcome in outcomes.items() if outcome.status == "diverged"]
+        for lowest in sorted(filter(among, diverged), key=lambda c: c.lr)[:1]:
+            for step in range(lowest.lr - 1, limits.start - 1, -2):
+                if self.ranked(among) or "lr" not in self.space.open_axes(lowest):
+                    return
+                self._include("lr", step)
+                self._try([lowest._replace(lr=step)])
+
+    def _include(self, axis: str, step: int) -> None:
+        steps = self.ranges[axis]
+        self.ranges[axis] = range(min(steps[0], step), max(steps[-1], step) + 1)
 
     def _widen(self) -> None:
         """Go past each edge of a range on which the best candidate lies."""
@@ -118,14 +136,17 @@ class Search:
                     step, steps = getattr(best, axis) + direction, self.ranges[axis]
                     is_wanted = step not in steps or not only_past_edges
                     if is_wanted and step in self.space.axes[axis].limits:
-                        self.ranges[axis] = range(min(steps[0], step), max(steps[-1], step) + 1)
+                        self._include(axis, step)
                         neighbours.append(best.moved(axis, direction))
             self._try(neighbours)
 
     def _try(self, candidates: Iterable[Candidate]) -> None:
         """Give the candidates their outcomes in the current stage."""
         space, outcomes = self.space, self.stages[-1]
-        share, first = SHARES[len(self.stages) - 1], space.problem.config.seed + RUN_LIMIT
+        share, first = (
+            space.problem.shares[len(self.stages) - 1],
+            space.problem.config.seed + RUN_LIMIT,
+        )
         seeds = range(first, first + space.problem.repeats)
         configs = {
             candidate: [c for seed in seeds if (c := space.trial_config(candidate, share, seed))]

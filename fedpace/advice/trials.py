@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedpace.advice.methods import title_of
 from fedpace.advice.record import AdviceRecord, Outcome, Profile
 from fedpace.common.config import Config
 from fedpace.common.errors import InputError, RunError
@@ -54,12 +55,12 @@ class Trials:
             elif result.bad_input:
                 known[name] = Outcome(status="refused", reason=result.error)
             else:
-                errors.append(result.error)
+                errors.append(f"A trial of {title_of(wanted[name])} failed. {result.error}")
                 continue
             self._save(name)
         # Leaving the trial out would make the advice depend on the failure.
         if errors:
-            raise RunError(f"A trial failed. {errors[0]}\nThe same command tries it again.")
+            raise RunError(f"{errors[0]}\nThe same command tries it again.")
         return [known[name] for name in names]
 
     def _train(self, configs: dict[str, Config]) -> Iterator[tuple[str, JobResult]]:

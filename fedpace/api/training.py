@@ -1,4 +1,4 @@
-"""Starting a run or a study from Python."""
+"""Starting a run, a study or a search for advice from Python."""
 
 import os
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fedpace.advice import adviser
+from fedpace.api.advice import Advice
 from fedpace.api.model_files import ModelFiles
 from fedpace.api.results import Run, Study
 from fedpace.common.config.settings import (
@@ -100,6 +102,33 @@ def study(
     result = Study(Analysis.read(plan.folder))
     result.report()
     return result
+
+
+def advise(
+    data: str | PathLike[str],
+    settings: str | PathLike[str] | Tables | None = None,
+    *,
+    out: str | PathLike[str],
+    minutes: float | None = None,
+    seeds: int = 4,
+    cohort: int | None = None,
+    public_data: bool = False,
+    jobs: int | None = None,
+    ray_address: str | None = None,
+) -> Advice:
+    """Find how to train on a prepared dataset, as `fedpace advise` does, and return the `Advice`.
+
+    `settings` is a TOML file or a dictionary of the keys that stay fixed, as `run` takes them. A
+    second call with the same `out` trains only what is missing.
+    """
+    options = adviser.Options(minutes, seeds, cohort, public_data)
+    with pool_for(jobs, ray_address) as pool, ModelFiles(folder := Path(out).resolve()) as models:
+        if isinstance(settings, str | PathLike):
+            given = from_file(Path(settings))
+        elif "data.path" in (given := _settings(settings, models)):
+            raise InputError("data and data.path both name the dataset. Leave out data.path.")
+        given["data.path"] = str(Path(data).expanduser().resolve())
+        return Advice(folder, adviser.advise(given, folder, pool, options))
 
 
 def _train_or_load(job: RunJob, folder: Path) -> None:

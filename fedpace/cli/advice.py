@@ -11,8 +11,6 @@ from fedpace.common.console import err
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError
 
-SEEDS = 4
-
 
 def advise(
     data: Annotated[Path, typer.Argument(help="A prepared dataset.", show_default=False)],
@@ -23,7 +21,7 @@ def advise(
     ] = None,
     seeds: Annotated[
         int, typer.Option(min=2, max=1000, help="How many fresh seeds the verdict rests on.")
-    ] = SEEDS,
+    ] = 4,
     cohort: Annotated[
         int | None,
         typer.Option(min=1, max=10**6, help="How many users train at once. Default: 10."),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedpace.common.errors import InputError
 from fedpace.common.files import write_atomically
-from fedpace.report import page, tidy
+from fedpace.report import exports, page, scoreboard, tidy
 from fedpace.report.figures import across
 from fedpace.report.figures.gallery import gallery
 from fedpace.report.figures.plot import LazyFigure
@@ -25,6 +25,9 @@ def write_report(analysis: Analysis) -> Path:
         files[f"tables/{table.__name__}.csv"] = table(analysis).encode()
     if analysis.tuning:
         files["tables/tuning.csv"] = tidy.runs(analysis.tuning).encode()
+    results = scoreboard.all_rows(analysis)
+    files["tables/results.md"] = exports.markdown(results).encode()
+    files["tables/results.tex"] = exports.latex(results).encode()
     figures: dict[str, bytes] = {}
     overview, sections = _draw({"across": list(across.figures_of(analysis))}, "", figures), []
     for index, scenario in enumerate(analysis.scenarios, start=1):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from fedpace.report import contrasts, wording
 from fedpace.report.wording import EMPTY, number, share
-from fedpace.studies.analysis import Arm, Scenario
+from fedpace.studies.analysis import Analysis, Arm, Scenario
 from fedpace.studies.measures import group_names
 
 DIFFERENCE = "difference (95% interval)"
@@ -26,6 +26,18 @@ def rows(scenario: Scenario, *, compact: bool = False) -> list[dict[str, str]]:
     found = [_row(scenario, arm, compact) for arm in ranked(scenario)]
     filled = [title for title in found[0] if any(row[title] != EMPTY for row in found)]
     return [{title: row[title] for title in filled} for row in found]
+
+
+def all_rows(analysis: Analysis) -> list[dict[str, str]]:
+    """Return the compact rows of all scenarios, with the same columns in each."""
+    is_named = len(analysis.scenarios) > 1
+    found = [
+        ({"scenario": scenario.title} if is_named else {}) | row
+        for scenario in analysis.scenarios
+        for row in rows(scenario, compact=True)
+    ]
+    titles = sorted(dict.fromkeys(t for row in found for t in row), key=lambda t: t == "seeds")
+    return [{title: row.get(title, EMPTY) for title in titles} for row in found]
 
 
 def _row(scenario: Scenario, arm: Arm, compact: bool) -> dict[str, str]:

@@ -39,6 +39,7 @@ class Options(Section):
     target: Annotated[float, Field(gt=0)] | None = None
     last: Count = 3
     baseline: str | None = None
+    widen: bool = True
 
     @field_validator("seeds", "tuning_seeds")
     @classmethod

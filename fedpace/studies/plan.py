@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,13 +18,14 @@ from fedpace.server.run.resuming import why_not_further
 from fedpace.server.storage import run_record
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.studies import overrides
-from fedpace.studies.analysis import Analysis
+from fedpace.studies.analysis import Analysis, Arm
 from fedpace.studies.design import Design, Options, subtable
 from fedpace.studies.identity import Alias, Digests, changed_settings, equivalent_configs
 from fedpace.studies.labels import label, slug
-from fedpace.studies.points import Point, points
+from fedpace.studies.points import Axes, Point, points
 from fedpace.studies.record import Entry, StudyRecord
 from fedpace.studies.trial import Trial
+from fedpace.studies.widening import MOST_ADDED, can_widen, next_values
 
 DATA = "data"
 ENDED = "complete", "diverged"
@@ -60,14 +62,20 @@ class Plan:
         self._data_folders = _by_digest(folder / DATA)
 
         chosen, self.left_out = overrides.apply(design, changes).without_missing_data()
-        requested = points(chosen)
-        everything = points(overrides.apply(design, changes, narrow=False))
+        whole = overrides.apply(design, changes, narrow=False)
         self.left_out += overrides.target_warnings(design, changes)
+        self._options, self._name = Options.of(chosen.shared), design.name
+        # Each pass adds the values past the edges on which finished runs have chosen.
+        added: dict[tuple[str, str], Axes] = {}
+        while self._widen(self._lay_out(points(chosen, added), points(whole, added)), added):
+            pass
+
+    def _lay_out(self, requested: list[Point], everything: list[Point]) -> list[Point]:
+        """Give the points their runs, and return those that a sweep chooses among."""
         swept = _swept(requested)
         _check_sweeps(swept)
         _check_metrics(requested)
-        self._options, self._name = Options.of(chosen.shared), design.name
-        self._everything = everything
+        self.configs, self.shorter, self._everything = {}, {}, everything
         self._entries: dict[object, Entry | None] = {p.key: None for p in [*everything, *requested]}
         best = self._tune(requested, everything)
         self.awaiting = len({(p.group, p.seed) for p in requested if _awaits(p, best)})
@@ -76,6 +84,25 @@ class Plan:
         self.record = self._record()
         self.swept = {entry.folder for p in swept if (entry := self._entries[p.key])}
         """The folders of the runs that a sweep chooses among."""
+        return [point for point in swept if point.is_tuning or not self._options.tuning_seeds]
+
+    def _widen(self, swept: list[Point], added: dict[tuple[str, str], Axes]) -> bool:
+        """Add to `added`, and return whether there was anything to add."""
+        widenable = (p for p in swept if any(can_widen(key, p.settings) for key in p.sweep))
+        by_choice = {p.key[:3]: p for p in widenable} if self._options.widen else {}
+        self.may_widen = bool(by_choice)
+        """Whether a sweep may get further values once its runs have ended."""
+        is_tuning = bool(self._options.tuning_seeds)
+        runs = [run for run in self.record.runs if run.is_tuning == is_tuning]
+        if not (by_choice and self._records):
+            return False
+        study, before = self.record.model_copy(update={"runs": runs}), deepcopy(added)
+        for scenario, arm in _tuned_arms(self.folder, study):
+            if point := by_choice.get((scenario, arm.name, label(arm.chosen.sweep))):
+                for key, value in next_values(arm, point):
+                    values = added.setdefault(point.group, {}).setdefault(key, [])
+                    values += [value] * (len(values) < MOST_ADDED and value not in values)
+        return added != before
 
     def status(self, name: str) -> str:
         """Return the status of the run in that folder, or "missing"."""
@@ -91,7 +118,8 @@ class Plan:
         asked = {point.group for point in requested}
         others = [point for point in everything if point.is_tuning and point.group not in asked]
         self._add(to_run := [point for point in requested if point.is_tuning], others)
-        found = _tuned_values(self.folder, self._record()) if any(self._entries.values()) else {}
+        arms = _tuned_arms(self.folder, self._record()) if any(self._entries.values()) else []
+        found = {(scenario, arm.name): label(arm.chosen.sweep) for scenario, arm in arms}
         return {point.group: found.get(point.group) for point in to_run + others}
 
     def _add(self, to_run: list[Point], to_show: list[Point]) -> None:
@@ -194,14 +222,14 @@ class Plan:
         return {"source": preparation.source} | preparation.options.model_dump(mode="json")
 
 
-def _tuned_values(folder: Path, tuning: StudyRecord) -> Best:
-    """Return the values chosen in the scenarios whose tuning runs have all ended."""
-    return {
-        (scenario.title, arm.name): label(arm.chosen.sweep)
+def _tuned_arms(folder: Path, tuning: StudyRecord) -> list[tuple[str, Arm]]:
+    """Return the arms of the scenarios whose runs have all ended, with those scenarios' titles."""
+    return [
+        (scenario.title, arm)
         for scenario in Analysis(folder, tuning, Trial.read_all(folder, tuning), False).scenarios
         if all(trial.status in ENDED for trial in scenario.trials)
         for arm in scenario.arms
-    }
+    ]
 
 
 def _awaits(point: Point, best: Best) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -15,9 +15,11 @@ from fedpace.common.errors import InputError
 from fedpace.common.plugins import short_name
 from fedpace.server import assembly
 from fedpace.studies.design import RUN_LIMIT, Design, Options, is_sweep
-from fedpace.studies.labels import Choices, by_label, label
+from fedpace.studies.labels import Choices, by_label, label, union
 
 Axes = dict[str, list[Any]]
+Added = Mapping[tuple[str, str], Axes]
+"""Further values of sweeps, by the labels of their scenario and arm."""
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,23 @@ class Point:
         return config
 
 
-def points(design: Design) -> list[Point]:
+def points(design: Design, added: Added | None = None) -> list[Point]:
     """Return all points, seed by seed, so that an interrupted study has complete seeds."""
     grid = ({"dataset": list(design.datasets)} if design.datasets else {}) | design.grid
     arm_axes = _arm_axes(design, grid)
     scenario_axes = {key: values for key, values in grid.items() if key not in arm_axes}
     tuning, seeds = _seeds(design)
-    arms = list(itertools.islice(_arms(design, arm_axes), RUN_LIMIT + 1))
+    arms = list(itertools.islice(_arms(design, arm_axes, {}), RUN_LIMIT + 1))
     if len(tuning + seeds) * len(arms) * math.prod(map(len, scenario_axes.values())) > RUN_LIMIT:
         raise InputError(f"The study has more than {RUN_LIMIT:,} runs. Narrow its grid.")
     found, variants = [], Counter(arm for arm, *_ in arms)
     for seed, (scenario, values) in itertools.product(tuning + seeds, _combinations(scenario_axes)):
-        for arm, arm_choices, sweep, arm_settings in arms:
+        here = {
+            arm: axes for (title, arm), axes in (added or {}).items() if title == label(scenario)
+        }
+        for arm, arm_choices, sweep, arm_settings in (
+            _arms(design, arm_axes, here) if here else arms
+        ):
             if (is_tuning := seed in tuning) and variants[arm] == 1:
                 continue
             varied = override(values, arm_settings)
@@ -98,14 +105,18 @@ def _arm_axes(design: Design, grid: Axes) -> Axes:
     return axes if axes or design.arms else grid
 
 
-def _arms(design: Design, axes: Axes) -> Iterator[tuple[str, Choices, Choices, Settings]]:
+def _arms(
+    design: Design, axes: Axes, added: dict[str, Axes]
+) -> Iterator[tuple[str, Choices, Choices, Settings]]:
     for name, arm_settings in (design.arms or {"": {}}).items():
         sweeps = {key: value for key, value in arm_settings.items() if is_sweep(key, value)}
         free_axes = {key: axes[key] for key in axes if key not in arm_settings}
         for choices, values in _combinations(free_axes):
             title = ", ".join(filter(None, [name, label(choices)]))
             title = title or short_name(str(design.shared.get("algorithm.name") or "fedavg"))
-            for sweep, swept in _combinations(sweeps):
+            more = added.get(title, {})
+            widened = {key: union(given, more.get(key, [])) for key, given in sweeps.items()}
+            for sweep, swept in _combinations(widened):
                 yield title, choices, sweep, override(values, arm_settings | swept)
 
 

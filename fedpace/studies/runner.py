@@ -40,15 +40,19 @@ RESERVED = (record.FILE_NAME, "run.json", "report.html", "summary.csv", "figures
 def run_study(make_plan: Callable[[], Plan], pool: Pool) -> Plan:
     """Run the study, and return its final plan. A failed run is recorded and stops no other.
 
-    With tuning seeds it plans twice, since tuning decides which runs are reported.
+    It plans again after each pass, since tuning decides which runs follow.
     """
     plan = make_plan()
     for text in plan.left_out:
         warn(text)
     _run(plan, pool)
-    if plan.awaiting and (tuned := make_plan()).awaiting < plan.awaiting:
+    while (plan.awaiting or plan.may_widen) and _titles(tuned := make_plan()) != _titles(plan):
         _run(plan := tuned, pool)
     return plan
+
+
+def _titles(plan: Plan) -> set[str]:
+    return {run.title for run in plan.record.runs}
 
 
 def _run(plan: Plan, pool: Pool) -> None:

@@ -33,7 +33,7 @@ def test_fedprox_without_mu_or_stragglers_is_fedavg(train, toy_data):
 def test_a_missing_gpu_is_an_error_and_no_quiet_run_on_the_cpu(processes, toy_data, tmp_path):
     arguments = "run", *toy.words(toy_data, train__device="gpu"), "-o", tmp_path / "run"
     said = processes.fedpace(*arguments, env={"CUDA_VISIBLE_DEVICES": ""}).finish(2)
-    assert "TensorFlow sees none" in said
+    assert "TensorFlow sees none" in said and "TensorFlow said: " in said
 
 
 def test_kill_9(processes, toy_data, train, tmp_path):

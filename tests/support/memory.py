@@ -11,7 +11,9 @@ from fedpace.client.policy import SitePolicy
 from fedpace.client.site import Site
 from fedpace.common.config.settings import to_config
 from fedpace.common.protocol.messages import RpcFailure
+from fedpace.runs.pool import Pool
 from fedpace.runs.replay import prepare_replay
+from fedpace.runs.worker import execute
 from fedpace.runtimes.nodes import open_dataset
 from fedpace.server.nodes.transport import POLL_SECONDS, Delivery
 from fedpace.server.run.loop import run_to_end
@@ -145,3 +147,21 @@ def replays_exactly(run):
     replay = prepare_replay(run, {}, run.with_name(f"{run.name}-replayed"))
     finish(replay.run)
     return replay.run.record.rounds_done > 0 and replay.first_difference() is None
+
+
+class MemoryPool(Pool):
+    """A pool that trains in this process, on NumPy, and keeps the configs that it was given."""
+
+    def __init__(self, size=1):
+        self.configs = []
+
+    def work(self, jobs, watch=lambda _: None):
+        for job in jobs:
+            watch([job])
+            self.configs.append(job.config)
+            with patch("fedpace.runs.launch.finish", finish), patch("gc.collect"):
+                result = execute(job)
+            yield job, result
+
+    def cancel(self):
+        pass

@@ -1,11 +1,12 @@
 """Worker processes that crash, and parents that are killed."""
 
 import sys
+from concurrent.futures import Future
 
 import pytest
 
 from fedpace.common.config.settings import to_config
-from fedpace.runs.worker_pool import RunJob, WorkerPool
+from fedpace.runs.worker_pool import JobResult, RunJob, WorkerPool
 from tests.support import toy
 from tests.support.helpers import record
 from tests.support.processes import wait_for, wait_for_round
@@ -65,3 +66,26 @@ def test_an_unguarded_script_leaves_no_process_after_kill_9(toy_data, tmp_path, 
     wait_for(lambda: not processes.alive(), 30)
     first, second = script.output().splitlines()
     assert first == "The script starts." and second.startswith("Starting in")
+
+
+def test_each_gpu_has_one_worker_that_sees_only_it(toy_data, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-ab")
+    seen = []
+    monkeypatch.setattr("loky.ProcessPoolExecutor", lambda env, **_: seen.append(env) or Idle())
+    config = to_config(toy.settings(toy_data, train__device="gpu"))
+    running = []
+    with WorkerPool(8) as pool:
+        assert len(list(pool.work([RunJob(config=config)] * 6, running.append))) == 6
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in seen] == ["3", "GPU-ab"]
+    assert max(map(len, running)) == 2
+
+
+class Idle:
+    """An executor whose jobs end at once."""
+
+    def submit(self, *_):
+        (future := Future()).set_result(JobResult())
+        return future
+
+    def shutdown(self, **_):
+        pass

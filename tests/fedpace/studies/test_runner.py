@@ -3,7 +3,6 @@
 import json
 import shutil
 from collections import Counter
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -12,16 +11,14 @@ import pytest
 import fedpace
 from fedpace.report import terminal
 from fedpace.runs.starts import InitialWeights
-from fedpace.runs.worker_pool import JobResult
-from fedpace.server.storage.run_folder import RunFolder
-from fedpace.server.storage.run_record import RunRecord
 from fedpace.studies import overrides, runner
 from fedpace.studies.analysis import Analysis
 from fedpace.studies.design import Design
 from fedpace.studies.plan import Plan
 from fedpace.studies.record import FORMAT
-from tests.support import memory, toy
+from tests.support import toy
 from tests.support.helpers import ROOT, command, table
+from tests.support.memory import MemoryPool
 
 STUDY = """
 rounds = 3
@@ -37,17 +34,6 @@ algorithm.name = "fedprox"
 """
 
 
-class MemoryPool:
-    """A `WorkerPool` that trains in this process, on NumPy."""
-
-    size = 1
-
-    def work(self, jobs, watch=None):
-        for job in jobs:
-            memory.finish(RunFolder(job.folder, RunRecord(config=job.config)))
-            yield job, JobResult()
-
-
 @pytest.fixture
 def file(tmp_path, toy_data):
     (tmp_path / "study.toml").write_text(STUDY.format(data=toy_data))
@@ -56,7 +42,7 @@ def file(tmp_path, toy_data):
 
 @pytest.fixture
 def study_command(file, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedpace.runs.worker_pool.WorkerPool", lambda _: nullcontext(MemoryPool()))
+    monkeypatch.setattr("fedpace.runs.pools.WorkerPool", MemoryPool)
     return partial(command, "study", file, "-o", tmp_path / "out")
 
 
@@ -94,7 +80,7 @@ def test_an_arm_takes_the_finished_run_of_its_equal(file, capsys):
 def test_a_swept_value_is_chosen_at_seeds_that_are_not_reported(file, study_command, tmp_path):
     append(file, "train.lr = [0.0001, 0.001, 0.3]\n[eval]\nvalidation = 0.3\n")
     append(file, "[grid]\ntrain.epochs = [1, 2]\n")
-    out, words = tmp_path / "out", ("study.tuning_seeds=7,8", "rounds=8")
+    out, words = tmp_path / "out", ("study.tuning_seeds=7,8", "rounds=8", "study.widen=false")
     study_command(*words)
     tuning, reported = (table(out / "tables", name) for name in ("tuning", "runs"))
     assert len(tuning) == 2 * 3 * 2 and {row["seed"] for row in tuning} == {"7", "8"}
@@ -108,6 +94,27 @@ def test_a_swept_value_is_chosen_at_seeds_that_are_not_reported(file, study_comm
     assert (out / "figures/across.svg").exists()
     assert "best train.lr for FedProx was the largest" in (out / "report.html").read_text()
     assert "4 of 24 runs to do" in study_command(*words, "study.seeds=3", "--dry-run").stdout
+
+
+@pytest.mark.parametrize(
+    ("given", "seeds"),
+    [("0.0001, 0.001", ["study.tuning_seeds=2"]), ("0.0001, 0.001", []), ("1e38, 1e39", [])],
+    ids=["at tuning seeds", "at the reported seeds", "all diverge"],
+)
+def test_a_sweep_widens_until_its_best_value_is_inside(file, given, seeds):
+    append(file, f"train.lr = [{given}]\n[eval]\nvalidation = 0.3\nmetric = 'loss'\n")
+    study = run_study(file, "rounds=8", *seeds)
+    study.report()
+    tried = table(study.path / "tables", "tuning" if seeds else "runs")
+    rates = sorted({float(row["train.lr"]) for row in tried if row["arm"] == "FedProx"})
+    (chosen,) = study.summary.where(arm="FedProx", chosen=True)["train.lr"]
+    # Tenfold steps, as the file has them.
+    assert np.diff(np.log10(rates)) == pytest.approx(1)
+    if given.startswith("1e38"):
+        assert rates[0] == 1e33
+    else:
+        assert rates[0] == 0.0001 and chosen == rates[-2] >= 0.01
+    assert run_study(file, "rounds=8", *seeds).runs.rows == study.runs.rows
 
 
 def test_it_says_when_no_score_chose_a_value_and_what_the_runs_warned_of(file, tmp_path, capsys):

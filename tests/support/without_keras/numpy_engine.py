@@ -6,6 +6,7 @@ import numpy as np
 
 from fedpace.client.engines.base import Sums
 from fedpace.common.config import Config
+from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import BuildOptions
 from fedpace.common.model.partition import Frozen, Layer
 from fedpace.common.model.weights import Trainable
@@ -23,6 +24,10 @@ class NumpyModel:
         schema, self._seed = blueprint.schema, blueprint.config.seed
         self._shape = math.prod(schema.shape), schema.classes
         self.trainable = Trainable({0: self._shape, 1: self._shape[1:]}, 2)
+
+    @property
+    def structure(self):
+        raise InputError("A linear model has no hidden layer to narrow.")
 
     def initial_weights(self):
         kernel = stream(self._seed, "model").uniform(-0.5, 0.5, self._shape)
