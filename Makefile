@@ -14,8 +14,9 @@ demo: .venv/.installed
 
 # One worker more than 2 cores, since tests of real processes spend much of their time waiting.
 # The whole suite goes out file by file, so that a file's tests share their runs and compiled models.
+# OpenBLAS's idle threads must not spin on the cores that the other workers need.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 3 --dist $(if $(ARGS),worksteal,loadfile) $(ARGS)
+	OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/pytest -n 3 --dist $(if $(ARGS),worksteal,loadfile) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -26,6 +26,9 @@ DETERMINISM = {
     "CUDA_VISIBLE_DEVICES": "-1",
 }
 
+# OpenBLAS's idle threads would otherwise spin for a tenth of a second after loading and each call.
+NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
+
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import fedpace  # First, since it turns off Flower's telemetry.
 from fedpace.common.config.settings import to_config
+from fedpace.common.environment import reuse_freed_memory
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
 from tests.support import memory, toy
@@ -20,6 +21,8 @@ from tests.support.processes import Processes
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+reuse_freed_memory()
 
 if ENGINE == "jax":
     load_keras()

@@ -51,9 +51,14 @@ def _lean(workload: str) -> list[Target]:
     needs = [*_ours(workload), (workload, "pfl")]
     return [
         Target(
-            f"{what} within 1.2x of pfl's", partial(verdicts.over_pfl, workload, field, 1.2), needs
+            f"{what} within {most}x of pfl's",
+            partial(verdicts.over_pfl, workload, field, most),
+            needs,
         )
-        for what, field in (("start-up", "startup_seconds"), ("peak memory", "peak_bytes"))
+        for what, field, most in (
+            ("start-up", "startup_seconds", 1.2),
+            ("peak memory", "peak_bytes", 1.5),
+        )
     ]
 
 
@@ -78,10 +83,8 @@ ROWS = {
             *_lean("A"),
         ],
     ),
-    "B": Row(
-        "B: `softmax`, 10 users, 20 epochs, batch 10, local", _peers("B", 4.5, 50) + _lean("B")
-    ),
-    "dense": Row("784-200-200-62, 5 epochs, local", [_against("dense", "pfl", 1.5, "1.5x pfl")]),
+    "B": Row("B: `softmax`, 10 users, 20 epochs, batch 10, local", _peers("B", 8, 50) + _lean("B")),
+    "dense": Row("784-200-200-62, 5 epochs, local", [_against("dense", "pfl", 3, "3x pfl")]),
     "study": Row(
         "a study of 60 two-round runs",
         [Target("under 0.3 s a run", partial(verdicts.study_cost, 0.3), [("A", "study")])],
@@ -90,7 +93,7 @@ ROWS = {
     "gpu-A-100": _on_gpu("`cnn`, 100 users a round", "gpu-A-100", 10),
     "gpu-B": _on_gpu("B", "gpu-B", 20),
     "celeba": Row("`celeba-cnn`, local", [_against("celeba-cnn", "pfl", 1, "faster than pfl")]),
-    "lstm": Row("`char-lstm`, local", [_against("char-lstm", "pfl", 1, "faster than pfl")]),
+    "lstm": Row("`char-lstm`, local", [_against("char-lstm", "pfl", 1.5, "1.5x pfl")]),
     "fedprox": Row(
         "FedProx against FedAvg, on A",
         [

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from fedpace.cli import advice, data, network, results, runs, studies
 from fedpace.common.console import err
-from fedpace.common.environment import reuse_freed_memory
+from fedpace.common.environment import NO_SPINNING, reuse_freed_memory
 from fedpace.common.errors import FedpaceError, InputError
 from fedpace.common.model.backends import withhold_keras_extras
 
@@ -80,6 +80,7 @@ def main() -> NoReturn:
             signal.signal(signum, signal.default_int_handler)
     withhold_keras_extras()
     reuse_freed_memory()
+    os.environ.update(NO_SPINNING | dict(os.environ))
     code = execute(sys.argv[1:])
     if worker_pool := sys.modules.get("fedpace.runs.worker_pool"):
         worker_pool.stop_resource_trackers()

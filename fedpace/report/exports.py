@@ -31,5 +31,5 @@ def latex(rows: Rows) -> str:
 
 
 def _lines(rows: Rows) -> list[list[str]]:
-    lines = [rows[0].keys(), *(row.values() for row in rows)]
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
     return [[" ".join(inert(cell).split()) for cell in line] for line in lines]

@@ -23,7 +23,7 @@ from loky.backend import resource_tracker as loky_resource_tracker
 from typing_extensions import override
 
 from fedpace.common.config import Config
-from fedpace.common.environment import gpus
+from fedpace.common.environment import NO_SPINNING, gpus
 from fedpace.runs.pool import PROGRESS_SECONDS, Pool, Watch
 from fedpace.runs.worker import JobResult, RunJob, execute, initialize
 
@@ -32,7 +32,9 @@ __all__ = ["JobResult", "RunJob", "WorkerPool", "stop_resource_trackers"]
 CHECKPOINT_SECONDS = 10.0
 # It keeps the working folder off the import path, where a user's file could hide a library.
 _SAFE_PATH = {"PYTHONSAFEPATH": "1"}
-_WORKER_ENVIRONMENT = _SAFE_PATH | {
+_WORKER_ENVIRONMENT = {
+    **_SAFE_PATH,
+    **NO_SPINNING,
     # loky would take TensorFlow's caches for a leak, and replace the worker.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e18",
     # A dump of stacks would bury the last line that a crashed worker printed.

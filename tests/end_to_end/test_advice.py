@@ -47,39 +47,35 @@ def outcomes(folder):
     return json.loads(file.read_text())["outcomes"] if file.exists() else {}
 
 
-def test_advice_survives_kill_9_and_is_the_same_on_any_number_of_workers(tmp_path, processes):
-    arguments = "advise", write_data(tmp_path / "data"), *WORDS, "--seeds", 2
-    killed, whole = tmp_path / "killed", tmp_path / "whole"
-    first = processes.fedpace(*arguments, "-o", killed, "--jobs", 1)
-    wait_for(lambda: len(outcomes(killed)) > 2)
-    first.kill()
-    wait_for(lambda: not processes.alive(), 30)
-    assert not (killed / "best.toml").exists()
-    said = command(*arguments, "-o", killed, "--jobs", 1)
-    assert (
-        said.stdout.replace("killed", "whole")
-        == command(*arguments, "-o", whole, "--jobs", 2).stdout
-    )
-    assert outcomes(killed) == outcomes(whole)
-    assert "best so far: accuracy" in said.stderr
-    command("run", whole / "best.toml", "-o", tmp_path / "run")
-    finalist = whole / "finalists" / table(whole / "finalists/tables", "runs")[0]["folder"]
+def test_best_toml_trains_the_winners_model_on_keras(tmp_path):
+    data, out = write_data(tmp_path / "data"), tmp_path / "advice"
+    said = command("advise", data, *WORDS, "train.lr=0.5", "--seeds", 2, "--jobs", 1, "-o", out)
+    assert "best so far: accuracy" in said.stderr and "Use FedAvg." in said.stdout
+    command("run", out / "best.toml", "-o", tmp_path / "run")
+    finalist = out / "finalists" / table(out / "finalists/tables", "runs")[0]["folder"]
     assert record(tmp_path / "run")["model_sha256"] == record(finalist)["model_sha256"]
+    assert (out / "finalists/tables/results.tex").read_text().count("FedAvg") == 1
 
 
 @pytest.mark.usefixtures("without_keras")
-def test_a_ray_cluster_that_loses_a_node_gives_the_local_results(tmp_path, processes):
+def test_kill_9_on_one_worker_and_a_lost_node_on_ray_give_the_same_advice(tmp_path, processes):
     (tmp_path / "fatal.py").write_text(FATAL)
-    address, env = f"127.0.0.1:{(port := free_port())}", offline_ray(tmp_path)
-    cluster = processes.start(sys.executable, "-c", TWO_NODES.format(port=port), env=env)
-    wait_for(lambda: "ready" in cluster.output() or cluster.poll() is not None)
     words = [word for word in WORDS if "algorithm.name" not in word]
     arguments = "advise", write_data(tmp_path / "data"), *words, "--seeds", 2
     arguments += (f"algorithm.name={tmp_path}/fatal.py:Fatal",)
-    there = processes.fedpace(*arguments, "-o", tmp_path / "ray", "--ray-address", address, env=env)
-    command(*arguments, "-o", tmp_path / "local", "--jobs", 1)
-    there.finish()
+    local, remote = tmp_path / "local", tmp_path / "remote"
+    first = processes.fedpace(*arguments, "-o", local, "--jobs", 1)
+    wait_for(lambda: len(outcomes(local)) > 2)
+    first.kill()
+    wait_for(lambda: not processes.alive(), 30)
+    assert not (local / "best.toml").exists()
+
+    address, env = f"127.0.0.1:{(port := free_port())}", offline_ray(tmp_path)
+    cluster = processes.start(sys.executable, "-c", TWO_NODES.format(port=port), env=env)
+    command(*arguments, "-o", local, "--jobs", 1)
+    wait_for(lambda: "ready" in cluster.output() or cluster.poll() is not None)
+    processes.fedpace(*arguments, "-o", remote, "--ray-address", address, env=env).finish()
     assert (tmp_path / "killed").exists()
-    assert outcomes(tmp_path / "ray") == outcomes(tmp_path / "local") != {}
-    ours, theirs = (table(tmp_path / name / "finalists", "summary") for name in ("local", "ray"))
-    assert ours == theirs
+    assert outcomes(remote) == outcomes(local)
+    for name in ("best.toml", "trials.csv", "finalists/summary.csv"):
+        assert (remote / name).read_text() == (local / name).read_text()

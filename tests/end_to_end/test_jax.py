@@ -34,7 +34,7 @@ def test_the_tests_for_jax(processes):
 
 
 @pytest.mark.usefixtures("unoptimised")
-def test_every_algorithm_against_the_tensorflow_engine(train, toy_data, tmp_path):
+def test_every_algorithm_against_the_tensorflow_engine(train, toy_data, tmp_path, monkeypatch):
     settings = toy.settings(toy_data, model__name=toy.model("convolving"), stragglers__share=0.5)
     # The two backends draw other initial weights from one seed.
     settings["model.weights"] = str(train(settings | {"rounds": 0}))
@@ -43,6 +43,7 @@ def test_every_algorithm_against_the_tensorflow_engine(train, toy_data, tmp_path
     file, out = tmp_path / "study.toml", tmp_path / "out"
     file.write_text(f"study.seeds = 1\ngrid.algorithm.name = {json.dumps(names)}")
     words = [f"{key}={value}" for key, value in settings.items()]
+    monkeypatch.setattr("fedpace.cli.studies.report", lambda _: None)
     command("study", file, *words, "train.engine=jax", "train.lanes=3", "-o", out, "--jobs", 1)
     runs = {record(run)["config"]["algorithm"]["name"]: run for run in out.glob("*-seed0-*")}
     for name in names:

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 from fedpace.client.node import Node
 from fedpace.client.policy import SitePolicy
+from fedpace.client.sample_cache import stored_samples
 from fedpace.client.site import Site
 from fedpace.common.config.settings import to_config
 from fedpace.common.protocol.messages import RpcFailure
@@ -133,11 +134,15 @@ def start(folder, settings, *arguments, **options):
 
 
 def traced_memory(folder, settings):
-    """Run, and return the bytes that Python holds at each reply."""
+    """Run, and return the bytes that Python holds at each reply. The cache of samples is left out,
+    since it has a limit and a test of its own."""
     held = []
     tracemalloc.start()
     try:
-        start(folder, settings, None, lambda *_: held.append(tracemalloc.get_traced_memory()[0]))
+        with patch("fedpace.client.data.stored_samples", stored_samples.__wrapped__):
+            start(
+                folder, settings, None, lambda *_: held.append(tracemalloc.get_traced_memory()[0])
+            )
     finally:
         tracemalloc.stop()
     return held

@@ -15,7 +15,7 @@ from fedpace.common.config.settings import flatten, from_file
 from tests.support import memory, toy
 from tests.support.helpers import ROOT, command, record, table
 
-GIVEN = {"fleet.name": "phones", "stop.fleet_seconds": 160, "train.batch_size": 50}
+GIVEN = {"fleet.name": "phones", "stop.fleet_seconds": 40, "train.batch_size": 50}
 # Little is left to search.
 NARROW = {"rounds": 4, "algorithm.name": "fedavg", "algorithm.server_lr": 1, "train.steps": 2}
 

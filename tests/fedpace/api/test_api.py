@@ -70,3 +70,17 @@ def test_a_run_of_the_default_model_counts_as_the_same_settings(quick, toy_data)
     run = quick(toy.settings(toy_data))
     again = fedpace.run(toy.settings(toy_data, nodes__wait=5), out=run, resume=True)
     assert again.model_sha256 == record(run)["model_sha256"]
+
+
+def test_predict_hides_no_gpu_from_the_rest_of_a_program(reference_run, processes):
+    script = """
+import os, sys, fedpace, numpy
+run = fedpace.load(sys.argv[1])
+before, seen = dict(os.environ), []
+# CUDA reads the variable once, when TensorFlow first looks for devices.
+sys.addaudithook(lambda event, arguments: event == "os.putenv" and seen.append(arguments[0]))
+assert len(run.predict(numpy.ones((1, 4)))) == 1
+assert dict(os.environ) == before and b"CUDA_VISIBLE_DEVICES" not in seen
+"""
+    arguments = sys.executable, "-c", script, reference_run
+    assert not processes.start(*arguments, env={"CUDA_VISIBLE_DEVICES": None}).finish()

@@ -110,7 +110,7 @@ def test_a_mistake_is_named_before_anything_is_written(plan, tmp_path, old, new,
         # Without stragglers, its four arms are two pairs of equals.
         ("fedprox-paper", 2 * (2 + 4 + 4) * 10),
         ("fleet", (17 * 3 + 1) * 3),
-        ("phones", 5 * 4),
+        ("phones", 6 * 3),
         ("phones-long", 2 * 10),
         ("adaptive-paper", 5),
         ("privacy", (1 + 2 * 3) * 3),
