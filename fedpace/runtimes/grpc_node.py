@@ -41,6 +41,7 @@ class GrpcNode:
         self._app, self._server, self._credentials = app, server, credentials
         self._health_file = health_file
         self._connected = False
+        self._last_failure: str | None = None
 
     def serve(self, wait: float) -> None:
         """Handle requests until the run ends. Raise after `wait` seconds without a server."""
@@ -49,6 +50,8 @@ class GrpcNode:
             try:
                 self._join()
             except _RunEnded:
+                if cause := self._last_failure:
+                    raise RunError(f"The run ended after this node had failed: {cause}") from None
                 return
             except grpc.RpcError as error:
                 self._raise_if_permanent(error)
@@ -105,8 +108,9 @@ class GrpcNode:
         except ValueError as error:
             reply = _message("query", Error(APP_RAISED, f"cannot handle the message: {error}"))
             parts = wire.encode(reply)
-        if reply.has_error():
-            warn(reason_for(reply))
+        self._last_failure = reason_for(reply) if reply.has_error() else None
+        if self._last_failure:
+            warn(self._last_failure)
         return parts
 
     def _touch_health_file(self, stream: Any) -> None:
