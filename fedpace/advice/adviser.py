@@ -64,13 +64,16 @@ def advise(settings: Settings, folder: Path, pool: Pool, options: Options) -> Co
         LimitedPool(pool, seconds and SEARCH_SHARE * seconds),
     )
     with _opened(folder) as known:
-        search = _search(given, Trials(folder, known, searching), options)
-        if not (chosen := finalists.finalists(search)):
-            raise RunError(
-                "Every trial diverged. Scale the data, or set train.clip or a lower train.lr."
-                if search.is_complete
-                else "No trial ended within the time limit. Raise it, or lower the budget."
+        trials = Trials(folder, known, searching)
+        if (question := trials.question(given, options.cohort)) != (known.question or question):
+            raise InputError(
+                f"{folder} holds advice on other data or settings. Choose another folder."
             )
+        search = _search(given, trials, options)
+        if not (chosen := finalists.finalists(search)):
+            raise RunError(_why_no_winner(search))
+        known.question = question
+        known.write(folder)
         finalists.write_configs(folder, chosen)
         scenario, is_done = _compare(chosen, folder / FINALISTS, whole, options.seeds)
         conclusion = Conclusion(search, chosen, scenario, not (is_done and search.is_complete))
@@ -84,13 +87,21 @@ def _search(given: Settings, trials: Trials, options: Options) -> Search:
     try:
         profile = trials.profile(profiling_config(given))
     except OutOfTimeError:
-        raise RunError("The model was not built within the time limit. Raise it.") from None
+        raise RunError("The model was not built within the time limit. Raise --minutes.") from None
     problem = Problem(given, profile, options.cohort)
     note(problem.budget_sentence)
     search = Search(Space(problem), trials, _show_progress)
     with suppress(OutOfTimeError):
         search.run()
     return search
+
+
+def _why_no_winner(search: Search) -> str:
+    if not search.is_complete:
+        return "No trial has a score yet, and the time is up. Raise --minutes, or lower the budget."
+    if any(outcome.status == "diverged" for stage in search.stages for outcome in stage.values()):
+        return "Every trial diverged. Scale the data, or set train.clip or a lower train.lr."
+    return "No user's work arrived within the budget. Raise stop.fleet_seconds or any deadline."
 
 
 def _show_progress(search: Search) -> None:

@@ -1,11 +1,12 @@
 """The advice in sentences and tables, from the finalists' runs at fresh seeds."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 from fedpace.advice.finalists import BASELINE, BEST, RUNNER_UP, Finalist
 from fedpace.advice.methods import title_of
+from fedpace.advice.problem import TUNED_KEYS
 from fedpace.advice.search import Search
 from fedpace.advice.space import Candidate
 from fedpace.report import wording
@@ -14,11 +15,6 @@ from fedpace.report.verdict import Verdict
 from fedpace.studies.analysis import Scenario, Variant
 from fedpace.studies.intervals import Estimate
 from fedpace.studies.labels import value_text
-
-TUNED_KEYS = (
-    *("train.lr", "algorithm.server_lr", "train.epochs", "train.steps", "stragglers.deadline"),
-    "train.clients_per_round",
-)
 
 
 def tuned_values(search: Search, candidate: Candidate) -> str:
@@ -51,12 +47,12 @@ class Conclusion:
         found, metric = [], self.search.space.problem.profile.metric
         for name, finalist in self._distinct.items():
             gap, runs = self._gap(name), self._runs(name)
-            behind = gap and f"{wording.signed(-gap.mean, metric)} ({self._interval(gap)})"
+            lead = gap and f"{wording.signed(gap.mean, metric)} ({wording.interval(gap, metric)})"
             found.append(
                 {
                     "method": finalist.title,
                     f"test {metric.title}": metric.show(runs.mean(metric.test) if runs else None),
-                    "against the best (95% interval)": behind or wording.EMPTY,
+                    "best.toml minus this (95% interval)": lead or wording.EMPTY,
                     "file": name,
                 }
             )
@@ -93,6 +89,13 @@ class Conclusion:
         return Table(rows)
 
     @property
+    def refusals(self) -> dict[str, str | None]:
+        """Why each method that could not run was refused."""
+        refused = ((c, o) for c, o in self.search.stages[0].items() if o.status == "refused")
+        configs = ((self.search.space.config(c), outcome) for c, outcome in refused)
+        return {title_of(config): outcome.reason for config, outcome in configs if config}
+
+    @property
     def warnings(self) -> list[str]:
         """What the finalists' runs warned of."""
         trials = self.scenario.trials if self.scenario else []
@@ -117,11 +120,6 @@ class Conclusion:
         if name == BEST or not (best and other):
             return None
         return best.minus(other, best.metric.test, len(self._distinct) - 1)
-
-    def _interval(self, gap: Estimate) -> str:
-        return wording.interval(
-            replace(gap, mean=-gap.mean), self.search.space.problem.profile.metric
-        )
 
     def _name(self, name: str) -> str:
         title = self.finalists[name].title.removesuffix(" (baseline)")
@@ -164,8 +162,10 @@ class Conclusion:
                 yield f"That is no better than a constant guess, which scores {metric.show(guess)}."
         for name in (BASELINE, RUNNER_UP):
             if name in self._distinct and (gap := self._gap(name)):
-                more = f" About {gap.seeds_needed} seeds would tell." * bool(gap.seeds_needed)
-                yield f"Against {self._name(name)} that is {wording.difference(gap, metric)}.{more}"
+                amount = wording.difference(gap, metric)
+                yield f"Its difference from {self._name(name)} is {amount}."
+                if gap.seeds_needed:
+                    yield f"If that is real, --seeds {gap.seeds_needed} may show it."
 
     def _caveats(self) -> Iterator[str]:
         search, best = self.search, self.finalists[BEST]
@@ -186,10 +186,8 @@ class Conclusion:
         if search.space.problem.chooses_by_loss:
             yield "There are few validation samples, so the search ranked its trials by their loss."
         if not search.is_complete:
-            yield (
-                "The time limit ended the search early, and the choice rests on trials of "
-                f"{wording.share(best.share)} of the budget."
-            )
+            short = f", so the choice rests on trials of {wording.share(best.share)} of the budget"
+            yield f"The time limit ended the search early{short * (best.share < 1)}."
         if self.is_cut_short:
             yield "The same command goes on from here."
         if best.config.privacy.clip:

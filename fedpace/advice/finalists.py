@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tomli_w
 
-from fedpace.advice.methods import title_of
+from fedpace.advice.methods import PLAIN, title_of
 from fedpace.advice.problem import checked
 from fedpace.advice.search import Search, is_baseline
 from fedpace.advice.space import Candidate, repeatable
@@ -51,9 +51,16 @@ def finalists(search: Search) -> dict[str, Finalist]:
     rivals = search.ranked(search.is_rival, stage)
     rivals = [each for each in rivals if checked(space.final_settings(each)) not in taken]
     # Another method tells the user more than the winner's at another rate would.
-    for rival in sorted(rivals, key=lambda each: each.method == best.method)[:1]:
+    for rival in sorted(rivals, key=lambda each: each.method == best.method or _is_fedavg(each))[
+        :1
+    ]:
         add(RUNNER_UP, (rival, stage))
     return {name: found[name] for name in FILES if name in found}
+
+
+def _is_fedavg(candidate: Candidate) -> bool:
+    """Return whether at most its server's rate sets it apart from the baseline."""
+    return (candidate.method, candidate.server) == (PLAIN, "sgd")
 
 
 def write_configs(folder: Path, chosen: dict[str, Finalist]) -> None:

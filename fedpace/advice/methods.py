@@ -10,6 +10,7 @@ from fedpace.common.config.settings import Settings
 from fedpace.common.plugins import short_name
 from fedpace.report.wording import listing
 
+PLAIN = "plain"
 # The share of the users at once whose updates over-selection waits for.
 ACCEPTED = 0.8
 # SCAFFOLD's state of a user goes stale unless the user returns within about this many rounds.
@@ -32,7 +33,7 @@ def methods(problem: Problem) -> Iterator[Method]:
     """Yield the methods that suit the budget, the plainest first. Some may not fit the user's
     settings, or may come to the same under them."""
     at_once, given = problem.users_at_once, problem.given
-    yield Method("plain", {})
+    yield Method(PLAIN, {})
     yield Method("partial work", {"algorithm.name": "fedprox"}, has_deadline=bool(problem.times))
     if problem.profile.users <= SCAFFOLD_RETURN * at_once:
         yield Method("SCAFFOLD", {"algorithm.name": "scaffold"}, has_deadline=bool(problem.times))

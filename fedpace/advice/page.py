@@ -18,13 +18,11 @@ TRIALS = "trials.csv"
 def write_page(folder: Path, conclusion: Conclusion) -> None:
     """Write report.html and trials.csv."""
     first = list(curves.figures(conclusion.scenario))[:1] if conclusion.scenario else []
-    refused = {o.reason for o in conclusion.search.stages[0].values() if o.status == "refused"}
     page = TEMPLATES.get_template("advice.html").render(
         conclusion=conclusion,
         problem=conclusion.search.space.problem,
         figures=[RenderedFigure(f.name, f.caption, f.draw().encode("svg")) for f in first],
         best=(folder / BEST).read_text(encoding="utf-8"),
-        refused=sorted(map(str, refused)),
         version=version("fedpace"),
     )
     write_atomically(folder / TRIALS, conclusion.trials.encode())

@@ -32,6 +32,10 @@ _NOT_FEDAVG = (
     *("fleet.over_selection", "train.concurrency", "train.planner"),
 )
 _REQUIREMENTS = ("personal", "personal_layers", "ditto_lambda", "aggregate", "trim", "krum_keep")
+TUNED_KEYS = (
+    *("train.lr", "algorithm.server_lr", "train.epochs", "train.steps", "stragglers.deadline"),
+    "train.clients_per_round",
+)
 
 
 def checked(settings: Settings) -> Config:
@@ -42,6 +46,9 @@ def checked(settings: Settings) -> Config:
 
 def check_searchable(given: Settings, public_data: bool) -> None:
     """Refuse settings under which a search would leak, or could not be repeated."""
+    for key, value in given.items():
+        if key in TUNED_KEYS and (isinstance(value, list) or "," in str(value)):
+            raise InputError(f"{key} = {value} should be one number. To have it searched, omit it.")
     config = checked(given)
     if config.privacy.clip and not public_data:
         raise InputError(
@@ -71,7 +78,7 @@ def check_searchable(given: Settings, public_data: bool) -> None:
 
 def profiling_config(given: Settings) -> Config:
     """Return a run of one step by each of a few users, which shows the model's and data's sizes."""
-    dropped = ("stop.", "stragglers.", "submodel.", "fleet.", "privacy.", "train.planner")
+    dropped = ("stop.", "stragglers.", "submodel.", "fleet.", "train.planner")
     kept = {key: value for key, value in given.items() if not key.startswith(dropped)}
     return checked(override(kept, {"rounds": 1, "train.steps": 1, "eval.users": 2}))
 
@@ -163,11 +170,16 @@ class Problem:
     def validation(self) -> float:
         """The share of each user's training samples on which trials are scored."""
         by_default = 0.2 if self.profile.samples < SMALL_DATA else 0.1
-        share = self.config.eval.validation or max(by_default, self._least_share)
-        if share * max(self.profile.sizes) < 1 or share > 0.5 >= self.config.eval.validation:
+        share = self.config.eval.validation or min(0.5, max(by_default, self._least_share))
+        if (largest := max(self.profile.sizes)) < 2:
             raise InputError(
-                f"eval.validation = {min(share, 0.5):g} holds out no sample of almost any user, so "
-                "nothing could choose among the trials. Raise it, or give users more samples."
+                "Almost no user has two training samples, so none can be held out to choose by. "
+                "Prepare the data with fewer and larger users."
+            )
+        if share * largest < 1:
+            raise InputError(
+                f"eval.validation = {share:g} holds out no sample of almost any user, so nothing "
+                "could choose among the trials. Raise it, or omit it."
             )
         return share
 

@@ -32,7 +32,8 @@ class Profile(BaseModel):
 class Outcome(BaseModel):
     """How one run of a trial ended. It has no test score, so that nothing can choose by one."""
 
-    status: Literal["complete", "diverged", "refused"]
+    status: Literal["complete", "diverged", "untrained", "refused"]
+    """`untrained` means that no update was accepted within the budget."""
     score: float | None = None
     """The mean of the last validation scores."""
     loss: float | None = None
@@ -45,6 +46,8 @@ class AdviceRecord(BaseModel):
     """The contents of advice.json. Each entry is under the digest of its run's settings."""
 
     format: int = FORMAT
+    question: str | None = None
+    """The digest of the data and the settings that best.toml answers, once there is one."""
     profiles: dict[str, Profile] = {}
     outcomes: dict[str, Outcome] = {}
 

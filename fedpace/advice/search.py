@@ -82,6 +82,10 @@ class Search:
         self.stages.append({})
         first = FEDAVG if space.has_baseline else space.methods[0]
         self._try(Candidate(first, lr=step) for step in self.ranges["lr"][::2])
+        for candidate, outcome in self.stages[0].items():
+            # The plainest method's refusal is that of the user's own settings.
+            if outcome.status == "refused" and space.can_win(candidate):
+                raise InputError(outcome.reason)
         self._escape_divergence(lambda _: True)
         self._climb(lambda _: True, ["lr"])
         # If every rate diverged, the lowest is the likeliest start for the other methods.

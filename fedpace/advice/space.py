@@ -191,12 +191,12 @@ class Space:
 
     @cached_property
     def _deadline(self) -> float:
-        """From half of the median trip to all of it, as `MOST_TRIPS` allows."""
+        """From half of the median trip to all of it, as `MOST_TRIPS` allows, and over a step."""
         assert self.problem.times
         start = checked(override(self._work(0), self._given))
         median = self.problem.times.training_seconds(start)
         shortest: float = self.problem.budget["stop.fleet_seconds"] / MOST_TRIPS
-        return min(median, max(median / 2, shortest))
+        return max(min(median, max(median / 2, shortest)), 1.5 * self.problem.times.step_seconds)
 
     def _work(self, step: int) -> Settings:
         if self.problem.config.algorithm.name == "fedsgd":

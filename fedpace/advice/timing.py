@@ -46,6 +46,11 @@ class FleetTimes:
         """Return how long the median trip trains, if no deadline stops it."""
         return float(np.median(self._training(config)))
 
+    @property
+    def step_seconds(self) -> float:
+        """How long a step takes on the median device."""
+        return float(np.median(1 / self._rates))
+
     def round_seconds(self, config: Config) -> float:
         """Return the mean time from one step of the server to the next."""
         training, train = self._training(config), config.train

@@ -10,6 +10,7 @@ import numpy as np
 from fedpace.advice.methods import title_of
 from fedpace.advice.record import AdviceRecord, Outcome, Profile
 from fedpace.common.config import Config
+from fedpace.common.config.settings import Settings, to_config
 from fedpace.common.errors import InputError, RunError
 from fedpace.common.protocol.messages import NUMERICS_VERSION
 from fedpace.common.tasks.metrics import column
@@ -20,7 +21,7 @@ from fedpace.server.storage import run_record, user_table
 from fedpace.server.storage.run_record import RunRecord, Runtime
 from fedpace.server.storage.tables import read_ledger, read_rounds
 from fedpace.studies import measures
-from fedpace.studies.identity import Digests, changed_settings
+from fedpace.studies.identity import FREE_KEYS, Digests, changed_settings
 
 RUNNING = "running"
 QUANTILES, LAST_EVALUATIONS = 200, 3
@@ -34,6 +35,11 @@ class Trials:
         self._digests = Digests(folder)
         # What was refused is tried again, since the cause may have been put right.
         record.outcomes = {n: o for n, o in record.outcomes.items() if o.status != "refused"}
+
+    def question(self, given: Settings, cohort: int | None) -> str:
+        """Return the digest of what is asked. Files count by their content."""
+        fixed = {"fixed": sorted(given.keys() - FREE_KEYS), "cohort": cohort}
+        return self._digests.of(changed_settings(to_config(given)) | fixed)
 
     def profile(self, config: Config) -> Profile:
         """Return what a short run shows. Its failure is that of the data or the model."""
@@ -115,6 +121,8 @@ def _outcome_of(folder: Path) -> Outcome:
     run = RunRecord.read(folder)
     if run.status == "diverged":
         return Outcome(status="diverged")
+    if not any(row.weight for row in read_ledger(folder, run.rounds_done, run.ledger_rows)):
+        return Outcome(status="untrained")
     rounds, is_personal = read_rounds(folder, run.rounds_done), run.config.has_personal_models
     final = rounds[int(len(rounds) * (1 - measures.FINAL_SHARE)) :]
 

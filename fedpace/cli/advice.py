@@ -40,6 +40,8 @@ def advise(
     from fedpace.report.files import PAGE
     from fedpace.runs.pools import pool_for
 
+    if "=" in str(data) and not data.exists():
+        raise InputError(f"The dataset comes first, and {data} is a setting. Give DATA before it.")
     if any(word.partition("=")[0].strip() == "data.path" for word in arguments or []):
         raise InputError("DATA and data.path both name the dataset. Leave out data.path.")
     given = settings.from_arguments(arguments or []) | {"data.path": str(data.resolve())}

@@ -9,7 +9,7 @@ import typer
 from fedpace.cli.options import Jobs, Out, RayAddress, overrides
 from fedpace.common.console import err
 from fedpace.common.console import out as console
-from fedpace.common.errors import RunError
+from fedpace.common.errors import InputError, RunError
 
 
 def study(
@@ -62,10 +62,15 @@ def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or a study's.")],
 ) -> None:
     """Write report.html, summary.csv, tables and figures into a run's or a study's folder."""
+    from fedpace.advice import record as advice_record
     from fedpace.report import terminal
-    from fedpace.report.files import write_report
+    from fedpace.report.files import PAGE, write_report
     from fedpace.studies.analysis import Analysis
 
+    if (folder / advice_record.FILE_NAME).exists():
+        raise InputError(
+            f"{folder} holds advice, whose report `fedpace advise` writes as {folder / PAGE}."
+        )
     analysis = Analysis.read(folder)
     terminal.show(analysis)
     console.print(f"The report is {write_report(analysis)}")

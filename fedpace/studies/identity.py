@@ -19,7 +19,7 @@ from fedpace.common.plugins import Plugin, imports_digest
 from fedpace.data_prep.files import is_system_file
 
 DIGEST_LENGTH = 10
-_FREE = {key for key, rule in KEY_RULES.items() if rule.resume is OnResume.FREE}
+FREE_KEYS = {key for key, rule in KEY_RULES.items() if rule.resume is OnResume.FREE}
 _DEFAULTS = flatten(Config().model_dump(mode="json"))
 
 
@@ -68,7 +68,7 @@ class Digests:
 
     def of(self, settings: Settings) -> str:
         """Return a digest of those settings that affect a run's result."""
-        relevant = {k: self._value(k, v) for k, v in settings.items() if k not in _FREE}
+        relevant = {k: self._value(k, v) for k, v in settings.items() if k not in FREE_KEYS}
         return hashlib.sha256(json.dumps(relevant, sort_keys=True).encode()).hexdigest()[
             :DIGEST_LENGTH
         ]

@@ -64,14 +64,16 @@ def test_best_toml_gives_the_run_that_the_verdict_is_about(advised, quick):
     assert not (advice.path / "running").exists()
 
 
-def test_the_verdicts_interval_is_students_and_it_admits_a_tie(advised):
-    advice, _ = advised
+@pytest.mark.parametrize(("seeds", "is_tie"), [(3, False), (2, True)])
+def test_the_verdict_follows_students_interval(advised, data, tmp_path, seeds, is_tie):
+    advice, _ = advise(data, GIVEN, shutil.copytree(advised[0].path, tmp_path / "out"), seeds=seeds)
     arms = list(dict.fromkeys(advice.finalists.runs["arm"]))
     best, other = (advice.finalists.runs.where(arm=arm)["test_accuracy"] for arm in arms[:2])
     low, high = stats.ttest_rel(best, other).confidence_interval(1 - 0.05 / (len(arms) - 1))
     assert f"(95% interval {100 * low:+.1f} to {100 * high:+.1f})" in advice.verdict
-    assert low < 0 < high and "cannot be told apart" in advice.verdict
-    assert "cannot be told apart" in (advice.path / "report.html").read_text()
+    assert (low < 0 < high) == is_tie
+    claim = f"cannot be told apart from {arms[1]}" if is_tie else f"It beats {arms[1]}"
+    assert claim in advice.verdict and claim in (advice.path / "report.html").read_text()
     assert len(table(advice.path, "trials")) == len(advice.trials) > 30
 
 
@@ -91,6 +93,16 @@ def test_a_second_call_trains_nothing(advised, data, tmp_path):
     assert advice.verdict == advised[0].verdict
     # Only what was refused, which is sub-models of a model without hidden layers.
     assert all(config.submodel.is_on for config in configs)
+    with pytest.raises(fedpace.InputError, match="advice on other data or settings"):
+        advise(data, GIVEN | {"train.lr": 0.1}, out)
+    assert (out / "best.toml").read_text() == (advised[0].path / "best.toml").read_text()
+
+
+def test_a_budget_in_which_nothing_trains_gives_no_advice(data, tmp_path):
+    given = NARROW | {"fleet.name": "phones", "stop.fleet_seconds": 0.01}
+    with pytest.raises(fedpace.RunError, match=r"Raise stop\.fleet_seconds"):
+        advise(data, given, tmp_path)
+    assert not (tmp_path / "best.toml").exists()
 
 
 def test_a_time_limit_gives_the_best_so_far_and_the_same_call_finishes(advised, data, tmp_path):

@@ -141,6 +141,13 @@ def test_users_with_much_data_start_from_a_part_of_an_epoch():
     assert space.config(Candidate("plain")).train.steps == 20
 
 
+def test_the_first_deadline_leaves_time_for_a_step():
+    given = {"fleet.devices": [{"step_rate": 2}], "train.steps": 1, "stop.fleet_seconds": 30}
+    assert (
+        Space(Problem(given, profile())).config(Candidate("partial work")).stragglers.deadline > 0.5
+    )
+
+
 def test_a_compiled_optimiser_is_kept_while_its_rate_is_tuned():
     given = {"model.name": "/model.py:build"}
     compiled = profile(lr=0.001, optimizer={"train.optimizer": "compiled"})
@@ -158,6 +165,7 @@ def test_a_compiled_optimiser_is_kept_while_its_rate_is_tuned():
         ({"stop.fleet_seconds": 3}, False, "needs devices"),
         ({"stop.target": 0.5, "eval.validation": 0.1}, False, "stop.target"),
         ({"eval.validation": 0}, False, "chooses on validation data"),
+        ({"train.lr": "0.1,0.2"}, False, "To have it searched, omit it"),
         ({"rounds": 0}, False, "trains nothing"),
     ],
 )
