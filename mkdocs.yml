@@ -62,7 +62,6 @@ nav:
       - which-algorithm.md
       - results/mixed-fleet.md
       - results/submodels.md
-      - results/personal-models.md
       - results/privacy.md
       - results/reproductions.md
       - results/speed.md

@@ -50,7 +50,9 @@ def _make_flower(folder: Path) -> None:
 def _flower_pins() -> str:
     """The versions that fedpace uses, so that no library's release decides the comparison."""
     lines = (ROOT / "constraints.txt").read_text().splitlines()
-    pins = [line for line in lines if line.split("==")[0] in ("flwr", "tensorflow", "keras")]
+    # The last is for importing fedpace, whose models Flower's clients build.
+    names = "flwr", "tensorflow", "keras", "lazy-loader"
+    pins = [line for line in lines if line.split("==")[0] in names]
     return "\n".join(pins).replace("flwr", "flwr[simulation]")
 
 

@@ -123,6 +123,8 @@ class Conclusion:
 
     def _name(self, name: str) -> str:
         title = self.finalists[name].title.removesuffix(" (baseline)")
+        if title.endswith(" (runner-up)"):
+            return "the runner-up"
         return f"tuned {title}" if name == BASELINE else title
 
     def _headline(self) -> str:
@@ -164,8 +166,10 @@ class Conclusion:
             if name in self._distinct and (gap := self._gap(name)):
                 amount = wording.difference(gap, metric)
                 yield f"Its difference from {self._name(name)} is {amount}."
+                if name == BASELINE and gap.is_inconclusive:
+                    yield f"So {BASELINE} will do too, if you prefer the simplest method."
                 if gap.seeds_needed:
-                    yield f"If that is real, --seeds {gap.seeds_needed} may show it."
+                    yield f"If that difference is real, --seeds {gap.seeds_needed} may show it."
 
     def _caveats(self) -> Iterator[str]:
         search, best = self.search, self.finalists[BEST]
