@@ -3,8 +3,8 @@
 import fcntl
 import os
 import secrets
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -81,6 +81,20 @@ def lock_folder(path: Path, kind: str, *, create: bool) -> int:
             f"Another fedpace command is writing {path}. Wait for it, or use another folder."
         ) from error
     return handle
+
+
+@contextmanager
+def locked_folder(path: Path, kind: str) -> Iterator[None]:
+    """Create a folder if need be, and hold its lock. A new one is removed if it stays empty."""
+    is_new = not path.exists()
+    handle = lock_folder(path, kind, create=True)
+    try:
+        yield
+    finally:
+        os.close(handle)
+        if is_new:
+            with suppress(OSError):
+                path.rmdir()
 
 
 R = TypeVar("R", bound=BaseModel)

@@ -1,7 +1,6 @@
 """Giving advice, from the user's settings to the files in the output folder."""
 
 import math
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +20,7 @@ from fedpace.advice.trials import RUNNING, Trials
 from fedpace.common.config.settings import Settings
 from fedpace.common.console import err, note
 from fedpace.common.errors import InputError, RunError
-from fedpace.common.files import lock_folder
+from fedpace.common.files import locked_folder
 from fedpace.report import wording
 from fedpace.report.files import write_report
 from fedpace.runs.pool import Pool
@@ -138,9 +137,7 @@ def _compare(
 @contextmanager
 def _opened(folder: Path) -> Iterator[AdviceRecord]:
     """Lock the folder and yield its record. A new folder is removed if it stays empty."""
-    is_new = not folder.exists()
-    handle = lock_folder(folder, "advice", create=True)
-    try:
+    with locked_folder(folder, "advice"):
         if (folder / record.FILE_NAME).exists():
             yield AdviceRecord.read(folder)
             return
@@ -154,8 +151,3 @@ def _opened(folder: Path) -> Iterator[AdviceRecord]:
                 shutil.rmtree(folder / RUNNING, ignore_errors=True)
                 (folder / record.FILE_NAME).unlink()
             raise
-    finally:
-        os.close(handle)
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()

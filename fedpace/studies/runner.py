@@ -1,10 +1,9 @@
 """Running a study: preparing its data, checking its models, and running the missing runs."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,7 @@ from fedpace.common.console import err, warn
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.validation import held_out_sizes
 from fedpace.common.errors import InputError
-from fedpace.common.files import lock_folder
+from fedpace.common.files import locked_folder
 from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE
 from fedpace.common.model.identity import check_kind
 from fedpace.common.tasks.registry import check_metric
@@ -124,19 +123,12 @@ def check_unused(folder: Path, also: Iterable[str] = ()) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    is_new = not folder.exists()
-    handle = lock_folder(folder, "study", create=True)
-    try:
+    with locked_folder(folder, "study"):
         if (folder / record.FILE_NAME).exists():
             StudyRecord.read(folder)
         else:
             check_unused(folder)
         yield
-    finally:
-        os.close(handle)
-        if is_new:
-            with suppress(OSError):
-                folder.rmdir()
 
 
 def _warn_of_mixed_engines(plan: Plan) -> None:
