@@ -94,7 +94,9 @@ class Space:
 
     def can_win(self, candidate: Candidate) -> bool:
         """Return whether it keeps all of the user's settings, which the baseline may not."""
-        return self._given.items() <= self.settings(candidate).items()
+        settings = self.settings(candidate)
+        # By config, since the baseline leaves out keys that may only have stated its defaults.
+        return _valid(override(settings, self._given)) == _valid(settings)
 
     def servers(self, method: str) -> list[str]:
         """Return the server optimisers among which a method may choose."""
@@ -132,10 +134,7 @@ class Space:
 
     def config(self, candidate: Candidate) -> Config | None:
         """Return the config of a whole run, or None if its settings conflict."""
-        try:
-            return checked(self.settings(candidate))
-        except InputError:
-            return None
+        return _valid(self.settings(candidate))
 
     def settings(self, candidate: Candidate) -> Settings:
         """Return the settings of a whole run, without those that only say how it is scored."""
@@ -217,6 +216,13 @@ class Space:
 def repeatable(config: Config) -> Settings:
     """Return the settings that make a private run on public data repeatable."""
     return {"privacy.noise": "seeded"} if config.privacy.clip else {}
+
+
+def _valid(settings: Settings) -> Config | None:
+    try:
+        return checked(settings)
+    except InputError:
+        return None
 
 
 def _algorithm_of(settings: Settings) -> Algorithm:

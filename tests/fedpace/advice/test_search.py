@@ -172,3 +172,11 @@ def test_a_compiled_optimiser_is_kept_while_its_rate_is_tuned():
 def test_what_cannot_be_searched_is_refused(given, is_public, message):
     with pytest.raises(InputError, match=message):
         check_searchable(given, is_public)
+
+
+def test_fedavg_that_is_given_by_name_is_chosen_at_the_whole_budget():
+    def score(config):
+        return 0.5 + near(config.train.lr, 0.1 if config.rounds == 200 else 0.4)
+
+    chosen, _ = search({"algorithm.name": "fedavg", "algorithm.server_lr": 1}, score)
+    assert (chosen[BEST].config.train.lr, chosen[BEST].share) == (0.1, 1)
