@@ -128,20 +128,26 @@ def override(base: Settings, changes: Settings) -> Settings:
     return {key: value for key, value in base.items() if key not in replaced} | changes
 
 
-def to_config(settings: Settings) -> Config:
-    """Return the checked config, or raise an error that names the key."""
+def nested(settings: Settings) -> dict[str, Any]:
+    """Return dotted keys as the tables of a config file."""
     tables: dict[str, Any] = {}
     for key, value in settings.items():
+        *sections, name = key.split(".", 2)
+        table = tables
+        for section in sections:
+            if not isinstance(table := table.setdefault(section, {}), dict):
+                raise InputError(f"{key} and {'.'.join(sections)} are both set. Keep one.")
+        table[name] = value
+    return tables
+
+
+def to_config(settings: Settings) -> Config:
+    """Return the checked config, or raise an error that names the key."""
+    for key in settings:
         if key not in KEYS and not key.startswith((*CUSTOM_OPTIONS, _CLASS_WEIGHTS)):
             raise InputError(f"Unknown key {key}. {_suggest_key(key)}")
-        # TOML has no null, so an empty text stands for the default.
-        if value not in (None, ""):
-            *sections, name = key.split(".", 2)
-            table = tables
-            for section in sections:
-                if not isinstance(table := table.setdefault(section, {}), dict):
-                    raise InputError(f"{key} and {'.'.join(sections)} are both set. Keep one.")
-            table[name] = value
+    # TOML has no null, so an empty text stands for the default.
+    tables = nested({key: value for key, value in settings.items() if value not in (None, "")})
     if file := tables.get("fleet", {}).pop("file", None):
         if tables["fleet"].get("devices"):
             raise InputError("fleet.file and fleet.devices both describe the fleet. Keep one.")

@@ -1,18 +1,18 @@
 """The winner of a search, the runner-up and the tuned FedAvg, as config files and as a study."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tomli_w
 
 from fedpace.advice.methods import PLAIN, title_of
-from fedpace.advice.problem import checked
 from fedpace.advice.search import Search, is_baseline
 from fedpace.advice.space import Candidate, repeatable
 from fedpace.common.config import Config
-from fedpace.common.config.settings import Settings, flatten
+from fedpace.common.config.settings import Settings, flatten, nested
 from fedpace.common.files import write_atomically
 from fedpace.studies.design import Design
+from fedpace.studies.points import checked
 
 BEST, RUNNER_UP, BASELINE = FILES = ("best.toml", "runner-up.toml", "fedavg.toml")
 
@@ -69,13 +69,7 @@ def write_configs(folder: Path, chosen: dict[str, Finalist]) -> None:
         if name not in chosen:
             (folder / name).unlink(missing_ok=True)
             continue
-        tables: dict[str, Any] = {}
-        for key, value in sorted(chosen[name].settings.items()):
-            *sections, last = key.split(".", 2)
-            table = tables
-            for section in sections:
-                table = table.setdefault(section, {})
-            table[last] = value
+        tables = nested(dict(sorted(chosen[name].settings.items())))
         write_atomically(folder / name, tomli_w.dumps(tables).encode())
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from fedpace.advice.record import Outcome, Profile
 from fedpace.advice.timing import FleetTimes, planned_steps
 from fedpace.common.config import Config
-from fedpace.common.config.settings import Settings, override, to_config
+from fedpace.common.config.settings import Settings, override
 from fedpace.common.errors import InputError
 from fedpace.common.tasks.metrics import METRICS
 from fedpace.report import wording
-from fedpace.server import assembly
+from fedpace.studies.points import checked
 
 # A default budget lets FedAvg pass over the data this often, or take this many steps if that is
 # more, within the usual number of rounds.
@@ -36,12 +36,6 @@ TUNED_KEYS = (
     *("train.lr", "algorithm.server_lr", "train.epochs", "train.steps", "stragglers.deadline"),
     "train.clients_per_round",
 )
-
-
-def checked(settings: Settings) -> Config:
-    """Return the config of those settings, if its parts fit together."""
-    assembly.check_built_in(config := to_config(settings))
-    return config
 
 
 def check_searchable(given: Settings, public_data: bool) -> None:

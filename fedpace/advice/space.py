@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fedpace.advice.methods import Method, methods
-from fedpace.advice.problem import Problem, checked
+from fedpace.advice.problem import Problem
 from fedpace.common.config import Algorithm, Config
 from fedpace.common.config.algorithm import SERVERS
 from fedpace.common.config.settings import Settings, override, to_config
 from fedpace.common.errors import InputError
+from fedpace.studies.points import checked
 
 FEDAVG = "tuned FedAvg"
 """The baseline's method, which has no server optimiser and no deadline of its own."""

@@ -47,9 +47,13 @@ class Point:
     def config(self) -> Config:
         """Return the checked config of its run."""
         skipped = ("study.", "prepare.")
-        config = to_config({k: v for k, v in self.settings.items() if not k.startswith(skipped)})
-        assembly.check_built_in(config)
-        return config
+        return checked({k: v for k, v in self.settings.items() if not k.startswith(skipped)})
+
+
+def checked(settings: Settings) -> Config:
+    """Return the config of those settings, if its parts fit together."""
+    assembly.check_built_in(config := to_config(settings))
+    return config
 
 
 def points(design: Design, added: Added | None = None) -> list[Point]:
