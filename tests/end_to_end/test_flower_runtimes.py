@@ -30,12 +30,10 @@ def listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def ray_processes():
-    return [
-        p
-        for p in psutil.process_iter(["name", "status"])
-        if re.match("ray|gcs_server", p.info["name"]) and p.info["status"] != "zombie"
-    ]
+def processes_in(folder):
+    """Ray's workers overwrite their environment, but keep the working folder of their run."""
+    found = psutil.process_iter(["cwd"])
+    return [p for p in found if p.info["cwd"] == str(folder) and p.pid != os.getpid()]
 
 
 @pytest.fixture
@@ -63,7 +61,7 @@ def test_same_bytes_no_outside_connection_and_no_process_left(
 ):
     if not shutil.which("strace"):
         unavailable("strace is not installed")
-    trace, before = working_folder / "trace", ray_processes()
+    trace = working_folder / "trace"
     strace = "strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto", "-o", trace
     settings, local = every_feature
     words = [f"{key}={value}" for key, value in settings.items()]
@@ -88,7 +86,7 @@ def test_same_bytes_no_outside_connection_and_no_process_left(
     assert {
         p for p in peers if not re.search(r"^(::ffff:)?127\.|^::1$", p[1]) or p[0] == "53"
     } == set()
-    assert ray_processes() == before
+    assert processes_in(working_folder) == []
 
 
 # The head has no CPU to offer, so any training can only have been the worker's.
