@@ -7,11 +7,11 @@ x-build: &build
 
 x-client: &client
   image: fedpace-client
-  # A shell, to wait for the server's token, and to give a flag only if its variable is set.
+  # A shell, to wait for its credentials, and to give a flag only if its variable is set.
   entrypoint:
     - sh
     - -c
-    - timeout 300 sh -c 'until [ -s /secrets/token ]; do sleep 0.2; done' &&
+    - timeout 300 sh -c 'until [ -s /secrets/authority.pem ]; do sleep 0.2; done' &&
       exec fedpace client --server=server:8080 --wait=300
       $${FEDPACE_DATA:+--data=/data} $${FEDPACE_MODEL:+--model=/experiment/model.py:build} "$$@"
     - client

@@ -1,5 +1,7 @@
-"""A site's own privacy account, which counts the steps of DP-SGD whose results it has sent."""
+"""A site's own privacy accounts: the steps of DP-SGD in one run, and the epsilon of all runs."""
 
+import fcntl
+import math
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -9,7 +11,7 @@ from fedpace.common.files import read_record, write_record
 from fedpace.common.privacy.accounting import poisson_epsilon
 from fedpace.common.protocol.training import TrainRequest
 
-FILE_NAME, FORMAT = "account.json", 1
+FILE_NAME, RUNS_FILE, FORMAT = "account.json", "privacy-budget.json", 1
 
 
 class Terms(BaseModel):
@@ -60,6 +62,38 @@ class Budget:
         self.spent += steps
         if self._file:
             write_record(self._file, self._account.model_copy(update={"steps": self.spent}))
+
+
+class Charges(BaseModel):
+    """The content of privacy-budget.json."""
+
+    format: int = FORMAT
+    runs: dict[str, float] = {}
+    """The epsilon of each run that has trained here under a budget, by its id."""
+
+
+class RunBudgets:
+    """What runs have spent of a site's budget. Their epsilons add up."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / RUNS_FILE
+
+    def shortfall(self, run: str, epsilon: float, limit: float, charges: bool) -> float | None:
+        """Return what is left for a run if that is too little. Otherwise, if it `charges`, enter
+        the run's whole epsilon for good."""
+        self._file.parent.mkdir(0o700, parents=True, exist_ok=True)
+        # Nodes that share the folder must not both take the last of it.
+        with self._file.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            found = Charges()
+            if self._file.exists():
+                found = read_record(self._file, Charges, FORMAT, "privacy budget")
+            left = limit - math.fsum(spent for other, spent in found.runs.items() if other != run)
+            if not 0 < epsilon <= left + 1e-9:
+                return max(0, round(left, 9))
+            if charges and epsilon > found.runs.get(run, 0):
+                write_record(self._file, Charges(runs=found.runs | {run: epsilon}))
+        return None
 
 
 def _verify(terms: Terms) -> None:

@@ -51,12 +51,7 @@ def evaluate_personal(
     """Return each user's scores under its personal model. One model is in memory at a time."""
     found, untrained = [], []
     for user in task.users:
-        weights = personal_model(
-            request.weights, task.model.personal, request.client_state.get(user)
-        )
-        if task.fine_tuning:
-            samples = training_samples(dataset, task, user, task.fine_tuning.like.class_weights)
-            weights = fine_tune(engine, weights, task.fine_tuning, user, samples)
+        weights = personal_weights(engine, dataset, task, request, user)
         untrained += [user] * (weights is request.weights)
         found.append(evaluate(engine, dataset, task.model_copy(update={"users": [user]}), weights))
     return Scores(
@@ -66,6 +61,17 @@ def evaluate_personal(
         validation_tally=MetricState.of(each.validation_tally for each in found),
         untrained=untrained,
     )
+
+
+def personal_weights(
+    engine: Engine, dataset: Dataset, task: PersonalEvaluateRequest, request: Request, user: str
+) -> Weights:
+    """Return the model by which a user is scored, which is the request's unless it has its own."""
+    weights = personal_model(request.weights, task.model.personal, request.client_state.get(user))
+    if not task.fine_tuning:
+        return weights
+    samples = training_samples(dataset, task, user, task.fine_tuning.like.class_weights)
+    return fine_tune(engine, weights, task.fine_tuning, user, samples)
 
 
 def score_users(

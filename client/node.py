@@ -4,25 +4,33 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
 from fedpace.client import budget, evaluation, statistics, training, trips
+from fedpace.client.audit import AuditLog
+from fedpace.client.budget import RunBudgets
 from fedpace.client.custom_part import CustomClientPart
-from fedpace.client.data import StackedSamples, drawn_samples, training_samples
+from fedpace.client.data import StackedSamples, drawn_samples, joined, training_samples
+from fedpace.client.enforcement import Enforcement
 from fedpace.client.engines.base import CohortEngine, Engine, EngineMaker
 from fedpace.client.engines.cache import PROCESS_CACHE, EngineCache, WarmEngine
 from fedpace.client.parts import parts_for
 from fedpace.client.policy import SitePolicy
+from fedpace.client.results import ResultFolder
+from fedpace.client.rules import NO_RULES, Rules
 from fedpace.client.secure import Keyring
 from fedpace.client.site import PersonalWeights, Site
 from fedpace.client.trips import Trip
+from fedpace.common.console import warn
 from fedpace.common.data import user_lists
+from fedpace.common.data.agreement import statistics_digest
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import provenance
+from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import FedpaceError, InputError, RunError
 from fedpace.common.model.backends import cuda_errors, engine_spec
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
@@ -45,14 +53,19 @@ from fedpace.common.protocol.handshake import (
     SetupRequest,
     SetupResponse,
 )
-from fedpace.common.protocol.messages import ModelSpec, Request, Response
+from fedpace.common.protocol.messages import ModelSpec, Request, Response, RpcFailure
+from fedpace.common.protocol.results import FinalModel, OwnModelRequest
 from fedpace.common.protocol.secure import KeyRequest, ShareRequest, UnmaskRequest
+from fedpace.common.protocol.statistics import MomentsRequest, SchemaRequest, SummaryRequest
 from fedpace.common.protocol.sums import SumRequest
 from fedpace.common.protocol.training import Loss, LossRequest, TrainRequest
 from fedpace.common.secure import totals
 from fedpace.common.secure.totals import Totals
 from fedpace.common.seeding import stream
 from fedpace.common.tasks.registry import task_of
+
+# The cache of samples goes by the dataset, so a run's requests must get the same view of it.
+_viewed = lru_cache(maxsize=128)(DatasetView)
 
 
 @dataclass(frozen=True)
@@ -73,10 +86,26 @@ class Node:
     """The widest sub-model that it trains."""
     keys: Keyring = field(default_factory=Keyring, repr=False)
     engines: EngineCache = field(default=PROCESS_CACHE, repr=False)
+    results: ResultFolder | None = None
+    """Where it keeps a run's final model, if it wants that."""
 
     def handle(self, request: Request) -> Response:
         """Return the response to a request, as far as the site's policy lets it leave."""
-        return self.policy.filter_response(request, self._respond(request))
+        if not (self.site and self._is_remote):
+            return self._reading(request.view)._respond(request)
+        audit = AuditLog(self.site.root, self.name)
+        try:
+            response = self._reading(request.view)._respond_within_policy(request, self.site)
+        except Exception as error:
+            told, cause = self.policy.told_of(error), RpcFailure.because_of(error).reason
+            audit.refused(request, told, cause)
+            if told != cause:
+                warn(cause)
+            # The server does not know the node's name yet.
+            name = f" (node {self.name})" * isinstance(request.content, InfoRequest)
+            raise RunError(told + name) from error
+        audit.sent(request, response)
+        return response
 
     def handle_batch(self, requests: Sequence[Request]) -> list[Response]:
         """Handle one group of `trips.grouped`. It is only for a server in this process, as the
@@ -85,10 +114,10 @@ class Node:
             return list(map(self.handle, requests))
         task = requests[0].content
         assert isinstance(task, TrainRequest)
-        with self._engine(task.model, requests[0]) as engine:
+        node = self._reading(requests[0].view)
+        with node._engine(task.model, requests[0]) as engine:
             assert isinstance(engine, CohortEngine)
-            responses = self._train_together(engine, task, requests)
-        return list(map(self.policy.filter_response, requests, responses))
+            return node._train_together(engine, task, requests)
 
     def warm_engine(self, model: ModelSpec, is_new_run: bool = False) -> WarmEngine:
         """Return the engine for a model, and build it if this process has none yet."""
@@ -96,7 +125,27 @@ class Node:
             self.make_engine, model, self.dataset.schema, self.policy, is_new_run
         )
 
+    @property
+    def _is_remote(self) -> bool:
+        """Whether its data is hidden from the server."""
+        return bool(self.site and not self.site.shares_data)
+
+    @property
+    def _rules(self) -> Rules:
+        return self.policy.rules or NO_RULES
+
+    def _reading(self, view: View | None) -> "Node":
+        return replace(self, dataset=_viewed(self.dataset, view)) if view else self
+
+    def _respond_within_policy(self, request: Request, site: Site) -> Response:
+        Enforcement(self._rules, self.dataset, RunBudgets(site.root)).check(task := request.content)
+        if isinstance(task, SetupRequest):
+            # An engine that is already built would not ask again.
+            self.policy.allow_code(task.model)
+        return self.policy.filter_response(request, self._respond(request), self.dataset)
+
     def _respond(self, request: Request) -> Response:
+        least = self._rules.min_rows
         match task := request.content:
             case InfoRequest():
                 return Response(self._info(task), [user_lists.as_array(self.dataset.users)])
@@ -106,6 +155,16 @@ class Node:
                 return Response(self.keys.respond(task))
             case CompareRequest():
                 return Response(statistics.compare(self.dataset, task, self.keys))
+            case SchemaRequest():
+                return Response(statistics.whole_schema(self.dataset, self._rules))
+            case MomentsRequest():
+                return statistics.masked_moments(self.dataset, task, self.keys, least)
+            case SummaryRequest():
+                return statistics.summary(self.dataset, task, self.keys, least)
+            case FinalModel():
+                return self._keep(task, request)
+            case OwnModelRequest():
+                return self._train_alone(task, request)
             case SumRequest():
                 return self._masked(task, self._respond(replace(request, content=task.inner)))
             case StatisticsRequest(like=like):
@@ -129,12 +188,37 @@ class Node:
                 samples = training_samples(self.dataset, task, user, task.class_weights)
                 return Response(None, [engine.gradient(request.weights, samples)])
             case PersonalEvaluateRequest():
-                if self.site and task.stored:
-                    weights = PersonalWeights(self.site, task.stored, request.client_state)
-                    request = replace(request, client_state=weights)
+                request = self._with_personal_weights(task, request)
                 return Response(evaluation.evaluate_personal(engine, self.dataset, task, request))
         assert isinstance(task, EvaluateRequest)
         return Response(evaluation.evaluate(engine, self.dataset, task, request.weights))
+
+    def _with_personal_weights(self, task: PersonalEvaluateRequest, request: Request) -> Request:
+        if not (self.site and task.stored):
+            return request
+        weights = PersonalWeights(self.site, task.stored, request.client_state)
+        return replace(request, client_state=weights)
+
+    def _keep(self, task: FinalModel, request: Request) -> Response:
+        scoring, request = task.scoring, self._with_personal_weights(task.scoring, request)
+        name = self.warm_engine(scoring.model).code.model
+        with self._engine(scoring.model, request) as engine:
+            of_user = partial(evaluation.personal_weights, engine, self.dataset, scoring, request)
+            if self.results:
+                arrays = request.weights, request.frozen
+                self.results.keep(task, name, engine, self.dataset, of_user, *arrays)
+        return Response(None)
+
+    def _train_alone(self, task: OwnModelRequest, request: Request) -> Response:
+        trip, users = task.training, task.final.scoring.users
+        samples = joined(
+            [training_samples(self.dataset, trip, u, trip.class_weights) for u in users]
+        )
+        with self._engine(trip.model, request) as engine:
+            weights, _ = training.train(engine, request.weights, samples, trip)
+            if self.results:
+                self.results.compare(task.final, engine, self.dataset, weights)
+        return Response(None, weights if task.wanted else [])
 
     def _masked(self, task: SumRequest, response: Response) -> Response:
         """Return scores or a loss as the node's part in a sum."""
@@ -149,9 +233,18 @@ class Node:
     def _info(self, request: InfoRequest) -> NodeInfo:
         if request.protocol != PROTOCOL:
             raise InputError("Server and node speak different protocols. Install one release.")
+        schema = self.dataset.schema
+        shown, digest = (
+            statistics.shown_schema(self.dataset, self._rules, request.terms)
+            if self._is_remote
+            else (schema, statistics_digest(schema))
+        )
         return NodeInfo(
             name=self.name,
-            data_schema=self.dataset.schema,
+            data_schema=shown,
+            schema_digest=digest,
+            wants_model=bool(self.results),
+            shares_model=self._rules.share_own_model,
             data_stamp=self.dataset.stamp,
             builtin_data=self.builtin_data,
             provenance=provenance(self.dataset.schema, self.dataset.origin, self.dataset.is_ours),
@@ -161,7 +254,7 @@ class Node:
             width=self.width,
             is_device=self.is_device,
             keeps_state=bool(self.site),
-            sends_digests=not self.site or self.site.shares_data,
+            sends_digests=not self._is_remote,
             sum_key=self.keys.sum_keys.public,
         )
 
@@ -220,7 +313,8 @@ class Node:
         """Seeded noise guarantees nothing, and counting lost rounds would change a resumed run."""
         if not (self.site and task.stored and task.dp_sgd and task.dp_sgd.is_secret):
             return None
-        return NodeFolder(self.site.root, task.stored.run).file(task.user, budget.FILE_NAME)
+        user = self.dataset.own_id(task.user)
+        return NodeFolder(self.site.root, task.stored.run).file(user, budget.FILE_NAME)
 
     def _train_together(
         self, engine: CohortEngine, first: TrainRequest, requests: Sequence[Request]

@@ -1,14 +1,21 @@
 """What a site allows: the code that its node runs, and the responses that leave it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
+from fedpace.client.rules import Rules
+from fedpace.client.sample_cache import stored_samples
+from fedpace.common.data.dataset import Dataset
 from fedpace.common.errors import InputError
+from fedpace.common.files import file_sha256
 from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.identity import ModelId
 from fedpace.common.objective import ObjectiveFile
-from fedpace.common.plugins import imported_files, imports_digest
-from fedpace.common.protocol.messages import ModelSpec, PluginId, Request, Response
+from fedpace.common.plugins import Plugin, imported_files, imports_digest
+from fedpace.common.protocol.handshake import LabelStats, SetupResponse
+from fedpace.common.protocol.messages import ModelSpec, PluginId, Request, Response, RpcFailure
+from fedpace.common.protocol.training import TrainRequest, TrainResult, examples_seen
 
 
 class AllowedCode(NamedTuple):
@@ -26,6 +33,8 @@ class SitePolicy:
     model: str | None = None
     objective: str | None = None
     part: str | None = None
+    rules: Rules | None = None
+    """Those of its policy file, if it has one."""
 
     def allow_code(self, spec: ModelSpec) -> AllowedCode:
         """Return the node's copies of a run's code. Refuse any that it lacks or that differ."""
@@ -38,13 +47,45 @@ class SitePolicy:
                 f"The modules that the node's custom code imports ({found}) differ from the "
                 "server's. Give both the same files."
             )
+        self.check_digests(model, objective, part)
         options = dict(spec.objective.options) if spec.objective else {}
         return AllowedCode(model, ObjectiveFile(objective, options) if objective else None, part)
 
-    def filter_response(self, request: Request, response: Response) -> Response:
-        """Return what may leave the site. Every response passes here, and by default all of it
-        may leave."""
+    def check_digests(self, *names: str | None) -> None:
+        """Refuse code whose file, or any of the user's modules that it imports, is not listed."""
+        if not self.rules or self.rules.allowed_code is None:
+            return
+        files = [code.file for code in map(Plugin.named, names) if code]
+        for file in [*files, *map(Path, imported_files(*names))]:
+            if (digest := file_sha256(file)) not in self.rules.allowed_code:
+                cause = f"{file.name} has the digest {digest}, which is not listed."
+                raise self.rules.broken("allowed_code", cause)
+
+    def filter_response(self, request: Request, response: Response, dataset: Dataset) -> Response:
+        """Return what may leave of an answer, for the rules that depend on how it turned out."""
+        if not (rules := self.rules):
+            return response
+        match response.content, request.content:
+            case SetupResponse() as setup, _:
+                if rules.needs_dp_sgd and setup.keeps_statistics:
+                    rule = "require_dp_sgd" if rules.require_dp_sgd else "epsilon"
+                    raise rules.broken(rule, "the model keeps statistics that get no noise.")
+                if min(setup.targets.counts.values(), default=rules.min_rows) < rules.min_rows:
+                    return replace(
+                        response, content=setup.model_copy(update={"targets": LabelStats()})
+                    )
+            case TrainResult() as result, TrainRequest(dp_sgd=None, pool=None) as task:
+                rows = len(stored_samples(dataset, task.user, "train").y)
+                if 0 < examples_seen(result.steps, rows, task.batch_size) < rules.min_rows:
+                    # Its deadline came first, so it counts as a straggler that did no work.
+                    return Response(TrainResult(steps=0, loss=0, seconds=result.seconds))
         return response
+
+    def told_of(self, error: Exception) -> str:
+        """Return what the server may learn of an error. One from the model may quote a sample."""
+        if self.rules and not isinstance(error, InputError):
+            return "The node failed. Its own output and its audit log have the cause."
+        return RpcFailure.because_of(error).reason
 
     def _model(self, wanted: ModelId) -> str:
         if wanted.source_sha256 is None and wanted.name in ARCHITECTURES:

@@ -191,6 +191,8 @@ def wants_lanes(request: Request) -> bool:
 def _can_share(first: Request, other: Request, taken: int) -> bool:
     if not (wants_lanes(first) and wants_lanes(other) and first.weights is other.weights):
         return False
+    if first.view is not other.view:
+        return False
     ours, theirs = first.content, other.content
     assert isinstance(ours, TrainRequest) and isinstance(theirs, TrainRequest)
     alike = (first.correction is None) == (other.correction is None)

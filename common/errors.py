@@ -21,6 +21,10 @@ class InputError(FedpaceError):
     exit_code = 2
 
 
+class PolicyError(InputError):
+    """A site's policy forbids what the server has asked for."""
+
+
 class RunError(FedpaceError):
     """A run started and could not finish."""
 

@@ -1,6 +1,7 @@
 """Atomic writes, folder locks, and JSON records with a format version."""
 
 import fcntl
+import hashlib
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -83,6 +84,18 @@ def lock_folder(path: Path, kind: str, *, create: bool) -> int:
     return handle
 
 
+def is_locked(path: Path) -> bool:
+    """Return whether a command holds a folder's lock."""
+    handle = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(handle, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(handle)
+    return False
+
+
 @contextmanager
 def locked_folder(path: Path, kind: str) -> Iterator[None]:
     """Create a folder if need be, and hold its lock. A new one is removed if it stays empty."""
@@ -119,6 +132,12 @@ def read_record(path: Path, kind: type[R], newest_format: int, subject: str) -> 
 def write_record(path: Path, record: BaseModel) -> None:
     """Write a model to a JSON file atomically."""
     write_atomically(path, f"{record.model_dump_json(indent=2)}\n".encode())
+
+
+def file_sha256(path: Path) -> str:
+    """Return the digest of a file's content."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def check_format(source: object, found: int, newest: int) -> None:

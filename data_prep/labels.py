@@ -1,6 +1,5 @@
 """Encoding labels, by the same rules for every source. Bad labels raise ValueError."""
 
-import unicodedata
 from collections.abc import Collection
 from typing import Any
 
@@ -9,6 +8,14 @@ from numpy.typing import NDArray
 
 from fedpace.common.console import note, warn
 from fedpace.common.data.cells import read_number
+from fedpace.common.data.spellings import (
+    are_one_word,
+    class_number,
+    in_order,
+    normalize_spelling,
+    number_name,
+    numbered_classes,
+)
 from fedpace.common.errors import short_list
 from fedpace.data_prep import limits
 from fedpace.data_prep.options import PrepareOptions, RestartConversion
@@ -16,8 +23,6 @@ from fedpace.data_prep.options import PrepareOptions, RestartConversion
 Array = NDArray[Any]
 # More different numbers than this, unless they count from 0, look like measurements.
 MAX_CLASS_CODES = 20
-# Shorter words can well differ only in case, as `a` and `A` or `Co` and `CO` do.
-MIN_RESPELLING = 3
 NO_SEGMENTATION = "fedpace learns one label for a sample, and cannot do segmentation by masks yet"
 
 
@@ -65,7 +70,7 @@ class LabelEncoder:
 
         Call it once every label has been seen.
         """
-        numbers = [_class_number(name) for name in self._seen]
+        numbers = [class_number(name) for name in self._seen]
         if self._known_names and all(n is not None and n < len(self._known_names) for n in numbers):
             return
         classes = _class_names(self._seen, are_classes=self._are_classes) if self._seen else ()
@@ -89,7 +94,7 @@ class LabelEncoder:
         if not self._class_numbers:
             if len(self._seen) > limits.CLASSES:
                 _class_names(self._seen)
-            return self._seen.setdefault(name, _class_number(name) or 0)
+            return self._seen.setdefault(name, class_number(name) or 0)
         if name in self._class_numbers:
             return self._class_numbers[name]
         if (same := _other_spelling(name, self._class_numbers)) is None:
@@ -107,13 +112,6 @@ def _other_spelling(name: str, known: Collection[str]) -> str | None:
     return fitting[0] if len(fitting) == 1 else None
 
 
-def normalize_spelling(text: str) -> str:
-    """Return a form that all spellings of a number share, and those of a word in any case."""
-    if (number := read_number(text, ".")) is not None:
-        return number_name(number)
-    return unicodedata.normalize("NFKC", text).casefold().rstrip(".\0")
-
-
 def commonest_spellings(names: list[str], counts: Array) -> list[str]:
     """Replace each name with the most frequent of its spellings."""
     usual: dict[str, str] = {}
@@ -122,7 +120,7 @@ def commonest_spellings(names: list[str], counts: Array) -> list[str]:
         name, plain = names[index], normalize_spelling(names[index])
         if (other := usual.setdefault(plain, name)) == name:
             continue
-        if len(plain) >= MIN_RESPELLING or plain == "no" or name.strip(".") == other.strip("."):
+        if are_one_word(name, other):
             found[index] = other
         if not reported and found[index] == other:
             note(f"{name!r} and {other!r} look alike, and are both read as {other!r}.")
@@ -138,18 +136,6 @@ def with_one_spelling(labels: Array, class_names: Collection[str]) -> Array:
         return labels
     names, rows, counts = np.unique(labels, return_inverse=True, return_counts=True)
     return np.asarray(np.array(commonest_spellings(names.tolist(), counts))[rows])
-
-
-def number_name(number: float) -> str:
-    """Format a number as the name of a class or a category."""
-    return f"{number + 0.0:.15g}"
-
-
-def in_order(names: Collection[str]) -> list[str]:
-    """Sort names by value if all of them are numbers, and otherwise as text."""
-    numbers = {name: read_number(name, ".") for name in names}
-    by_value = None not in numbers.values()
-    return sorted(names, key=lambda name: (numbers[name] if by_value else 0, name))
 
 
 def _distinct_labels(labels: Any) -> tuple[list[str], Array]:
@@ -204,23 +190,12 @@ def _segmentation_hint(y: Array) -> str:
     return f". {NO_SEGMENTATION}" * (y.ndim > 2)
 
 
-def _class_number(name: str) -> int | None:
-    is_number = name.isascii() and name.isdecimal() and len(name) < 9 and name == str(int(name))
-    return int(name) if is_number and int(name) < limits.CLASSES else None
-
-
 def _class_names(
     names: Collection[str], are_names: bool = False, are_classes: bool = False
 ) -> tuple[str, ...]:
-    """Return the class names for these labels.
-
-    Labels that count from 0 keep their numbers, even with a few left out.
-    """
-    numbers = [number for name in names if (number := _class_number(name)) is not None]
-    if len(numbers) == len(names) and not are_names:
-        count = max(numbers, default=0) + 1
-        if count <= 2 * len(numbers) and (0 in numbers or count == 2):
-            return tuple(map(str, range(count)))
+    """Return the class names for these labels."""
+    if not are_names and (numbered := numbered_classes(names)):
+        return numbered
     values = [value for name in names if (value := read_number(name, ".")) is not None]
     if len(values) == len(names) > MAX_CLASS_CODES and not are_names:
         finding = f"{len(names):,} or more different numbers are the labels"

@@ -7,6 +7,7 @@ from typing import IO, Any
 from rich.progress import Progress, TaskID
 
 from fedpace.common.console import note, warn
+from fedpace.common.data.annotations import RAW_FEATURES
 from fedpace.common.data.samples import Block
 from fedpace.common.data.schema import Schema, differences
 from fedpace.common.data.schema_file import read_schema
@@ -93,10 +94,11 @@ def _convert(
         if like := options.like_schema:
             check_like(name, source, like, max(1, pipeline.classes))
             standardiser.check_fit(like)
-            return like, origin
-        schema = standardiser.describe(source.schema(max(1, pipeline.classes)))
-        if annotator and annotator.weight_unit != 1:
+        schema = like or standardiser.describe(source.schema(max(1, pipeline.classes)))
+        if annotator and annotator.weight_unit != schema.weight_unit and not like:
             schema = schema.model_copy(update={"weight_unit": annotator.weight_unit})
+        if annotator and is_original and (schema.fill or schema.scaling):
+            origin[RAW_FEATURES] = annotator.raw_features = standardiser.altered_features(schema)
         return schema, origin
 
     with progress_bar() as progress:

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedpace.common.data.agreement import misfits
 from fedpace.common.data.annotations import ID_PREFIX, ROW
 from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.moments import filled_and_scaled
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema, differences
+from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import InputError
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.pipeline import check_source_options
 from fedpace.data_prep.prepare import check_like
-from fedpace.data_prep.scaling import filled_and_scaled
 from fedpace.data_prep.source import Array, Source, User, join
 from fedpace.data_prep.sources import name_of, open_source, prepared_dataset
 
@@ -50,6 +52,11 @@ def model_inputs(
             check_like(name_of(given), source, schema, schema.classes, labelled=False)
             checked = True
         x = schema.model_inputs(filled_and_scaled(stored.train.x, schema).copy())
+        if np.isnan(x).any():
+            raise InputError(
+                f"{name_of(given)} has missing values, and the model's schema has no means to "
+                "fill them with. Fill them in, or remove those rows."
+            )
         yield Inputs(x, facts, ids)
 
 
@@ -73,11 +80,13 @@ def _separate_file_names(ids: dict[str, Array]) -> tuple[Columns, Columns]:
 
 
 def _test_samples(dataset: Dataset, schema: Schema) -> Iterator[Inputs]:
-    if clashes := list(differences(schema, dataset.schema)):
+    if clashes := list(misfits(schema, dataset.schema)):
         raise InputError(
             f"{dataset.name} was not prepared as the run's data was: {'; '.join(clashes)}. "
             "Give its source instead."
         )
+    if any(differences(schema, dataset.schema)):
+        dataset = DatasetView(dataset, View(agreed=schema))
     names, end = np.array(schema.labels, object), 0
     annotations = dataset.annotations("test", np.arange(len(dataset.users)))
     for user in dataset.users:

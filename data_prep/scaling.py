@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from fedpace.common.console import note, warn
+from fedpace.common.data.moments import Moments, filled_and_scaled, unscaled_features
 from fedpace.common.data.samples import Block, Samples
-from fedpace.common.data.schema import Scaling, Schema
+from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError, short_list
 from fedpace.data_prep.disk_buffer import DiskBuffer
 from fedpace.data_prep.options import PrepareOptions
@@ -17,65 +18,6 @@ from fedpace.data_prep.source import Array, Source
 # Plain SGD at ordinary rates overshoots on values much larger than 1, and crawls on tiny ones.
 LARGE, TINY = 10, 0.01
 MAX_DEVIATIONS = 2 * LARGE
-# So that a binary feature that is rare here cannot swamp the others at a site where it is common.
-MIN_BINARY_STD = 0.1
-
-
-class Moments:
-    """A running mean and standard deviation of each channel (Chan et al.), which skips NaN."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self.count = self.mean = self._squares = np.zeros(1)
-        self._is_binary = np.ones(1, bool)
-
-    def add(self, values: Array) -> None:
-        """Add an array of rows by channels."""
-        known = ~np.isnan(values)
-        count = known.sum(axis=0)
-        mean = np.where(known, values, 0).sum(axis=0, dtype=np.float64) / np.maximum(count, 1)
-        squares = np.square(np.where(known, values - mean, 0)).sum(axis=0)
-        share = count / np.maximum(self.count + count, 1)
-        self._squares = self._squares + squares + np.square(mean - self.mean) * self.count * share
-        self.mean = self.mean + (mean - self.mean) * share
-        self._is_binary = self._is_binary & ((values == 0) | (values == 1) | ~known).all(axis=0)
-        self.rows, self.count = self.rows + len(values), self.count + count
-
-    @property
-    def std(self) -> Array:
-        """The standard deviation after filling missing values, or 0 if constant in float32."""
-        std = np.sqrt(self._squares / max(1, self.rows))
-        return np.where(std > 1e-7 * np.abs(self.mean), std, 0)
-
-    @property
-    def size(self) -> Array:
-        """The root mean square."""
-        return np.asarray(np.hypot(self.mean, self.std))
-
-    def scaling(self, excluded: Array | bool = False, bounds: bool = False) -> Scaling:
-        """Return the standardisation of all channels but the `excluded` ones.
-
-        `bounds` is for features. It guards against other sites having them in other proportions.
-        """
-        std, constant = self.std, self.std == 0
-        if bounds:
-            # Where most values are missing, filling them would hide the spread of the others.
-            std = (
-                std * np.where(2 * self.count < self.rows, self.rows / self.count.clip(1), 1) ** 0.5
-            )
-            std = np.where(self._is_binary, std.clip(MIN_BINARY_STD), std)
-        return Scaling(
-            mean=np.where(excluded, 0, self.mean).tolist(),
-            std=np.where(excluded | constant, 1, std).tolist(),
-            bounded=tuple(np.flatnonzero(constant & np.logical_not(excluded) & bounds).tolist()),
-        )
-
-
-def filled_and_scaled(x: Array, schema: Schema) -> Array:
-    """Fill the missing values and scale the samples as the schema says."""
-    if schema.fill:
-        x = np.where(np.isnan(x), np.array(schema.fill, np.float32), x)
-    return schema.scaling.apply(x) if schema.scaling else x
 
 
 class Standardiser:
@@ -108,12 +50,23 @@ class Standardiser:
         if features.rows and not is_image and (columns or self._source.has_missing):
             fields["fill"] = tuple(np.where(is_id, 0, features.mean).tolist())
         if self._scales(features, is_id) and (self._is_asked or not is_image) and not is_id.all():
-            one_hot = [bool(column.categories) for column in columns for _ in column.features]
-            excluded = is_id | (np.array(one_hot) if columns and schema.kind == "vector" else False)
+            excluded = is_id | unscaled_features(schema.kind, columns, ())
             fields["scaling"] = features.scaling(excluded, bounds=not is_image)
         if self._scales(self._targets):
             fields["target_scaling"] = self._targets.scaling()
         return schema.model_copy(update=fields)
+
+    def altered_features(self, schema: Schema) -> list[int]:
+        """Return the features whose values cannot be told from the stored ones, since some were
+        filled in or clipped."""
+        rows = self._source.rows
+        if not rows or schema.kind in ("image", "text"):
+            return []
+        altered = set(schema.scaling.bounded if schema.scaling else ())
+        if self._source.has_missing:
+            has_gaps = np.isnan(rows.x).reshape(-1, schema.channels).any(axis=0)
+            altered |= set(np.flatnonzero(has_gaps).tolist())
+        return sorted(altered)
 
     def check_fit(self, like: Schema) -> None:
         """Refuse another site's scaling if it does not suit the samples that were read."""

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.moments import Moments
 from fedpace.common.data.samples import SPLITS, row_hashes
 from fedpace.common.data.schema_file import describe_inputs
 from fedpace.data_prep.audit import count_among
 from fedpace.data_prep.options import flag
-from fedpace.data_prep.scaling import Moments
 from fedpace.data_prep.source import Array
 
 

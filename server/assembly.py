@@ -119,6 +119,7 @@ def assemble(
         home,
         _client_state(config, population, plugins.client_part),
         _submodels(config, population),
+        history.unscored_in if history else None,
     )
     is_live = (
         config.algorithm.is_asynchronous and has_wall_clock(config, population) and not history

@@ -1,8 +1,8 @@
 """What stays the same from round to round: the config, the users, their nodes and their timing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from fedpace.common.config import Config
 from fedpace.common.data.user_lists import MANY_USERS
@@ -37,11 +37,16 @@ class Federation:
     client_state_layouts: dict[str, Layout]
     """What the client parts keep for each user."""
     submodels: Submodels | None = None
+    unscored_in: Callable[[int], Set[str]] | None = None
+    """In a replay, the users whose nodes were away at a round's evaluation."""
+    only_scores: Shard | None = None
+    """The one shard whose users are scored, if not all are."""
 
     @cached_property
     def eval_users(self) -> dict[Shard, list[str]]:
         """The users who are scored, sorted, under the shards that hold them."""
-        return self.population.sample_for_evaluation(self.config.eval.users, self.config.seed)
+        found = self.population.sample_for_evaluation(self.config.eval.users, self.config.seed)
+        return {self.only_scores: found[self.only_scores]} if self.only_scores else found
 
     @cached_property
     def baseline(self) -> float | None:
@@ -67,9 +72,25 @@ class Federation:
     ) -> CandidatePool:
         """Return the users who can be asked to train then. Only a trace can leave nobody."""
         mask = self.fleet.available(round_number, clock) if self.fleet else None
-        is_large = len(self.population.users) > MANY_USERS
+        is_large, left = len(self.population.users) > MANY_USERS, self.nodes.left
+        # The server's noise is set for a sample of all users, even of those who have left.
+        if left and not self.config.privacy.protects_users and self._has_others(left):
+            is_free = partial(_has_stayed, self.population.shard_of, left, is_free)
         return CandidatePool(self.population.trainable, mask, is_free, rejection_sampling=is_large)
+
+    def _has_others(self, left: Set[Shard]) -> bool:
+        stayed = (shard.stats for shard in self.population.shards if shard not in left)
+        return any((stats.sizes[:, 0] > stats.held_out[:, 0]).any() for stats in stayed)
 
     def client_states(self, state: ServerState) -> ClientStateStore:
         """Return the users' stored state, as the round after `state` finds it."""
         return ClientStateStore(self.home, state, self.client_state_layouts)
+
+
+def _has_stayed(
+    shard_of: Mapping[str, Shard],
+    left: Set[Shard],
+    is_free: Callable[[str], bool] | None,
+    user: str,
+) -> bool:
+    return shard_of[user] not in left and (is_free is None or is_free(user))

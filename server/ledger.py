@@ -1,6 +1,8 @@
 """A round's results: a ledger row for each trip, and the totals over them."""
 
+import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
@@ -23,6 +25,8 @@ class Evaluation:
     baseline: float | None = None
     """What always predicting the commonest class, or the mean, scores on the test samples."""
     resolution: float | None = None
+    absent: Sequence[str] = ()
+    """The shards whose nodes were away."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +56,8 @@ class RoundResult:
             "eval_seconds": None if self.eval_seconds is None else round(self.eval_seconds, 6),
             "model_sha256": model_sha256,
         }
+        if self.evaluation and self.evaluation.absent:
+            cells["absent_nodes"] = json.dumps(self.evaluation.absent, ensure_ascii=False)
         scores = self.evaluation.metrics if self.evaluation else {}
         return RoundRow.model_validate(cells | self.metrics | scores)
 

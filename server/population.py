@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, TypeVar
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fedpace.common.data.samples import DIGEST_BYTES
 from fedpace.common.data.schema import Schema
 from fedpace.common.data.user_lists import Indices, Mask, among, as_bits, index_of
+from fedpace.common.data.views import View
 from fedpace.common.model.global_model import GlobalModel
 from fedpace.common.model.partition import ModelView, shared_view
 from fedpace.common.model.weights import layout, size_in_bytes
@@ -56,9 +57,40 @@ class Shard:
     info: NodeInfo
     setup: SetupResponse
     held: list[str]
-    """All the users that the node holds."""
+    """All the users that the node holds, as the run knows them."""
     assigned: Mask
     """Which of them it serves."""
+    stats: UserStats
+    """The sizes and digests of those that it serves."""
+    view: View | None = None
+    first_round: int = 1
+
+
+def union(holdings: Sequence[list[str]]) -> tuple[list[str], list[Indices]]:
+    """Return all users, sorted, and the indices of each holder's among them."""
+    if all(users is holdings[0] for users in holdings):
+        return holdings[0], [np.arange(len(holdings[0]))] * len(holdings)
+    everyone = sorted(dict.fromkeys(user for users in holdings for user in users))
+    indices = dict(zip(everyone, range(len(everyone)), strict=True))
+    return everyone, [np.fromiter(map(indices.__getitem__, users), np.intp) for users in holdings]
+
+
+def merged(shards: Sequence[Shard]) -> tuple[ByUser[Shard], UserStats]:
+    """Return the shard and the statistics of each user who is served. Users have digests only if
+    every node sent them."""
+    users, held = union([shard.held for shard in shards])
+    served = np.concatenate([at[shard.assigned] for at, shard in zip(held, shards, strict=True)])
+    order = np.argsort(served, kind="stable")
+    owners = np.repeat(np.arange(len(shards)), [len(shard.stats.sizes) for shard in shards])
+    is_served = np.zeros(len(users), bool)
+    is_served[served] = True
+    shard_of = ByUser(among(users, is_served), shards, owners[order])
+    if len(shards) == 1:
+        return shard_of, shards[0].stats
+    return shard_of, UserStats._make(
+        np.concatenate([part[:, : min(each.shape[1] for each in parts)] for part in parts])[order]
+        for parts in zip(*(shard.stats for shard in shards), strict=True)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,12 +117,24 @@ class Population:
 
     @property
     def shards(self) -> Sequence[Shard]:
-        """A shard for each node with which the run started."""
+        """A shard for each node with which the run started, and for each that has joined it."""
         return self.shard_of.choices
 
-    def served_by(self, shard: Shard) -> Mask:
-        """Return which users are in a shard."""
-        return np.asarray(self.shard_of.numbers == self.shards.index(shard))
+    @property
+    def is_remote(self) -> bool:
+        """Whether any node's data is hidden from the server, as at a real site."""
+        return not all(shard.info.sends_digests for shard in self.shards)
+
+    def with_shards(self, shards: Sequence[Shard]) -> "Population":
+        """Return the population of those shards. The labels stay those of the first round."""
+        if list(shards) == list(self.shards):
+            return self
+        shard_of, stats = merged(shards)
+        return replace(self, shard_of=shard_of, stats=stats)
+
+    def in_round(self, number: int) -> "Population":
+        """Return the population without the shards that join after that round."""
+        return self.with_shards([s for s in self.shards if s.first_round <= max(1, number)])
 
     @property
     def held_out(self) -> NDArray[np.int64]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from typing_extensions import override
 
 from fedpace.common.config import Config
+from fedpace.common.data.user_lists import STRINGS
 from fedpace.common.errors import InputError
 from fedpace.common.plugins import short_name
 from fedpace.common.secure.primitives import SeededMask
@@ -40,7 +41,8 @@ class History:
     """A run's finished rounds, for a replay to look up."""
 
     folder: Path
-    users: set[str]
+    users: dict[str, str]
+    """Each user's node."""
     rounds: dict[int, RoundRow]
     ledger: list[LedgerRow]
     config: Config
@@ -56,7 +58,7 @@ class History:
             raise InputError(
                 f"The ledger has only {record.rounds_done} rounds to replay. Lower rounds."
             )
-        users = {row.user for row in user_table.read(folder)}
+        users = {row.user: row.node for row in user_table.read(folder)}
         if record.dataset and len(users) != record.dataset.users:
             raise InputError(
                 f"{folder / user_table.FILE_NAME} is cut short or was edited: it has {len(users)} "
@@ -96,6 +98,19 @@ class History:
         return (
             self.config.evaluates(round_number) and self.rounds[round_number].eval_seconds is None
         )
+
+    def unscored_in(self, round_number: int) -> set[str]:
+        """Return the users whose nodes were away at that round's evaluation."""
+        if not (text := round_number and self.rounds[round_number].absent_nodes):
+            return set()
+        try:
+            absent = STRINGS.validate_json(text)
+        except ValueError:
+            raise InputError(
+                f"{self.folder / RoundRow.file_name} is damaged in round {round_number}, column "
+                "absent_nodes. Put the original back."
+            ) from None
+        return {user for user, node in self.users.items() if node in absent}
 
     def row(self, plan: TripPlan) -> LedgerRow:
         """Return the row of a planned trip."""

@@ -37,8 +37,10 @@ class WarmEngine:
 class EngineCache:
     """Compiled engines and data on the device, which any number of nodes and threads may share."""
 
-    def __init__(self) -> None:
-        self._warm: dict[object, WarmEngine] = {}
+    def __init__(self, keeps_one_model: bool = False) -> None:
+        """A node that serves run after run `keeps_one_model`, so that its memory stays flat."""
+        self._keeps_one_model = keeps_one_model
+        self._warm: dict[tuple[object, float], WarmEngine] = {}
         # Only the latest of these two is kept, since each may fill much of the memory.
         self._with_frozen: dict[tuple[Engine, str | None], Engine] = {}
         self.stacked: dict[object, StackedSamples | None] = {}
@@ -55,8 +57,10 @@ class EngineCache:
         """Return the engine for a model, and build it the first time if the policy allows. A new
         run gets a new client part, as it would in a new process."""
         code = spec.id, spec.objective, spec.part, spec.imports_sha256
-        key = make, code, spec.engine, spec.width, schema
+        key = (model := (make, code, spec.engine, schema)), spec.width
         with self._lock:
+            if self._keeps_one_model and any(other != model for other, _ in self._warm):
+                self._warm, self._with_frozen = {}, {}
             if key not in self._warm:
                 self._warm[key] = _warm_up(make, spec, schema, policy.allow_code(spec))
             elif is_new_run and (old := self._warm[key].part):

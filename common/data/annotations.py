@@ -16,6 +16,9 @@ HDF5_GROUP = "annotations"
 ROW, GROUP, TIME, WEIGHT = "row", "group", "time", "weight"
 """The numeric annotations: a sample's row in its source; the number of the group that no split may
 divide, which is negative if several users hold it; its rank in time from 0 to 1; and its weight."""
+RAW, RAW_FEATURES = "raw", "raw_features"
+"""The source's values of the features that were filled in or clipped, with NaN for a missing one,
+and the key in a dataset's origin that lists those features."""
 ID_PREFIX = "id:"
 """The prefix of annotations that are columns of text."""
 
@@ -65,7 +68,7 @@ class StoredAnnotations:
         for index in range(sum(name.startswith(ID_PREFIX) for name in self.names)):
             name, *texts = STRINGS.validate_json(self._group[f"{ID_PREFIX}{index}"][()].tobytes())
             found[name] = np.array(texts, object)[rows]
-        numbers = sorted(self.names & {ROW, GROUP, TIME, WEIGHT})
+        numbers = sorted(self.names & {ROW, GROUP, TIME, WEIGHT, RAW})
         return found | {name: self._group[name][()][rows] for name in numbers}
 
     def checksums(self, indices: Indices) -> NDArray[np.uint64]:

@@ -128,10 +128,16 @@ class Dataset:
         """Return whether the training samples have that annotation."""
         return bool(self._annotations) and name in self._annotations["train"].names
 
-    def annotation(self, name: str, indices: Indices) -> NDArray[Any] | None:
-        """Return one annotation of those users' training samples, concatenated, or None."""
-        with self._reading("train"):
-            return self._annotations["train"].get(name, indices) if self._annotations else None
+    def annotation(
+        self, name: str, indices: Indices, split: Split = "train"
+    ) -> NDArray[Any] | None:
+        """Return one annotation of those users' samples in a split, concatenated, or None."""
+        with self._reading(split):
+            return self._annotations[split].get(name, indices) if self._annotations else None
+
+    def own_id(self, user: str) -> str:
+        """Return a user's id as the files have it."""
+        return user
 
     def annotations(self, split: Split, indices: Indices) -> Annotations:
         """Return all annotations of those users' samples in a split, concatenated."""

@@ -250,6 +250,7 @@ def _list_difference(what: str, ours: Sequence[str], theirs: Sequence[str]) -> s
 
 
 HASHED_WORD = "#{}"
+BORROWED = "schema, which came from --like"
 
 
 class Provenance(BaseModel):
@@ -260,6 +261,11 @@ class Provenance(BaseModel):
     conventions: list[str] = []
     """The parts that were read from the data or from another schema, but may be public
     knowledge."""
+
+    @property
+    def is_borrowed(self) -> bool:
+        """Whether the whole schema is another dataset's."""
+        return BORROWED in self.conventions
 
 
 def is_hashed(vocabulary: tuple[str, ...]) -> bool:
@@ -277,7 +283,7 @@ def provenance(schema: Schema, origin: dict[str, Any], is_stated: bool) -> Prove
         return Provenance()
     options = origin.get("options", {})
     if "like" in options:
-        return Provenance(conventions=["schema, which came from --like"])
+        return Provenance(conventions=[BORROWED])
     has_words = schema.default_model == "bag-of-words" and not is_hashed(schema.vocabulary)
     statistics = {
         "vocabulary": has_words,

@@ -10,8 +10,17 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, RecordDic
 from numpy.typing import NDArray
 
 from fedpace.common.console import one_line
+from fedpace.common.data.views import View
 from fedpace.common.model.weights import Weights
-from fedpace.common.protocol import evaluation, handshake, secure, sums, training
+from fedpace.common.protocol import (
+    evaluation,
+    handshake,
+    results,
+    secure,
+    statistics,
+    sums,
+    training,
+)
 from fedpace.common.protocol.messages import (
     MALFORMED,
     ClientState,
@@ -48,14 +57,23 @@ ROUTES: dict[type[Content], Route] = {
     training.LossRequest: Route("query.loss", training.Loss),
     evaluation.StatisticsRequest: Route("query.statistics", None),
     evaluation.GradientRequest: Route("query.gradient", None),
+    statistics.SchemaRequest: Route("query.schema", statistics.SchemaResponse),
+    statistics.MomentsRequest: Route("query.moments", None),
+    statistics.SummaryRequest: Route("query.summary", statistics.DataSummary),
+    results.FinalModel: Route("query.final", None),
+    results.OwnModelRequest: Route("query.own", None),
 }
 
 
-def pack(content: Content | None, **arrays: ArrayRecord | None) -> RecordDict:
+def pack(
+    content: Content | None, view: View | None = None, **arrays: ArrayRecord | None
+) -> RecordDict:
     """Return the records of a message with that content and those arrays."""
     packed = RecordDict({name: record for name, record in arrays.items() if record})
     if content is not None:
         packed["fedpace"] = ConfigRecord({"json": content.model_dump_json()})
+    if view is not None:
+        packed["view"] = ConfigRecord({"json": view.model_dump_json()})
     return packed
 
 
@@ -65,7 +83,9 @@ def request_in(message: Message, kind: type[Content]) -> Request:
         _weights_in(message, name) for name in ("arrays", "correction", "frozen")
     )
     content, state = _content_in(message, kind), _client_state_in(message)
-    return Request(content, weights, next(iter(correction), None), frozen, state)
+    given = records(message, ConfigRecord).get("view")
+    view = View.model_validate_json(str(given.get("json"))) if given else None
+    return Request(content, weights, next(iter(correction), None), frozen, state, view)
 
 
 def reply_with(response: Response | RpcFailure, message: Message) -> Message:

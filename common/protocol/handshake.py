@@ -1,21 +1,55 @@
 """The messages by which a node joins a run: first its description, then its setup."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from fedpace.common.config import Config
+from fedpace.common.config.privacy import Method
 from fedpace.common.data.schema import Provenance, Schema
-from fedpace.common.protocol.messages import Content, EngineId, ModelSpec, Padding, StepSpec
+from fedpace.common.protocol.messages import RUN_ID, Content, EngineId, ModelSpec, Padding, StepSpec
 from fedpace.common.protocol.secure import Key, SumMasks
 
-PROTOCOL = 7
+PROTOCOL = 8
+
+
+class Terms(Content):
+    """What the server means to do, by which a site can decline before it has sent anything."""
+
+    run: Annotated[str, Field(pattern=RUN_ID)] | None = None
+    trains: bool = True
+    """False if the server only wants statistics."""
+    secure_aggregation: bool = False
+    privacy: Method | None = None
+    is_secret: bool = False
+    epsilon: float | None = None
+    delta: float | None = None
+    metric: str | None = None
+    rows_per_trip: PositiveInt | None = None
+    """The samples that a trip's planned steps see, unless it takes whole epochs."""
+
+    @classmethod
+    def of(cls, config: Config, run: str | None = None) -> Self:
+        """Return the terms of a run with that config."""
+        privacy, steps, size = config.privacy, config.train.steps, config.train.batch_size
+        return cls(
+            run=run,
+            secure_aggregation=privacy.secure_aggregation,
+            privacy=privacy.method,
+            is_secret=privacy.noise == "secret" and privacy.noise_multiplier != 0,
+            epsilon=privacy.epsilon,
+            delta=privacy.delta,
+            metric=config.eval.metric,
+            rows_per_trip=steps * size if steps and size != "full" else None,
+        )
 
 
 class InfoRequest(Content):
     """The server's first request, which asks a node to describe itself."""
 
     protocol: int = PROTOCOL
+    terms: Terms = Terms()
 
 
 class NodeInfo(Content):
@@ -23,7 +57,12 @@ class NodeInfo(Content):
     `user_lists.as_array`."""
 
     name: Annotated[str, Field(pattern=r"^[^\p{C}]{1,200}$")]
+    site: str | None = None
+    """The site that its certificate names. The server fills this in, whatever the node says."""
     data_schema: Schema
+    """Only an outline, unless the node `sends_digests`."""
+    schema_digest: Annotated[str, Field(max_length=64)] | None = None
+    """A digest of the schema's statistics, or None if the node would not tell them."""
     data_stamp: str
     builtin_data: bool
     provenance: Provenance
@@ -40,6 +79,10 @@ class NodeInfo(Content):
     """Whether it runs on the server's own data, so that digests of it give nothing away."""
     sum_key: Key
     """Its public key for masking its part in a sum over nodes."""
+    wants_model: bool = False
+    """Whether it is to be given the final model."""
+    shares_model: bool = False
+    """Whether other sites may score a model that it has trained alone."""
 
 
 class SetupRequest(Content):

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from fedpace.common.console import one_line
+from fedpace.common.data.views import View
 from fedpace.common.errors import FedpaceError, InputError, summarize_error
 from fedpace.common.model.identity import ModelId
 from fedpace.common.model.weights import DeviceUpdate, Vector, Weights
@@ -49,8 +50,10 @@ class Request:
     weights: Weights = field(default_factory=list)
     correction: Vector | None = None
     frozen: Weights = field(default_factory=list)
-    """The frozen weights, which are sent only with a `SetupRequest`."""
+    """The frozen weights, which are sent only with a `SetupRequest` or the final model."""
     client_state: ClientState = field(default_factory=dict)
+    view: View | None = None
+    """How the node is to read its dataset, unless as it is stored."""
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from fedpace.common.console import note
-from fedpace.common.data.annotations import GROUP, ID_PREFIX, ROW, TIME, WEIGHT, Annotations
+from fedpace.common.data.annotations import GROUP, ID_PREFIX, RAW, ROW, TIME, WEIGHT, Annotations
+from fedpace.common.data.moments import WEIGHT_FACTOR
 from fedpace.common.data.samples import Block, Samples
 from fedpace.common.errors import InputError
 from fedpace.data_prep.layouts import in_blocks
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.rows.groups import latest_of_groups, spanning
 from fedpace.data_prep.source import Array, Rows, SampleEncoder, User
-
-# Weights multiply the learning rate, so a mean beyond this factor of 1 would spoil training.
-WEIGHT_FACTOR = 4
 
 
 class Annotator:
@@ -24,6 +22,7 @@ class Annotator:
         self._rows, self._groups, self._coding = rows, groups, encoder
         self._blocks: list[Block] = []
         self.weight_unit = 1.0
+        self.raw_features: list[int] = []
 
     def blocks(self, users: Iterable[User]) -> Iterator[Block]:
         """Yield the users in blocks, with their row indices replaced by the samples."""
@@ -85,4 +84,6 @@ class Annotator:
             arrays[TIME] = (earlier + overall / len(times)) / (len(train_rows) + 1)
         if rows.weights is not None:
             arrays[WEIGHT] = (rows.weights / self.weight_unit).astype(np.float32)
+        if self.raw_features:
+            arrays[RAW] = rows.x[..., self.raw_features]
         return arrays

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedpace.common.console import note
-from fedpace.data_prep.labels import normalize_spelling
+from fedpace.common.data.spellings import normalize_spelling
 from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
 from fedpace.data_prep.rows.groups import spanning
 from fedpace.data_prep.source import Array, Rows, numbered

@@ -13,7 +13,7 @@ import typer
 from typer.core import TyperCommand
 from typing_extensions import override
 
-from fedpace.cli import advice, data, network, results, runs, studies
+from fedpace.cli import advice, consortium, data, network, results, runs, studies
 from fedpace.common.console import err
 from fedpace.common.environment import NO_SPINNING, reuse_freed_memory
 from fedpace.common.errors import FedpaceError, InputError
@@ -55,7 +55,9 @@ for command in (
     network.server,
     network.client,
     network.compose,
-    network.credentials,
+    consortium.credentials,
+    consortium.statistics,
+    consortium.status,
     network.health,
 ):
     app.command(cls=_Command)(command)

@@ -1,5 +1,6 @@
 """The commands that set up a federation over a network or in containers."""
 
+import math
 import os
 import shlex
 import socket
@@ -12,19 +13,33 @@ from typing import Annotated
 
 import typer
 
-from fedpace.cli.options import Arguments, CredentialsFolder, Insecure, Server, StepRate, positive
+from fedpace.cli.options import (
+    Arguments,
+    CredentialsFolder,
+    Insecure,
+    Listen,
+    Proxy,
+    Server,
+    StatusPage,
+    StepRate,
+    positive,
+)
 from fedpace.cli.runs import finish
 from fedpace.common import node_folder
 from fedpace.common.config import settings
 from fedpace.common.config.submodel import parse_width
 from fedpace.common.console import out as console
-from fedpace.common.errors import InputError
+from fedpace.common.environment import share_one_heap
+from fedpace.common.errors import InputError, RunError
+from fedpace.report.status_page import serving
 from fedpace.runs import summary
 from fedpace.runtimes import address
-from fedpace.runtimes.credentials import Credentials, create, require_tls, server_runtime
+from fedpace.runtimes.credentials import Credentials, require_tls, server_runtime
 from fedpace.runtimes.limits import NODE_LIMIT
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
+
+WAIT_SECONDS = 3600
 
 
 class Engine(StrEnum):
@@ -46,22 +61,23 @@ def server(
             help="Instead of -o: a folder in which to resume a matching run or start run-N."
         ),
     ] = None,
-    listen: Annotated[
-        str, typer.Option(envvar="FEDPACE_LISTEN", help="The HOST:PORT to listen on.")
-    ] = address.DEFAULT,
+    listen: Listen = address.DEFAULT,
     credentials: CredentialsFolder = None,
     insecure: Insecure = False,
+    status_page: StatusPage = None,
 ) -> None:
     """Run a server that trains with nodes started by `fedpace client`, on any machine."""
     config = settings.to_config(settings.from_arguments(arguments or []))
-    secrets = str(credentials.resolve()) if credentials else None
-    record = RunRecord(config=config, runtime=server_runtime(nodes, listen, secrets, insecure))
+    runtime = server_runtime(nodes, listen, credentials, insecure, status_page)
+    record = RunRecord(config=config, runtime=runtime)
     if out and not runs:
         finish(RunFolder(out, record))
     elif runs and not out:
         from fedpace.runs.numbered import resume_or_start
 
-        summary.announce(resume_or_start(runs, record).path)
+        with serving(status_page, runs):
+            run = resume_or_start(runs, record)
+        summary.announce(run.path)
     else:
         raise InputError("Give either -o RUN or --runs FOLDER.")
 
@@ -86,11 +102,36 @@ def client(
         typer.Option(metavar="W", help="The widest sub-model that the node trains, such as 0.25."),
     ] = None,
     name: Annotated[
-        str | None, typer.Option(help="The node's name in the ledger. Default: the host name.")
+        str | None,
+        typer.Option(
+            help="The node's name in the ledger. Default: its certificate's site, or the host name."
+        ),
     ] = None,
     credentials: CredentialsFolder = None,
     insecure: Insecure = False,
-    wait: Annotated[float, positive("Seconds to keep trying while no server answers.")] = 3600,
+    proxy: Proxy = None,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A TOML file with the site's rules.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out",
+            "-o",
+            metavar="DIR",
+            help="A folder for the final model and its scores at this site.",
+        ),
+    ] = None,
+    keep_running: Annotated[
+        bool, typer.Option("--keep-running", help="Wait for the next run when one has ended.")
+    ] = False,
+    wait: Annotated[
+        float | None,
+        positive(
+            "Seconds to keep trying while no server answers. Default: 3600, or no limit with "
+            "--keep-running."
+        ),
+    ] = None,
     health_file: Annotated[
         Path | None,
         typer.Option(
@@ -129,7 +170,15 @@ def client(
     from fedpace.runtimes.grpc_node import GrpcNode
     from fedpace.runtimes.nodes import make_node
 
-    name = name or socket.gethostname()
+    secrets = Credentials.read(credentials)
+    certified = secrets.tls and secrets.tls.site
+    if certified and name not in (None, certified):
+        raise InputError(
+            f"--name is {name!r}, and the certificate is that of {certified!r}. Leave --name out."
+        )
+    name = certified or name or socket.gethostname()
+    if proxy:
+        address.proxy_url(proxy)
     if not name.isprintable() or len(name) > 200:
         raise InputError("--name takes up to 200 printable characters.")
     if model:
@@ -144,15 +193,31 @@ def client(
     )
     site = Site(state or node_folder.default_root(), reset_lost_state, shares_data=in_cluster)
     node = make_node(
-        name, path, model, objective, part, step_rate=step_rate, site=site, width=widest
+        name,
+        path,
+        model,
+        objective,
+        part,
+        step_rate=step_rate,
+        site=site,
+        width=widest,
+        policy=policy,
+        results=out,
     )
     if not in_cluster:
         site.tag()  # A folder that cannot be written is refused now, and not in the run.
-    secrets = Credentials.read(credentials, with_key=False)
+    if keep_running:
+        # Each connection has new threads, whose heaps would add up.
+        share_one_heap()
     # Loading before joining keeps a restarted node from delaying the run.
     load_backend(engine.value, gpu)
-    GrpcNode(create_app(lambda _: node), server, secrets, health_file).serve(wait)
+    link = GrpcNode(create_app(lambda _: node), server, secrets, health_file, proxy)
+    if keep_running:
+        link.serve_runs(wait or math.inf)
+    link.serve(wait or WAIT_SECONDS)
     console.print("The server has ended the run.")
+    if node.results and not node.results.latest:
+        raise RunError(f"The run has sent no model to keep in {out}. See the server's output.")
 
 
 def compose(
@@ -203,24 +268,13 @@ def compose(
     console.print(f"cd {shlex.quote(str(out))} && docker compose up")
 
 
-def credentials(
-    folder: Annotated[Path, typer.Argument(help="The folder in which to write server/ and node/.")],
-    host: Annotated[
-        list[str] | None,
-        typer.Option(help="A host name or IP address of the server. Repeat for several."),
-    ] = None,
+def health(
+    server: Server = address.DEFAULT, credentials: CredentialsFolder = None, proxy: Proxy = None
 ) -> None:
-    """Create a TLS certificate and a token for a server and its nodes."""
-    create(folder, host or [])
-    console.print(f"Start the server with --credentials {folder / 'server'}. Keep it secret.")
-    console.print(f"Copy {folder / 'node'} to each node, for the client's --credentials.")
-
-
-def health(server: Server = address.DEFAULT, credentials: CredentialsFolder = None) -> None:
     """Check that a server answers, and exit with 0 if it does."""
     from fedpace.runtimes.channel import check_health
 
-    check_health(server, Credentials.read(credentials, with_key=False))
+    check_health(server, Credentials.read(credentials), proxy)
 
 
 def _exit_when_stdin_closes() -> None:

@@ -47,11 +47,23 @@ CredentialsFolder = Annotated[
     typer.Option(
         "--credentials",
         envvar=FOLDER_VARIABLE,
-        help="The server or node folder from `fedpace credentials`. Turns on TLS and a token.",
+        help="This side's folder from `fedpace credentials`. Turns on mutual TLS.",
     ),
 ]
 Insecure = Annotated[
     bool, typer.Option("--insecure", help="Allow an address beyond this machine without TLS.")
+]
+Listen = Annotated[str, typer.Option(envvar="FEDPACE_LISTEN", help="The HOST:PORT to listen on.")]
+Proxy = Annotated[
+    str | None,
+    typer.Option(metavar="URL", envvar="FEDPACE_PROXY", help="An HTTP proxy, as http://HOST:PORT."),
+]
+StatusPage = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT|off",
+        help="Where to serve the status page. Default: a free port of loopback.",
+    ),
 ]
 CsvOut = Annotated[Path, typer.Option("--out", "-o", help="The CSV file to write.")]
 MovedData = Annotated[Path | None, typer.Option(help="The run's dataset, if it has moved.")]

@@ -21,7 +21,7 @@ def _option(metavar: str, help_text: str) -> Any:
 # fmt: off
 def predict(
     context: typer.Context,
-    run: Run,
+    run: Annotated[Path, typer.Argument(help="A run folder, or the one of `fedpace client -o`.")],
     source: Annotated[Path, typer.Argument(
         help="Samples in any format that `prepare` reads, or a dataset to predict its test set.")],
     out: CsvOut,

@@ -9,11 +9,21 @@ from typing import Annotated
 
 import typer
 
-from fedpace.cli.options import Arguments, MovedData, Out, Run, SlowNodes, StepRate, overrides
+from fedpace.cli.options import (
+    Arguments,
+    MovedData,
+    Out,
+    Run,
+    SlowNodes,
+    StatusPage,
+    StepRate,
+    overrides,
+)
 from fedpace.common.config import settings
-from fedpace.common.console import err
+from fedpace.common.console import err, one_line
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError, RunError
+from fedpace.report.status_page import OFF, serving
 from fedpace.runs import summary
 from fedpace.runtimes.credentials import FOLDER_VARIABLE, check_no_weaker, server_runtime
 from fedpace.runtimes.limits import DEFAULT_NODES, NODE_LIMIT
@@ -113,6 +123,13 @@ def resume(
         bool,
         typer.Option("--insecure", help="For a server's run: allow it to lose TLS or its token."),
     ] = False,
+    without: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="For a server's run: a site to go on without. Repeat for several."
+        ),
+    ] = None,
+    status_page: StatusPage = None,
 ) -> None:
     """Continue a run from its last checkpoint, or extend a finished one to more rounds."""
     changes = _changes(words, data)
@@ -126,15 +143,22 @@ def resume(
         console.print(f"The run is {record.status}, so there is nothing to resume.")
         summary.announce(run)
         return
+    from fedpace.server.run.starting import go_on_without
+
     before = record.runtime
     if before.on == "server" and before.listen:
         given = credentials or os.environ.get(FOLDER_VARIABLE)
-        secrets = str(Path(given).resolve()) if given else None if insecure else before.credentials
+        secrets = given or (None if insecure else before.credentials)
         is_open = insecure or (before.insecure and not secrets)
-        record.runtime = server_runtime(before.nodes, before.listen, secrets, is_open)
+        record.runtime = server_runtime(
+            before.nodes, before.listen, secrets, is_open, status_page or before.status_page
+        )
         check_no_weaker(before, record.runtime, insecure)
-    elif credentials or insecure:
-        raise InputError("--credentials and --insecure are for a run of `fedpace server`.")
+        go_on_without(folder, without or [])
+    elif credentials or insecure or without or status_page:
+        raise InputError(
+            "--credentials, --insecure, --without and --status-page are for a server's run."
+        )
     elif before.on == "flower":
         record.runtime = Runtime()
     finish(folder)
@@ -145,7 +169,13 @@ def replay(
     words: Annotated[
         list[str] | None, overrides("Settings to change, such as algorithm.partial_work=drop.")
     ] = None,
-    data: MovedData = None,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]PATH",
+            help="The run's dataset, if it has moved. For a run at several sites, give each one's.",
+        ),
+    ] = None,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="A folder in which to keep the replay.")
     ] = None,
@@ -156,7 +186,9 @@ def replay(
     from fedpace.runs.replay import prepare_replay
 
     with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
-        replayed = prepare_replay(run, _changes(words, data), out or Path(scratch))
+        datasets = list(map(_named_dataset, data or []))
+        changes = _changes(words, Path(datasets[0][1]) if datasets else None)
+        replayed = prepare_replay(run, changes, out or Path(scratch), datasets)
         launch.finish(replayed.run)
         rounds, first_difference = replayed.run.record.rounds_done, replayed.first_difference()
         summary.show(
@@ -199,6 +231,13 @@ def check(
         console.print(line)
 
 
+def _named_dataset(word: str) -> tuple[str, str]:
+    name, equals, path = word.partition("=")
+    if not equals or Path(word).exists():
+        name, path = Path(word).resolve().name, word
+    return one_line(name)[:200] or "local", str(Path(path).resolve())
+
+
 def _changes(words: list[str] | None, data: Path | None) -> settings.Settings:
     return settings.from_words(words or []) | ({"data.path": str(data.resolve())} if data else {})
 
@@ -207,5 +246,8 @@ def finish(folder: RunFolder) -> None:
     """Train a run to its end, and print its summary."""
     from fedpace.runs import launch
 
-    launch.finish(folder, f"Starting in {folder.path}. Loading the libraries takes a few seconds.")
+    runtime = folder.record.runtime
+    page = serving(runtime.status_page if runtime.on == "server" else OFF, folder.path)
+    greeting = f"Starting in {folder.path}. Loading the libraries takes a few seconds."
+    launch.finish(folder, greeting, page)
     summary.announce(folder.path)

@@ -5,14 +5,27 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from click.core import ParameterSource
 
-from fedpace.cli.options import Jobs, Out, RayAddress, overrides
+from fedpace.cli.options import (
+    CredentialsFolder,
+    Insecure,
+    Jobs,
+    Listen,
+    Out,
+    RayAddress,
+    overrides,
+)
 from fedpace.common.console import err
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError, RunError
+from fedpace.runtimes import address
+from fedpace.runtimes.credentials import server_runtime
+from fedpace.runtimes.limits import NODE_LIMIT
 
 
 def study(
+    context: typer.Context,
     file: Annotated[
         str,
         typer.Argument(metavar="STUDY.toml|NAME", help="A study file, or a shipped study's name."),
@@ -24,6 +37,15 @@ def study(
     ] = None,
     jobs: Jobs = None,
     ray_address: RayAddress = None,
+    nodes: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=NODE_LIMIT, help="Train at so many sites, as `fedpace server` does."
+        ),
+    ] = None,
+    listen: Listen = address.DEFAULT,
+    credentials: CredentialsFolder = None,
+    insecure: Insecure = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check the study and list its runs, without training.")
     ] = False,
@@ -36,12 +58,18 @@ def study(
     from fedpace.studies.overrides import from_words
     from fedpace.studies.plan import Plan
 
-    with pool_for(jobs, ray_address) as pool:
+    flags = ("listen", "credentials", "insecure") if nodes is None else ("jobs", "ray_address")
+    for name in flags:
+        if context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+            cause = "needs" if nodes is None else "cannot go with"
+            raise InputError(f"--{name.replace('_', '-')} {cause} --nodes.")
+    at_sites = server_runtime(nodes, listen, credentials, insecure) if nodes else None
+    with pool_for(jobs, ray_address, at_sites) as pool:
         changes = from_words(words or [])
         make_plan = partial(Plan, Design.read(file), changes, out, InitialWeights(pool))
         if dry_run:
             plan = make_plan()
-            runner.check_data(plan, list(plan.configs))
+            runner.check_data(plan, list(plan.configs), pool)
             for run in plan.record.runs:
                 console.print(f"{plan.status(run.folder):<12}{run.title}  ({run.folder})")
             console.print(" ".join([runner.work_left(plan), *plan.left_out]))

@@ -10,6 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fedpace.common.config.sections import ROUND_LIMIT
 from fedpace.common.config.settings import Settings
 from fedpace.report import scoreboard, verdict, wording
+from fedpace.report.sites import SiteTables
 from fedpace.studies.analysis import Analysis, Scenario
 from fedpace.studies.labels import value_text
 from fedpace.studies.trial import Trial
@@ -38,7 +39,9 @@ TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.globals.update(scoreboard=scoreboard, verdict=verdict, wording=wording)
+TEMPLATES.globals.update(
+    scoreboard=scoreboard, verdict=verdict, wording=wording, SiteTables=SiteTables
+)
 
 
 def render(analysis: Analysis, overview: list[RenderedFigure], figures: list[Sections]) -> str:

@@ -7,6 +7,7 @@ from rich.table import Column, Table
 
 from fedpace.common.console import out, warn
 from fedpace.report import scoreboard, verdict
+from fedpace.report.sites import SiteTables
 from fedpace.studies.analysis import Analysis
 
 # The page lists all of them.
@@ -23,6 +24,9 @@ def show(analysis: Analysis) -> None:
             out.print(f"{scenario.title}: {verdict.of_scenario(scenario).headline}")
         unbroken = scenario.metric.title, scoreboard.DIFFERENCE
         out.print(table(scoreboard.rows(scenario, compact=True), unbroken))
+        sites = SiteTables.of(scenario)
+        for rows in filter(None, (sites.by_site, sites.matrix)):
+            out.print(table(rows))
     show_verdict(verdict.of_study(analysis))
 
 

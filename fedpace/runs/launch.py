@@ -1,9 +1,10 @@
 """Taking a run folder to its end on the runtime that it names."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import import_module
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from fedpace.common.config import Config
 from fedpace.common.console import err
@@ -24,6 +25,14 @@ from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord, Runtime
 
 
+@runtime_checkable
+class Dismissing(Protocol):
+    """A transport to nodes that outlast the server."""
+
+    def dismiss(self) -> None:
+        """Tell the nodes that the run has ended."""
+
+
 def connect(record: RunRecord, folder: Path) -> AbstractContextManager[Transport]:
     """Check at once what can be checked quickly, and return the run's transport. Nothing starts
     until the `with`."""
@@ -36,7 +45,11 @@ def connect(record: RunRecord, folder: Path) -> AbstractContextManager[Transport
     check_available(config)
     check_installed(config.train.engine)
     assembly.load(config, is_replay=bool(record.replay_of))
-    if runtime.on != "server":
+    if runtime.on == "server":
+        from fedpace.runtimes.grpc_server import open_transport
+
+        return open_transport(runtime)
+    if not runtime.data:
         # The nodes would find these mistakes too, but only once they have all started.
         schema = open_dataset(config.data.path).schema
         check_kind(config.model.name or schema.default_model, schema)
@@ -50,16 +63,24 @@ def train(run: RunFolder, transport: Transport) -> None:
     """Take a run to its end over a transport that is open."""
     # Now, while the nodes are starting too.
     load_backend(run.record.config.train.engine)
-    run_to_end(run, transport, KerasModel)
+    try:
+        run_to_end(run, transport, KerasModel)
+    except Exception as error:
+        # Otherwise the nodes keep trying to connect, and are there when the run resumes.
+        if isinstance(transport, Dismissing) and not run.can_resume_after(error):
+            transport.dismiss()
+        raise
 
 
-def finish(run: RunFolder, greeting: str | None = None) -> None:
-    """Start a run's runtime, and take the run to its end."""
+def finish(
+    run: RunFolder, greeting: str | None = None, beside: AbstractContextManager[None] | None = None
+) -> None:
+    """Start a run's runtime and whatever runs `beside` it, and take the run to its end."""
     with run:
         connection = connect(run.record, run.path)
         if greeting:
             err.print(greeting)
-        with connection as transport:
+        with beside or nullcontext(), connection as transport:
             train(run, transport)
 
 
@@ -67,7 +88,6 @@ def finish(run: RunFolder, greeting: str | None = None) -> None:
 def _over_flower(config: Config, runtime: Runtime, folder: Path) -> Iterator[Transport]:
     from fedpace.server.flower.transport import GridTransport
 
-    module = "grpc_server" if runtime.on == "server" else runtime.on
     extra = [folder.resolve() / IN_RUN_FOLDER] if runtime.on == "cluster" else []
-    with import_module(f"fedpace.runtimes.{module}").open_grid(config, runtime, *extra) as grid:
+    with import_module(f"fedpace.runtimes.{runtime.on}").open_grid(config, runtime, *extra) as grid:
         yield GridTransport(grid)

@@ -1,4 +1,4 @@
-"""A finished run's personal models, as its last evaluation had them."""
+"""A run's personal models, as its last checkpoint has them."""
 
 from bisect import bisect_left
 from functools import cached_property, lru_cache
@@ -46,6 +46,8 @@ class PersonalModels:
         self._known = set(self._users)
         self._state = checkpoint.read(run / checkpoint.FILE_NAME)
         self._store = ArrayStores(run / FOLDER_NAME, self._state)[PERSONAL_WEIGHTS]
+        self.user_column = record.dataset.user_column if record.dataset else None
+        self.has_own_layers = record.config.algorithm.personal not in ("none", "ditto")
         self._weights_of = lru_cache(maxsize=1)(self._make_weights)
 
     def outputs(self, x: Array, users: list[str], strict: bool) -> tuple[Array, list[str]]:

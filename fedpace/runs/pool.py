@@ -13,6 +13,9 @@ PROGRESS_SECONDS = 0.5
 class Pool(ABC):
     """Workers that do several jobs at a time. Use it in a `with` block."""
 
+    has_data = True
+    """Whether its runs train on datasets that this machine has."""
+
     def __enter__(self) -> Self:
         return self
 

@@ -1,31 +1,31 @@
-"""Predicting new samples with a finished run's model."""
+"""Predicting new samples with the model of a run, or with one that a site has received."""
 
 import csv
 import tempfile
 from collections.abc import Callable, Collection, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedpace.common import site_result
 from fedpace.common.console import warn
 from fedpace.common.data import schema_file
 from fedpace.common.data.cells import read_number
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
 from fedpace.common.files import write_atomically
-from fedpace.common.model.backends import load_backend, loaded_backend
 from fedpace.common.model.global_model import saved_model
-from fedpace.common.model.identity import ModelId
-from fedpace.common.model.keras_model import build_learner
-from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.site_result import SiteResult
 from fedpace.common.tasks.registry import task_of
 from fedpace.data_prep.builtin import builtin_dataset
 from fedpace.data_prep.options import PrepareOptions, flag
 from fedpace.data_prep.raw_samples import model_inputs
-from fedpace.data_prep.source import Array
 from fedpace.runs.personal_models import SHARED, PersonalModels
+from fedpace.runs.trained import SavedModel
+from fedpace.server.storage import checkpoint, run_record
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import as_cell
 
@@ -52,22 +52,13 @@ def predict(
         raise InputError(
             f"{flag(name)} is no option of predict: the run's schema decides it. Omit it."
         )
-    record = RunRecord.read(run)
-    if not saved_model(run).exists():
-        raise InputError(f"{run} has no model yet. `fedpace resume` finishes the run.")
-    if record.status == "diverged":
-        raise InputError(
-            f"{run} diverged, so its model cannot predict. Train with a lower train.lr."
-        )
-    schema, model, outputs = _schema_of(run, record), None, None
-    personal = _personal_models(run, record, schema, choice)
-    if personal and (column := record.dataset and record.dataset.user_column):
-        options = (
-            options if "user_column" in options.given else options.with_default_user_column(column)
-        )
+    schema, saved, personal = _open(run, choice)
+    model, outputs = None, None
+    if personal and (column := personal.user_column) and "user_column" not in options.given:
+        options = options.with_default_user_column(column)
     n_global = 0
     # With personal layers, those of the global model have never been trained.
-    has_personal_layers = record.config.algorithm.personal not in ("none", "ditto")
+    has_personal_layers = bool(personal and personal.has_own_layers)
     with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
         for x, details, ids in model_inputs(source, schema, options, Path(scratch)):
             users = details.get("user", []) if choice.user is None else [choice.user] * len(x)
@@ -83,7 +74,7 @@ def predict(
             else:
                 n_global += len(x) if personal else 0
                 # Keras loads late, so that an error in the source is reported at once.
-                model = model or _load_model(run, record, schema)
+                model = model or saved(Path(scratch)).load(schema)
                 outputs = np.concatenate([model(x[i : i + BATCH]) for i in range(0, len(x), BATCH)])
             columns = task_of(schema).predictions(outputs) | details
             columns = {
@@ -96,6 +87,41 @@ def predict(
         raise InputError("The source has no samples to predict.")
     if n_global:
         warn(f"{n_global:,} sample(s) name no user that the run knows, and got the global model.")
+
+
+def _open(
+    folder: Path, choice: ModelChoice
+) -> tuple[Schema, Callable[[Path], SavedModel], PersonalModels | None]:
+    """Return a folder's schema, a maker of its model, and any personal models."""
+    if (folder / site_result.FILE_NAME).exists() and not (folder / run_record.FILE_NAME).exists():
+        result = SiteResult.read(folder)
+        if (
+            choice.user is not None
+            or choice.data
+            or (result.lacks_personal_layers and not choice.shared)
+        ):
+            raise InputError(
+                f"{folder} holds one model, and none for each of the site's users. Predict with a "
+                "copy of the server's run folder, or take this model as it is with --shared."
+            )
+        saved = SavedModel.of_site(folder, result)
+        return schema_file.read_schema(folder), lambda _: saved, None
+    record = RunRecord.read(folder)
+    if record.status == "diverged":
+        raise InputError(
+            f"{folder} diverged, so its model cannot predict. Train with a lower train.lr."
+        )
+    if not saved_model(folder).exists():
+        if record.finished or not (record.rounds_done and (folder / checkpoint.FILE_NAME).exists()):
+            remedy = "Put its file back" if record.finished else "`fedpace resume` finishes the run"
+            raise InputError(f"{folder} has no model{' yet' * (not record.finished)}. {remedy}.")
+        warn(
+            f"The run is unfinished, so this is the model of its checkpoint after round "
+            f"{record.rounds_done:,}."
+        )
+    schema = _schema_of(folder, record)
+    of_run = partial(SavedModel.of_run, folder, record, schema)
+    return schema, of_run, _personal_models(folder, record, schema, choice)
 
 
 def write_predictions(rows: Iterator[dict[str, Any]], out: Path) -> int:
@@ -162,36 +188,3 @@ def _schema_of(run: Path, record: RunRecord) -> Schema:
         f"{run} has no {schema_file.FILE_NAME}, and its dataset is not here. "
         "`fedpace replay RUN --data DATA -o NEW` makes a run that has one."
     )
-
-
-def _load_model(run: Path, record: RunRecord, schema: Schema) -> Callable[[Array], Array]:
-    """Load the run's global model as a function from samples to logits."""
-    # A saved model opens on either backend.
-    load_backend(backend := loaded_backend() or record.config.train.engine)
-    import keras
-
-    from fedpace.common.model.learning.heads import Head
-
-    name, file, model = record.config.model.name or schema.default_model, saved_model(run), None
-    failure = f"The model in {file} fails"
-    # Custom layers need their classes, which only the model's own file has.
-    with suppress(Exception):
-        model = keras.saving.load_model(file, compile=False)
-    if model is None:
-        if ModelId.of(name) != record.model:
-            raise InputError(
-                f"The model {name} has changed since the run, and {file.name} cannot be loaded "
-                "without its custom layers. Restore the original."
-            )
-        engine = record.engine.model_copy(update={"name": backend})
-        model = build_learner(name, schema, record.config.seed, engine, width=record.width).model
-        with wrap_user_errors(failure, name):
-            model.optimizer = None
-            model.load_weights(file)
-    head = Head[record.outputs.upper()] if record.outputs else Head.plain(schema)
-
-    def outputs(x: Array) -> Array:
-        with wrap_user_errors(failure, name):
-            return np.asarray(head.logits(model(x, training=False)), np.float32)
-
-    return outputs

@@ -1,5 +1,6 @@
 """Running a ledger again in one process, as it was or under another algorithm."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from fedpace.common.protocol.messages import EngineId, PluginId
 from fedpace.server.local_training import follows_model
 from fedpace.server.storage import tables
 from fedpace.server.storage.run_folder import RunFolder
-from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.run_record import RunRecord, Runtime
 from fedpace.server.storage.tables import RoundRow
 
 # Another choice brings its own values for these, not those resolved for the first one.
@@ -66,8 +67,11 @@ def _differ(then: RoundRow, now: RoundRow, scored_alike: bool) -> bool:
     )
 
 
-def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
-    """Check the overrides, and make the folder in which a run is to be replayed."""
+def prepare_replay(
+    original: Path, overrides: Settings, out: Path, datasets: Sequence[tuple[str, str]] = ()
+) -> Replay:
+    """Check the overrides, and make the folder in which a run is to be replayed. `datasets` are the
+    names and paths of its sites' data."""
     earlier = RunRecord.read(original)
     if earlier.dataset is None or (earlier.config.rounds and not earlier.rounds_done):
         raise InputError(f"{original} has no finished round to replay. Resume it first.")
@@ -141,6 +145,8 @@ def prepare_replay(original: Path, overrides: Settings, out: Path) -> Replay:
         widths=earlier.widths,
         planner_sha256=earlier.planner_sha256,
     )
+    if len(datasets) > 1:
+        record.runtime = Runtime(nodes=len(datasets), data=list(datasets))
     if config.rounds == earlier.rounds_done:
         record.statistics_users = earlier.statistics_users
     if not {"privacy.epsilon", "privacy.noise_multiplier"} & set(changed):

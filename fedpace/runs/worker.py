@@ -75,7 +75,7 @@ def execute(job: RunJob) -> JobResult:
     try:
         if not job.folder:
             return JobResult(initial_sha256=_check_model(job.config))
-        launch.finish(_open_run(job, job.folder))
+        launch.finish(open_run(job, job.folder))
     except FedpaceError as error:
         return JobResult(error=str(error), bad_input=isinstance(error, InputError))
     except KeyboardInterrupt:
@@ -99,7 +99,8 @@ def _check_model(config: Config) -> str | None:
     return digest if digest == initial_digest(KerasModel(options)) else None
 
 
-def _open_run(job: RunJob, folder: Path) -> RunFolder:
+def open_run(job: RunJob, folder: Path) -> RunFolder:
+    """Return a job's run folder, new or to be resumed."""
     if not (job.resume and (folder / run_record.FILE_NAME).exists()):
         return RunFolder(folder, RunRecord(config=job.config, runtime=job.runtime))
     run = RunFolder(folder)

@@ -29,6 +29,18 @@ def is_loopback(address: str) -> bool:
         return host == "localhost"
 
 
+def proxy_url(proxy: str) -> str:
+    """Return an HTTP proxy's address as the URL that gRPC takes."""
+    scheme, _, rest = proxy.rstrip("/").rpartition("://")
+    try:
+        if scheme.lower() in ("", "http") and split(rest.rpartition("@")[2]):
+            return f"http://{rest}"
+    except InputError:
+        pass
+    # The value is not quoted, since it may hold a password.
+    raise InputError("--proxy takes http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT.")
+
+
 def require_listener(address: str, what: str) -> None:
     """Fail at once if nothing listens at the address. Ray's client would retry for minutes."""
     try:

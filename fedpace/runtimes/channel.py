@@ -16,18 +16,22 @@ from fedpace.runtimes.limits import CHANNEL_OPTIONS, HEARTBEAT_SECONDS
 Frame = TypeVar("Frame")
 
 
-def open_channel(server: str, credentials: Credentials) -> Any:
-    """Open a channel to the server, with TLS if the credentials have a certificate."""
+def open_channel(server: str, credentials: Credentials, proxy: str | None = None) -> Any:
+    """Open a channel to the server, with mutual TLS if the credentials have a certificate. It
+    passes through the HTTP proxy that is given, and never through one of the environment's."""
     address.split(server)
-    if credentials.certificate:
-        tls = grpc.ssl_channel_credentials(credentials.certificate)
-        return grpc.secure_channel(server, tls, CHANNEL_OPTIONS)
-    return grpc.insecure_channel(server, CHANNEL_OPTIONS)
+    options: dict[str, object] = dict(CHANNEL_OPTIONS)
+    if proxy:
+        options |= {"grpc.enable_http_proxy": 1, "grpc.http_proxy": address.proxy_url(proxy)}
+    if tls := credentials.tls:
+        secrets = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)
+        return grpc.secure_channel(server, secrets, list(options.items()))
+    return grpc.insecure_channel(server, list(options.items()))
 
 
-def check_health(server: str, credentials: Credentials) -> None:
+def check_health(server: str, credentials: Credentials, proxy: str | None = None) -> None:
     """Raise `RunError` unless the server answers a gRPC health check."""
-    with open_channel(server, credentials) as channel:
+    with open_channel(server, credentials, proxy) as channel:
         try:
             HealthStub(channel).Check(HealthCheckRequest(), timeout=5)
         except grpc.RpcError as error:

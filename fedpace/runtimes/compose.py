@@ -19,7 +19,7 @@ from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import PluginId
 from fedpace.common.seeding import stream
 from fedpace.data_prep.subset import write_subset
-from fedpace.runtimes import credentials
+from fedpace.runtimes import authority, credentials
 from fedpace.server import assembly
 from fedpace.server.nodes.sharding import users_by_node
 
@@ -92,7 +92,7 @@ def write_project(
             mounts.append(shutil.copyfile(trace, project / "trace.csv").name)
             settings["fleet"]["trace"] = mounts[-1]
         (project / "config.toml").write_text(tomli_w.dumps(settings), encoding="utf-8")
-        credentials.create(project / "secrets", ["server"])
+        authority.create(project / "secrets", ["server"], [client.name for client in clients])
         services = {"server": _server(len(clients), code, mounts)}
         for client, shard in zip(clients, shards, strict=True):
             write_subset(dataset, shard, project / "data" / client.name)
@@ -103,7 +103,7 @@ def write_project(
         volumes = {f"{client.name}-state": None for client in clients}
         text = yaml.safe_dump({"services": services, "volumes": volumes}, sort_keys=False)
         (project / "docker-compose.yml").write_text(text)
-        _set_permissions(project)
+        _set_permissions(project, clients)
         project.replace(out)
 
 
@@ -134,8 +134,8 @@ def _assign_users(
     return users_by_node([sorted(users)] * count, seed)
 
 
-def _service(side: str, code: dict[str, str], command: list[str], *mounts: str) -> dict[str, Any]:
-    folder = "server" if side == "server" else "node"
+def _service(folder: str, code: dict[str, str], command: list[str], *mounts: str) -> dict[str, Any]:
+    side = "server" if folder == "server" else "client"
     names = (Plugin.named(name) for name in code.values())
     files = [f"./{name.file}:/project/{name.file}:ro" for name in names if name]
     return {
@@ -163,17 +163,16 @@ def _server(nodes: int, code: dict[str, str], files: list[str]) -> dict[str, Any
 
 def _client(client: ClientContainer, code: dict[str, str]) -> dict[str, Any]:
     command = ["--server=server:8080", f"--wait={CLIENT_WAIT_SECONDS}", "--data=/data"]
-    command += [f"--name={client.name}"]
     command += [f"--step-rate={client.step_rate}"] if client.step_rate else []
     command += [f"--width={client.width}"] if client.width else []
     command += [f"--{kind}=/project/{name}" for kind, name in code.items()]
     service = _service(
-        "client", code, command, f"./data/{client.name}:/data:ro", f"{client.name}-state:/state"
+        client.name, code, command, f"./data/{client.name}:/data:ro", f"{client.name}-state:/state"
     )
     return service | {"depends_on": ["server"]} | ({"cpus": client.cpus} if client.cpus else {})
 
 
-def _set_permissions(project: Path) -> None:
+def _set_permissions(project: Path, clients: list[ClientContainer]) -> None:
     """Let the clients, which run under another uid, read what they mount.
 
     The folders above the mounts stay private, which keeps out other accounts on the host.
@@ -181,8 +180,7 @@ def _set_permissions(project: Path) -> None:
     for pattern in (
         "data/*",
         "data/*/*",
-        "secrets/node",
-        "secrets/node/*",
+        *(f"secrets/{client.name}{files}" for client in clients for files in ("", "/*")),
         "*.py",
         "model.keras",
         MODULES,

@@ -1,30 +1,85 @@
-"""The TLS certificate and the shared token: creating them, reading them and requiring them."""
+"""The credentials of one server or node: reading them, and requiring them."""
 
-import ipaddress
 import os
-import secrets
 import ssl
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from fedpace.common.errors import InputError
 from fedpace.runtimes import address
+from fedpace.runtimes.site_list import SERVER, SHARED
 from fedpace.server.storage.run_record import Runtime
 
-CERTIFICATE, KEY, TOKEN = "certificate.pem", "key.pem", "token"
+if TYPE_CHECKING:
+    from fedpace.runtimes.certificates import Subject
+
+AUTHORITY, CERTIFICATE, KEY = "authority.pem", "certificate.pem", "key.pem"
 TOKEN_VARIABLE, FOLDER_VARIABLE = "FEDPACE_TOKEN", "FEDPACE_CREDENTIALS"
 VALID_DAYS = 825
 
 
 @dataclass(frozen=True, repr=False)
+class Tls:
+    """One side's files for mutual TLS."""
+
+    folder: Path
+    authority: bytes
+    certificate: bytes
+    key: bytes
+    subject: "Subject"
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Read a folder that `fedpace credentials` made."""
+        from fedpace.runtimes.certificates import Subject
+
+        refuse_token(folder)
+        try:
+            authority, certificate, key = (
+                (folder / name).read_bytes().decode("utf-8-sig").encode()
+                for name in (AUTHORITY, CERTIFICATE, KEY)
+            )
+            # gRPC would report a damaged file only as a failure to connect.
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                folder / CERTIFICATE, folder / KEY, password=""
+            )
+            Subject.of(authority)
+            return cls(folder, authority, certificate, key, Subject.of(certificate))
+        except (ssl.SSLError, ValueError) as error:
+            is_mismatch = "KEY_VALUES_MISMATCH" in str(error)
+            cause = f"{KEY} is not the key of {CERTIFICATE}" if is_mismatch else "a file is damaged"
+            raise InputError(
+                f"The credentials in {folder} cannot be used: {cause}. Copy them again."
+            ) from error
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {error.filename}: {error.strerror}. Give the server's or a site's "
+                f"folder from `fedpace credentials`, with its {AUTHORITY}, {CERTIFICATE} and {KEY}."
+            ) from error
+
+    @property
+    def site(self) -> str | None:
+        """The name of the site that the certificate stands for, if any."""
+        return None if self.subject.name in (SERVER, SHARED) else self.subject.name
+
+    def problem(self) -> str | None:
+        """Return why no peer would accept the certificate, as far as its files can tell."""
+        from fedpace.runtimes.certificates import is_signed_by
+
+        if not is_signed_by(self.certificate, self.authority):
+            return f"{self.folder / CERTIFICATE} was not signed by the {AUTHORITY} beside it"
+        if self.subject.has_expired:
+            return f"{self.folder / CERTIFICATE} expired on {self.subject.expires:%Y-%m-%d}"
+        return None
+
+
+@dataclass(frozen=True, repr=False)
 class Credentials:
-    """The token, the server's certificate and, on the server, its private key."""
+    """What admits a node: a certificate, or without TLS a shared token, or nothing."""
 
     token: str | None = None
-    certificate: bytes | None = None
-    key: bytes | None = None
+    tls: Tls | None = None
 
     def __post_init__(self) -> None:
         token = self.token
@@ -32,69 +87,22 @@ class Credentials:
             raise InputError("A token must be one line of ASCII text, and not empty.")
 
     @classmethod
-    def read(cls, folder: str | Path | None, *, with_key: bool) -> Self:
+    def read(cls, folder: str | Path | None) -> Self:
         """Read a credentials folder. Without one, use no TLS, and $FEDPACE_TOKEN if it is set."""
         if folder is None:
             return cls(os.environ.get(TOKEN_VARIABLE) or None)
-        path = Path(folder)
-        try:
-            token = (path / TOKEN).read_text(encoding="utf-8-sig").strip()
-            certificate = (path / CERTIFICATE).read_bytes()
-            key = (path / KEY).read_bytes() if with_key else None
-            # gRPC would report a damaged file only as a failure to connect.
-            check = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            check.load_verify_locations(path / CERTIFICATE)
-            if with_key:
-                check.load_cert_chain(path / CERTIFICATE, path / KEY, password="")
-        except (ssl.SSLError, UnicodeDecodeError) as error:
-            raise InputError(
-                f"The credentials in {path} are damaged: {error}. Copy them again."
-            ) from error
-        except OSError as error:
-            raise InputError(
-                f"Cannot read {error.filename}: {error.strerror}. Give the "
-                f"{'server' if with_key else 'node'} folder that `fedpace credentials` made."
-            ) from error
-        return cls(token, certificate, key)
+        return cls(tls=Tls.read(Path(folder)))
 
 
-def create(folder: Path, hosts: list[str]) -> None:
-    """Write new credentials to server/ and node/. Nodes trust only this self-signed certificate."""
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    def alternative_name(host: str) -> x509.GeneralName:
-        try:
-            return x509.IPAddress(ipaddress.ip_address(host))
-        except ValueError:
-            if not host.isascii() or not host or set(host) & set(":/ ,"):
-                raise InputError(f"{host!r} is no host name or address. Give no port.") from None
-            return x509.DNSName(host)
-
-    names = [alternative_name(h) for h in dict.fromkeys([*hosts, "localhost", "127.0.0.1", "::1"])]
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fedpace server")])
-    certificate = (
-        x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
-        .not_valid_before(now - timedelta(days=1))
-        .not_valid_after(now + timedelta(days=VALID_DAYS))
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    shared = {CERTIFICATE: certificate.public_bytes(pem), TOKEN: secrets.token_hex(32).encode()}
-    private = key.private_bytes(
-        pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
-    sides = {folder / "server": shared | {KEY: private}, folder / "node": shared}
-    if any(side.exists() for side in sides):
-        raise InputError(f"{folder} already holds credentials. Choose another folder.")
-    for side, files in sides.items():
-        side.mkdir(mode=0o700, parents=True)
-        for name, content in files.items():
-            (side / name).touch(mode=0o600)
-            (side / name).write_bytes(content)
+def refuse_token(folder: Path) -> None:
+    """Refuse the credentials of fedpace 0.4 or earlier, and say how to replace them."""
+    if (folder / "token").exists() and not (folder / AUTHORITY).exists():
+        raise InputError(
+            f"{folder} holds a shared token from fedpace 0.4 or earlier, and each side now needs a "
+            "certificate. Run `fedpace credentials NEW --host HOST --site NAME` with a --site for "
+            "each site, and give each its new folder. A run goes on with `fedpace resume RUN "
+            "--credentials NEW/server`."
+        )
 
 
 def require_tls(host_port: str, has_credentials: bool, insecure: bool) -> None:
@@ -110,7 +118,11 @@ def require_tls(host_port: str, has_credentials: bool, insecure: bool) -> None:
 
 
 def server_runtime(
-    nodes: int | None, listen: str, credentials: str | None, insecure: bool
+    nodes: int | None,
+    listen: str,
+    credentials: str | Path | None,
+    insecure: bool,
+    status_page: str | None = None,
 ) -> Runtime:
     """Check a server's security flags, and return the `Runtime` that records them."""
     require_tls(listen, bool(credentials), insecure)
@@ -119,7 +131,8 @@ def server_runtime(
         on="server",
         nodes=nodes,
         listen=listen,
-        credentials=credentials,
+        credentials=str(Path(credentials).resolve()) if credentials else None,
+        status_page=status_page,
         has_token=has_token,
         insecure=insecure,
     )

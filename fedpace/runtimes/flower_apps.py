@@ -94,6 +94,7 @@ def _node(context: Context) -> Node:
         str(_path(part)) if part else None,
         step_rate=float(given.get("step-rate", 0)) or None,
         width=parse_width(given["width"], "width") if "width" in given else None,
+        policy=_path(given["policy"]) if "policy" in given else None,
         site=None if simulated else Site(root, bool(given.get("reset-lost-state"))),
     )
 

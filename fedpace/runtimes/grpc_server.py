@@ -1,10 +1,9 @@
 """The server's end of Flower's gRPC stream, as a Flower Grid.
 
-The service and its messages are Flower's. The server is fedpace's, because Flower's cannot check a
-token, reports Ctrl-C as success and takes minutes to notice a silent node.
+The service and its messages are Flower's. The server is fedpace's, because Flower's cannot tell one
+site from another, reports Ctrl-C as success and takes minutes to notice a silent node.
 """
 
-import hmac
 import itertools
 import threading
 from collections import deque
@@ -23,16 +22,19 @@ from grpc_health.v1.health import HealthServicer
 from grpc_health.v1.health_pb2_grpc import add_HealthServicer_to_server
 from typing_extensions import override
 
-from fedpace.common.config import Config
 from fedpace.common.console import err, warn
 from fedpace.common.environment import share_one_heap
 from fedpace.common.errors import InputError
 from fedpace.common.protocol.flower_records import APP_RAISED, NODE_UNAVAILABLE
 from fedpace.runtimes import address, frames, wire
+from fedpace.runtimes.admission import Admission
+from fedpace.runtimes.certificates import Subject
 from fedpace.runtimes.channel import with_heartbeat
 from fedpace.runtimes.credentials import Credentials, require_tls
 from fedpace.runtimes.limits import CHANNEL_OPTIONS, NODE_LIMIT, SHUTDOWN_SECONDS
 from fedpace.runtimes.mailbox import MailboxGrid
+from fedpace.runtimes.site_list import SHARED
+from fedpace.server.flower.transport import GridTransport
 from fedpace.server.storage.run_record import Runtime
 
 SHUTDOWN = ServerMessage(reconnect_ins=ServerMessage.ReconnectIns())
@@ -42,6 +44,7 @@ SHUTDOWN = ServerMessage(reconnect_ins=ServerMessage.ReconnectIns())
 class _Stream:
     """The state of one node's connection."""
 
+    subject: Subject | None
     outbox: SimpleQueue[Iterable[ServerMessage] | None] = field(default_factory=SimpleQueue)
     pending: deque[Message] = field(default_factory=deque)
     """The requests without a reply. Only the first has been sent, so the next reply is to it."""
@@ -50,13 +53,13 @@ class _Stream:
 class GrpcGrid(MailboxGrid):
     """A grid whose nodes each hold one stream open, and get one request at a time."""
 
-    def __init__(self, token: str | None) -> None:
+    def __init__(self, admission: Admission) -> None:
         super().__init__()
         self.address = ""
         self.check_nodes: Callable[[], None] = lambda: None
         """A hook that runs whenever the server lists its nodes. It may raise to end the wait."""
         self.joined = 0
-        self._token = token
+        self.admission = admission
         self._node_ids = itertools.count(2)
         self._lock = threading.Condition()
         self._streams: dict[int, _Stream] = {}
@@ -65,8 +68,14 @@ class GrpcGrid(MailboxGrid):
     @override
     def get_node_ids(self) -> list[int]:
         self.check_nodes()
+        self.admission.report_failed_handshakes()
         with self._lock:
             return list(self._streams)
+
+    def subject_of(self, node: int) -> Subject | None:
+        """Return what a connected node's certificate says."""
+        with self._lock:
+            return self._streams[node].subject if node in self._streams else None
 
     @override
     def send(self, message: Message) -> None:
@@ -92,11 +101,9 @@ class GrpcGrid(MailboxGrid):
                 self._lock.wait_for(lambda: not self._streams, SHUTDOWN_SECONDS)
 
     def Join(self, requests: Iterator[ClientMessage], context: Any) -> Iterator[ServerMessage]:
-        """Serve one node's stream. Nothing is read from it before its token is checked."""
-        offered = dict(context.invocation_metadata()).get(wire.TOKEN_KEY, "")
-        if self._token and not hmac.compare_digest(offered.encode(), self._token.encode()):
-            context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing token")
-        stream = _Stream()
+        """Serve one node's stream. Nothing is read from it before it is admitted."""
+        stream = _Stream(self.admission.subject_of(context))
+        self._abort_if_refused(stream, context)
         with self._lock:
             node = next(self._node_ids)
             self._streams[node] = stream
@@ -110,7 +117,14 @@ class GrpcGrid(MailboxGrid):
             self.joined += 1
         context.send_initial_metadata([("fedpace", "welcome")])
         threading.Thread(target=self._read, args=[stream, requests], daemon=True).start()
-        yield from with_heartbeat(stream.outbox, ServerMessage())
+        for frame in with_heartbeat(stream.outbox, ServerMessage()):
+            self._abort_if_refused(stream, context)
+            yield frame
+        self._abort_if_refused(stream, context)
+
+    def _abort_if_refused(self, stream: _Stream, context: Any) -> None:
+        if reason := self.admission.refusal(stream.subject):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
 
     def _frames(self, stream: _Stream, message: Message) -> Iterator[ServerMessage]:
         try:
@@ -126,6 +140,8 @@ class GrpcGrid(MailboxGrid):
     def _read(self, stream: _Stream, requests: Iterator[ClientMessage]) -> None:
         try:
             while (body := _receive(requests)) is not None:
+                if self.admission.refusal(stream.subject):
+                    return
                 self._resolve(stream, body)
                 del body  # Or each idle node's thread would keep a model in memory.
         finally:
@@ -169,24 +185,23 @@ def _receive(requests: Iterator[ClientMessage]) -> RecordDict | Error | None:
 
 
 @contextmanager
-def listen(host_port: str, credentials: Credentials) -> Iterator[GrpcGrid]:
+def listen(host_port: str, credentials: Credentials, ends_run: bool = True) -> Iterator[GrpcGrid]:
     """Start a gRPC server at the address, and yield its grid."""
     address.split(host_port)
     share_one_heap()
-    grid = GrpcGrid(credentials.token)
+    grid = GrpcGrid(Admission(credentials))
     # A node holds a thread for as long as it stays. The spare ones answer health checks.
     threads = NODE_LIMIT + 24
     server = grpc.server(
-        ThreadPoolExecutor(threads), options=CHANNEL_OPTIONS, maximum_concurrent_rpcs=threads
+        ThreadPoolExecutor(threads),
+        interceptors=[grid.admission],
+        options=CHANNEL_OPTIONS,
+        maximum_concurrent_rpcs=threads,
     )
     add_FlowerServiceServicer_to_server(grid, server)  # type: ignore[arg-type]
     add_HealthServicer_to_server(HealthServicer(), server)
     try:
-        if credentials.key:
-            tls = grpc.ssl_server_credentials([(credentials.key, credentials.certificate)])
-            port = server.add_secure_port(host_port, tls)
-        else:
-            port = server.add_insecure_port(host_port)
+        port = grid.admission.bind(server, host_port)
     except RuntimeError as error:
         raise InputError(
             f"Cannot listen on {host_port}: the port is in use, or the address is not this "
@@ -196,21 +211,41 @@ def listen(host_port: str, credentials: Credentials) -> Iterator[GrpcGrid]:
     server.start()
     try:
         yield grid
-    except Exception:
-        grid.end_run()
-        raise
-    else:
-        grid.end_run()
+        if ends_run:
+            grid.end_run()
     finally:
-        # After Ctrl-C no shutdown message is sent, so the nodes wait for the run to resume.
+        # After an error or Ctrl-C no shutdown message is sent, so the nodes wait for a resume.
         server.stop(0).wait(1)
 
 
+class ServerTransport(GridTransport):
+    """The transport of `fedpace server`, which knows its nodes by their certificates."""
+
+    grid: GrpcGrid
+
+    def site_of(self, node: int) -> str | None:
+        """Return the site whose certificate a node has, if any."""
+        subject = self.grid.subject_of(node)
+        return subject.name if subject and subject.name != SHARED else None
+
+    def site_names(self) -> set[str]:
+        """Return the names that belong to sites."""
+        return {each.name for each in self.grid.admission.sites.certificates} - {SHARED}
+
+    def barred(self) -> dict[str, str]:
+        """Return the sites that may no longer connect, each with the reason."""
+        return self.grid.admission.sites.barred()
+
+    def dismiss(self) -> None:
+        """Tell the nodes that the run has ended."""
+        self.grid.end_run()
+
+
 @contextmanager
-def open_grid(_: Config, runtime: Runtime) -> Iterator[GrpcGrid]:
-    """Yield the grid of `fedpace server`, whose nodes are started separately."""
+def open_transport(runtime: Runtime, ends_run: bool = True) -> Iterator[ServerTransport]:
+    """Yield a transport to nodes that are started separately."""
     assert runtime.listen
     require_tls(runtime.listen, bool(runtime.credentials), runtime.insecure)
-    with listen(runtime.listen, Credentials.read(runtime.credentials, with_key=True)) as grid:
+    with listen(runtime.listen, Credentials.read(runtime.credentials), ends_run) as grid:
         err.print(f"Listening on {grid.address} for {runtime.nodes} node(s).")
-        yield grid
+        yield ServerTransport(grid)

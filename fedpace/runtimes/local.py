@@ -22,25 +22,27 @@ from fedpace.server.storage.run_record import Runtime
 
 
 class LocalTransport:
-    """A `Transport` to one node in this process."""
+    """A `Transport` to nodes in this process. There is one, except in a replay of several sites."""
 
-    def __init__(self, node: Node, threads: ThreadPoolExecutor) -> None:
-        self._node, self._threads, self._ids = node, threads, map(str, itertools.count())
+    def __init__(self, nodes: Sequence[Node], threads: ThreadPoolExecutor) -> None:
+        self._nodes, self._threads, self._ids = nodes, threads, map(str, itertools.count())
         self._arrived: dict[str, Delivery] = {}
         self._arrival = threading.Condition()
         self._failures: dict[str, Exception] = {}
 
     def connected(self) -> set[int]:
-        """Return the one node."""
-        return {0}
+        """Return all the nodes."""
+        return set(range(len(self._nodes)))
 
     def send(self, requests: Sequence[tuple[int, Request]]) -> list[str]:
         """Give the requests to the node's threads, in groups that can share a call."""
-        request_ids, asked = [next(self._ids) for _ in requests], [q for _, q in requests]
-        for group in grouped(asked):
-            self._threads.submit(
-                self._handle, {request_ids[index]: asked[index] for index in group}
-            )
+        request_ids = [next(self._ids) for _ in requests]
+        for node, pairs in itertools.groupby(
+            zip(request_ids, requests, strict=True), lambda pair: pair[1][0]
+        ):
+            numbered = [(request_id, request) for request_id, (_, request) in pairs]
+            for group in grouped([request for _, request in numbered]):
+                self._threads.submit(self._handle, node, dict(numbered[group.start : group.stop]))
         return request_ids
 
     def receive(self, request_ids: Collection[str]) -> list[Delivery]:
@@ -55,10 +57,10 @@ class LocalTransport:
             raise RunError(_with_traceback(error)) from error
         return found
 
-    def _handle(self, asked: dict[str, Request]) -> None:
+    def _handle(self, node: int, asked: dict[str, Request]) -> None:
         bodies: Sequence[Response | RpcFailure]
         try:
-            bodies = self._node.handle_batch(list(asked.values()))
+            bodies = self._nodes[node].handle_batch(list(asked.values()))
         except Exception as error:
             # No device can fail here, so in a round it is a fault that would skew the result.
             if not any(isinstance(q.content, InfoRequest | SetupRequest) for q in asked.values()):
@@ -82,20 +84,15 @@ def _with_traceback(error: Exception) -> str:
 
 @contextmanager
 def open_transport(config: Config, runtime: Runtime) -> Iterator[LocalTransport]:
-    """Yield a transport to a new node that holds the run's data."""
+    """Yield a transport to new nodes that hold the run's data."""
     load_backend(config.train.engine, gpu := config.train.device == "gpu")
     # One call already fills the card.
     workers = runtime.threads or (1 if gpu and config.train.engine == "jax" else cores())
-    node = make_node(
-        "local",
-        config.data.path,
-        config.model.name,
-        config.train.objective,
-        config.train.part,
-        workers=workers,
-    )
+    code = config.model.name, config.train.objective, config.train.part
+    datasets: Sequence[tuple[str, str | None]] = runtime.data or [("local", config.data.path)]
+    nodes = [make_node(name, path, *code, workers=workers) for name, path in datasets]
     threads = ThreadPoolExecutor(workers)
     try:
-        yield LocalTransport(node, threads)
+        yield LocalTransport(nodes, threads)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)

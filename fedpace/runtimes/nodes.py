@@ -4,11 +4,15 @@ import atexit
 from functools import cache
 from pathlib import Path
 
+from fedpace.client.engines.cache import PROCESS_CACHE, EngineCache
 from fedpace.client.engines.registry import keras_engine
 from fedpace.client.node import Node
 from fedpace.client.policy import SitePolicy
+from fedpace.client.results import ResultFolder
+from fedpace.client.rules import Rules
 from fedpace.client.site import Site
 from fedpace.common.data.dataset import Dataset
+from fedpace.common.model.keras_model import KerasModel
 from fedpace.data_prep.builtin import builtin_dataset
 
 
@@ -32,19 +36,24 @@ def make_node(
     workers: int = 1,
     site: Site | None = None,
     width: float | None = None,
+    policy: Path | None = None,
+    results: Path | None = None,
 ) -> Node:
     """Return a node on Keras, which may load the named model, objective and client part. With a
-    `site` it is a real node, and otherwise a simulated one."""
-    policy = SitePolicy(model, objective, part)
+    `site` it is a real node, and otherwise a simulated one. A real one may have a policy file,
+    and a folder for results."""
+    allowed = SitePolicy(model, objective, part, Rules.read(policy) if policy else None)
     return Node(
         name,
         open_dataset(data),
         keras_engine,
         not data,
-        policy,
+        allowed,
         step_rate,
         workers,
         bool(site),
         site,
         width,
+        engines=EngineCache(keeps_one_model=True) if site else PROCESS_CACHE,
+        results=ResultFolder(results, KerasModel) if results else None,
     )

@@ -14,6 +14,7 @@ from fedpace.common.config.key_rules import KEY_RULES, OnResume
 from fedpace.common.config.settings import Settings, flatten
 from fedpace.common.data import tff_layout
 from fedpace.common.errors import InputError
+from fedpace.common.files import file_sha256
 from fedpace.common.model.global_model import weights_file
 from fedpace.common.plugins import Plugin, imports_digest
 from fedpace.data_prep.files import is_system_file
@@ -92,10 +93,12 @@ class Digests:
     def _content(self, path: Path) -> str:
         if path not in self._known:
             if path.is_dir():
-                parts = [(str(p.relative_to(path)), _sha256(p)) for p in sorted(self._files(path))]
+                parts = [
+                    (str(p.relative_to(path)), file_sha256(p)) for p in sorted(self._files(path))
+                ]
                 self._known[path] = hashlib.sha256(json.dumps(parts).encode()).hexdigest()
             else:
-                self._known[path] = _sha256(path)
+                self._known[path] = file_sha256(path)
         return self._known[path]
 
     def _files(self, folder: Path) -> Iterator[Path]:
@@ -105,8 +108,3 @@ class Digests:
             ]
             paths = (Path(parent, name) for name in files if not is_system_file(name))
             yield from filter(Path.is_file, paths)
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -56,11 +56,13 @@ def _titles(plan: Plan) -> set[str]:
 
 def _run(plan: Plan, pool: Pool) -> None:
     with _locked(plan.folder):
+        _check_place(plan, pool)
         names = plan.unfinished()
         for config in plan.configs.values():
             check_available(config)
         _warn_of_mixed_engines(plan)
         _prepare_data(plan, names)
+        check_data(plan, names, pool)
         runtime = Runtime(threads=pool.threads_for(len(names)))
         jobs = [
             RunJob(
@@ -89,8 +91,10 @@ def work_left(plan: Plan) -> str:
     return f"{len(plan.unfinished())} of {len(plan.configs)} runs to do.{further}{later}"
 
 
-def check_data(plan: Plan, names: list[str]) -> None:
+def check_data(plan: Plan, names: list[str], pool: Pool) -> None:
     """Check that those runs' models, metrics and sweeps fit the datasets that exist so far."""
+    if not pool.has_data:
+        return
     configs = [plan.configs[name] for name in names]
     swept = [plan.configs[name] for name in plan.swept.intersection(names)]
     for path, model, metric in sorted(
@@ -102,6 +106,22 @@ def check_data(plan: Plan, names: list[str]) -> None:
                 check_metric(metric, dataset.schema)
                 if shares := {c.eval.validation for c in swept if c.data.path == path}:
                     _check_held_out(dataset, min(shares))
+
+
+def _check_place(plan: Plan, pool: Pool) -> None:
+    """Refuse to take this machine's data for the sites', or runs on one for runs on the other."""
+    if not pool.has_data and any(config.data.path for config in plan.configs.values()):
+        raise InputError(
+            "The study names data on this machine, and with --nodes the sites bring their own. "
+            "Remove data.path and [prepare]."
+        )
+    for name in (name for name in plan.configs if plan.status(name) != "missing"):
+        if (RunRecord.read(plan.folder / name).runtime.on == "server") == pool.has_data:
+            flag = "with" if pool.has_data else "without"
+            raise InputError(
+                f"{plan.folder} holds runs that were trained {flag} --nodes. Do the same again, or "
+                "choose another folder."
+            )
 
 
 def _check_held_out(dataset: Dataset, share: float) -> None:
@@ -151,7 +171,6 @@ def _prepare_data(plan: Plan, names: list[str]) -> None:
             preparation = plan.preparations[data]
             err.print(f"Preparing {path}.")
             prepare(preparation.source, path, preparation.options)
-    check_data(plan, names)
 
 
 def _copy_to_extend(shorter: Path, folder: Path, config: Config) -> None:

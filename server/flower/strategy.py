@@ -21,13 +21,15 @@ from fedpace.common.model.keras_model import KerasModel
 from fedpace.common.model.partition import Frozen
 from fedpace.common.model.weights import Weights
 from fedpace.common.protocol.flower_records import response_in, to_record, to_weights
+from fedpace.common.protocol.handshake import Terms
 from fedpace.common.protocol.messages import TIMED_OUT
 from fedpace.server import assembly
 from fedpace.server.flower.transport import GridTransport
 from fedpace.server.ledger import Evaluation, RoundResult
 from fedpace.server.local_training import settled
 from fedpace.server.nodes.dispatcher import Reply
-from fedpace.server.nodes.enrolment import enrol
+from fedpace.server.nodes.enrolment import Enrolment
+from fedpace.server.nodes.lobby import Lobby
 from fedpace.server.nodes.registry import NodeRegistry, NodeRequest, Query
 from fedpace.server.population import Population
 from fedpace.server.privacy.checks import check_leaks
@@ -249,7 +251,8 @@ class FederatedStrategy(Strategy):
 
     def _enrol(self, grid: Grid, make_model: ModelMaker) -> _Connection:
         transport = GridTransport(grid)
-        enrolled = enrol(transport, self.config, make_model, self._warnings, self._num_nodes)
+        lobby = Lobby(transport, self.config.nodes, Terms.of(self.config))
+        enrolled = Enrolment(lobby, self.config, make_model, self._warnings).enrol(self._num_nodes)
         self._connection, self._assembled = _Connection(transport, *enrolled), None
         self._warnings.add(*self._connection.population.model.warnings)
         return self._connection

@@ -65,7 +65,12 @@ class GridTransport:
         arrays, frozen = (self.record_of(each) for each in (request.weights, request.frozen))
         state = named_record(request.client_state)
         content = pack(
-            request.content, arrays=arrays, correction=correction, frozen=frozen, client_state=state
+            request.content,
+            request.view,
+            arrays=arrays,
+            correction=correction,
+            frozen=frozen,
+            client_state=state,
         )
         return Message(content, node, ROUTES[type(request.content)].message_type, group_id=group)
 

@@ -1,47 +1,44 @@
-"""Refusing nodes that hold different samples under one user id, without seeing a digest of any."""
+"""Finding nodes that hold different samples under one user id, without seeing a digest of any."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from fedpace.common.data.user_lists import Indices, as_bits
 from fedpace.common.errors import InputError
-from fedpace.common.protocol.handshake import CompareRequest, CompareResponse, NodeInfo
-from fedpace.common.protocol.messages import Request, Response
-from fedpace.server.nodes.dispatcher import Call, Dispatcher
+from fedpace.common.protocol.handshake import CompareRequest, CompareResponse
+from fedpace.common.protocol.messages import Request
+from fedpace.server.nodes.lobby import Holders, SilentNodeError
 from fedpace.server.nodes.sharding import UNASSIGNED, ShardAssignment
 
 # To name a user that differs, the shared users are compared in so many groups at a time.
 GROUPS = 256
 
 
-class SilentNodeError(Exception):
-    """A node left or timed out. The argument is its number as a holder."""
-
-
 @dataclass(frozen=True)
 class Comparison:
     """Compares each user's data with that of its first holder, unless both read the same files."""
 
-    dispatcher: Dispatcher
-    nodes: Sequence[int]
-    infos: Sequence[NodeInfo]
+    holders: Holders
     assignment: ShardAssignment
-    timeout: float
 
-    def check(self) -> None:
-        """Raise InputError for two nodes that disagree about a user."""
-        first, stamps = np.full(len(self.assignment.users), UNASSIGNED), set[str]()
+    def clashing_sites(self) -> set[str]:
+        """Return the sites that disagree with another about a user id, which is theirs to choose.
+        Raise InputError if other nodes do."""
+        infos, sites = self.holders.infos, set[str]()
+        first, stamps = np.full(len(self.assignment.users), UNASSIGNED), set[object]()
         for holder, held in enumerate(self.assignment.held):
-            if self.infos[holder].data_stamp in stamps:
+            # One site could copy another's stamp, so between sites it proves nothing.
+            if (stamp := (infos[holder].site, infos[holder].data_stamp)) in stamps:
                 continue
-            stamps.add(self.infos[holder].data_stamp)
+            stamps.add(stamp)
             for other in sorted(set(first[held].tolist()) - {UNASSIGNED}):
                 if self._differing((other, holder), shared := held[first[held] == other], 1):
-                    raise self._clash((other, holder), shared)
+                    if len(pair := {site for n in (other, holder) if (site := infos[n].site)}) < 2:
+                        raise self._clash((other, holder), shared)
+                    sites |= pair
             first[held[first[held] == UNASSIGNED]] = holder
+        return sites
 
     def _clash(self, pair: tuple[int, int], shared: Indices) -> InputError:
         groups = self._differing(pair, shared, GROUPS) or [shared]
@@ -50,11 +47,11 @@ class Comparison:
         )
         while len(groups[0]) > 1:
             groups = self._differing(pair, groups[0], GROUPS) or [groups[0][:1]]
-        first, second = sorted(self.infos[holder].name for holder in pair)
+        first, second = sorted(self.holders.infos[holder].name for holder in pair)
         return InputError(
             f"The nodes {first} and {second} hold different data under the user id "
             f"{self.assignment.users[groups[0][0]]!r}{more}. Prepare each site's data with a "
-            "--user-prefix of its own."
+            "--user-prefix of its own, or give each site its own credentials."
         )
 
     def _differing(self, pair: tuple[int, int], users: Indices, count: int) -> list[Indices]:
@@ -66,17 +63,10 @@ class Comparison:
         return [group for group, a, b in zip(groups, ours, theirs, strict=True) if a != b]
 
     def _ask(self, pair: tuple[int, int], tasks: list[CompareRequest]) -> list[list[bytes]]:
-        calls = (
-            Call(self.nodes[holder], partial(Request, task), self.timeout)
-            for holder, task in zip(pair, tasks, strict=True)
-        )
-        replies = sorted(self.dispatcher.as_completed(self.dispatcher.submit(calls)))
-        found = []
-        for holder, task, (_, body, _) in zip(pair, tasks, replies, strict=True):
-            content = body.content if isinstance(body, Response) else None
-            if not isinstance(content, CompareResponse) or len(content.points) != task.groups + len(
-                task.points
-            ):
+        responses, found = self.holders.ask(list(zip(pair, map(Request, tasks), strict=True))), []
+        for holder, task, response in zip(pair, tasks, responses, strict=True):
+            assert isinstance(response.content, CompareResponse)
+            if len(response.content.points) != task.groups + len(task.points):
                 raise SilentNodeError(holder)
-            found.append(content.points)
+            found.append(response.content.points)
         return found

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from typing import NamedTuple
 
 from fedpace.common.protocol.messages import TIMED_OUT, Request, Response, RpcFailure
-from fedpace.server.nodes.transport import POLL_SECONDS, Transport
+from fedpace.server.nodes.monitor import Monitor
+from fedpace.server.nodes.transport import POLL_SECONDS, Certifying, Transport, Uncertified
+
+STATUS_SECONDS = 0.5
 
 
 class Call(NamedTuple):
@@ -40,7 +43,9 @@ class _Sent(NamedTuple):
 class Dispatcher:
     """Carries calls to their nodes. Each call that is not cancelled gets exactly one reply."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, monitor: Monitor | None = None) -> None:
+        self.certificates = transport if isinstance(transport, Certifying) else Uncertified()
+        self.monitor, self._next_status = monitor or Monitor(), 0.0
         self._transport, self._ids = transport, itertools.count()
         self._queued: dict[int, deque[tuple[int, Call]]] = defaultdict(deque)
         # These three go by the transport's request ids.
@@ -88,6 +93,8 @@ class Dispatcher:
 
     def poll(self) -> None:
         """Wait a moment or until a reply comes, and end the calls that have timed out."""
+        if self.monitor.publish and time.monotonic() >= self._next_status:
+            self.publish_status()
         if not (awaited := self._node_of | self._overdue):
             return time.sleep(POLL_SECONDS)
         asked_at, freed = time.monotonic(), []
@@ -98,6 +105,7 @@ class Dispatcher:
             # A reply may be delivered twice.
             if (node := self._node_of.pop(request_id, None)) is not None:
                 sent = self._sent[node].pop(request_id)
+                self.monitor.observe(node, body)
                 self._finish(Reply(sent.id, body, arrived - self._started(node, sent)))
                 self._free_since[node] = arrived
                 freed.append(node)
@@ -106,6 +114,16 @@ class Dispatcher:
             first = next(iter(requests.values()), None)
             if first and self._started(node, first) + first.timeout < asked_at:
                 self._give_up(node)
+
+    def publish_status(self) -> None:
+        """Tell the monitor what each node is doing."""
+        late, known = self.busy_nodes, self.certificates
+        states = {
+            node: "late" if node in late else "working" if self._sent.get(node) else "idle"
+            for node in self.connected()
+        }
+        self.monitor.update(states, known.barred(), known.site_names())
+        self._next_status = time.monotonic() + STATUS_SECONDS
 
     def drain(self, sparing: Set[int]) -> None:
         """Cancel all calls but the spared ones, and wait until the nodes have finished them."""
@@ -132,6 +150,7 @@ class Dispatcher:
             self._give_up(call.node)
 
     def _give_up(self, node: int) -> None:
+        self.monitor.observe(node, TIMED_OUT)
         for request_id, sent in self._sent.pop(node, {}).items():
             self._overdue[request_id] = self._node_of.pop(request_id)
             self._finish(Reply(sent.id, TIMED_OUT))

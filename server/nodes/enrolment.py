@@ -1,167 +1,137 @@
-"""The start of a run: waiting for its nodes, checking their data and assigning their users."""
+"""The start of a run: checking its nodes' data, building the model and assigning the users."""
 
-import time
-from collections import Counter
 from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass
 from functools import partial
-
-import numpy as np
+from typing import NamedTuple
 
 from fedpace.common.config import Config
-from fedpace.common.console import WarningLog
-from fedpace.common.data.schema import Schema, differences
-from fedpace.common.data.user_lists import among
+from fedpace.common.console import WarningLog, note
+from fedpace.common.data.schema import Schema
+from fedpace.common.data.user_lists import Mask
+from fedpace.common.data.views import View
 from fedpace.common.errors import InputError
 from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.global_model import BuildOptions, GlobalModel, ModelMaker
 from fedpace.common.model.identity import ModelId, check_kind
 from fedpace.common.plugins import imports_digest
 from fedpace.common.protocol import sums
-from fedpace.common.protocol.handshake import LabelStats, NodeInfo, UserStats
-from fedpace.common.protocol.messages import EngineId, ModelSpec, PluginId, Request
+from fedpace.common.protocol.handshake import LabelStats, NodeInfo
+from fedpace.common.protocol.messages import EngineId, ModelSpec, PluginId
 from fedpace.common.protocol.secure import SumMasks
 from fedpace.common.secure import totals
 from fedpace.common.tasks.registry import check_metric, metric_for
 from fedpace.server.local_training import class_weights, personal_weights, settled
-from fedpace.server.nodes.comparison import Comparison, SilentNodeError
-from fedpace.server.nodes.dispatcher import Call, Dispatcher
-from fedpace.server.nodes.handshake import (
-    LONGEST_PAUSE,
-    NewNode,
-    NewNodes,
-    NodeSetup,
-    setup_in,
-    setup_request,
-)
+from fedpace.server.nodes import agreement, summaries
+from fedpace.server.nodes.handshake import NodeSetup, setup_in, setup_request
+from fedpace.server.nodes.lobby import Holders, Lobby
 from fedpace.server.nodes.registry import NodeRegistry
-from fedpace.server.nodes.sharding import UNASSIGNED, ShardAssignment, assign_shards
-from fedpace.server.nodes.transport import Transport
-from fedpace.server.population import ByUser, Population, Shard
+from fedpace.server.population import Population, Shard, merged
 from fedpace.server.submodels import widths_for
 
-ATTEMPTS = 3
+Enrolled = tuple[Population, NodeRegistry]
 
 
-def enrol(
-    transport: Transport,
-    config: Config,
-    make_model: ModelMaker,
-    warnings: WarningLog,
-    expected: int | None,
-    only: Set[str] | None = None,
-    lanes: int | None = None,
-    earlier_widths: Iterable[float] = (),
-) -> tuple[Population, NodeRegistry]:
-    """Wait for `expected` nodes, or take those that are there, and assign their users or `only`
-    some. `lanes` and `earlier_widths` are those that a resumed run started with."""
-    dispatcher = Dispatcher(transport)
-    new_nodes = NewNodes(dispatcher, config.nodes.wait)
-    give_up, failures = time.monotonic() + config.nodes.wait, Counter[str]()
-    while True:
-        found = _await_nodes(dispatcher, new_nodes, config, expected, give_up)
-        # By speed first, so the same users are slow in every run, whatever the nodes are called.
-        nodes = sorted(found, key=lambda node: _rank(found[node].info))
-        infos, holdings = [found[n].info for n in nodes], [found[n].users for n in nodes]
-        schema = _common_schema(config, infos)
-        model_name, model, spec = _build_model(config, schema, make_model)
-        train_config, assignment = (
-            settled(config, model),
-            assign_shards(holdings, config.seed, only),
-        )
-        widths = widths_for(config, model_name, model, infos, earlier_widths)
-        frozen, lanes = model.frozen.arrays, lanes or config.train.lanes
-        request_for = partial(setup_request, train_config, spec, schema, frozen, lanes, widths)
+class ShardPlan(NamedTuple):
+    """A shard that a holder is about to be given."""
+
+    holder: int
+    name: str
+    held: list[str]
+    assigned: Mask
+    view: View | None
+    first_round: int = 1
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    """The steps from a lobby of nodes to a population. `lanes` and `earlier_widths` are those that
+    a resumed run started with."""
+
+    lobby: Lobby
+    config: Config
+    make_model: ModelMaker
+    warnings: WarningLog
+    lanes: int | None = None
+    earlier_widths: Iterable[float] = ()
+
+    def enrol(
+        self, expected: int | None, only: Set[str] | None = None, known: Schema | None = None
+    ) -> Enrolled:
+        """Wait for the nodes, and assign their users or `only` some. With a `known` schema, sites
+        agree on no other."""
+        return self.lobby.start(expected, partial(self._enrol, only, known))
+
+    def set_up(self, holders: Holders, schema: Schema, plans: Sequence[ShardPlan]) -> Enrolled:
+        """Build the model, and give the holders their shards."""
+        config, infos = self.config, [holders.infos[plan.holder] for plan in plans]
+        name, model, spec = build_model(config, schema, self.make_model)
+        widths = widths_for(config, name, model, infos, self.earlier_widths)
+        fixed = settled(config, model), spec, schema, model.frozen.arrays
+        founders = sum(plan.first_round == 1 for plan in plans)
+        asked = [*_label_requests(config, infos[:founders]), *[False] * (len(plans) - founders)]
+        lanes = self.lanes or config.train.lanes
         requests = [
-            request_for(assignment.assigned(holder), labels)
-            for holder, labels in enumerate(_label_requests(config, infos))
+            (plan.holder, setup_request(*fixed, lanes, widths, plan.assigned, labels, plan.view))
+            for plan, labels in zip(plans, asked, strict=True)
         ]
-        setups = _set_up(dispatcher, nodes, requests, infos, config.nodes.timeout)
-        # If one fell silent, the others wait for it or its replacement and are set up again.
-        if not (silent := [holder for holder in range(len(nodes)) if holder not in setups]):
-            try:
-                Comparison(dispatcher, nodes, infos, assignment, config.nodes.timeout).check()
-                break
-            except SilentNodeError as error:
-                silent = list(error.args)
-        failures.update({infos[holder].name for holder in silent})
-        ((name, count),) = failures.most_common(1)
-        if count == ATTEMPTS:
-            raise InputError(
-                f"The node {name} left or timed out {ATTEMPTS} times while it got ready. See its "
-                "output, or raise nodes.timeout."
+        node_of, setups = {}, []
+        for plan, info, (_, request), response in zip(
+            plans, infos, requests, holders.ask(requests), strict=True
+        ):
+            if not isinstance(setup := setup_in(response, request, info), NodeSetup):
+                raise InputError(f"{setup} (node {info.name})")
+            shard = Shard(
+                plan.name,
+                info,
+                setup.response,
+                plan.held,
+                plan.assigned,
+                setup.stats,
+                plan.view,
+                plan.first_round,
             )
-        # Its timeout may have used up the wait, and it needs a moment to be asked again.
-        give_up = max(give_up, time.monotonic() + min(config.nodes.wait, LONGEST_PAUSE))
-        for holder in silent:
-            new_nodes.retry(nodes[holder])
+            node_of[shard] = holders.nodes[plan.holder]
+            setups.append(setup)
+        labels = _labels(schema, setups[:founders])
+        weights = class_weights(config, schema, labels)
+        population = Population(
+            *merged(list(node_of)), labels, schema, name, model, spec, weights, widths
+        )
+        return population, self.registry(population, node_of)
 
-    for node in nodes:
-        del new_nodes.waiting[node]
-    shards = [
-        Shard(name, infos[n], setups[n].response, holdings[n], assignment.assigned(n))
-        for n, name in enumerate(_distinct([info.name for info in infos]))
-    ]
-    served = assignment.owners != UNASSIGNED
-    shard_of = ByUser(among(assignment.users, served), shards, assignment.owners[served])
-    stats = UserStats._make(column[served] for column in _joined_stats(assignment, setups))
-    labels = _labels(schema, [setups[holder] for holder in range(len(nodes))])
-    weights = class_weights(config, schema, labels)
-    population = Population(
-        shard_of, stats, labels, schema, model_name, model, spec, weights, widths
-    )
-    node_of = dict(zip(shards, nodes, strict=True))
-    registry = NodeRegistry(dispatcher, new_nodes, train_config, population, node_of, warnings)
-    return population, registry
+    def registry(self, population: Population, node_of: dict[Shard, int]) -> NodeRegistry:
+        """Return the registry of a population, some of whose shards have a node."""
+        config = settled(self.config, population.model)
+        return NodeRegistry(self.lobby, config, population, node_of, self.warnings)
 
-
-def _rank(info: NodeInfo) -> tuple[float, float, str]:
-    return info.step_rate or 0, info.width or 1, info.name
-
-
-def _await_nodes(
-    dispatcher: Dispatcher,
-    new_nodes: NewNodes,
-    config: Config,
-    expected: int | None,
-    give_up: float,
-) -> dict[int, NewNode]:
-    while True:
-        new_nodes.ask(dispatcher.connected())
-        dispatcher.poll()
-        for refusal in new_nodes.collect():
-            raise InputError(refusal)
-        out_of_time = time.monotonic() > give_up
-        enough = len(new_nodes.waiting) >= (expected or 1)
-        if enough and (expected or out_of_time or not new_nodes.asked):
-            return dict(list(new_nodes.waiting.items())[:expected])
-        if out_of_time:
-            raise InputError(
-                f"Only {len(new_nodes.waiting)} of {expected or 1} nodes joined within "
-                f"{config.nodes.wait:g} s. Start the others, or raise nodes.wait."
+    def _enrol(self, only: Set[str] | None, known: Schema | None, holders: Holders) -> Enrolled:
+        config, agreed = self.config, None
+        joint = agreement.joint_outline(holders, config)
+        division = agreement.divide(holders, config.seed, only)
+        is_remote = not all(info.sends_digests for info in holders.infos)
+        if not (
+            schema := (known if is_remote else None) or agreement.common_schema(holders, joint)
+        ):
+            schema = agreed = agreement.agreed_schema(holders, division, joint, config)
+        if agreed and len(holders.nodes) > 1:
+            note(f"The nodes were prepared apart, and have agreed on {agreed}.")
+            if agreed.scaling and not config.privacy.secure_aggregation:
+                found = summaries.by_site(holders, division, agreed, None)
+                self.warnings.add(*summaries.odd_units(agreed, found))
+        plans = [
+            ShardPlan(n, name, division.holdings[n], division.assignment.assigned(n), view)
+            for n, (name, view) in enumerate(
+                zip(holders.names, division.views(agreed), strict=True)
             )
+        ]
+        return self.set_up(holders, schema, plans)
 
 
-def _common_schema(config: Config, infos: list[NodeInfo]) -> Schema:
-    # One that names its columns is preferred, since the others cannot tell theirs apart.
-    first = max(infos, key=lambda info: bool(info.data_schema.columns))
-    for info in infos:
-        if info.builtin_data and config.data.path:
-            raise InputError(
-                f"data.path is set, but the node {info.name} serves the built-in data. "
-                "Start it with --data."
-            )
-        if clashes := list(differences(first.data_schema, info.data_schema)):
-            raise InputError(
-                f"The nodes {first.name} and {info.name} hold different datasets: "
-                f"{'; '.join(clashes)}. Prepare one site's data with --labels for every class, and "
-                "the others' with --like and its schema.json."
-            )
-    return first.data_schema
-
-
-def _build_model(
+def build_model(
     config: Config, schema: Schema, make_model: ModelMaker
 ) -> tuple[str, GlobalModel, ModelSpec]:
+    """Return the run's model, with its name and what nodes are told of it."""
     # A default comes from a node, which must not point the server at a file.
     if config.model.name is None and schema.default_model not in ARCHITECTURES:
         raise InputError("The data has no default model here. Set model.name.")
@@ -182,25 +152,6 @@ def _build_model(
     return name, model, spec
 
 
-def _set_up(
-    dispatcher: Dispatcher,
-    nodes: list[int],
-    requests: list[Request],
-    infos: list[NodeInfo],
-    timeout: float,
-) -> dict[int, NodeSetup]:
-    """Return the setups of the nodes that answer, by their indices."""
-    calls = (Call(node, partial(requests.__getitem__, n), timeout) for n, node in enumerate(nodes))
-    ids, setups = dispatcher.submit(calls), {}
-    for call_id, body, _ in list(dispatcher.as_completed(ids)):
-        holder = call_id - ids[0]
-        if isinstance(setup := setup_in(body, requests[holder], infos[holder]), str):
-            raise InputError(f"{setup} (node {infos[holder].name})")
-        if setup:
-            setups[holder] = setup
-    return setups
-
-
 def _label_requests(config: Config, infos: list[NodeInfo]) -> Sequence[SumMasks | bool]:
     """Return how each node is to send its label statistics."""
     if config.privacy.method == "dp-sgd" or not config.privacy.secure_aggregation:
@@ -219,27 +170,3 @@ def _labels(schema: Schema, setups: list[NodeSetup]) -> list[LabelStats]:
     if not totals.fits(parts, schema.classes):
         raise InputError("The nodes' label counts do not fit together. Install one release.")
     return [sums.to_labels(totals.decode(parts, schema.classes))]
-
-
-def _joined_stats(assignment: ShardAssignment, setups: dict[int, NodeSetup]) -> UserStats:
-    """Return the nodes' statistics, with a row for each user of the assignment. Users have digests
-    only if every node sent them."""
-    columns = zip(*(setup.stats for setup in setups.values()), strict=True)
-    joined = UserStats._make(
-        np.zeros((len(assignment.users), min(part.shape[1] for part in parts)), parts[0].dtype)
-        for parts in columns
-    )
-    for holder, setup in setups.items():
-        for column, part in zip(joined, setup.stats, strict=True):
-            column[assignment.held[holder][assignment.assigned(holder)]] = part[
-                :, : column.shape[1]
-            ]
-    return joined
-
-
-def _distinct(names: list[str]) -> list[str]:
-    seen, distinct = Counter[str](), []
-    for name in names:
-        seen[name] += 1
-        distinct.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
-    return distinct

@@ -12,12 +12,14 @@ from fedpace.common.data import user_lists
 from fedpace.common.data.samples import DIGEST_BYTES, SPLITS
 from fedpace.common.data.schema import Schema
 from fedpace.common.data.user_lists import Mask, as_bits
+from fedpace.common.data.views import View
 from fedpace.common.model.weights import Weights, layout
 from fedpace.common.protocol.handshake import (
     InfoRequest,
     NodeInfo,
     SetupRequest,
     SetupResponse,
+    Terms,
     UserStats,
 )
 from fedpace.common.protocol.messages import (
@@ -57,8 +59,8 @@ class NodeSetup(NamedTuple):
 class NewNodes:
     """The nodes that have connected and serve no users yet."""
 
-    def __init__(self, dispatcher: Dispatcher, timeout: float) -> None:
-        self._dispatcher, self._timeout = dispatcher, timeout
+    def __init__(self, dispatcher: Dispatcher, timeout: float, terms: Terms) -> None:
+        self._dispatcher, self._timeout, self._terms = dispatcher, timeout, terms
         self.waiting: dict[int, NewNode] = {}
         self.asked: dict[int, int] = {}
         """The nodes that have yet to describe themselves, by the ids of their calls."""
@@ -72,7 +74,8 @@ class NewNodes:
         due = {node for node, moment in self._due.items() if moment <= now}
         self._due = {node: moment for node, moment in self._due.items() if node not in due}
         nodes, self._known = sorted(connected - (self._known - due)), connected
-        calls = (Call(node, lambda: Request(InfoRequest()), self._timeout) for node in nodes)
+        hello = Request(InfoRequest(terms=self._terms))
+        calls = (Call(node, lambda: hello, self._timeout) for node in nodes)
         self.asked.update(zip(self._dispatcher.submit(calls), nodes, strict=True))
 
     def collect(self) -> list[str]:
@@ -81,11 +84,17 @@ class NewNodes:
         for call_id in [call_id for call_id in replies if call_id in self.asked]:
             node, found = self.asked.pop(call_id), self._read(replies.pop(call_id).body)
             if isinstance(found, NewNode):
-                self.waiting[node] = found
+                self.waiting[node] = self._identified(node, found)
                 continue
             self.retry(node)
-            if reason := _refusal_in(found):
-                refusals.append(f"A node cannot take part. {reason}")
+            if reason := refusal_in(found):
+                site = self._dispatcher.certificates.site_of(node)
+                subject = f"The site {site}" if site else "A node"
+                refusals.append(
+                    f"{subject} cannot take part. {reason.removesuffix(f' (node {site})')}"
+                )
+                self._dispatcher.monitor.name(node, name := site or "(unnamed)")
+                self._dispatcher.monitor.mark(name, "declined", reason)
         self.waiting = {node: found for node, found in self.waiting.items() if node in self._known}
         return refusals
 
@@ -95,6 +104,15 @@ class NewNodes:
         pause = min(LONGEST_PAUSE, FIRST_PAUSE * 2 ** min(self._failures[node], 10))
         self._failures[node] += 1
         self._due[node] = time.monotonic() + pause
+
+    def _identified(self, node: int, new: NewNode) -> NewNode:
+        """A site goes by the name in its certificate, and no other node can."""
+        known = self._dispatcher.certificates
+        site, name = known.site_of(node), new.info.name
+        name = site or (f"uncertified {name}"[:200] if name in known.site_names() else name)
+        self._dispatcher.monitor.name(node, name)
+        self._dispatcher.monitor.mark(name, None)
+        return new._replace(info=new.info.model_copy(update={"site": site, "name": name}))
 
     def _read(self, body: Response | RpcFailure) -> NewNode | RpcFailure:
         if isinstance(body, RpcFailure):
@@ -118,6 +136,7 @@ def setup_request(
     widths: list[float],
     users: Mask,
     labels: SumMasks | bool,
+    view: View | None,
 ) -> Request:
     """Return the request that gives a node its users. It names the steps that the run will need, so
     that the node compiles them before any round. Without `lanes`, the node says how many suit
@@ -150,7 +169,7 @@ def setup_request(
         seed=config.seed,
         balances_classes=train.class_weight == "balanced",
     )
-    return Request(content, frozen=frozen)
+    return Request(content, frozen=frozen, view=view)
 
 
 def _most_lanes(config: Config) -> int:
@@ -173,7 +192,7 @@ def setup_in(
 ) -> NodeSetup | str | None:
     """Return a node's setup, or the reason why it refused, or None if it left or hung."""
     if not (isinstance(body, Response) and isinstance(body.content, SetupResponse)):
-        return _refusal_in(body)
+        return refusal_in(body)
     asked = request.content
     assert isinstance(asked, SetupRequest)
     users = int.from_bytes(asked.users).bit_count()
@@ -191,7 +210,7 @@ def setup_in(
     return NodeSetup(body.content, UserStats(*stats), masked)
 
 
-def _refusal_in(body: Response | RpcFailure) -> str | None:
+def refusal_in(body: Response | RpcFailure) -> str | None:
     """Return why a node refused, or None if it answered, left or hung."""
     if isinstance(body, Response) or body.cause in ("gone", "late"):
         return None

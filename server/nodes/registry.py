@@ -1,26 +1,35 @@
 """Which node serves each shard now, and sending requests to shards."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence, Set
 from dataclasses import replace
 from typing import Any, Generic, NamedTuple, TypeVar
-
-import numpy as np
 
 from fedpace.common.config import Config
 from fedpace.common.console import WarningLog, err
 from fedpace.common.errors import RunError
 from fedpace.common.model.submodel import Slice
-from fedpace.common.protocol.handshake import DataTag, NodeInfo
+from fedpace.common.protocol.handshake import NodeInfo
 from fedpace.common.protocol.messages import Request
-from fedpace.server.nodes.dispatcher import Call, Dispatcher, Reply
-from fedpace.server.nodes.handshake import NewNode, NewNodes, NodeSetup, setup_in, setup_request
+from fedpace.server.nodes.dispatcher import Call, Reply
+from fedpace.server.nodes.handshake import NewNode, NodeSetup, setup_in
+from fedpace.server.nodes.joining import (
+    DATA_CHANGED,
+    Gate,
+    Offer,
+    could_serve,
+    invitation,
+    refusal,
+    takeover,
+)
+from fedpace.server.nodes.lobby import Lobby
 from fedpace.server.nodes.transport import POLL_SECONDS
 from fedpace.server.population import Population, Shard
 from fedpace.server.storage.arrays import SpilledArrays
 from fedpace.server.trips import Failure
 
 T = TypeVar("T")
+_NO_VACANCY = "waits, as no shard of its data is vacant."
 
 
 class NodeRequest(NamedTuple):
@@ -36,7 +45,7 @@ class NodeRequest(NamedTuple):
 
     def build(self) -> Request:
         """Return the whole request. It may be called only once."""
-        request = self.request
+        request = replace(self.request, view=self.shard.view) if self.shard.view else self.request
         if self.correction is not None:
             request = replace(request, correction=self.correction.take()[0])
         if not self.part:
@@ -51,31 +60,60 @@ Query = Generator[list[NodeRequest], list[Reply], T]
 so one function serves both a server that waits for it and one that does not."""
 
 
-class _Joining(NamedTuple):
-    node: int
-    info: NodeInfo
-    shard: Shard
-
-
 class NodeRegistry:
-    """The run's nodes. A node that arrives in mid-run is set up for a vacant shard while the
-    rounds go on."""
+    """The run's nodes. A node that arrives in mid-run is set up while the rounds go on, for a
+    vacant shard or as a new site."""
 
     def __init__(
         self,
-        dispatcher: Dispatcher,
-        new_nodes: NewNodes,
+        lobby: Lobby,
         config: Config,
         population: Population,
         node_of: dict[Shard, int],
         warnings: WarningLog,
     ) -> None:
-        self.dispatcher, self._new_nodes, self._warnings = dispatcher, new_nodes, warnings
+        self.dispatcher, self._new_nodes, self._warnings = (
+            lobby.dispatcher,
+            lobby.new_nodes,
+            warnings,
+        )
         self._config, self._population, self._node_of = config, population, node_of
-        self._joining: dict[int, _Joining] = {}
-        self._sum_keys = {shard: shard.info.sum_key for shard in node_of}
+        self._shards, self._monitor = list(population.shards), lobby.dispatcher.monitor
+        self._joining: dict[int, Offer] = {}
+        self._infos = {shard: shard.info for shard in self._shards}
         self._busy: set[int] = set()
         self._queries: list[BackgroundQuery[Any]] = []
+        self._departed: Set[str] = set()
+        self._excluded: Set[str] = set()
+        self._has_served = set(node_of)
+        self.gate: Gate | None = None
+        """What decides on new sites. Without one, they wait."""
+        self.arrivals: dict[Shard, int] = {}
+        """The new sites that are ready, with their nodes."""
+        self.left: set[Shard] = set()
+        """The shards whose nodes are away and are not expected back."""
+        self.misfits: dict[str, str] = {}
+        """Why nodes that have connected do not have the data of any shard, by their names."""
+
+    @property
+    def is_setting_up(self) -> bool:
+        """Whether any node is being set up."""
+        return bool(self._joining)
+
+    def go_on_without(self, departed: Set[str], excluded: Set[str]) -> None:
+        """Expect the nodes of those shards no longer, and keep the `excluded` ones out."""
+        self._departed, self._excluded = departed, excluded
+        for shard in self._shards:
+            self._monitor.mark(shard.info.name, None)
+
+    def admit_arrivals(self, first_round: int) -> list[Shard]:
+        """Make the new sites that are ready a part of the run, and return all its shards."""
+        for arrival, node in self.arrivals.items():
+            self._shards.append(shard := replace(arrival, first_round=first_round))
+            self._serve(shard, node, shard.info)
+            err.print(f"The node {shard.name} joins from round {first_round}.")
+        self.arrivals = {}
+        return list(self._shards)
 
     def absence(self, shard: Shard) -> Failure | None:
         """Return why a shard's users cannot be asked now. Not waiting for it keeps rounds quick."""
@@ -89,9 +127,9 @@ class NodeRegistry:
         """Return the node that serves a shard, which must not be absent."""
         return self._node_of[shard]
 
-    def sum_key(self, shard: Shard) -> bytes:
-        """Return the public key for sums of the node that last served a shard."""
-        return self._sum_keys[shard]
+    def info_of(self, shard: Shard) -> NodeInfo:
+        """Return the description of the node that last served a shard."""
+        return self._infos[shard]
 
     def exchange(self, requests: Sequence[NodeRequest]) -> Iterator[Reply]:
         """Send requests to shards that are not absent. Yield the replies as they come, each with
@@ -138,7 +176,7 @@ class NodeRegistry:
         wait = self._config.nodes.wait
         give_up = time.monotonic() + wait
         self.refresh()
-        while all(map(self.absence, self._population.shards)):
+        while all(map(self.absence, self._shards)):
             if time.monotonic() > give_up and not self._joining:
                 raise RunError(
                     f"Every node is gone, and none came back within {wait:g} s. Start them again, "
@@ -155,17 +193,34 @@ class NodeRegistry:
         self._busy, connected = self.dispatcher.busy_nodes, self.dispatcher.connected()
         for shard in [shard for shard, node in self._node_of.items() if node not in connected]:
             del self._node_of[shard]
-            self._warnings.add(f"The node {shard.name} left. Its users are lost until it returns.")
+            if not self._why_left(shard):
+                self._warnings.add(
+                    f"The node {shard.name} left. Its users are lost until it returns."
+                )
+        self.arrivals = {shard: node for shard, node in self.arrivals.items() if node in connected}
         self._new_nodes.ask(connected)
         self._warnings.add(*self._new_nodes.collect())
-        for call_id, joining in list(self._joining.items()):
-            if joining.node not in connected:
+        for call_id, offer in list(self._joining.items()):
+            if offer.node not in connected:
                 self.dispatcher.cancel([call_id])
                 del self._joining[call_id]
             elif reply := self.dispatcher.replies.pop(call_id, None):
                 self._admit(self._joining.pop(call_id), reply)
         for node, new in list(self._new_nodes.waiting.items()):
             self._offer(node, new)
+        away = (shard for shard in self._shards if shard not in self._node_of)
+        reasons = {shard: reason for shard in away if (reason := self._why_left(shard))}
+        for shard in (shard for shard in reasons if shard not in self.left):
+            self._warnings.add(f"The run goes on without {shard.name}, as {reasons[shard]}.")
+            self._monitor.mark(shard.info.name, "left")
+        self.left = set(reasons)
+
+    def _why_left(self, shard: Shard) -> str | None:
+        if shard.name in self._departed:
+            return "it has left"
+        return (
+            self.dispatcher.certificates.barred().get(shard.info.site) if shard.info.site else None
+        )
 
     def _call(self, request: NodeRequest, window: int) -> Call:
         return Call(self._node_of[request.shard], request.build, request.timeout, window)
@@ -176,86 +231,70 @@ class NodeRegistry:
         return (shard.info.workers + 1) * (1 if shard.info.is_device else self._population.lanes)
 
     def _offer(self, node: int, new: NewNode) -> None:
-        taken = self._node_of.keys() | {joining.shard for joining in self._joining.values()}
-        fitting = [
-            shard
-            for shard in self._population.shards
-            if shard not in taken
-            and (shard.held, shard.info.data_schema) == (new.users, new.info.data_schema)
-        ]
-        if not fitting:
+        if isinstance(offer := self._offer_for(node, new), str):
             # It keeps waiting, since after a network cut its old connection may still be up.
+            self._warnings.add(f"The node {new.info.name} {offer}")
+            if new.info.name not in (self._infos[shard].name for shard in self._node_of):
+                self._monitor.mark(new.info.name, "waiting", f"It {offer}")
+        elif offer:
+            request = offer.request(self._config, self._population)
+            call = Call(node, lambda: request, self._config.nodes.timeout)
+            self._joining[self.dispatcher.submit([call])[0]] = offer
+            self._monitor.mark(new.info.name, "joining")
+            del self._new_nodes.waiting[node]
+
+    def _offer_for(self, node: int, new: NewNode) -> Offer | str | None:
+        """Return what a node can be set up for, or why it waits, or None before the rounds."""
+        info, has_sites = new.info, bool(self.dispatcher.certificates.site_names())
+        if info.name in self._excluded:
+            return "is kept out by --without."
+        if own := [shard for shard in self._shards if could_serve(new, shard, has_sites)]:
+            taken = self._node_of.keys() | {offer.shard for offer in self._joining.values()}
+            vacant = [s for s in own if s not in taken and s.name not in self._excluded]
+            return takeover(node, new, vacant) if vacant else _NO_VACANCY
+        self.misfits[info.name] = f"The node {info.name} has other users or another schema."
+        if info.site and info.site in (shard.info.site for shard in self._shards):
+            return f"cannot serve its users. {DATA_CHANGED}"
+        if not self.gate:
+            return None if self._population.is_remote else _NO_VACANCY
+        others = [shard.held for shard in (*self._shards, *self.arrivals)]
+        others += [offer.held for offer in self._joining.values()]
+        offer = self.gate(info, len(new.users)) or invitation(node, new, self._population, others)
+        return f"cannot join. {offer}" if isinstance(offer, str) else offer
+
+    def _admit(self, offer: Offer, reply: Reply) -> None:
+        node, info, shard = offer.node, offer.info, offer.shard
+        setup = setup_in(reply.body, offer.request(self._config, self._population), info)
+        reason = refusal(offer, setup, self._shards) if isinstance(setup, NodeSetup) else setup
+        if reason or not isinstance(setup, NodeSetup):
+            what = f"serve the users of {shard.name}" if shard else "join"
+            text = f"The node {info.name} cannot {what}. {reason or 'It gave no answer.'}"
+            self._warnings.add(text)
+            self._monitor.mark(info.name, "waiting", text)
+            self.misfits |= {info.name: text} if reason == DATA_CHANGED else {}
+            return self._new_nodes.retry(node)
+        if setup.response.numerics_digest != (shard or self._shards[0]).setup.numerics_digest:
+            verb = "came back" if shard else "joins"
             self._warnings.add(
-                f"The node {new.info.name} waits, as no shard of its data is vacant."
+                f"The node {info.name} {verb} with other numerics, so replay will not be exact."
             )
+        if not shard:
+            self.arrivals[offer.as_shard(setup, [*self._shards, *self.arrivals])] = node
             return
-        shard = min(
-            fitting,
-            key=lambda s: (
-                s.info.name != new.info.name,
-                s.info.width != new.info.width,
-                s.info.step_rate != new.info.step_rate,
-            ),
-        )
-        call = Call(node, lambda: self._setup_request(shard), self._config.nodes.timeout)
-        self._joining[self.dispatcher.submit([call])[0]] = _Joining(node, new.info, shard)
-        del self._new_nodes.waiting[node]
-
-    def _setup_request(self, shard: Shard) -> Request:
-        population, frozen = self._population, self._population.model.frozen.arrays
-        return setup_request(
-            self._config,
-            population.spec,
-            population.schema,
-            frozen,
-            population.lanes,
-            population.widths,
-            shard.assigned,
-            labels=False,
-        )
-
-    def _admit(self, joining: _Joining, reply: Reply) -> None:
-        node, info, shard = joining
-        setup = setup_in(reply.body, self._setup_request(shard), info)
-        known = (column[self._population.served_by(shard)] for column in self._population.stats)
-        if not isinstance(setup, NodeSetup):
-            reason = setup or "It gave no answer."
-        elif (info.keeps_state, info.sends_digests) != (
-            shard.info.keeps_state,
-            shard.info.sends_digests,
-        ):
-            reason = "It is another kind of node."
-        elif (info.width or 1) < (shard.info.width or 1):
-            reason = f"Its --width is less than {shard.info.width or 1:g}."
-        elif not all(map(np.array_equal, setup.stats, known)) or _differ(
-            setup.response.tag, shard.setup.tag
-        ):
-            reason = "Its data has changed."
-        elif setup.response.engine != shard.setup.engine:
-            reason = (
-                f"It trains with {setup.response.engine}, and the run with {shard.setup.engine}."
+        if setup.response.tag != shard.setup.tag:
+            self._warnings.add(
+                f"The node {info.name} lacks the key of {shard.name}, so only its users' ids "
+                "and sizes could be checked against that node's."
             )
-        else:
-            if setup.response.numerics_digest != shard.setup.numerics_digest:
-                self._warnings.add(
-                    f"The node {info.name} came back with other numerics, so replay will not be "
-                    "exact."
-                )
-            if setup.response.tag != shard.setup.tag:
-                self._warnings.add(
-                    f"The node {info.name} lacks the key of {shard.name}, so only its users' ids "
-                    "and sizes could be checked against that node's."
-                )
-            self._sum_keys[shard] = info.sum_key
+        if shard in self._has_served:
             err.print(f"The node {info.name} serves the users of {shard.name} again.")
-            self._node_of[shard] = node
-            return
-        self._warnings.add(f"The node {info.name} cannot serve the users of {shard.name}. {reason}")
-        self._new_nodes.retry(node)
+        self._serve(shard, node, info)
 
-
-def _differ(now: DataTag | None, then: DataTag | None) -> bool:
-    return bool(now and then and now.scope == then.scope and now.value != then.value)
+    def _serve(self, shard: Shard, node: int, info: NodeInfo) -> None:
+        self._node_of[shard], self._infos[shard] = node, info
+        self._has_served.add(shard)
+        self._departed = self._departed - {shard.name}
+        self._monitor.mark(info.name, None)
 
 
 class BackgroundQuery(Generic[T]):

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedpace.common.data.user_lists import Indices, Mask, among
 from fedpace.common.seeding import stream
+from fedpace.server.population import union
 
 UNASSIGNED = -1
 
@@ -30,7 +31,7 @@ def assign_shards(
     holdings: Sequence[list[str]], seed: int, only: Set[str] | None = None
 ) -> ShardAssignment:
     """Give each user to exactly one of its holders, evenly among those with the same users."""
-    users, held = _union(holdings)
+    users, held = union(holdings)
     wanted = np.ones(len(users), bool)
     if only is not None:
         wanted = np.fromiter(map(only.__contains__, users), bool, len(users))
@@ -52,11 +53,3 @@ def users_by_node(holdings: Sequence[list[str]], seed: int) -> list[list[str]]:
     """Return the users that each holder serves, by name."""
     found = assign_shards(holdings, seed)
     return [among(found.users, found.owners == holder) for holder in range(len(holdings))]
-
-
-def _union(holdings: Sequence[list[str]]) -> tuple[list[str], list[Indices]]:
-    if all(users is holdings[0] for users in holdings):
-        return holdings[0], [np.arange(len(holdings[0]))] * len(holdings)
-    everyone = sorted(dict.fromkeys(user for users in holdings for user in users))
-    indices = dict(zip(everyone, range(len(everyone)), strict=True))
-    return everyone, [np.fromiter(map(indices.__getitem__, users), np.intp) for users in holdings]

@@ -39,8 +39,9 @@ class Guarantee(ABC):
         self.cohort = min(config.train.clients_per_round, len(sizes))
         """The number by which a noisy sum is divided."""
         # At one over the members, publishing a random one would meet the guarantee.
-        self.delta = config.privacy.delta or 10.0 ** -max(5, len(str(self._members() - 1)) + 1)
-        self.calibration = known or self._calibrate()
+        default = 10.0 ** -max(5, len(str(self._members() - 1)) + 1)
+        self.delta = config.privacy.delta or (known and known.delta) or default
+        self.calibration = self._extended(known) if known else self._calibrate()
 
     def spent(self, state: ServerState, redrawn: int = 0) -> PrivacyRecord:
         """Return what the run has spent, with any rounds that were drawn twice."""
@@ -75,6 +76,9 @@ class Guarantee(ABC):
 
     def _members(self) -> int:
         return len(self._sizes)
+
+    def _extended(self, known: Calibration) -> Calibration:
+        return known
 
     @abstractmethod
     def _calibrate(self) -> Calibration: ...
@@ -200,8 +204,15 @@ class SampleGuarantee(Guarantee):
                 f"has {len(self._sizes):,}. Prepare it with a user for each site, or set "
                 "privacy.unit=user."
             )
-        plans = plan_trips(self._config, 1, list(self._sizes), self._sizes)
-        return Calibration(sites={plan.user: self._site_noise(plan) for plan in plans})
+        return self._extended(Calibration())
+
+    @override
+    def _extended(self, known: Calibration) -> Calibration:
+        """Add the sites that have joined since."""
+        new = [user for user in self._sizes if user not in known.sites]
+        added = {p.user: self._site_noise(p) for p in plan_trips(self._config, 1, new, self._sizes)}
+        delta = None if self._privacy.delta else self.delta
+        return Calibration(sites=known.sites | added, delta=delta)
 
     def _site_noise(self, plan: TripPlan) -> SiteNoise:
         rate = plan.batch_size / plan.samples

@@ -38,6 +38,12 @@ USERS_PER_MESSAGE = 10_000
 
 def evaluate(federation: Federation, state: ServerState) -> Query[Evaluation]:
     """Score the model on the nodes, and take the measures that the config asks for."""
+    shards = federation.population.shards
+    absent = [shard.name for shard in shards if federation.nodes.absence(shard)]
+    return replace((yield from _evaluate(federation, state)), absent=absent)
+
+
+def _evaluate(federation: Federation, state: ServerState) -> Query[Evaluation]:
     if federation.submodels:
         return (yield from _by_width(federation, state, federation.submodels.scored(state)))
     requests = _requests(federation, state)
@@ -52,13 +58,17 @@ def evaluate(federation: Federation, state: ServerState) -> Query[Evaluation]:
     )
 
 
+def scores_of(federation: Federation, state: ServerState, width: float) -> Query[Evaluation]:
+    """Return the scores of a model of that width, and no other measure."""
+    return _by_user(federation, (yield _requests(federation, state, width)))
+
+
 def _by_width(federation: Federation, state: ServerState, widths: list[float]) -> Query[Evaluation]:
     """Return the scores of the first width, with the main score of every width."""
     users, metric, found = statistics_users(federation, state), federation.metric, []
     for width in widths:
         weights = yield from model_at(federation, state, width, users)
-        replies = yield _requests(federation, replace(state, weights=weights), width)
-        found.append(_by_user(federation, replies))
+        found.append((yield from scores_of(federation, replace(state, weights=weights), width)))
     scores = {
         metric.at_width(width): each.metrics[metric.test]
         for width, each in zip(widths, found, strict=True)
@@ -72,7 +82,9 @@ def _requests(federation: Federation, state: ServerState, width: float = 1) -> l
     """Return a request for each worker of each node that is there, and more for many users or for
     personal models."""
     config, population, found = federation.config, federation.population, []
+    unscored = federation.unscored_in and federation.unscored_in(state.round)
     for shard, users in federation.eval_users.items():
+        users = [user for user in users if user not in unscored] if unscored else users
         shares = max(shard.info.workers, math.ceil(len(users) / USERS_PER_MESSAGE))
         for share in range(0 if federation.nodes.absence(shard) else min(shares, len(users))):
             task = EvaluateRequest(

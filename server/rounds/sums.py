@@ -24,7 +24,9 @@ def secure_sum(
     part may still come, since the difference of the two sums would reveal it."""
     reasons: list[str] = []
     while requests and len({each.shard for each in requests}) >= fewest_nodes:
-        masks = totals.masks_for([federation.nodes.sum_key(each.shard) for each in requests])
+        masks = totals.masks_for(
+            [federation.nodes.info_of(each.shard).sum_key for each in requests]
+        )
         replies = yield list(map(_masked, requests, masks))
         bodies = [(each.shard, reply.body) for each, reply in zip(requests, replies, strict=True)]
         if not (failures := [(s, body) for s, body in bodies if isinstance(body, RpcFailure)]):

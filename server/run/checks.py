@@ -20,6 +20,7 @@ from fedpace.common.tasks.registry import metric_for
 from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
 from fedpace.server.assembly import has_wall_clock
 from fedpace.server.local_training import check_batch_size, optimizer_keys, personal_layers, settled
+from fedpace.server.nodes.restoring import OtherDataError
 from fedpace.server.planning.base import CUSTOM_PLANNER
 from fedpace.server.population import Population
 from fedpace.server.run.diagnostics import setup_warnings
@@ -156,13 +157,10 @@ def initial_digest(model: GlobalModel) -> str:
     return sha256(model.frozen.full(model.initial_weights()))
 
 
-class OtherDataError(InputError):
-    """The nodes' data is not what the run was trained on."""
-
-
-def register(run: RunFolder, population: Population) -> None:
-    """Check what the nodes brought against the run's record, and enter it there. Only the record in
-    memory changes, so a later refusal leaves the folder as it was."""
+def register(run: RunFolder, population: Population, is_known: bool = False) -> None:
+    """Check what the nodes brought against the run's record, unless their data `is_known`, and
+    enter it there. Only the record in memory changes, so a later refusal leaves the folder as it
+    was."""
     record, (train, test) = run.record, population.stats.sizes.sum(axis=0).tolist()
     dataset = DatasetRecord(
         fingerprint=population.fingerprint(),
@@ -177,7 +175,7 @@ def register(run: RunFolder, population: Population) -> None:
     )
     if not (dataset.fingerprint and (record.dataset or dataset).fingerprint):
         dataset.sizes_fingerprint = population.sizes_fingerprint()
-    if record.dataset:
+    if record.dataset and not is_known:
         dataset = _checked_against(run, record.dataset, dataset)
     _check_engines(record, population)
     check_settings(record, population)
@@ -189,6 +187,7 @@ def register(run: RunFolder, population: Population) -> None:
             width=shard.info.width,
             platform=shard.setup.platform,
             arithmetic=shard.setup.numerics_digest,
+            first_round=shard.first_round,
         )
         for shard in population.shards
     ]

@@ -17,13 +17,15 @@ from fedpace.common.model.weights import sha256
 from fedpace.common.protocol.messages import EngineId
 from fedpace.server.state import PartState, ServerState
 
-RUN_FORMAT = 5
+RUN_FORMAT = 6
 
 
 def upgrade_record(fields: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a run.json in an earlier format as those of today's."""
     fields = _to_format_4(fields) if fields["format"] < 4 else fields
-    return _to_format_5(fields) | {"format": RUN_FORMAT}
+    fields = _to_format_5(fields) if fields["format"] < 5 else fields
+    # Format 6 only adds, but an earlier release would resume its runs without their roster.
+    return fields | {"format": RUN_FORMAT}
 
 
 def _to_format_4(fields: dict[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,9 @@ from fedpace.server.storage import (
     journal,
     migrations,
     publishing,
+    roster,
     run_record,
+    status,
     tables,
     user_table,
 )
@@ -44,6 +46,7 @@ from fedpace.server.storage.client_states import StateHome
 from fedpace.server.storage.events import Events
 from fedpace.server.storage.journal import Journal
 from fedpace.server.storage.run_record import RunRecord
+from fedpace.server.storage.site_scores import SiteScore
 from fedpace.server.storage.tables import LedgerRow, RoundRow, Row
 from fedpace.server.storage.user_table import UserColumns
 
@@ -55,7 +58,8 @@ FILES = [
     WEIGHTS_FILE,
     schema_file.FILE_NAME,
 ]
-FILES += [LedgerRow.file_name, RoundRow.file_name, user_table.FILE_NAME]
+FILES += [LedgerRow.file_name, RoundRow.file_name, user_table.FILE_NAME, roster.FILE_NAME]
+FILES += [status.FILE_NAME, SiteScore.file_name]
 
 # Checkpoints follow every round unless that would take more than this share of the time.
 CHECKPOINT_SHARE = 0.03
@@ -114,6 +118,11 @@ class RunFolder:
         """Where a round is stored before it is scored, if it could not be drawn again."""
         return self._journal if self.record.config.privacy.noise == "secret" else None
 
+    def can_resume_after(self, error: Exception) -> bool:
+        """Return whether `fedpace resume` can go on after that error has stopped the run."""
+        is_undone = self._is_new and isinstance(error, InputError) and self._latest is None
+        return not (self.record.finished or is_undone or isinstance(error, FinalError))
+
     def __enter__(self) -> Self:
         return self
 
@@ -168,7 +177,7 @@ class RunFolder:
         # First, so that a crash cannot leave a finished run that has lost its ending.
         ending = dict.fromkeys(["error", "stopped", "privacy", "model_sha256"])
         self.save_progress(state, status="running", **ending)
-        for name in (MODEL_FILE, WEIGHTS_FILE):
+        for name in (MODEL_FILE, WEIGHTS_FILE, SiteScore.file_name):
             (self.path / name).unlink(missing_ok=True)
         for width, suffix in product(self.record.widths, (".keras", ".weights.h5")):
             (self.path / WIDTHS_FOLDER / f"{width:g}{suffix}").unlink(missing_ok=True)
@@ -232,7 +241,7 @@ class RunFolder:
             write_atomically(path, partial(model.save, by_width[width], width=width))
 
     def write_table(self, kind: type[Row], rows: Iterable[Row]) -> None:
-        """Replace the ledger or rounds.csv."""
+        """Replace a table."""
         write_atomically(self.path / kind.file_name, self._encode(kind, rows, header=True))
 
     def write_users(self, table: UserColumns) -> None:
@@ -307,8 +316,9 @@ class RunFolder:
         with suppress(OSError):
             self.save_checkpoint()
         with suppress(OSError):
-            status = "interrupted" if interrupted else "failed"
-            self.save_record(status=status, error=str(error) or None)
+            self.save_record(
+                status="interrupted" if interrupted else "failed", error=str(error) or None
+            )
         hint = f"`{self._resume_command()}` continues after round {self.record.rounds_done}."
         if interrupted:
             err.print(f"Interrupted. {hint}")

@@ -37,6 +37,12 @@ class Runtime(BaseModel):
     has_token: bool | None = None
     """Whether FEDPACE_TOKEN protected a server without credentials. Formats 1 to 3 do not say."""
     insecure: bool = False
+    status_page: str | None = None
+    """The address of a server's status page, if it was not to have the default one."""
+    without: list[str] = []
+    """The nodes that this resume keeps out."""
+    data: list[tuple[str, str]] = []
+    """For a replay of several sites' datasets, each one's name and path."""
     ray_address: str | None = None
 
 
@@ -60,7 +66,7 @@ class DatasetRecord(BaseModel):
 
 
 class NodeRecord(BaseModel):
-    """A node with which a run started."""
+    """A node with which a run started, or that joined it."""
 
     name: str
     users: int
@@ -69,6 +75,7 @@ class NodeRecord(BaseModel):
     platform: str
     arithmetic: str
     """The digest of its numerics."""
+    first_round: int = 1
 
 
 class Buffers(BaseModel):
@@ -94,6 +101,8 @@ class Calibration(BaseModel):
     separation: int | None = None
     buffers: Buffers | None = None
     sites: dict[str, SiteNoise] = {}
+    delta: float | None = None
+    """The default delta, which must not change when a larger site joins."""
 
 
 class PrivacyRecord(BaseModel):
@@ -188,6 +197,8 @@ class RunRecord(BaseModel):
     versions: dict[str, str] = Field(default_factory=environment.versions)
     cpu: str = Field(default_factory=environment.cpu)
     nodes: list[NodeRecord] = []
+    departed: list[str] = []
+    """The nodes that the operator has chosen to go on without."""
     notes: list[str] = []
     error: str | None = None
 

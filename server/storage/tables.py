@@ -95,6 +95,8 @@ class RoundRow(Row):
     """The earlier round whose model `panel_loss` is of, if the server did not wait for it."""
     personal_untrained: int | None = None
     """How many of the scored users have no personal model yet."""
+    absent_nodes: str | None = None
+    """The nodes that were away at the evaluation, as a JSON list. Only real sites have it."""
 
 
 R = TypeVar("R", bound=Row)
@@ -118,7 +120,8 @@ def columns_of(kind: type[Row], record: RunRecord) -> list[str]:
     more = [f"{split}_{name}" for split in ("test", "validation") for name in names]
     more += [*metric.percentiles, *metric.groups * bool(record.config.fleet.members)]
     more += [metric.at_width(width) for width in record.widths]
-    columns = [name for name in dict.fromkeys([*kind.model_fields, *more]) if name != UNTRAINED]
+    unused = [UNTRAINED] + ["absent_nodes"] * (not (record.dataset and record.dataset.tags))
+    columns = [name for name in dict.fromkeys([*kind.model_fields, *more]) if name not in unused]
     return with_personal_columns(columns, record)
 
 

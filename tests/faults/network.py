@@ -10,6 +10,7 @@ from fedpace.client.secure import Keyring
 from fedpace.common.protocol.flower_records import reply_with, response_in
 from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
 from fedpace.common.protocol.messages import Response, RpcFailure
+from fedpace.common.protocol.statistics import SchemaRequest
 from fedpace.common.protocol.training import TrainResult
 from fedpace.runtimes import wire
 from tests.support.memory import MemoryTransport
@@ -54,7 +55,7 @@ class Network(MemoryTransport):
     def _spoil(self, _, node, request, response):
         if self._strikes("delay"):
             self.clock.sleep(self._rng.choice([0.1, 1, 5]))
-        is_joining = isinstance(request.content, InfoRequest | SetupRequest)
+        is_joining = isinstance(request.content, InfoRequest | SetupRequest | SchemaRequest)
         if not is_joining and self._strikes("error"):
             return RpcFailure("raised", "out of memory")
         is_work = isinstance(response, Response) and isinstance(response.content, TrainResult)

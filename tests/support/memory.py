@@ -24,9 +24,11 @@ from tests.support.without_keras.numpy_engine import NumpyEngine, NumpyModel
 
 READERS_OF_TIME = [f"fedpace.client.{name}" for name in ("node", "parts", "training", "trips")]
 READERS_OF_TIME += [
-    f"fedpace.server.nodes.{name}" for name in ("dispatcher", "enrolment", "handshake", "registry")
+    f"fedpace.server.nodes.{name}"
+    for name in ("dispatcher", "handshake", "lobby", "registry", "restoring")
 ]
 READERS_OF_TIME += ["fedpace.server.schedules.live", "fedpace.server.aggregation.secure_protocol"]
+READERS_OF_TIME += ["fedpace.server.run.handover"]
 GONE = RpcFailure("gone", "the connection was lost")
 
 

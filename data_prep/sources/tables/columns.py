@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedpace.common.data.cells import read_number
-from fedpace.data_prep.labels import number_name
+from fedpace.common.data.spellings import number_name
 from fedpace.data_prep.source import Array
 
 MISSING_MARKERS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})

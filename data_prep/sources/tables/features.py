@@ -7,7 +7,8 @@ import numpy as np
 
 from fedpace.common.console import note, warn
 from fedpace.common.data.schema import Column
-from fedpace.data_prep.labels import commonest_spellings, in_order, normalize_spelling
+from fedpace.common.data.spellings import in_order, normalize_spelling
+from fedpace.data_prep.labels import commonest_spellings
 from fedpace.data_prep.source import Array
 from fedpace.data_prep.sources.tables.columns import CellError, ParsedColumn
 

@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from fedpace.common.console import warn
 from fedpace.common.data.cells import read_number
+from fedpace.common.data.spellings import normalize_spelling
 from fedpace.common.errors import InputError
 from fedpace.data_prep import limits
-from fedpace.data_prep.labels import normalize_spelling
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.source import Array, owner_numbers
 from fedpace.data_prep.sources.tables.columns import (

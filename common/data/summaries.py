@@ -1,0 +1,45 @@
+"""Describing a dataset column by column, without the figures that few rows stand behind."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fedpace.common.data.agreement import is_table
+from fedpace.common.data.schema import Schema
+
+# No policy lowers this, since a smaller count comes close to naming its rows.
+SMALLEST_CELL = 5
+MOST_COLUMNS = 1000
+
+
+class Described(NamedTuple):
+    """A column that a summary covers."""
+
+    name: str
+    categories: tuple[str, ...]
+    features: slice | None
+    """Its place among the features, or None for the label."""
+
+
+def described_columns(schema: Schema) -> list[Described]:
+    """Return the first columns of a table or of vectors, and then the label."""
+    columns, start = [], 0
+    for column in schema.columns if is_table(schema) else ():
+        span = slice(start, start := start + len(column.features))
+        columns.append(Described(column.name, column.categories, span))
+    if schema.kind == "vector" and not columns:
+        numbers = range(schema.channels)
+        columns = [Described(f"feature {n + 1}", (), slice(n, n + 1)) for n in numbers]
+    classes = schema.labels if schema.task == "classification" else ()
+    return [*columns[:MOST_COLUMNS], Described(schema.label_column or "label", classes, None)]
+
+
+def without_small(counts: Sequence[int], least: int) -> list[int | None]:
+    """Return counts that have a known total, with None for the small ones. If only one is small,
+    the next smallest goes too, or a subtraction would give it away."""
+    sizes = np.array(counts)
+    order = [index for index in np.argsort(sizes, kind="stable").tolist() if sizes[index]]
+    small = sum(sizes[index] < least for index in order)
+    withheld = set(order[: max(2, small)] if small else ())
+    return [None if index in withheld else int(count) for index, count in enumerate(sizes)]

@@ -1,0 +1,111 @@
+"""The global model in a folder: a run's, that of its last checkpoint, or a site's result."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.common.files import file_sha256
+from fedpace.common.model.backends import load_backend, loaded_backend
+from fedpace.common.model.global_model import BuildOptions, saved_model
+from fedpace.common.model.identity import ModelId
+from fedpace.common.model.keras_model import KerasModel, build_learner
+from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.protocol.messages import EngineId
+from fedpace.common.site_result import SiteResult
+from fedpace.data_prep.source import Array
+from fedpace.server.storage import checkpoint, tables
+from fedpace.server.storage.migrations import without_frozen
+from fedpace.server.storage.run_record import RunRecord
+
+
+class SavedModel(NamedTuple):
+    """A model's file, and what it takes to build the model if Keras cannot load it."""
+
+    file: Path
+    name: str
+    id: ModelId | None
+    engine: str
+    seed: int
+    width: float
+    outputs: str | None
+
+    @classmethod
+    def of_run(cls, run: Path, record: RunRecord, schema: Schema, scratch: Path) -> Self:
+        """Return a run's final model, or else save that of its checkpoint in `scratch`."""
+        config, name = record.config, record.config.model.name or schema.default_model
+        file, width = saved_model(run), record.width
+        if not file.exists():
+            file, width = _save_checkpoint(run, record, name, schema, scratch)
+        return cls(
+            file, name, record.model, config.train.engine, config.seed, width, record.outputs
+        )
+
+    @classmethod
+    def of_site(cls, folder: Path, result: SiteResult) -> Self:
+        """Return the model that a site has received."""
+        if not (file := saved_model(folder)).exists() or file_sha256(file) != result.file_sha256:
+            raise InputError(f"{file} is missing, or is not the one of result.json. Put it back.")
+        facts = result.model, result.engine, result.seed, result.width, result.outputs
+        return cls(file, result.model_name, *facts)
+
+    def load(self, schema: Schema) -> Callable[[Array], Array]:
+        """Return the model as a function from samples to logits."""
+        # A saved model opens on either backend.
+        load_backend(backend := loaded_backend() or self.engine)
+        import keras
+
+        from fedpace.common.model.learning.heads import Head
+
+        name, failure, model = self.name, f"The model in {self.file} fails", None
+        # Custom layers need their classes, which only the model's own file has.
+        with suppress(Exception):
+            model = keras.saving.load_model(self.file, compile=False)
+        if model is None:
+            if ModelId.of(name) != self.id:
+                raise InputError(
+                    f"The model {name} has changed since the run, and {self.file.name} cannot be "
+                    "loaded without its custom layers. Restore the original."
+                )
+            engine = EngineId(name=backend)
+            model = build_learner(name, schema, self.seed, engine, width=self.width).model
+            with wrap_user_errors(failure, name):
+                model.optimizer = None
+                model.load_weights(self.file)
+        head = Head[self.outputs.upper()] if self.outputs else Head.plain(schema)
+
+        def outputs(x: Array) -> Array:
+            with wrap_user_errors(failure, name):
+                return np.asarray(head.logits(model(x, training=False)), np.float32)
+
+        return outputs
+
+
+def _save_checkpoint(
+    run: Path, record: RunRecord, name: str, schema: Schema, scratch: Path
+) -> tuple[Path, float]:
+    """Return the file and the width of the model that the run would save if it ended now."""
+    engine = EngineId(name=loaded_backend() or record.config.train.engine)
+    model = KerasModel(BuildOptions(name, schema, record.config, engine, True))
+    if ModelId.of(name) != record.model or record.frozen_sha256 not in (None, model.frozen.sha256):
+        raise InputError(f"The model {name} has changed since the run began. Put it back.")
+    state = checkpoint.read(run / checkpoint.FILE_NAME)
+    weights, width = without_frozen(state, model.frozen, model.trainable.count).weights, 1.0
+    if record.widths:
+        if any(array.momentum is not None for array in model.structure.arrays):
+            raise InputError(
+                "The BatchNorm statistics of sub-models are estimated on the nodes when the run "
+                "ends, so its checkpoint cannot predict. Finish it with `fedpace resume`."
+            )
+        rows = tables.read_rounds(run, record.rounds_done)
+        scored = (
+            w for w in record.widths for row in rows if hasattr(row, record.score.at_width(w))
+        )
+        width = max(scored, default=min(record.widths))
+        weights = model.structure.leading(width).extract(weights)
+    model.save(weights, scratch / model.file_name, width)
+    return scratch / model.file_name, width
