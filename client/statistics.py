@@ -70,7 +70,10 @@ def describe(dataset: Dataset, setup: SetupRequest, keys: Keyring, site: Site | 
     if site and not site.shares_data:
         # Anyone could test guesses at a small user's rows against a plain digest.
         scope = site.tag(b"users", _ids(dataset, indices))
-        tag = DataTag(scope=scope, value=site.tag(b"data", scope.encode(), digests.tobytes()))
+        # Scaled samples alone would be the same if all of a column's values had moved.
+        stored = dataset.own_schema.model_dump_json() if isinstance(dataset, DatasetView) else ""
+        parts = scope.encode(), digests.tobytes(), stored.encode()
+        tag = DataTag(scope=scope, value=site.tag(b"data", *parts))
         digests = digests[:, :0]
     arrays = list(UserStats(sizes, digests, grouped, held[:, None]))
     stats = task_of(dataset.schema).summarise(labels)

@@ -138,3 +138,14 @@ def isolated():
     if os.geteuid() or not shutil.which("ip") or subprocess.run([*prefix, "true"]).returncode:
         unavailable("network namespaces need Linux, root and iproute2")
     return prefix
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium")):
+        unavailable("chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)

@@ -48,6 +48,7 @@ class DatasetView(Dataset):
     def __init__(self, base: Dataset, view: View) -> None:
         vars(self).update({name: value for name, value in vars(base).items() if name != "users"})
         self._base, self._view, self.schema = base, view, view.agreed or base.schema
+        self.own_schema = base.schema
         if clashes := list(misfits(self.schema, base.schema)):
             raise InputError(f"The data does not fit the run's schema: {'; '.join(clashes)}.")
         classes = (position_of(name, self.schema.labels) for name in base.schema.labels)
@@ -89,13 +90,11 @@ class DatasetView(Dataset):
         found = self._base.annotation(name, indices, split)
         if name != WEIGHT or found is None:
             return found
-        return np.asarray(
-            found * np.float32(self._base.schema.weight_unit / self.schema.weight_unit)
-        )
+        return np.asarray(found * np.float32(self.own_schema.weight_unit / self.schema.weight_unit))
 
     def raw(self, user: str, split: Split) -> Samples:
         """Return a user's samples in the schema's features, unscaled and with NaN for gaps."""
-        (x, y), own = self._relabelled(user, split), self._base.schema
+        (x, y), own = self._relabelled(user, split), self.own_schema
         if own.scaling:
             x = _unscaled(x, own)
         if len(y) and (features := self.origin.get(RAW_FEATURES)):
@@ -121,7 +120,7 @@ class DatasetView(Dataset):
             if len(y) and self.schema.task == "regression":
                 found.targets.add(y[:, None])
         if (weights := self._base.annotation(WEIGHT, indices)) is not None:
-            found.weights.add(weights[:, None].astype(float) * self._base.schema.weight_unit)
+            found.weights.add(weights[:, None].astype(float) * self.own_schema.weight_unit)
         return found
 
     def _relabelled(self, user: str, split: Split) -> Samples:

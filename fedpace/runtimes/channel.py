@@ -1,5 +1,6 @@
 """Opening a gRPC channel to the server, checking its health and keeping a stream alive."""
 
+import os
 from collections.abc import Iterable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ def open_channel(server: str, credentials: Credentials, proxy: str | None = None
     address.split(server)
     options: dict[str, object] = dict(CHANNEL_OPTIONS)
     if proxy:
+        # Or gRPC would pass it by for the hosts in $no_proxy.
+        os.environ.update(no_grpc_proxy="")
         options |= {"grpc.enable_http_proxy": 1, "grpc.http_proxy": address.proxy_url(proxy)}
     if tls := credentials.tls:
         secrets = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.certificate)

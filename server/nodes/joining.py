@@ -108,7 +108,8 @@ def refusal(offer: Offer, setup: NodeSetup, shards: list[Shard]) -> str | None:
 
 def _seems_copied(offer: Offer, setup: NodeSetup, shard: Shard) -> bool:
     """Return whether a site has the users, the sizes and the statistics of another's dataset."""
-    if offer.info.schema_digest != shard.info.schema_digest or len(offer.held) != len(shard.held):
+    digest = offer.info.schema_digest
+    if not digest or digest != shard.info.schema_digest or len(offer.held) != len(shard.held):
         return False
     ours, theirs = (
         [user.removeprefix(each.view.prefix if each.view else "") for user in each.held]

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import uuid
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
@@ -13,12 +14,13 @@ from fedpace.runs.replay import prepare_replay
 from tests.support import memory, toy
 from tests.support.docker import build_images, docker
 from tests.support.helpers import ROOT, command, record, table
-from tests.support.processes import rows_so_far, wait_for, wait_for_round
+from tests.support.processes import free_port, rows_so_far, wait_for, wait_for_round
 
 pytestmark = pytest.mark.containers
 
 # Neither root nor the images' own user, where the tests have the right to choose.
 OWNER = os.getuid() or 4321
+HOSPITALS = "north", "south", "east", "west"
 CODE = {"/project/model.py", "/project/objective.py"}
 LINEAR_MODEL = """
 import keras
@@ -91,19 +93,23 @@ def checkout(project):
     return project
 
 
-@pytest.fixture
-def checkout_without_keras(checkout, working_folder):
-    """The checkout's project on the NumPy engine, with a user's server.py on the import path."""
+def on_numpy(project, file, services, working_folder):
+    """Make a project train on the NumPy engine, with a user's server.py on the import path."""
     engine = ROOT / "tests/support/without_keras"
     # These choose NumPy's kernels, which must be the same here for a replay to be exact.
     kernels = {key: value for key, value in os.environ.items() if key.startswith("OPENBLAS_")}
     service = {
-        "working_dir": "/work",
         "environment": {"PYTHONPATH": "/work:/engine"} | kernels,
         "volumes": [f"{working_folder}:/work:ro", f"{engine}:/engine:ro"],
     }
-    services = dict.fromkeys(["server", "client", "straggler"], service)
-    (checkout.folder / "docker-compose.override.yml").write_text(json.dumps({"services": services}))
+    service |= {"working_dir": "/work"} if "client" in services else {}
+    (project.folder / file).write_text(json.dumps({"services": dict.fromkeys(services, service)}))
+
+
+@pytest.fixture
+def checkout_without_keras(checkout, working_folder):
+    services = "server", "client", "straggler"
+    on_numpy(checkout, "docker-compose.override.yml", services, working_folder)
     return checkout
 
 
@@ -242,3 +248,38 @@ def test_a_written_project_isolates_each_writer(project, femnist, tmp_path):
     )
     assert record(run)["runtime"]["credentials"]
     assert record(run)["model_sha256"] in command("replay", run, *code).stdout
+
+
+def test_the_tutorials_consortium_loses_a_site_and_its_server(project, working_folder):
+    folder, names = shutil.copytree(ROOT / "docs/tutorial", project.folder), HOSPITALS
+    command("credentials", folder / "secrets", "--host", "server", *(f"--site={n}" for n in names))
+    for name in ("runs", *(f"sites/{name}" for name in names)):
+        (folder / name).mkdir(parents=True)
+    config = folder / "consortium.toml"
+    config.write_text(config.read_text().replace("rounds = 600", "rounds = 80"))
+    on_numpy(project, "compose.override.yaml", ["server", *names], working_folder)
+    for path in folder.rglob("*"):
+        os.chown(path, OWNER, -1)
+    project.variables, run = {"STATUS_PORT": (port := free_port())}, folder / "runs/run-001"
+    project.compose("up", "--detach")
+    wait_for_round(run, 2)
+    command("credentials", folder / "secrets", "--revoke", "west")
+    wait_for(lambda: "has been revoked" in (run / "status.json").read_text())
+    with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/", timeout=30) as page:
+        assert b"has been revoked" in page.read()
+    project.compose("kill", "server")
+    assert "was killed" in command("status", folder / "runs").stdout
+    project.compose("start", "server")
+    wait_for(lambda: {state for state, _ in project.exits()} == {"exited"})
+
+    codes = {name: project.containers(name)[0]["State"]["ExitCode"] for name in ("server", *names)}
+    assert codes == dict.fromkeys(codes, 0) | {"west": 2}
+    assert [path.name for path in run.parent.iterdir()] == ["run-001"]
+    for name in names:
+        model = folder / "sites" / name / "result/model.keras"
+        assert model.exists() == (name != "west")
+        assert name == "west" or model.read_bytes() == (run / "model.keras").read_bytes()
+    assert len(table(run, "sites")) == 4 * 3
+    replay = prepare_replay(run, {}, folder / "replay")
+    memory.finish(replay.run, [memory.node(folder / "sites" / n / "data", n) for n in names])
+    assert replay.first_difference() is None

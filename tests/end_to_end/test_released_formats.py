@@ -12,17 +12,21 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
+from fedpace.client.budget import RunBudgets
 from fedpace.client.data import BatchOrder
 from fedpace.client.engines.registry import keras_engine
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.model.keras_model import KerasModel
 from fedpace.common.seeding import stream
+from fedpace.runtimes.site_list import SiteList
+from fedpace.server.run.loop import run_to_end
 from fedpace.server.run.resuming import adopt, with_changes
 from fedpace.server.storage import checkpoint
 from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory
 from tests.support.helpers import ROOT, command, record, saved_weights, table
 from tests.support.processes import timeless
+from tests.support.sites import CertifiedTransport, Consortium
 
 RELEASED = ROOT / "tests/fixtures/format-1"
 DATA = RELEASED / "data"
@@ -51,7 +55,7 @@ def test_a_format_1_run_resumes_and_replays(name, tmp_path):
     run = shutil.copytree(interrupted, tmp_path / "run")
     command("resume", run, "--data", DATA)
     facts = record(run)
-    assert (facts["status"], facts["format"], facts["migrated_at_round"]) == ("complete", 5, 2)
+    assert (facts["status"], facts["format"], facts["migrated_at_round"]) == ("complete", 6, 2)
     assert ("unproven" in str(facts["notes"])) == facts["privacy_unverified"] == (name == "private")
     assert ("adaptive mu followed" in str(facts["notes"])) == (name == "scaffold")
     assert_holds(table(run, "rounds")[:2], table(interrupted, "rounds"))
@@ -250,3 +254,29 @@ def test_format_5_goes_on_with_its_pending_submodels_and_its_adaptive_clip(name,
     ours, expected = table(run, "rounds")[-1], table(folder, f"{name}-rounds-of-6")[-1]
     for column in (column for column in ("test_loss", "fleet_seconds", "clip") if expected[column]):
         assert float(ours[column]) == pytest.approx(float(expected[column]), rel=1e-4)
+
+
+def test_format_6_goes_on_without_a_site_and_its_sites_files_open(tmp_path):
+    folder = shutil.copytree(FORMAT_4.with_name("run-format-6"), tmp_path / "all")
+    run = folder / "run"
+    assert "west " in command("status", run).stdout
+    command("predict", folder / "out/north", folder / "data/north", "-o", tmp_path / "site.csv")
+    command("predict", run, folder / "data/north", "-o", tmp_path / "server.csv")
+    assert table(tmp_path, "site") == table(tmp_path, "server")
+    assert "scored at east" in command("report", run).stdout
+    assert SiteList.read(folder).barred()["west"] == "its certificate has been revoked"
+    assert RunBudgets(folder).shortfall("0" * 16, 2, 3, charges=False) == 1
+
+    sites = Consortium(folder)
+    nodes = [sites.site(n, folder / "data" / n, engine=keras_engine) for n in ("north", "east")]
+    with RunFolder(run) as opened:
+        adopt(opened.record, with_changes(opened.record, {"rounds": 10}))
+        transport = CertifiedTransport(nodes)
+        transport.revoked = {"west"}
+        with transport.clock.installed():
+            run_to_end(opened, transport, KerasModel)
+    losses = [
+        float(rows[-1]["test_loss"])
+        for rows in (table(run, "rounds"), table(folder, "rounds-of-10"))
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

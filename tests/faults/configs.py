@@ -10,7 +10,6 @@ from tests.support.helpers import record, table
 
 CLOCKS = "measured", "measured", "drawn", "virtual", "virtual", "real"
 FAMILIES = "plain", "scaffold", "median", "private", "secure", "secure", "fedbuff", "fedasync"
-TOTAL = sum(reference.SIZES.values())
 # Top-k of everything loses nothing, and with error feedback each user has a file.
 WITH_FILES = {"method": "topk", "share": 1, "error_feedback": True}
 
@@ -85,10 +84,15 @@ def expected_weights(run):
     for row in table(run, "ledger"):
         assert bool(int(row["weight"])) == (row["status"] in ("complete", "partial"))
         kept[int(row["round"])] += [row] * bool(int(row["weight"]))
+    first = {node["name"]: node["first_round"] for node in record(run)["nodes"]}
+    joined = {r["user"].removeprefix("'"): first.get(r["node"], 1) for r in table(run, "users")}
     kernel = stream(0, "model").uniform(-0.5, 0.5, (4, 3)).astype(np.float32)
     models, velocity, controls = [np.r_[kernel.ravel(), np.zeros(3)]], 0, defaultdict(float)
     for number in range(1, record(run)["rounds_done"] + 1):
-        control = sum(reference.SIZES[u] * c for u, c in controls.items()) / TOTAL
+        total = sum(
+            size for user, size in reference.SIZES.items() if joined.get(user, np.inf) <= number
+        )
+        control = sum(reference.SIZES[u] * c for u, c in controls.items()) / total
         changes = [_change(row, models, config, control, controls) for row in kept[number]]
         weights = [int(row["weight"]) for row in kept[number]]
         assert len(changes) <= size or config["privacy"]["sampling"] == "poisson"

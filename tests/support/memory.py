@@ -11,11 +11,15 @@ from fedpace.client.policy import SitePolicy
 from fedpace.client.sample_cache import stored_samples
 from fedpace.client.site import Site
 from fedpace.common.config.settings import to_config
+from fedpace.common.console import WarningLog
+from fedpace.common.protocol.handshake import Terms
 from fedpace.common.protocol.messages import RpcFailure
 from fedpace.runs.pool import Pool
 from fedpace.runs.replay import prepare_replay
 from fedpace.runs.worker import execute
 from fedpace.runtimes.nodes import open_dataset
+from fedpace.server.nodes.enrolment import Enrolment
+from fedpace.server.nodes.lobby import Lobby
 from fedpace.server.nodes.transport import POLL_SECONDS, Delivery
 from fedpace.server.run.loop import run_to_end
 from fedpace.server.storage.run_folder import RunFolder
@@ -116,6 +120,12 @@ def devices(data, *step_rates, state=None, **options):
         for rates in ([r for r in step_rates if not r], [r for r in step_rates if r])
         for n, rate in enumerate(rates, start=1)
     ]
+
+
+def enrol(transport, config):
+    """Return the population and the registry of a transport's one node."""
+    lobby = Lobby(transport, config.nodes, Terms.of(config))
+    return Enrolment(lobby, config, NumpyModel, WarningLog()).enrol(1)
 
 
 def finish(run, nodes=None, meddle=None, model=NumpyModel):

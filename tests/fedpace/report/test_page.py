@@ -4,10 +4,9 @@ import shutil
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.support.handmade import HandmadeStudy
-from tests.support.helpers import command, table, unavailable
+from tests.support.helpers import command, table
 
 MARKUP = "<script>document.title = 'ran'</script><b>$x^$"
 FORMULA = "=HYPERLINK(1)"
@@ -26,14 +25,6 @@ def folder(tmp_path_factory):
     study.add("W" * 120, 0, entry={"error": MARKUP})
     command("report", study.folder)
     return study.folder
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        unavailable("chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.mark.parametrize("width", [360, 1280])

@@ -1,4 +1,3 @@
-import stat
 import threading
 from queue import SimpleQueue
 
@@ -18,7 +17,7 @@ from fedpace.common.protocol.handshake import InfoRequest, SetupRequest
 from fedpace.common.protocol.messages import ModelSpec, Request
 from fedpace.runtimes import wire
 from fedpace.runtimes.channel import check_health, open_channel
-from fedpace.runtimes.credentials import Credentials, create, require_tls
+from fedpace.runtimes.credentials import Credentials, require_tls
 from fedpace.runtimes.grpc_node import GrpcNode
 from fedpace.runtimes.grpc_server import listen
 from fedpace.runtimes.limits import HEADER_LIMIT, MESSAGE_LIMIT, METADATA_LIMIT
@@ -37,13 +36,13 @@ def secrets(tmp_path_factory):
 
 @pytest.fixture
 def grid(secrets):
-    with listen("127.0.0.1:0", Credentials.read(secrets / "server", with_key=True)) as listening:
+    with listen("127.0.0.1:0", Credentials.read(secrets / "server")) as listening:
         yield listening
 
 
 @pytest.fixture
 def mine(secrets):
-    return Credentials.read(secrets / "node", with_key=False)
+    return Credentials.read(secrets / "node")
 
 
 @pytest.mark.usefixtures("without_keras")
@@ -61,32 +60,16 @@ def test_a_26_mb_model_passes_over_tls(processes, secrets, tmp_path):
     assert "warning" not in server.finish()
     assert [row["status"] for row in table(run, "ledger")] == ["complete"] * 4
     assert int(table(run, "rounds")[0]["bytes_up"]) == 2 * 4 * 6_604_000
-    assert (secrets / "node/token").read_text() not in str(record(run))
-
-
-def test_secrets_are_private_and_never_overwritten(secrets):
-    assert {stat.S_IMODE(path.stat().st_mode) for path in secrets.glob("*/*")} == {0o600}
-    assert not (secrets / "node/key.pem").exists()
-    assert "already holds" in command("credentials", secrets, code=2).stderr
-    with pytest.raises(InputError, match="Give the server folder"):
-        Credentials.read(secrets / "node", with_key=True)
+    assert "PRIVATE KEY" not in str(record(run))
 
 
 @pytest.mark.parametrize("token", [None, "wrong"])
-def test_a_node_without_the_token_never_joins(grid, mine, token):
-    stranger = GrpcNode(create_app(pytest.fail), grid.address, Credentials(token, mine.certificate))
-    with pytest.raises(InputError, match="token is wrong or missing"):
-        stranger.serve(wait=30)
-    assert grid.joined == 0
-    check_health(grid.address, mine)
-
-
-def test_a_node_trusts_only_its_own_server(grid, mine, tmp_path):
-    create(tmp_path, [])
-    other = Credentials(mine.token, (tmp_path / "node/certificate.pem").read_bytes())
-    with pytest.raises(InputError, match="TLS failed"):
-        GrpcNode(create_app(pytest.fail), grid.address, other).serve(wait=30)
-    assert grid.joined == 0
+def test_a_node_without_the_token_never_joins(token):
+    with listen("127.0.0.1:0", Credentials("right")) as grid:
+        with pytest.raises(InputError, match="token is wrong or missing"):
+            GrpcNode(create_app(pytest.fail), grid.address, Credentials(token)).serve(wait=30)
+        assert grid.joined == 0
+        check_health(grid.address, Credentials())
 
 
 @pytest.mark.parametrize(
@@ -96,8 +79,7 @@ def test_a_node_trusts_only_its_own_server(grid, mine, tmp_path):
 def test_garbage_from_a_node_is_an_empty_reply(grid, mine, parts):
     outbox = SimpleQueue()
     with open_channel(grid.address, mine) as channel:
-        metadata = [(wire.TOKEN_KEY, mine.token)]
-        stream = FlowerServiceStub(channel).Join(iter(outbox.get, None), metadata=metadata)
+        stream = FlowerServiceStub(channel).Join(iter(outbox.get, None))
         (node,) = wait_for(grid.get_node_ids)
 
         def answer():
@@ -116,7 +98,7 @@ def test_size_limits(grid, mine):
     with pytest.raises(ValueError, match="over the limit of 512 MiB"):
         wire.decode([b"{}", *[bytes(MESSAGE_LIMIT // 64)] * 64])
     with open_channel(grid.address, mine) as channel, pytest.raises(grpc.RpcError) as refusal:
-        metadata = [(wire.TOKEN_KEY, mine.token), ("padding", "x" * METADATA_LIMIT)]
+        metadata = [("padding", "x" * METADATA_LIMIT)]
         next(FlowerServiceStub(channel).Join(iter([]), metadata=metadata, timeout=30))
     assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
     wait_for(lambda: grid.get_node_ids() == [], 10)

@@ -18,12 +18,14 @@ from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory, toy
 from tests.support.helpers import ROOT, record, table
 from tests.support.processes import timeless
+from tests.support.sites import Consortium, figures
 
 MODES = {
     "plain": {},
     "secure": {"privacy.secure_aggregation": True},
     "sample": {"privacy.unit": "sample", "privacy.clip": 1, "privacy.noise_multiplier": 9},
 }
+MODES["sample"] |= {"privacy.public_schema": True}
 FEATURES = [
     {"algorithm.name": name} for name in PRESETS if name not in ("fedbn", "fedsgd", "central")
 ]
@@ -105,6 +107,16 @@ def test_nodes_send_what_the_manual_lists_and_no_digest_or_state(quick, copies, 
             runs.append(quick(settings, sites(copies, tmp_path), listen))
         except InputError:
             assert mode != "plain"
+    # Sites that were prepared apart, with a summary of their data and models of their own.
+    apart = Consortium(tmp_path / "apart")
+    plain = {"scale": "none", "missing": "drop"} if mode == "sample" else {}
+    nodes = [apart.site(n, None, {"share_own_model": True}, True, prepare=plain) for n in "ab"]
+    apart.start(nodes, MODES[mode] | {"train.lr": 1e-4}, listen)
+    if mode != "sample":
+        apart.start(
+            [nodes[0], apart.site("c", prepare={"like": apart.data["a"]})], MODES[mode], listen
+        )
+        figures(nodes, listen, **MODES[mode])
     # These come only from tables, throttled nodes, the built-in data, BatchNorm and lost state.
     rare = {
         "provenance",
@@ -212,4 +224,4 @@ def test_changed_values_are_noticed_without_a_digest(copies, tmp_path):
     with pytest.raises(InputError, match="not the run's data"):
         memory.finish(RunFolder(run), sites([changed] * 2, tmp_path))
     with pytest.raises(InputError, match=r"different data under the user id 'b'\. "):
-        memory.finish(RunFolder(run), sites([changed, copies[1]], tmp_path))
+        memory.start(tmp_path / "new", {}, sites([changed, copies[1]], tmp_path))

@@ -14,15 +14,12 @@ from scipy.linalg import toeplitz
 from scipy.stats import beta
 
 from fedpace.common.config.settings import to_config
-from fedpace.common.console import WarningLog
 from fedpace.server import assembly
-from fedpace.server.nodes.enrolment import enrol
 from fedpace.server.privacy import blt
 from fedpace.server.privacy.guarantees import guarantee_for
 from fedpace.server.state import ServerState
 from fedpace.server.storage.client_states import StateHome
 from tests.support import memory
-from tests.support.without_keras.numpy_engine import NumpyModel
 
 RUNS = int(os.environ.get("FEDPACE_TEST_AUDIT", 250))
 NOISE = "secret" if "FEDPACE_TEST_AUDIT" in os.environ else "seeded"
@@ -69,7 +66,7 @@ def evidence(data, keys, seeds, is_halved):
     config, found = to_config(BASE | keys), []
     transport = memory.MemoryTransport([memory.node(data)])
     with transport.clock.installed():
-        population, nodes = enrol(transport, config, NumpyModel, WarningLog(), 1)
+        population, nodes = memory.enrol(transport, config)
         noise = guarantee_for(config, population.sizes).calibration
         guarantee = guarantee_for(config, population.sizes, halved(noise) if is_halved else noise)
         for seed in seeds:

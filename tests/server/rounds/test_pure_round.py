@@ -4,22 +4,19 @@ import subprocess
 import sys
 
 from fedpace.common.config.settings import to_config
-from fedpace.common.console import WarningLog
 from fedpace.common.model.weights import sha256
 from fedpace.server import assembly
-from fedpace.server.nodes.enrolment import enrol
 from fedpace.server.state import ServerState
 from fedpace.server.storage.client_states import StateHome
 from tests.support import memory, toy
 from tests.support.helpers import ROOT
-from tests.support.without_keras.numpy_engine import NumpyModel
 
 
 def test_a_round_follows_from_its_state_alone(toy_data, tmp_path):
     config = to_config(toy.laden(toy_data) | {"model.name": None})
     transport = memory.MemoryTransport([memory.node(toy_data)])
     with transport.clock.installed():
-        population, nodes = enrol(transport, config, NumpyModel, WarningLog(), 1)
+        population, nodes = memory.enrol(transport, config)
         plugins, home = assembly.load(config), StateHome(tmp_path, "0" * 16, dict)
         _, schedule = assembly.assemble(config, plugins, population, nodes, home, None)
         states = [ServerState(0, population.model.initial_weights())]

@@ -64,7 +64,7 @@ def contents(folder):
 
 
 def test_changed_data_is_refused_and_moved_data_is_not(halfway, crashes, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedpace.runs.launch.finish", lambda run, _: finish(run))
+    monkeypatch.setattr("fedpace.runs.launch.finish", lambda run, *_: finish(run))
     changed = toy.write(tmp_path / "changed")
     with h5py.File(changed / "train.h5", "r+") as file:
         file["examples/b/x"][3, 1] += 0.001
