@@ -18,6 +18,7 @@ nav:
   - Tutorial:
       - tutorial/first-steps.md
       - tutorial/hospitals.md
+      - tutorial/consortium.md
   - concepts.md
   - glossary.md
   - How to:
@@ -38,6 +39,7 @@ nav:
       - how-to/secure-aggregation.md
       - how-to/predictions.md
       - how-to/python.md
+      - how-to/sites.md
       - how-to/clusters.md
       - how-to/containers.md
       - how-to/flower.md
@@ -58,6 +60,7 @@ nav:
       - reference/data-partitions.md
       - reference/data-format.md
       - reference/security.md
+      - reference/policy.md
   - Results:
       - which-algorithm.md
       - results/mixed-fleet.md

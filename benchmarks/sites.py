@@ -15,7 +15,7 @@ import psutil
 from fedpace.cli import execute
 
 FEDPACE = [sys.executable, "-m", "fedpace"]
-PAIRS, ROUNDS, RUNS = 3, 8, 50
+PAIRS, ROUNDS, RUNS = 4, 7, 50
 
 
 def client(data, out, *flags):

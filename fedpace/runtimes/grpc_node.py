@@ -141,16 +141,16 @@ class GrpcNode:
                 outbox.put(None)
 
     def _handle(self, request: list[bytes]) -> list[bytes]:
-        self._requests += 1
+        self._requests, over_tls = self._requests + 1, bool(self._credentials.tls)
         try:
-            message_type, content = wire.decode(request)
+            message_type, content = wire.decode(request, over_tls)
             if not isinstance(content, RecordDict):
                 raise ValueError("it is an error, not a request")
             reply = self._app(_message(message_type, content), empty_context())
-            parts = wire.encode(reply)
+            parts = wire.encode(reply, over_tls)
         except ValueError as error:
             reply = _message("query", Error(APP_RAISED, f"cannot handle the message: {error}"))
-            parts = wire.encode(reply)
+            parts = wire.encode(reply, over_tls)
         self._last_failure = reason_for(reply) if reply.has_error() else None
         if self._last_failure:
             warn(self._last_failure)

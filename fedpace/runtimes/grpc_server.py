@@ -128,7 +128,7 @@ class GrpcGrid(MailboxGrid):
 
     def _frames(self, stream: _Stream, message: Message) -> Iterator[ServerMessage]:
         try:
-            parts = wire.encode(message)
+            parts = wire.encode(message, bool(stream.subject))
         except ValueError as error:
             self._resolve(stream, Error(APP_RAISED, f"cannot send the message: {error}"))
             return
@@ -139,7 +139,7 @@ class GrpcGrid(MailboxGrid):
 
     def _read(self, stream: _Stream, requests: Iterator[ClientMessage]) -> None:
         try:
-            while (body := _receive(requests)) is not None:
+            while (body := _receive(requests, bool(stream.subject))) is not None:
                 if self.admission.refusal(stream.subject):
                     return
                 self._resolve(stream, body)
@@ -168,13 +168,13 @@ class GrpcGrid(MailboxGrid):
         self.deliver(Message(Error(NODE_UNAVAILABLE, "the connection was lost"), reply_to=message))
 
 
-def _receive(requests: Iterator[ClientMessage]) -> RecordDict | Error | None:
+def _receive(requests: Iterator[ClientMessage], over_tls: bool) -> RecordDict | Error | None:
     """Return the next reply, or None at the stream's end. A malformed reply becomes empty."""
     try:
         parts = frames.join(
             each.fit_res.parameters for each in requests if each.HasField("fit_res")
         )
-        return None if parts is None else wire.decode(parts)[1]
+        return None if parts is None else wire.decode(parts, over_tls)[1]
     except (frames.FramingError, grpc.RpcError):
         return None
     except wire.ChecksumError:

@@ -37,8 +37,9 @@ class Header(BaseModel):
     arrays: dict[str, dict[str, ArrayHeader]] = {}
 
 
-def encode(message: Message) -> list[bytes]:
-    """Return a message's header and arrays as bytes. Raise `ValueError` if it is too large."""
+def encode(message: Message, over_tls: bool = False) -> list[bytes]:
+    """Return a message's header and arrays as bytes. Raise `ValueError` if it is too large. TLS
+    detects damage itself, so there it gets no checksum."""
     header, parts = Header(message_type=message.metadata.message_type), []
     if message.has_error():
         header.error = message.error.reason or ""
@@ -51,15 +52,19 @@ def encode(message: Message) -> list[bytes]:
                 for key, array in record.items()
             }
             parts += [array.data for array in record.values()]
+    if over_tls:
+        return _within_limits([header.model_dump_json().encode(), *parts])
     rest = b'",' + header.model_dump_json().encode().removeprefix(b"{")
     return _within_limits([_MARK + _checksum([rest, *parts]) + rest, *parts])
 
 
-def decode(parts: Sequence[bytes]) -> tuple[str, RecordDict | Error]:
+def decode(parts: Sequence[bytes], over_tls: bool = False) -> tuple[str, RecordDict | Error]:
     """Return a message's type and body. Raise `ValueError` if it is malformed."""
     first, *rest = _within_limits(list(parts))
     # A message with neither mark nor checksum may be an older release's error, worth reporting.
-    if first.startswith(_MARK) != (first[_DIGITS] == _checksum([first[_DIGITS.stop :], *rest])):
+    if not over_tls and first.startswith(_MARK) != (
+        first[_DIGITS] == _checksum([first[_DIGITS.stop :], *rest])
+    ):
         raise ChecksumError("it was damaged on the way")
     header = Header.model_validate_json(first)
     if header.error is not None:

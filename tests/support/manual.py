@@ -95,7 +95,8 @@ def check_parses(arguments):
     """Raise an error unless the fedpace command exists, with all its flags and config keys."""
     subcommands = typer.main.get_command(app).commands
     name, *rest = arguments
-    values = subcommands[name].make_context(name, list(rest)).params.values()
+    values = subcommands[name].make_context(name, list(rest)).params
+    values = [value for flag, value in values.items() if flag != "data"]
     words = [word for value in values if isinstance(value, list | tuple) for word in value]
     changes = settings.from_words(word for word in words if "=" in word)
     if name == "study":

@@ -112,10 +112,10 @@ def test_nodes_send_what_the_manual_lists_and_no_digest_or_state(quick, copies, 
     plain = {"scale": "none", "missing": "drop"} if mode == "sample" else {}
     nodes = [apart.site(n, None, {"share_own_model": True}, True, prepare=plain) for n in "ab"]
     apart.start(nodes, MODES[mode] | {"train.lr": 1e-4}, listen)
+    like = {"like": apart.data["a"], "missing": "drop"}
+    alike = [apart.site(name, prepare=like) for name in "cd"]
+    apart.start(alike, MODES[mode] | {"train.lr": 1e-4}, listen)
     if mode != "sample":
-        apart.start(
-            [nodes[0], apart.site("c", prepare={"like": apart.data["a"]})], MODES[mode], listen
-        )
         figures(nodes, listen, **MODES[mode])
     # These come only from tables, throttled nodes, the built-in data, BatchNorm and lost state.
     rare = {
