@@ -51,7 +51,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: EXTRAS :=
-.venv/.installed-dev: EXTRAS := [dev,simulation,jax,tensorboard]
+.venv/.installed-dev: EXTRAS := [dev,simulation,jax,tensorboard,pretrained]
 .venv/.installed .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv, which takes a few minutes the first time."
 	$(INSTALL) --quiet -c constraints.txt -e '.$(EXTRAS)'

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedpace.client.data import testing_samples
+from fedpace.client.encoding import encoded
 from fedpace.client.engines.base import Engine
 from fedpace.client.evaluation import score_users
 from fedpace.common.data.dataset import Dataset
@@ -33,7 +34,7 @@ class BlockScores:
         weights_of: Callable[[str], Weights],
     ) -> None:
         self._engine, self._task, self._metric = engine, task_of(dataset.schema), final.metric
-        task = final.scoring
+        task, dataset = final.scoring, encoded(dataset, engine.encoder)
         blocks: list[Block] = [[] for _ in range(BLOCKS)]
         # Many users go into the blocks whole, and each of a few is dealt out over them.
         pieces = 1 if len(task.users) >= BLOCKS else BLOCKS

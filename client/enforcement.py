@@ -28,6 +28,7 @@ from fedpace.common.protocol.secure import SumMasks
 from fedpace.common.protocol.statistics import MomentsRequest, SummaryRequest
 from fedpace.common.protocol.sums import SumRequest
 from fedpace.common.protocol.training import LossRequest, TrainRequest, examples_seen
+from fedpace.common.tasks.metrics import AUCS
 
 Breach = tuple[str, str]
 """A rule's name, and how it would be broken."""
@@ -35,6 +36,7 @@ Breach = tuple[str, str]
 _MASKS = "privacy.secure_aggregation=true"
 _SECURE = f"Set {_MASKS}."
 _DP_SGD = "Set privacy.unit=sample, privacy.clip and privacy.epsilon, and keep the noise secret."
+_BY_LABEL = f"the score of one label may be of fewer rows. To hide it in a sum, {_MASKS}."
 _AUC = f"an AUC is pooled from counts of single rows. Set another eval.metric, or {_MASKS}."
 
 
@@ -85,8 +87,10 @@ class Enforcement:
             yield from self._over_budget(terms.run, terms.epsilon, terms.delta, charges=False)
         if (terms.rows_per_trip or rules.min_rows) < rules.min_rows and terms.privacy != "dp-sgd":
             yield "min_rows", "a trip would train on fewer rows. Raise train.steps."
-        if rules.min_rows > 1 and terms.metric == "auc" and not terms.secure_aggregation:
+        if rules.min_rows > 1 and terms.metric in AUCS and not terms.secure_aggregation:
             yield "min_rows", _AUC
+        if rules.min_rows > 1 and self.dataset.schema.label_shape and not terms.secure_aggregation:
+            yield "min_rows", _BY_LABEL
 
     def _over_budget(
         self, run: str | None, epsilon: float | None, delta: float | None, charges: bool
@@ -126,11 +130,13 @@ class Enforcement:
                 labels += [validation_samples(dataset, task, user).y for user in task.users]
                 if is_small(*map(len, labels)):
                     yield "a score would be of fewer rows."
-                if task.metric == "auc" and not is_masked:
+                if task.metric in AUCS and not is_masked:
                     yield _AUC
                 by_class = task.metric == "balanced_accuracy" and not is_masked
                 if by_class and any(is_small(*np.bincount(y)) for y in labels):
                     yield f"a class has fewer rows to score. Set another eval.metric, or {_MASKS}."
+                if self.dataset.schema.label_shape and not is_masked:
+                    yield _BY_LABEL
 
     def _small_users(self, setup: SetupRequest) -> Iterator[str]:
         dataset, least = self.dataset, self.rules.min_rows

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from fedpace.client.audit import AuditLog
 from fedpace.client.budget import RunBudgets
 from fedpace.client.custom_part import CustomClientPart
 from fedpace.client.data import StackedSamples, drawn_samples, joined, training_samples
+from fedpace.client.encoding import encoded
 from fedpace.client.enforcement import Enforcement
 from fedpace.client.engines.base import CohortEngine, Engine, EngineMaker
 from fedpace.client.engines.cache import PROCESS_CACHE, EngineCache, WarmEngine
@@ -21,6 +23,7 @@ from fedpace.client.parts import parts_for
 from fedpace.client.policy import SitePolicy
 from fedpace.client.results import ResultFolder
 from fedpace.client.rules import NO_RULES, Rules
+from fedpace.client.sample_cache import stored_samples
 from fedpace.client.secure import Keyring
 from fedpace.client.site import PersonalWeights, Site
 from fedpace.client.trips import Trip
@@ -28,12 +31,13 @@ from fedpace.common.console import warn
 from fedpace.common.data import user_lists
 from fedpace.common.data.agreement import statistics_digest
 from fedpace.common.data.dataset import Dataset
-from fedpace.common.data.samples import Samples
+from fedpace.common.data.samples import SPLITS, Samples
 from fedpace.common.data.schema import provenance
 from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import FedpaceError, InputError, RunError
 from fedpace.common.model.backends import cuda_errors, engine_spec
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
+from fedpace.common.model.text import Cuts
 from fedpace.common.model.weights import layout
 from fedpace.common.node_folder import NodeFolder
 from fedpace.common.plugins import wrap_user_errors
@@ -168,8 +172,10 @@ class Node:
             case SumRequest():
                 return self._masked(task, self._respond(replace(request, content=task.inner)))
             case StatisticsRequest(like=like):
-                samples = training_samples(self.dataset, like, like.user, like.class_weights)
                 with self._engine(like.model, request) as engine:
+                    samples = training_samples(
+                        self._data(engine), like, like.user, like.class_weights
+                    )
                     trained, _ = training.train(engine, request.weights, samples, like)
                 return Response(None, engine.trainable.others(trained))
             case TrainRequest() | LossRequest() | EvaluateRequest():
@@ -177,7 +183,12 @@ class Node:
                     return self._compute(engine, request)
         raise InputError(f"A node cannot handle a {type(task).__name__}. Install one release.")
 
+    def _data(self, engine: Engine) -> Dataset:
+        """Return the dataset as the engine takes its samples."""
+        return encoded(self.dataset, engine.encoder)
+
     def _compute(self, engine: Engine, request: Request) -> Response:
+        data = self._data(engine)
         match task := request.content:
             case TrainRequest():
                 train = partial(self._train, engine, task)
@@ -185,13 +196,13 @@ class Node:
             case LossRequest():
                 return Response(self._loss(engine, task, request))
             case GradientRequest(users=[user]):
-                samples = training_samples(self.dataset, task, user, task.class_weights)
+                samples = training_samples(data, task, user, task.class_weights)
                 return Response(None, [engine.gradient(request.weights, samples)])
             case PersonalEvaluateRequest():
                 request = self._with_personal_weights(task, request)
-                return Response(evaluation.evaluate_personal(engine, self.dataset, task, request))
+                return Response(evaluation.evaluate_personal(engine, data, task, request))
         assert isinstance(task, EvaluateRequest)
-        return Response(evaluation.evaluate(engine, self.dataset, task, request.weights))
+        return Response(evaluation.evaluate(engine, data, task, request.weights))
 
     def _with_personal_weights(self, task: PersonalEvaluateRequest, request: Request) -> Request:
         if not (self.site and task.stored):
@@ -203,7 +214,9 @@ class Node:
         scoring, request = task.scoring, self._with_personal_weights(task.scoring, request)
         name = self.warm_engine(scoring.model).code.model
         with self._engine(scoring.model, request) as engine:
-            of_user = partial(evaluation.personal_weights, engine, self.dataset, scoring, request)
+            of_user = partial(
+                evaluation.personal_weights, engine, self._data(engine), scoring, request
+            )
             if self.results:
                 arrays = request.weights, request.frozen
                 self.results.keep(task, name, engine, self.dataset, of_user, *arrays)
@@ -211,10 +224,9 @@ class Node:
 
     def _train_alone(self, task: OwnModelRequest, request: Request) -> Response:
         trip, users = task.training, task.final.scoring.users
-        samples = joined(
-            [training_samples(self.dataset, trip, u, trip.class_weights) for u in users]
-        )
         with self._engine(trip.model, request) as engine:
+            data = self._data(engine)
+            samples = joined([training_samples(data, trip, u, trip.class_weights) for u in users])
             weights, _ = training.train(engine, request.weights, samples, trip)
             if self.results:
                 self.results.compare(task.final, engine, self.dataset, weights)
@@ -227,7 +239,8 @@ class Node:
             part = Totals(np.empty(0, np.uint32), [totals.exact(found.mean * task.loss.samples)])
         else:
             assert isinstance(found, Scores) and isinstance(task.inner, EvaluateRequest)
-            part = sums.of_scores(found, task_of(self.dataset.schema).cells(task.inner.metric))
+            kind = task_of(self.dataset.schema)
+            part = sums.of_scores(found, kind.cells(task.inner.metric), kind.sums)
         return Response(None, [totals.encode(part, self.keys.sum_keys, task.masks)])
 
     def _info(self, request: InfoRequest) -> NodeInfo:
@@ -290,14 +303,31 @@ class Node:
             keeps_statistics=warm.keeps_statistics,
             lanes=lanes,
             had_frozen=engine is warm.engine,
+            cuts=self._read_texts(engine, setup),
         )
         return Response(response, arrays)
 
+    def _read_texts(self, engine: Engine, setup: SetupRequest) -> Cuts:
+        """Return how much text is cut, which a real site only tells its own operator."""
+        if not engine.encoder:
+            return Cuts()
+        users = user_lists.among(
+            self.dataset.users, user_lists.from_bits(setup.users, len(self.dataset.users))
+        )
+        if self.is_device and engine.encoder.prefix:
+            # Now, since in a round it would count against the time that the server waits.
+            for user, split in product(users, SPLITS):
+                stored_samples(self._data(engine), user, split)
+        cuts = engine.encoder.cuts(self.dataset, users)
+        for warning in cuts.warnings() * self._is_remote:
+            warn(warning)
+        return Cuts() if self._is_remote else cuts
+
     def _train(self, engine: Engine, task: TrainRequest, request: Request) -> Response:
         samples = (
-            drawn_samples(self.dataset, task, task.pool)
+            drawn_samples(self._data(engine), task, task.pool)
             if task.pool
-            else training_samples(self.dataset, task, task.user, task.class_weights)
+            else training_samples(self._data(engine), task, task.user, task.class_weights)
         )
         warm = self.warm_engine(task.model)
         trip = Trip(engine, request, lambda: samples, len(samples.y))
@@ -322,7 +352,9 @@ class Node:
         users = [r.content.user for r in requests if isinstance(r.content, TrainRequest)]
         split = first.validation and (first.validation, first.seed)
         key = engine, self.dataset, split, tuple(first.class_weights or ())
-        read = partial(training_samples, self.dataset, first, class_weights=first.class_weights)
+        read = partial(
+            training_samples, self._data(engine), first, class_weights=first.class_weights
+        )
         everyone = ((user, read(user)) for user in self.dataset.users)
         stacked = self.engines.stacked_samples(key, partial(engine.keep, everyone))
         stacked = stacked or StackedSamples.of([(user, read(user)) for user in users])
@@ -340,7 +372,7 @@ class Node:
             state = self.site.state_of(task.user, task.stored)
         packed = state.get(PERSONAL_WEIGHTS)
         weights = personal_model(request.weights, task.model.personal, packed)
-        (x, y, *_), start = training_samples(self.dataset, task, task.user), time.monotonic()
+        (x, y, *_), start = training_samples(self._data(engine), task, task.user), time.monotonic()
         order = stream(task.seed, "poll", task.round, task.user).permutation(len(y))
         rows = np.sort(order[: task.samples])
         (scored,) = engine.score(weights, [Samples(x[rows], y[rows])])

@@ -109,8 +109,7 @@ class FlippedLabels(ClientPart[Trip]):
 
     @override
     def before_training(self, trip: Trip, state: UserState) -> None:
-        samples, last = trip.read(), self.schema.classes - 1
-        y = -samples.y if self.schema.task == "regression" else last - samples.y
+        y = task_of(self.schema).flipped((samples := trip.read()).y)
         trip.read = lambda: samples._replace(y=y)
 
 

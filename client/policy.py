@@ -10,7 +10,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.errors import InputError
 from fedpace.common.files import file_sha256
 from fedpace.common.model.architectures import ARCHITECTURES
-from fedpace.common.model.identity import ModelId
+from fedpace.common.model.identity import PRETRAINED, ModelId
 from fedpace.common.objective import ObjectiveFile
 from fedpace.common.plugins import Plugin, imported_files, imports_digest
 from fedpace.common.protocol.handshake import LabelStats, SetupResponse
@@ -90,11 +90,28 @@ class SitePolicy:
     def _model(self, wanted: ModelId) -> str:
         if wanted.source_sha256 is None and wanted.name in ARCHITECTURES:
             return wanted.name
+        if wanted.name == PRETRAINED:
+            return self._pretrained(wanted)
         if self.model is None:
             form = f"FILE.py:{wanted.name}" if wanted.name else "FILE.keras"
             raise _not_named("model", f"--model {form}")
         if ModelId.of(self.model) != wanted:
             raise _differs("model", self.model)
+        return self.model
+
+    def _pretrained(self, wanted: ModelId) -> str:
+        if self.model is None:
+            raise InputError(
+                "The server uses a pretrained model, and a node loads only one that its operator "
+                "names. Start the client with --model hf://OWNER/NAME, or with the model's folder."
+            )
+        if (own := ModelId.of(self.model)) != wanted:
+            raise InputError(
+                f"The node's model {self.model} has other weights or files than the server's: "
+                f"their digests start with {str(own.source_sha256)[:12]} and "
+                f"{str(wanted.source_sha256)[:12]}. Give both the same hf://OWNER/NAME@REVISION, "
+                "or copies of one folder."
+            )
         return self.model
 
 

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from fedpace.client.comparison import BlockScores, compared
 from fedpace.client.engines.base import Engine
 from fedpace.common import site_result
 from fedpace.common.config import Config
+from fedpace.common.config.sections import Model
 from fedpace.common.console import out
 from fedpace.common.data import schema_file
 from fedpace.common.data.dataset import Dataset
@@ -24,8 +26,10 @@ from fedpace.common.model.global_model import (
     ModelMaker,
 )
 from fedpace.common.model.identity import ModelId
+from fedpace.common.model.options import ModelOptions
 from fedpace.common.model.partition import Frozen
 from fedpace.common.model.weights import Weights
+from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import EngineId
 from fedpace.common.protocol.results import FinalModel
 from fedpace.common.site_result import SiteResult, SiteScores
@@ -39,8 +43,12 @@ class ResultFolder:
     """A folder with the latest run's result. That of each earlier run moves to a subfolder."""
 
     def __init__(self, path: Path, make_model: ModelMaker) -> None:
-        def build(name: str, schema: Schema, _: ModelId, engine: EngineId) -> GlobalModel:
-            return make_model(BuildOptions(name, schema, Config(), engine, True))
+        def build(
+            name: str, schema: Schema, _: ModelId, options: ModelOptions, engine: EngineId
+        ) -> GlobalModel:
+            keys = Model.model_construct(**options.model_dump())
+            config = Config().model_copy(update={"model": keys})
+            return make_model(BuildOptions(name, schema, config, engine, True))
 
         # Keras never frees all of a model, so runs that have the same one share it.
         self.path, self._build = path, lru_cache(maxsize=1)(build)
@@ -74,7 +82,7 @@ class ResultFolder:
         """Save the model, which is built from the site's own code, and score it."""
         scoring, spec = task.scoring, task.scoring.model
         self._federated = scores = BlockScores(engine, dataset, task, weights_of)
-        model = self._build(name, dataset.schema, spec.id, spec.engine)
+        model = self._build(name, dataset.schema, spec.id, spec.options, spec.engine)
         model.frozen = Frozen(dict(zip(model.frozen.by_position, frozen, strict=True)))
         user, *others = scoring.users
         weights = shared if others else weights_of(user)
@@ -85,8 +93,9 @@ class ResultFolder:
         self.latest = SiteResult(
             run=task.run,
             rounds=task.rounds,
-            model_name=name,
+            model_name=_absolute(name),
             model=spec.id,
+            options=spec.options,
             file_sha256=file_sha256(file),
             engine=spec.engine.name,
             seed=scoring.seed,
@@ -124,6 +133,12 @@ class ResultFolder:
             for name in (name for name in FILES if (self.path / name).exists()):
                 shutil.copy2(self.path / name, copy)
             copy.rename(target)
+
+
+def _absolute(name: str) -> str:
+    """Return a model's name such that `predict` finds its file from any folder."""
+    code = Plugin.named(name)
+    return str(replace(code, file=code.file.resolve())) if code else name
 
 
 def _sentences(metric: Metric, scores: SiteScores) -> str:

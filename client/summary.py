@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpace.common.data.moments import Moments
+from fedpace.common.data.schema import NO_LABEL
 from fedpace.common.data.summaries import Described, described_columns, without_small
 from fedpace.common.data.user_lists import Indices
 from fedpace.common.data.views import DatasetView
@@ -28,7 +29,10 @@ class Tally:
     def add(self, x: NDArray[Any], y: NDArray[Any]) -> None:
         """Count one user's raw samples."""
         features, categories = self._column.features, self._column.categories
-        values = (x[:, features] if features else y[:, None]).astype(np.float64)
+        label = y.reshape(len(y), -1)[:, [self._column.label]]
+        values = (x[:, features] if features else label).astype(np.float64)
+        if categories and not features:
+            values[values == NO_LABEL] = np.nan
         known = values[~np.isnan(values).any(axis=1)]
         if categories:
             cells = known.argmax(axis=1) if features else known[:, 0].astype(int)

@@ -88,3 +88,10 @@ def cpu() -> str:
     facts = {key.strip(): value.strip() for key, _, value in lines}
     vector = [name for name in ("avx2", "avx512f") if name in facts.get("flags", "").split()]
     return " ".join([facts.get("model name", ""), platform.machine(), *vector]).strip()
+
+
+def cache_folder() -> Path:
+    """Return the folder for downloads and for all else that can be made again."""
+    import platformdirs
+
+    return Path(os.environ.get("FEDPACE_CACHE") or platformdirs.user_cache_dir("fedpace"))

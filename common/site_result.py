@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from fedpace.common.files import read_record
 from fedpace.common.model.identity import ModelId
+from fedpace.common.model.options import ModelOptions
 
 FILE_NAME, FORMAT = "result.json", 1
 
@@ -33,6 +34,7 @@ class SiteResult(BaseModel):
     model_name: str
     """The model's name on this machine."""
     model: ModelId
+    options: ModelOptions = ModelOptions()
     file_sha256: str
     engine: str
     seed: int

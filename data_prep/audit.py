@@ -51,7 +51,7 @@ class Audit:
                 rows = x.reshape(len(y), -1)
                 owners = block.owners(split)[rows.min(axis=1) == rows.max(axis=1)]
                 self._blank.update(block.users[owner] for owner in owners)
-            if y.dtype.kind != "f":
+            if y.dtype.kind != "f" and y.ndim == 1:
                 (self._train_counts, self._test_counts)[split].update(y.tolist())
         return block
 

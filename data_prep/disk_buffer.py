@@ -26,7 +26,9 @@ class DiskBuffer:
     @property
     def labels(self) -> Array:
         """The labels of all rows."""
-        return np.frombuffer(self._labels, self._empty.y.dtype)
+        return np.frombuffer(self._labels, self._empty.y.dtype).reshape(
+            -1, *self._empty.y.shape[1:]
+        )
 
     def add(self, samples: Samples) -> Array:
         """Append samples, and return their row numbers."""

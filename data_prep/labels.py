@@ -23,7 +23,6 @@ from fedpace.data_prep.options import PrepareOptions, RestartConversion
 Array = NDArray[Any]
 # More different numbers than this, unless they count from 0, look like measurements.
 MAX_CLASS_CODES = 20
-NO_SEGMENTATION = "fedpace learns one label for a sample, and cannot do segmentation by masks yet"
 
 
 class LabelEncoder:
@@ -39,6 +38,8 @@ class LabelEncoder:
         if names := like.labels if like else options.labels:
             self._fix_classes(tuple(map(str, range(len(names)))) if names == known_names else names)
         self.were_given, self._are_classes = bool(names), "task" in options.given
+        self.several: dict[str, Any] = {}
+        """The fields of the schema, if a sample has several labels."""
 
     @property
     def class_names(self) -> Collection[str]:
@@ -79,6 +80,8 @@ class LabelEncoder:
 
     def schema_fields(self) -> dict[str, Any]:
         """Return the fields of the schema that describe the labels."""
+        if self.several:
+            return self.several
         if self.task == "regression":
             return {"task": self.task, "classes": 1, "class_names": ()}
         if not (names := tuple(self._class_numbers)):
@@ -167,7 +170,7 @@ def _flat_labels(labels: Any) -> Array:
             raise ValueError(f"{wanted}, and row {np.argmin(one_hot)} is neither")
         return np.asarray(y.argmax(axis=1))
     if y.ndim == 0 or y.size != len(y):
-        raise ValueError(f"{wanted}, and it has shape {y.shape}{_segmentation_hint(y)}")
+        raise ValueError(f"{wanted}, and it has shape {y.shape}")
     return y.reshape(-1)
 
 
@@ -179,15 +182,11 @@ def _targets(labels: Any) -> Array:
         raise ValueError(f"regression needs numbers as labels ({error})") from None
     if y.ndim == 0 or y.size != len(y):
         raise ValueError(
-            f"y has shape {y.shape}; regression needs one number a sample{_segmentation_hint(y)}"
+            f"y has shape {y.shape}; regression needs a number or a row for each sample"
         )
     if not (finite := np.isfinite(y)).all():
         raise ValueError(f"the label of sample {np.argmin(finite)} is NaN, null or infinite")
     return y.reshape(-1)
-
-
-def _segmentation_hint(y: Array) -> str:
-    return f". {NO_SEGMENTATION}" * (y.ndim > 2)
 
 
 def _class_names(

@@ -128,7 +128,7 @@ class PackedWriter:
         indexes = []
         for split, (x, y) in enumerate(self._arrays):
             x.close(np.empty((0, *schema.shape), np.uint8))
-            y.close(np.empty(0, schema.target_dtype))
+            y.close(np.empty((0, *schema.label_shape), schema.target_dtype))
             sizes = np.array(self._sizes[split], np.int64)
             columns = sizes.cumsum() - sizes, sizes, self._checksums[split]
             indexes.append(np.rec.fromarrays(columns, dtype=packed.ENTRY)[order])

@@ -24,6 +24,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Layout = Literal["users", "packed"]
 
 COLUMN_LISTS = tuple(f"{r}_columns" for r in ("skip", "id", "feature", "category", "embedding"))
+COLUMN_LISTS += ("text_column",)
 _REPEATABLE = (*COLUMN_LISTS, "label_column")
 TABLE_OPTIONS = frozenset(
     {"label_column", "user_column", "split_column", "group_column", "time_column", "weight_column"}
@@ -40,11 +41,7 @@ PARTITION_OPTIONS = frozenset({"users", "dirichlet", "classes_per_user", "power_
 SPLIT_OPTIONS = frozenset({"s", "t", "tf", "spltseed", "stratify"})
 _SET_BY_SCHEMA = frozenset(
     {"task", "labels", "kind", "scale", "vocabulary"}
-    | {"feature_columns", "category_columns", "embedding_columns"}
-)
-SEVERAL_LABELS = (
-    "--label-column is given more than once, and a model learns one label. Name one, and put the "
-    "others in --skip-columns so that they cannot give it away."
+    | {"feature_columns", "category_columns", "embedding_columns", "text_column"}
 )
 
 
@@ -94,12 +91,13 @@ class PrepareOptions(BaseModel):
     pixels: Literal["uint8", "float32"] = "uint8"
     images: str | None = None
     attribute: str = "Smiling"
-    label_column: str = "label"
+    label_column: str | tuple[str, ...] = "label"
     user_column: str = "user"
     skip_columns: tuple[str, ...] = ()
     id_columns: tuple[str, ...] = ()
     feature_columns: tuple[str, ...] = ()
     embedding_columns: tuple[str, ...] = ()
+    text_column: tuple[str, ...] = ()
     split_column: str | None = None
     group_column: str | None = None
     time_column: str | None = None
@@ -138,10 +136,24 @@ class PrepareOptions(BaseModel):
         return self._labelled
 
     @property
+    def label_names(self) -> tuple[str, ...]:
+        """The label columns' names, which come from the schema unless the flag is given."""
+        inherited = self._like_schema and self._like_schema.label_columns
+        if inherited and "label_column" not in self.given:
+            return inherited
+        return (self.label_column,) if isinstance(self.label_column, str) else self.label_column
+
+    @property
     def label_name(self) -> str:
-        """The label column's name, which comes from the schema unless the flag is given."""
-        inherited = self._like_schema and self._like_schema.label_column
-        return inherited if inherited and "label_column" not in self.given else self.label_column
+        """The name of the first label column."""
+        return self.label_names[0]
+
+    @property
+    def stated_task(self) -> TaskName | None:
+        """The task, if --task or a schema gives it."""
+        if self._like_schema:
+            return self._like_schema.task
+        return self.task if "task" in self.given else None
 
     @property
     def float_pixels(self) -> bool:
@@ -186,10 +198,11 @@ class PrepareOptions(BaseModel):
 
     @field_validator("label_column", mode="before")
     @classmethod
-    def _one_label(cls, value: Any) -> Any:
-        if isinstance(value, list | tuple) and len(set(map(str, value))) > 1:
-            raise InputError(SEVERAL_LABELS)
-        return value[0] if isinstance(value, list | tuple) and value else value
+    def _one_or_several(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return value
+        names = tuple(dict.fromkeys(map(str, value)))
+        return names if names[1:] else names[0]
 
     @field_validator("encoding")
     @classmethod

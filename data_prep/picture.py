@@ -13,7 +13,7 @@ from fedpace.common.data.samples import SPLITS
 from fedpace.common.errors import InputError
 from fedpace.common.files import write_atomically
 from fedpace.data_prep.files import wrap_read_errors
-from fedpace.data_prep.summary import Summary, printable
+from fedpace.data_prep.summary import Summary, occurrences, printable
 
 _FORMATS = (".png", ".svg", ".pdf")
 _USERS_IN_MIX, _USERS_IN_SAMPLES, _SAMPLES_EACH = 60, 6, 16
@@ -65,14 +65,17 @@ def _sizes(axes: Any, sizes: Any) -> None:
 
 
 def _target_means(axes: Any, dataset: Dataset, summary: Summary, rows: Any) -> None:
-    axes.plot([y.mean(dtype=float) for y in _labels(dataset, rows)], "o", color="#3b6ea5")
+    axes.plot(
+        [np.nanmean(y, axis=0, dtype=float) for y in _labels(dataset, rows)], "o", color="#3b6ea5"
+    )
     axes.set(title="Mean label", xlabel=f"{len(rows)} users, from largest to smallest", xticks=[])
 
 
 def _label_mix(axes: Any, dataset: Dataset, summary: Summary, rows: Any) -> None:
     classes, names = dataset.schema.classes, dataset.schema.class_names
-    counts = np.array([np.bincount(y, minlength=classes) for y in _labels(dataset, rows)])
-    shares = counts / counts.sum(axis=1, keepdims=True)
+    found = (occurrences(y, dataset.schema)[1] for y in _labels(dataset, rows))
+    counts = np.array([np.bincount(each, minlength=classes) for each in found])
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
     image = axes.imshow(
         shares.T, aspect="auto", cmap=colormaps["Blues"], vmin=0, interpolation="none"
     )
@@ -99,6 +102,9 @@ def _samples(axes: Any, dataset: Dataset, users: list[str]) -> None:
             tokens = [schema.vocabulary[token] for token in stored[0]]
             words = len(schema.vocabulary[0]) > 1
             text = " ".join(t for t in tokens if t != "<pad>") if words else "".join(tokens)
+        elif schema.text_columns:
+            name = schema.text_columns[0].name
+            text = next(t for split in SPLITS for t in dataset.texts(user, split)[name])
         else:
             text = " ".join(f"{value:7.3g}" for value in stored[0].ravel()[:12])
         axes.text(0.1, row, printable(text[:100]), family="monospace", va="center")

@@ -92,7 +92,9 @@ class Pipeline:
         given = options.given
         check_source_options(source, options)
         for name in sorted(given & {"labels", "stratify"}):
-            if source.schema(1).task == "regression":
+            if source.schema(1).task == "regression" and not (
+                name == "labels" and source.schema(1).label_shape
+            ):
                 raise InputError(f"{flag(name)} needs classes, and regression has none. Remove it.")
         if options.stratify and source.encoder.overlap:
             raise InputError("Running text is split in order, not by class. Remove --stratify.")
@@ -241,6 +243,13 @@ def check_source_options(source: Source, options: PrepareOptions) -> None:
         supported |= {"task", "labels"}
     if options.task == "regression" or options.scale == "none":
         supported |= {"scale"}
+    like, task = options.like_schema, options.stated_task
+    needs_several = task in ("multilabel", "segmentation") or (like and like.label_shape)
+    if needs_several and options.labelled and not source.rows:
+        raise InputError(
+            f"This source ({source.format}) has one label for each sample, and this task ({task}) "
+            "needs several. Give a table, arrays, or folders of images and masks."
+        )
     for name in sorted(options.given & SOURCE_OPTIONS - supported):
         raise InputError(
             f"{flag(name)} does not apply to this source ({source.format}). Remove it."
@@ -254,6 +263,8 @@ def _without_duplicates(user: User, source: Source) -> User:
         kept = []
         for row, label in enumerate(samples.y):
             x = samples.x[row : row + 1]
+            if source.rows and source.rows.targets is not None:
+                label = source.rows.targets[x].tobytes()
             sample = (source.encoder.load(source.rows.x[x] if source.rows else x).tobytes(), label)
             if sample not in seen:
                 seen.add(sample)

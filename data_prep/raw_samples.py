@@ -14,6 +14,7 @@ from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema, differences
 from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import InputError
+from fedpace.common.tasks.registry import task_of
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.pipeline import check_source_options
 from fedpace.data_prep.prepare import check_like
@@ -33,6 +34,8 @@ class Inputs(NamedTuple):
     """The samples' `user`, and their `file`, `label` and `row` where those are known."""
     ids: Columns
     """The source's id columns."""
+    texts: dict[str, list[str]]
+    """The samples' free text, by column."""
 
 
 def model_inputs(
@@ -46,7 +49,7 @@ def model_inputs(
     source = open_source(given, options, scratch)
     check_source_options(source, options)
     checked = False
-    for user, facts, ids in _blocks(source):
+    for user, facts, ids, texts in _blocks(source):
         (stored,) = source.encoder.finish([user])
         if not checked:
             check_like(name_of(given), source, schema, schema.classes, labelled=False)
@@ -57,20 +60,23 @@ def model_inputs(
                 f"{name_of(given)} has missing values, and the model's schema has no means to "
                 "fill them with. Fill them in, or remove those rows."
             )
-        yield Inputs(x, facts, ids)
+        yield Inputs(x, facts, ids, texts)
 
 
-def _blocks(source: Source) -> Iterator[tuple[User, Columns, Columns]]:
+def _blocks(source: Source) -> Iterator[tuple[User, Columns, Columns, dict[str, list[str]]]]:
     if rows := source.rows:
         for start in range(0, len(rows.y), ROWS_AT_ONCE):
             block = slice(start, start + ROWS_AT_ONCE)
             facts, ids = _separate_file_names({name: ids[block] for name, ids in rows.ids.items()})
             facts |= {} if rows.users is None else {"user": rows.users[block].tolist()}
-            yield User.unsplit("", Samples(rows.x[block], rows.y[block])), facts, ids
+            names = (column.name for column in source.columns if column.is_text)
+            texts = [] if rows.texts is None else rows.texts[block].T.tolist()
+            samples = Samples(rows.x[block], rows.y[block])
+            yield User.unsplit("", samples), facts, ids, dict(zip(names, texts, strict=True))
         return
     for name, *splits in (user for shard in source.shards for user in shard if user.size):
         samples = join(splits)
-        yield User.unsplit(name, samples), {"user": [name] * len(samples.y)}, {}
+        yield User.unsplit(name, samples), {"user": [name] * len(samples.y)}, {}, {}
 
 
 def _separate_file_names(ids: dict[str, Array]) -> tuple[Columns, Columns]:
@@ -87,7 +93,7 @@ def _test_samples(dataset: Dataset, schema: Schema) -> Iterator[Inputs]:
         )
     if any(differences(schema, dataset.schema)):
         dataset = DatasetView(dataset, View(agreed=schema))
-    names, end = np.array(schema.labels, object), 0
+    task, end = task_of(schema), 0
     annotations = dataset.annotations("test", np.arange(len(dataset.users)))
     for user in dataset.users:
         x, y = dataset.checked(user, "test")
@@ -101,11 +107,11 @@ def _test_samples(dataset: Dataset, schema: Schema) -> Iterator[Inputs]:
                     if n.startswith(ID_PREFIX)
                 }
             )
-            labels = y if schema.task == "regression" else names[y]
-            facts |= {"user": [user] * len(y), "label": labels.tolist()}
+            facts |= {"user": [user] * len(y), **task.shown_labels(y)}
             # An image is a file of its own.
             is_row = user_rows and (
-                schema.label_column or schema.kind != "image" or "file" not in facts
+                schema.label_columns or schema.kind != "image" or "file" not in facts
             )
             facts |= {"row": user_rows[ROW].tolist()} if is_row else {}
-            yield Inputs(schema.model_inputs(x), facts, ids)
+            texts = dataset.texts(user, "test") if schema.text_columns else {}
+            yield Inputs(schema.model_inputs(x), facts, ids, texts)

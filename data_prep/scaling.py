@@ -7,7 +7,12 @@ from typing import Any
 import numpy as np
 
 from fedpace.common.console import note, warn
-from fedpace.common.data.moments import Moments, filled_and_scaled, unscaled_features
+from fedpace.common.data.moments import (
+    Moments,
+    filled_and_scaled,
+    unfilled_features,
+    unscaled_features,
+)
 from fedpace.common.data.samples import Block, Samples
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError, short_list
@@ -52,8 +57,9 @@ class Standardiser:
         if self._scales(features, is_id) and (self._is_asked or not is_image) and not is_id.all():
             excluded = is_id | unscaled_features(schema.kind, columns, ())
             fields["scaling"] = features.scaling(excluded, bounds=not is_image)
-        if self._scales(self._targets):
-            fields["target_scaling"] = self._targets.scaling()
+        # Numbers of different sizes would not count alike in one loss.
+        if self._scales(self._targets) or (self.is_automatic and len(self._targets.mean) > 1):
+            fields["target_scaling"] = self._targets.target_scaling()
         return schema.model_copy(update=fields)
 
     def altered_features(self, schema: Schema) -> list[int]:
@@ -100,7 +106,10 @@ class Standardiser:
             return
         found = [
             f"{name} (about {size:.3g})"
-            for moments, titles in ((features, names), (self._targets, ["the label"]))
+            for moments, titles in (
+                (features, names),
+                (self._targets, ["the label"] * len(self._targets.mean)),
+            )
             for name, size, is_bad in zip(
                 titles, moments.size, _is_badly_scaled(moments), strict=True
             )
@@ -116,7 +125,8 @@ class Standardiser:
     @property
     def _is_id(self) -> Array:
         like = self._options.like_schema
-        return np.array((like.id_ranges if like else self._source.id_ranges) or [0]) > 0
+        source = like or self._source
+        return unfilled_features(source.columns, source.id_ranges)
 
     def _scales(self, moments: Moments, excluded: Array | bool = False) -> bool:
         is_needed = (
@@ -139,7 +149,7 @@ class Standardiser:
         if len(y) and x.dtype.kind == "f":
             self._features.add(x.reshape(-1, 1 if kind == "image" and x.ndim == 3 else x.shape[-1]))
         if len(y) and self._regression:
-            self._targets.add(y[:, None])
+            self._targets.add(y.reshape(len(y), -1))
         return block
 
     def _in_two_passes(self, blocks: Iterable[Block]) -> Iterator[Block]:

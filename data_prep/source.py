@@ -82,6 +82,17 @@ class Rows:
     times: Array | None = None
     """Numbers that put the rows in order of time."""
     weights: Array | None = None
+    label_names: tuple[str, ...] = ()
+    """The names of the columns of `y`, if a table gave it several."""
+    has_colour_masks: bool = False
+    """Whether `y` has each pixel's colour, as 0xRRGGBB."""
+    columns: tuple[Column, ...] = ()
+    """The named arrays that lie side by side in `x`, if it has several."""
+    targets: Array | None = None
+    """The encoded labels, if a sample has several. `y` then has one that stands for them, by which
+    the rows are split and partitioned."""
+    texts: Array | None = None
+    """The free text, as Python strings in a column for each text column."""
 
     def only(self, kept: Array) -> "Rows":
         """Return the rows that the mask selects."""
@@ -163,6 +174,10 @@ class Source:
         fields = self.labels.schema_fields() if self.labels else {}
         if self.columns or self.label_column:
             fields |= {"columns": self.columns, "label_column": self.label_column}
+        if any(column.is_text for column in self.columns):
+            fields["default_model"] = "bag-of-words"
+        if fields.get("task") == "segmentation":
+            fields["default_model"] = "unet"
         if self.labels:
             fields |= {"roles": self.roles, "id_ranges": self.id_ranges}
         return self.encoder.schema(classes).model_copy(update=fields)

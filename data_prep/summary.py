@@ -9,6 +9,7 @@ import numpy as np
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.moments import Moments
 from fedpace.common.data.samples import SPLITS, row_hashes
+from fedpace.common.data.schema import Schema
 from fedpace.common.data.schema_file import describe_inputs
 from fedpace.data_prep.audit import count_among
 from fedpace.data_prep.options import flag
@@ -20,6 +21,18 @@ def printable(text: str) -> str:
     return text if text.isprintable() and text.strip() else repr(text)
 
 
+def occurrences(y: Array, schema: Schema) -> tuple[Array, Array]:
+    """Return a sample's row and a class, for each class or yes/no label that a sample has."""
+    rows = np.arange(len(y))
+    if schema.task == "multilabel":
+        rows, classes = np.nonzero(y == 1)
+        return rows, classes
+    if schema.task == "segmentation":
+        present = [np.unique(mask[mask >= 0]) for mask in y]
+        return rows.repeat(list(map(len, present))), np.concatenate(present)
+    return rows, np.zeros(len(y), int) if schema.task == "regression" else y
+
+
 class Summary:
     """A dataset's statistics, from one pass that also checks its samples."""
 
@@ -28,6 +41,7 @@ class Summary:
         self.sizes = np.zeros((len(dataset.users), len(SPLITS)), int)
         self._split_counts = np.zeros((len(SPLITS), self._classes), int)
         self._regression = dataset.schema.task == "regression"
+        self._counts = np.zeros(len(dataset.users), int)
         self.targets = Moments(), Moments()
         """The moments of the regression targets in train and in test."""
         hashes, cells = [bytearray() for _ in SPLITS], bytearray()
@@ -36,11 +50,12 @@ class Summary:
             for split, (x, y) in enumerate(block.splits):
                 if not len(y):
                     continue
-                classes = np.zeros(len(y), int) if self._regression else y
+                rows, classes = occurrences(y, dataset.schema)
+                np.add.at(self._counts, owners := indices[block.owners(split)[rows]], 1)
                 self._split_counts[split] += np.bincount(classes, minlength=self._classes)
                 if self._regression:
-                    self.targets[split].add(y[:, None])
-                cells += (indices[block.owners(split)] * self._classes + classes).tobytes()
+                    self.targets[split].add(y.reshape(len(y), -1))
+                cells += (owners * self._classes + classes).tobytes()
                 hashes[split] += row_hashes(x).tobytes()
         self._train, self._test = (np.sort(np.frombuffer(each, np.int64)) for each in hashes)
         self.label_skew = self._label_skew(np.frombuffer(cells, np.int64))
@@ -54,7 +69,7 @@ class Summary:
         occupied, counts = np.unique(cells, return_counts=True)
         users, classes = np.divmod(occupied, self._classes)
         overall = self._split_counts.sum(axis=0) / max(1, len(cells))
-        surplus = counts - self.sizes.sum(axis=1)[users] * overall[classes]
+        surplus = counts - self._counts[users] * overall[classes]
         return float(np.maximum(surplus, 0).sum() / max(1, len(cells)))
 
     def facts(self) -> dict[str, Any]:
@@ -62,13 +77,13 @@ class Summary:
         schema = self._dataset.schema
         sizes = self.sizes.sum(axis=1) if len(self.sizes) else np.zeros(1, int)
         train, test = self._split_counts
-        has_baseline = test.any() and not self._regression
+        has_baseline = test.any() and schema.task == "classification"
         return {
             "users": len(self.sizes),
             "train_users": int(np.count_nonzero(self.sizes[:, 0])),
             "test_users": int(np.count_nonzero(self.sizes[:, 1])),
-            "train_samples": int(train.sum()),
-            "test_samples": int(test.sum()),
+            "train_samples": int(self.sizes[:, 0].sum()),
+            "test_samples": int(self.sizes[:, 1].sum()),
             "samples_per_user": {
                 "min": int(sizes.min()),
                 "median": float(np.median(sizes)),
@@ -88,13 +103,22 @@ class Summary:
             "default_model": schema.default_model,
             "origin": self._dataset.origin,
             "task": schema.task,
-            "feature_names": schema.feature_names,
+            "feature_names": [
+                name
+                for column in schema.columns
+                for name in (column.features if column.categories else [column.name])
+            ],
             "model_takes": describe_inputs(schema),
             "layout": self._dataset.layout,
         } | (self._target_facts() if self._regression else {})
 
-    def _target_facts(self) -> dict[str, float | None]:
+    def _target_facts(self) -> dict[str, Any]:
         train, test = self.targets
+        if self._dataset.schema.label_shape:
+            return {
+                "target_mean": train.mean.tolist(),
+                "target_std": list(train.target_scaling().std),
+            }
         error = float(np.hypot(test.std, test.mean - train.mean)[0]) if test.rows else None
         spread = {"target_mean": float(train.mean[0]), "target_std": float(train.std[0])}
         return spread | {"mean_guess_rmse": error}
@@ -108,7 +132,9 @@ class Summary:
             + ", packed" * (facts["layout"] == "packed"),
             "samples     {train_samples:,} train, {test_samples:,} test",
             "per user    min {min:,}, median {median:,g}, mean {mean:,.1f}, max {max:,}",
-            "label       mean {target_mean:.4g}, standard deviation {target_std:.4g}"
+            "labels      {labels}"
+            if self._dataset.schema.label_shape
+            else "label       mean {target_mean:.4g}, standard deviation {target_std:.4g}"
             if self._regression
             else "label skew  {label_skew:.3f} (0 when all users have the same label mix)",
             "duplicates  {test_samples_in_train:,} test samples are also in train; "
@@ -117,9 +143,9 @@ class Summary:
         ]
         if facts["feature_names"]:
             lines.append("features    {features}")
-        if facts["test_samples"] and self._regression:
+        if facts.get("mean_guess_rmse") is not None:
             lines.append("baseline    RMSE {mean_guess_rmse:.4g} for the mean")
-        elif facts["test_samples"]:
+        elif facts["commonest_class_accuracy"] is not None:
             lines.append("baseline    {commonest_class_accuracy:.1%} for the commonest class")
         if facts["origin"]:
             lines.append("made from   {command}")
@@ -128,6 +154,9 @@ class Summary:
             **facts["samples_per_user"],
             schema=self._dataset.schema,
             present=np.count_nonzero(facts["class_counts"]),
+            labels=printable(
+                textwrap.shorten(", ".join(self._dataset.schema.labels), 400, placeholder=" ...")
+            ),
             model=printable(facts["default_model"]),
             features=textwrap.shorten(", ".join(facts["feature_names"]), 400, placeholder=" ..."),
             command=printable(_command_line(facts["origin"])),

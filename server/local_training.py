@@ -80,8 +80,11 @@ def class_weights(config: Config, schema: Schema, targets: list[LabelStats]) -> 
     """Return a weight for each class, if train.class_weight is set."""
     if (given := config.train.class_weight) is None:
         return None
-    if schema.task == "regression":
-        raise InputError("train.class_weight needs classes. Prepare the data with --weight-column.")
+    if schema.task != "classification":
+        raise InputError(
+            "train.class_weight needs one class for each sample. Prepare the data with "
+            "--weight-column."
+        )
     if given == "balanced":
         return _balancing(schema.classes, targets)
     weights = [item for item in given if isinstance(item, float)]

@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpace.client.data import StackedSamples, TrainingSamples
+from fedpace.client.encoding import Encoder
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
+from fedpace.common.model.options import ModelOptions
 from fedpace.common.model.submodel import Structure
 from fedpace.common.model.weights import Stack, Trainable, Vector, Weights
 from fedpace.common.objective import ObjectiveFile
@@ -50,6 +52,8 @@ class Engine(Protocol):
     trainable: Trainable
     structure: Structure | None
     """How the full model was cut, if this is a sub-model."""
+    encoder: Encoder | None
+    """What a dataset's samples must go through before any method takes them."""
     frozen_sha256: str | None
     needs_large_batches: bool
     """Whether BatchNorm takes its statistics over the batch axis alone."""
@@ -135,6 +139,6 @@ class CohortEngine(Engine, Protocol):
         """Train a group of users. Return their weights, and each one's loss summed over samples."""
 
 
-EngineMaker = Callable[[str, Schema, EngineId, ObjectiveFile | None, float], Engine]
-"""Builds an engine from a model's name, the schema, the run's engine id and objective, and a
-width."""
+EngineMaker = Callable[[str, Schema, EngineId, ObjectiveFile | None, float, ModelOptions], Engine]
+"""Builds an engine from a model's name, the schema, the run's engine id and objective, a width
+and the model's options."""

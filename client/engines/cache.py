@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedpace.client.data import StackedSamples
+from fedpace.client.encoding import short_texts
 from fedpace.client.engines.base import Engine, EngineMaker
 from fedpace.client.policy import AllowedCode, SitePolicy
 from fedpace.client.training import train
@@ -56,7 +57,7 @@ class EngineCache:
     ) -> WarmEngine:
         """Return the engine for a model, and build it the first time if the policy allows. A new
         run gets a new client part, as it would in a new process."""
-        code = spec.id, spec.objective, spec.part, spec.imports_sha256
+        code = spec.id, spec.options, spec.objective, spec.part, spec.imports_sha256
         key = (model := (make, code, spec.engine, schema)), spec.width
         with self._lock:
             if self._keeps_one_model and any(other != model for other, _ in self._warm):
@@ -102,10 +103,17 @@ def _warm_up(make: EngineMaker, spec: ModelSpec, schema: Schema, code: AllowedCo
     """Take the same step twice. That compiles the engine, reveals unseeded randomness, and gives a
     digest by which to compare nodes' numerics."""
     name, objective = code.model, code.objective
-    engine, rng = make(name, schema, spec.engine, objective, spec.width), stream(0, "trial")
+    engine, rng = (
+        make(name, schema, spec.engine, objective, spec.width, spec.options),
+        stream(0, "trial"),
+    )
     # Values in [0, 1) are valid pixels, features and, rounded down, tokens.
-    x = rng.random((8, *schema.input_shape)).astype(schema.input_dtype)
-    y = rng.integers(schema.classes, size=8, dtype=np.int32).astype(schema.target_dtype)
+    taken = engine.encoder.schema if engine.encoder else schema
+    x = short_texts(rng.random((8, *taken.input_shape)).astype(taken.input_dtype), engine.encoder)
+    answers = 2 if schema.task == "multilabel" else schema.classes
+    y = rng.integers(answers, size=(8, *schema.label_shape), dtype=np.int32).astype(
+        schema.target_dtype
+    )
     samples, task = Samples(x, y), TrainRequest.trial(StepSpec(), Padding())
     by = f" by {objective.name}, which must keep to keras.ops" if objective else ""
     with wrap_user_errors(f"The model {name} cannot train on {schema}{by}", name):

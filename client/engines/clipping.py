@@ -71,7 +71,7 @@ class DenseNorms:
 
     def __init__(self, learner: Learner, differentiate: Differentiate) -> None:
         self._learner, self._differentiate = learner, differentiate
-        self._layers = _trainable_dense(learner.model)
+        self._layers = _trainable_dense(learner.network)
         for layer in self._layers:
             layer.call = partial(_dense_call, layer, layer.call)
 
@@ -79,7 +79,7 @@ class DenseNorms:
         """Return whether each Dense layer is called once, on a vector for each sample."""
         schema, taps = self._learner.schema, [0.0] * len(self._layers)
         x = ops.zeros((1, *schema.input_shape), schema.input_dtype)
-        _, inputs = self._tapped(taps, lambda: self._learner.model(x, training=False))
+        _, inputs = self._tapped(taps, lambda: self._learner.call(x, training=False))
         return all(len(each) == 1 and len(each[0].shape) == 2 for each in inputs)
 
     def rows(self, batch_size: int) -> int:
@@ -138,7 +138,7 @@ def _trainable_dense(model: Any) -> list[Any]:
 
 
 def _has_only_dense_weights(learner: Learner) -> bool:
-    model, dense = learner.model, _trainable_dense(learner.model)
+    model, dense = learner.network, _trainable_dense(learner.network)
     is_plain = type(model) is keras.Sequential or type(model).__name__ == "Functional"
     parts = getattr(model, "operations", None) or model.layers
     owned = {id(v) for layer in dense for v in (layer._kernel, layer.bias) if v is not None}

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sized
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import keras
 import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import override
@@ -20,11 +21,15 @@ from fedpace.client.data import (
     bundles,
     rows_of,
 )
+from fedpace.client.encoding import Encoder, short_texts
 from fedpace.client.engines.base import Engine, LocalTrainer, Sums
 from fedpace.client.engines.clipping import ClippedSum, clipped_sum_for
 from fedpace.client.engines.dp_sgd import PrivateTrainer, private_steps
+from fedpace.client.engines.features import PrefixFeatures
 from fedpace.client.engines.local_step import Differentiate, Hyperparameters, StepInputs, TrainState
 from fedpace.common.data.samples import Samples
+from fedpace.common.data.schema import Schema
+from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
 from fedpace.common.model.weights import Vector, Weights, join
 from fedpace.common.privacy.noise import CipherStream
@@ -59,14 +64,59 @@ class KerasEngine(Engine):
         self._private_lock = threading.Lock()
         self.structure = learner.structure
         self.needs_large_batches = learner.properties.needs_large_batches
+        self.encoder = Encoder(learner.schema, learner.text, None) if learner.text else None
+        self._prefix: tuple[Callable[..., Any], Any, Schema, str] | None = None
+
+    def use_prefix(self, prefix: Any, inputs: Schema, identity: str) -> None:
+        """Make the encoder apply the frozen prefix that the learner's network lacks. It takes
+        samples of the schema `inputs`, and `identity` stands for its code."""
+
+        def features(frozen: list[Any], batch: Any) -> Any:
+            with keras.StatelessScope(
+                list(zip(self.learner.variables.frozen, frozen, strict=True))
+            ):
+                return prefix(batch, training=False)
+
+        self._prefix = (
+            self._batch_function(features, prefix._inputs_struct),
+            prefix,
+            inputs,
+            identity,
+        )
+        self._bind_prefix()
+
+    def _bind_prefix(self) -> None:
+        assert self._prefix
+        (function, prefix, inputs, identity), frozen, schema = (
+            self._prefix,
+            self._frozen,
+            self.learner.schema,
+        )
+
+        def batch(x: NDArray[Any]) -> NDArray[np.float32]:
+            given = wiring.inputs_for(prefix, inputs, x)
+            return np.asarray(
+                function(
+                    frozen,
+                    keras.tree.pack_sequence_as(prefix._inputs_struct, keras.tree.flatten(given)),
+                )
+            )
+
+        whole = repr((identity, self.frozen_sha256, self.id, self.platform, keras.__version__))
+        self.encoder = Encoder(
+            schema, self.learner.text, PrefixFeatures(batch, schema.channels, whole)
+        )
 
     @override
     def prepare(self, spec: StepSpec, padding: Padding) -> None:
         if (key := (spec, self._shape_key(padding))) in self._compiled:
             return
         schema, rows = self.learner.schema, min(2, padding.rows)
-        x = np.zeros((rows, *schema.input_shape), schema.input_dtype)
-        y, ones = np.zeros(rows, schema.target_dtype), np.ones(rows, np.float32)
+        x = short_texts(np.zeros((rows, *schema.input_shape), schema.input_dtype), self.encoder)
+        y, ones = (
+            np.zeros((rows, *schema.label_shape), schema.target_dtype),
+            np.ones(rows, np.float32),
+        )
         samples = WeightedSamples(x, y, ones) if spec.weighted else Samples(x, y)
         correction = np.zeros(self.trainable.size, np.float32) if spec.correction else None
         request = TrainRequest.trial(spec, padding)
@@ -131,6 +181,8 @@ class KerasEngine(Engine):
     def with_frozen(self, arrays: Weights, sha256: str) -> Self:
         other = copy.copy(self)
         other._frozen, other.frozen_sha256 = self._tensors(arrays), sha256
+        if self._prefix:
+            other._bind_prefix()
         return other
 
     @override
@@ -223,6 +275,11 @@ class KerasEngine(Engine):
     def _compiled_function(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return a function of arrays that is compiled for each of their shapes, and that returns
         only when it has finished."""
+
+    @abstractmethod
+    def _batch_function(self, function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
+        """Compile a function of the frozen weights and of batches like a model's `inputs`, which
+        may have any number of rows."""
 
     @abstractmethod
     def _shape_key(self, padding: Padding) -> object:

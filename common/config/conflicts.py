@@ -8,6 +8,7 @@ from fedpace.common.config.algorithm import Algorithm
 from fedpace.common.config.key_rules import KEY_RULES
 from fedpace.common.config.sections import ROUND_LIMIT
 from fedpace.common.errors import suggest
+from fedpace.common.model.pretrained.files import is_pretrained
 from fedpace.common.plugins import Plugin
 from fedpace.common.tasks.metrics import METRICS, out_of_range
 
@@ -39,6 +40,12 @@ def _tables_agree(config: "Config") -> None:
         raise ValueError(
             f"eval.metric = {config.eval.metric!r} should be one of {', '.join(METRICS)}, or a "
             f"metric of your own model. {suggest(str(config.eval.metric), METRICS)}"
+        )
+    has_ranks = (config.model.tune, config.submodel.rule) == ("lora", "nested")
+    if config.submodel.is_on and is_pretrained(config.model.name) and not has_ranks:
+        raise ValueError(
+            "In a pretrained model, a device's width is its share of the adapters' rank. Set "
+            "model.tune=lora and algorithm.name=heterofl, or give every device the whole model."
         )
     for key in ("target", "tolerance"):
         if cause := out_of_range(f"stop.{key}", getattr(config.stop, key), config.eval.metric):

@@ -26,7 +26,7 @@ from fedpace.common.config.sections import (
     Stragglers,
 )
 from fedpace.common.config.submodel import Submodel
-from fedpace.common.config.train import Train
+from fedpace.common.config.train import TUNING_LR, Train
 from fedpace.common.plugins import Plugin
 
 ROUNDS, CONCURRENCY = 200, 20
@@ -85,6 +85,8 @@ class Config(Section):
         is_custom = Plugin.named(str(given.get("model", {}).get("name")))
         if is_custom and not train.keys() & {"optimizer", "lr", "momentum"}:
             train = train | {"optimizer": "compiled"}
+        if given.get("model", {}).get("tune") == "all":
+            train = {"lr": TUNING_LR.get(str(train.get("optimizer", "sgd")))} | train
         if train.get("lr_schedule", "constant") != "constant":
             rounds = given.get("rounds", ROUNDS)
             train = {"lr_decay_rounds": 1 if str(rounds) == "0" else rounds} | train

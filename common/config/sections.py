@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,6 +20,8 @@ from pydantic import (
 
 from fedpace.common.errors import suggest
 from fedpace.common.model.architectures import ARCHITECTURES
+from fedpace.common.model.options import MAX_RANK, MAX_TOKENS, ModelOptions, Tune
+from fedpace.common.model.pretrained.files import is_pretrained
 from fedpace.common.plugins import Plugin
 from fedpace.common.tasks.metrics import METRICS
 
@@ -130,16 +133,47 @@ class Model(Section):
     """The config table [model], which names the model and its initial weights."""
 
     name: str | None = None
-    """The model is a built-in one, `file.py:build` or a `.keras` file. By default it is the
-    dataset's default model."""
+    """The model is a built-in one, `file.py:build`, a `.keras` file, or a pretrained one as
+    `hf://OWNER/NAME` or as its folder. By default it is the dataset's default model."""
     weights: str | None = None
     """Training starts from the weights of this saved model or finished run."""
+    tune: Tune | None = None
+    """What trains in a pretrained model: a new `head` on the frozen model, which is the default,
+    `lora` adapters and the head, or `all`."""
+    rank: Annotated[Count, Field(le=MAX_RANK)] | None = None
+    """The rank of the adapters on a device of full width. By default it is 16."""
+    max_tokens: Annotated[Count, Field(le=MAX_TOKENS)] | None = None
+    """A text is cut after this many tokens. By default it is a pretrained model's own limit, and
+    otherwise 256 words."""
+
+    @property
+    def options(self) -> ModelOptions:
+        """The keys that a node needs to build the model."""
+        return ModelOptions(
+            **self.model_dump(include=set(ModelOptions.model_fields), exclude_none=True)
+        )
+
+    @model_validator(mode="after")
+    def _check_used(self) -> Self:
+        if self.tune and not is_pretrained(self.name):
+            raise ValueError(
+                "model.tune is for a pretrained model. Set model.name=hf://OWNER/NAME, or remove "
+                "it."
+            )
+        if self.rank and self.tune != "lora":
+            raise needs("model.rank", "model.tune=lora")
+        return self
 
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str | None) -> str | None:
-        form = "A model of your own is written file.py:build, or is a .keras file."
-        return None if name is None else known_or_custom(name, ARCHITECTURES, "model", form)
+        if name is None or name.startswith("hf://") or Path(name).is_absolute():
+            return name
+        form = (
+            "A model of your own is written file.py:build, or is a .keras file, and a pretrained "
+            "one is hf://OWNER/NAME or a folder."
+        )
+        return known_or_custom(name, ARCHITECTURES, "model", form)
 
 
 class Stragglers(Section):

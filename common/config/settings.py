@@ -12,6 +12,7 @@ from fedpace.common.config import Config, Device
 from fedpace.common.config.fleet import GENERATED_TRACE
 from fedpace.common.config.fleet_csv import read_fleet, read_text
 from fedpace.common.errors import InputError, cause_of, suggest
+from fedpace.common.model.pretrained.files import SCHEME, is_pretrained
 from fedpace.common.plugins import Plugin
 
 Settings = dict[str, Any]
@@ -115,7 +116,14 @@ def anchor_paths(settings: Settings, folder: Path) -> Settings:
         value = settings.get(key)
         if (key, value) == ("fleet.trace", GENERATED_TRACE):
             continue
-        if isinstance(value, str) and value and (key in PATH_KEYS or Plugin.named(value)):
+        if not (isinstance(value, str) and value):
+            continue
+        if key == "model.name" and is_pretrained(value) and not value.startswith(SCHEME):
+            # Any other name is more likely a misspelt model, which gets a hint.
+            is_path = value.startswith((".", "~")) or (folder / value[:250]).is_dir()
+        else:
+            is_path = key in PATH_KEYS or bool(Plugin.named(value))
+        if is_path:
             anchored[key] = str((folder / Path(value).expanduser()).resolve())
     return anchored
 

@@ -18,6 +18,8 @@ from fedpace.common.config.sections import (
 from fedpace.common.plugins import Plugin
 
 SGD_LR, ADAM_LR = 0.1, 0.001
+# The usual rates would undo what a pretrained model has learnt.
+TUNING_LR = {"sgd": 0.02, "adam": 0.00005}
 # The keys that name a custom class, each with the key of its options.
 CUSTOM_CODE = {"objective": "options", "part": "part_options", "planner": "planner_options"}
 _RATES = {"adam": ADAM_LR, "compiled": None}
@@ -48,7 +50,8 @@ class Train(Section):
     """The users' optimiser. `compiled` is the one that the model was compiled with, or `sgd` if it
     has none. That is the default for a custom model, unless a rate or a momentum is set."""
     lr: Positive | None = SGD_LR
-    """The users' learning rate. By default it is 0.001 for Adam, and a compiled optimiser's own."""
+    """The users' learning rate. By default it is 0.001 for Adam, and a compiled optimiser's own.
+    With `model.tune=all` it is 0.02, or 0.00005 for Adam."""
     lr_schedule: Literal["constant", "exponential", "step", "cosine"] = "constant"
     """How that rate changes from round to round."""
     lr_decay: Share | None = None

@@ -11,8 +11,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fedpace.common.data.moments import WEIGHT_FACTOR, Moments, unscaled_features
-from fedpace.common.data.schema import MOST_CLASSES, Column, Scaling, Schema, differences
+from fedpace.common.data.moments import WEIGHT_FACTOR, Moments, unfilled_features, unscaled_features
+from fedpace.common.data.schema import (
+    MOST_CLASSES,
+    Column,
+    Scaling,
+    Schema,
+    differences,
+    form_differences,
+)
 from fedpace.common.data.spellings import (
     are_one_word,
     in_order,
@@ -34,7 +41,7 @@ def outline(schema: Schema) -> Schema:
         update={
             "fill": (0.0,) * schema.channels * bool(schema.fill),
             "scaling": schema.scaling and neutral(schema.channels),
-            "target_scaling": schema.target_scaling and neutral(1),
+            "target_scaling": schema.target_scaling and neutral(schema.classes),
             "weight_unit": 1,
         }
     )
@@ -102,7 +109,8 @@ def union(outlines: Mapping[str, Schema]) -> Schema:
             update={"id_ranges": tuple(map(max, zip(*ranges_by_site, strict=True)))}
         )
     fill = (0.0,) * first.channels * any(schema.fill for schema in schemas)
-    return first.model_copy(update=_merged_classes(schemas) | {"fill": fill})
+    joint = first.model_copy(update=_merged_classes(schemas) | {"fill": fill})
+    return outline(joint) if joint.has_several_labels else joint
 
 
 def misfits(agreed: Schema, own: Schema) -> Iterator[str]:
@@ -116,11 +124,12 @@ def misfits(agreed: Schema, own: Schema) -> Iterator[str]:
 def _clashes(ours: Schema, theirs: Schema) -> Iterator[str]:
     """Yield the differences that no agreement can settle."""
     ours, theirs = outline(ours), outline(theirs)
-    settled = {"scaling", "target_scaling", "classes", "class_names"}
+    settled = {"scaling", "target_scaling", "classes", "class_names", "label_shape"}
     if _ids(ours) == _ids(theirs):
         settled.add("id_ranges")
     if is_table(ours) and is_table(theirs):
         settled |= {"columns", "shape"}
+        yield from form_differences(ours, theirs)
         first, second = ({key_of(c): c.name for c in each.columns} for each in (ours, theirs))
         for which, names, others in (("first", first, second), ("second", second, first)):
             if extra := [name for key, name in names.items() if key not in others]:
@@ -128,6 +137,11 @@ def _clashes(ours: Schema, theirs: Schema) -> Iterator[str]:
                     f"only the {which} has the features [{quoted_list(extra)}], so name them in "
                     "--skip-columns there, or in --feature-columns at the other"
                 )
+    if ours.task == theirs.task and (
+        bool(ours.label_shape) != bool(theirs.label_shape)
+        or (ours.task == "segmentation" and ours.label_shape != theirs.label_shape)
+    ):
+        yield "their samples have different numbers of labels"
     yield from differences(ours, theirs.model_copy(update={k: getattr(ours, k) for k in settled}))
 
 
@@ -140,7 +154,7 @@ def _merged_column(column: Column, schemas: list[Schema]) -> Column:
     same = [c for schema in schemas for c in schema.columns if key_of(c) == key_of(column)]
     categories = _merged_names([each.categories for each in same])
     codes = sorted({each.gap_code for each in same if each.gap_code is not None})
-    return Column(name=column.name, categories=categories, gap_code=next(iter(codes), None))
+    return column.model_copy(update={"categories": categories, "gap_code": next(iter(codes), None)})
 
 
 def _merged_classes(schemas: list[Schema]) -> dict[str, Any]:
@@ -149,6 +163,8 @@ def _merged_classes(schemas: list[Schema]) -> dict[str, Any]:
     names = _merged_names([schema.labels for schema in schemas])
     if len(names) > MOST_CLASSES:
         raise InputError(f"The sites have over {MOST_CLASSES:,} classes in all. Merge some.")
+    if schemas[0].has_several_labels:
+        return {"classes": len(names), "class_names": names, "label_shape": (len(names),)}
     if numbered := numbered_classes(names):
         return {"classes": len(numbered), "class_names": ()}
     return {"classes": len(names), "class_names": names}
@@ -165,6 +181,11 @@ def _merged_names(lists: list[tuple[str, ...]]) -> tuple[str, ...]:
     return whole.pop() if len(whole) == 1 else tuple(in_order(merged))
 
 
+def number_of_targets(schema: Schema) -> int:
+    """Return the number of channels in the moments of a schema's labels."""
+    return schema.classes if schema.task == "regression" else 1
+
+
 class SchemaMoments(NamedTuple):
     """The moments of some training samples' features, labels and sample weights."""
 
@@ -179,25 +200,26 @@ class SchemaMoments(NamedTuple):
     @staticmethod
     def length(schema: Schema) -> int:
         """Return how many integers `sums` gives for samples of that schema."""
-        return 3 + 4 * (schema.channels + 2)
+        return 3 + 4 * (schema.channels + number_of_targets(schema) + 1)
 
     @classmethod
-    def of_sums(cls, sums: Sequence[int]) -> Self:
+    def of_sums(cls, sums: Sequence[int], schema: Schema) -> Self:
         """Undo `sums` for the total over sites."""
-        parts = sums[:-10], sums[-10:-5], sums[-5:]
+        end = 1 + 4 * schema.channels
+        parts = sums[:end], sums[end:-5], sums[-5:]
         return cls._make(Moments.of_sums(part[0], part[1:]) for part in parts)
 
     def complete(self, schema: Schema, scales_weights: bool) -> Schema:
         """Return an outline with the statistics that `prepare` finds for these samples."""
         features, changes = self.features, dict[str, Any]()
         if schema.fill:
-            is_id = np.array(schema.id_ranges or [0]) > 0
+            is_id = unfilled_features(schema.columns, schema.id_ranges)
             changes["fill"] = tuple(np.where(is_id, 0, features.mean).tolist())
         if schema.scaling:
             excluded = unscaled_features(schema.kind, schema.columns, schema.id_ranges)
             changes["scaling"] = features.scaling(excluded, bounds=schema.kind != "image")
         if schema.target_scaling:
-            changes["target_scaling"] = self.targets.scaling()
+            changes["target_scaling"] = self.targets.target_scaling()
         mean = float(self.weights.mean[0])
         if scales_weights and mean and not 1 / WEIGHT_FACTOR <= mean <= WEIGHT_FACTOR:
             changes["weight_unit"] = mean

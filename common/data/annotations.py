@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedpace.common.data.samples import row_ranges
+from fedpace.common.data.texts import TEXT_PREFIX, read_texts, text_arrays
 from fedpace.common.data.user_lists import STRINGS, Indices
 
 HDF5_GROUP = "annotations"
@@ -37,8 +38,12 @@ def write_annotations(file: Any, sizes: NDArray[np.int64], arrays: Annotations) 
     for index, name in enumerate(texts):
         text = STRINGS.dump_json([name, *arrays[name].tolist()])
         stored[f"{ID_PREFIX}{index}"] = np.frombuffer(text, np.uint8)
+    for name in [name for name in arrays if name.startswith(TEXT_PREFIX)]:
+        stored |= text_arrays(name, arrays[name])
     for name, array in (stored | {"sizes": sizes}).items():
-        group.create_dataset(name, data=array, fletcher32=bool(array.size))
+        # Small chunks, since a text is read with its user alone.
+        chunks = (min(len(array), 4096),) if TEXT_PREFIX in name and array.size else None
+        group.create_dataset(name, data=array, fletcher32=bool(array.size), chunks=chunks)
 
 
 class StoredAnnotations:
@@ -62,12 +67,20 @@ class StoredAnnotations:
             self._arrays[name] = self._group[name][()]
         return self._arrays[name][self.rows(indices)]
 
+    def texts(self, column: int, index: int) -> list[str]:
+        """Return one user's texts in the text column of that number."""
+        span = self._starts[index], self.sizes[index]
+        return read_texts(self._group, f"{TEXT_PREFIX}{column}", *span)
+
     def read_all(self, indices: Indices) -> Annotations:
         """Return all annotations for those users, with the id columns first and in their order."""
         found, rows = {}, self.rows(indices)
         for index in range(sum(name.startswith(ID_PREFIX) for name in self.names)):
             name, *texts = STRINGS.validate_json(self._group[f"{ID_PREFIX}{index}"][()].tobytes())
             found[name] = np.array(texts, object)[rows]
+        for column in range(sum(name.startswith(TEXT_PREFIX) for name in self.names)):
+            texts = [text for index in indices for text in self.texts(column, index)]
+            found[f"{TEXT_PREFIX}{column}"] = np.array(texts, object)
         numbers = sorted(self.names & {ROW, GROUP, TIME, WEIGHT, RAW})
         return found | {name: self._group[name][()][rows] for name in numbers}
 

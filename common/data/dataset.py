@@ -16,13 +16,14 @@ from fedpace.common.data import annotations, packed, tff_layout
 from fedpace.common.data.annotations import Annotations, StoredAnnotations
 from fedpace.common.data.packed import PackedReader
 from fedpace.common.data.samples import DIGEST_BYTES, SPLITS, Block, Samples, Split, digest_of
-from fedpace.common.data.schema import Schema
+from fedpace.common.data.schema import NO_LABEL, Schema
+from fedpace.common.data.texts import text_features
 from fedpace.common.data.tff_layout import GroupReader
 from fedpace.common.data.user_lists import Indices, index_of
 from fedpace.common.errors import InputError
 from fedpace.common.files import check_format
 
-FORMAT = 4
+FORMAT = 5
 FORMAT_ATTRIBUTE = "fedpace_format"
 SCHEMA_ATTRIBUTE = "fedpace_schema"
 ORIGIN_ATTRIBUTE = "fedpace_origin"
@@ -35,7 +36,7 @@ class DatasetStats(NamedTuple):
     """The numbers of samples, with a row for each user and a column for each split."""
     digests: NDArray[np.uint8]
     labels: NDArray[Any]
-    """The labels of the users' training samples, concatenated."""
+    """The labels of the users' training samples, concatenated, if a sample has only one."""
 
 
 def _stamp(name: str, *sources: Path | IO[bytes]) -> str:
@@ -103,7 +104,21 @@ class Dataset:
             x, y = self._layout.stored(user, split) or (np.empty(0), np.empty(0))
             if not (x.size or y.size):
                 x = np.empty((0, *self.schema.shape), np.uint8)
-            return Samples(x, y.astype(self.schema.target_dtype, copy=False).reshape(-1))
+            y = y.astype(self.schema.target_dtype, copy=False)
+            return Samples(x, y.reshape(-1, *self.schema.label_shape))
+
+    def texts(self, user: str, split: Split) -> dict[str, list[str]]:
+        """Return a user's texts by column, after checking them against its samples."""
+        x, found = self.stored(user, split).x, dict[str, list[str]]()
+        spans = [(column, span) for column, span in self.schema.spans if column.is_text]
+        with self._reading(split):
+            for number, (column, span) in enumerate(spans):
+                index = index_of(self.users, user)
+                texts = [] if index is None else self._annotations[split].texts(number, index)
+                if not np.array_equal(text_features(texts), x[:, span]):
+                    raise ValueError(f"the texts of {user!r} have changed since they were written")
+                found[column.name] = texts
+        return found
 
     def read(self, user: str, split: Split) -> Samples:
         """Return a user's samples as model inputs, with the labels as they are stored."""
@@ -176,18 +191,23 @@ class Dataset:
                 return {}
             return {s: StoredAnnotations(f[annotations.HDF5_GROUP]) for s, f in self._files.items()}
 
+    @property
+    def _no_labels(self) -> NDArray[Any]:
+        return np.empty(0, self.schema.target_dtype)
+
     def _sample_statistics(self, indices: Indices) -> DatasetStats:
         if isinstance(layout := self._layout, PackedReader):
             with self._reading(*SPLITS):
-                labels = layout.training_labels(indices)
+                several = self.schema.label_shape
+                labels = self._no_labels if several else layout.training_labels(indices)
                 return DatasetStats(layout.sizes[indices], layout.digests[indices], labels)
         sizes, digests = np.zeros((len(indices), len(SPLITS)), np.int64), bytearray()
-        all_labels = [np.empty(0, self.schema.target_dtype)]
+        all_labels = [self._no_labels]
         for row, index in enumerate(indices):
             splits = [self.checked(self.users[index], split) for split in SPLITS]
             sizes[row] = [len(y) for _, y in splits]
             digests += digest_of(splits)
-            all_labels.append(splits[0].y)
+            all_labels += [splits[0].y] * (not self.schema.label_shape)
         table = np.frombuffer(digests, np.uint8).reshape(-1, DIGEST_BYTES)
         return DatasetStats(sizes, table, np.concatenate(all_labels))
 
@@ -235,9 +255,12 @@ def _schema_violation(samples: Samples, schema: Schema) -> str | None:
         return "samples that are not numbers"
     if not len(y):
         return None
-    if schema.task == "classification" and not 0 <= y.min() <= y.max() < schema.classes:
-        return f"labels outside 0..{schema.classes - 1}"
-    if any(part.dtype.kind == "f" and not np.isfinite(part).all() for part in samples):
+    lowest = NO_LABEL if schema.label_shape else 0
+    highest = 1 if schema.task == "multilabel" else schema.classes - 1
+    if schema.task != "regression" and not lowest <= y.min() <= y.max() <= highest:
+        return f"labels outside 0..{highest}"
+    y = y[schema.is_known(y)] if schema.label_shape else y
+    if any(part.dtype.kind == "f" and not np.isfinite(part).all() for part in (x, y)):
         return "NaN or infinite values"
     if schema.vocabulary and not 0 <= x.min() <= x.max() < len(schema.vocabulary):
         return "tokens outside the vocabulary"

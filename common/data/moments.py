@@ -73,6 +73,11 @@ class Moments:
         """The root mean square."""
         return np.asarray(np.hypot(self.mean, self.std))
 
+    def target_scaling(self) -> Scaling:
+        """Return the standardisation of labels, whose missing values are never filled."""
+        std = self.std * np.sqrt(self.rows / self.count.clip(1))
+        return Scaling(mean=tuple(self.mean.tolist()), std=np.where(std == 0, 1, std).tolist())
+
     def scaling(self, excluded: Array | bool = False, bounds: bool = False) -> Scaling:
         """Return the standardisation of all channels but the `excluded` ones.
 
@@ -100,6 +105,14 @@ def filled_and_scaled(x: Array, schema: Schema) -> Array:
 
 
 def unscaled_features(kind: Kind, columns: Sequence[Column], id_ranges: Sequence[int]) -> Array:
-    """Return a mask of the features that are never scaled: one-hot ones, and ids."""
-    one_hot = [bool(c.categories) for c in columns for _ in c.features] * (kind == "vector")
-    return np.asarray(np.array(one_hot or [False]) | (np.array(id_ranges or [0]) > 0))
+    """Return a mask of the features that are never scaled: one-hot ones, the values of images and
+    the like, and those of `unfilled_features`."""
+    kept = [bool(c.categories or c.shape[1:]) for c in columns for _ in range(c.width)]
+    kept *= kind == "vector"
+    return np.asarray(np.array(kept or [False]) | unfilled_features(columns, id_ranges))
+
+
+def unfilled_features(columns: Sequence[Column], id_ranges: Sequence[int]) -> Array:
+    """Return a mask of the features whose mean means nothing: ids, and the hashes of texts."""
+    hashes = [column.is_text for column in columns for _ in range(column.width)]
+    return np.asarray(np.array(hashes * any(hashes) or [False]) | (np.array(id_ranges or [0]) > 0))

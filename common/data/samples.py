@@ -18,7 +18,7 @@ class Samples(NamedTuple):
 
     x: NDArray[Any]
     y: NDArray[Any]
-    """Class numbers as int32, or targets as float32."""
+    """Class numbers or yes/no labels as int32, or numbers as float32."""
 
 
 def digest_of(splits: Iterable[Samples]) -> bytes:

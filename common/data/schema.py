@@ -1,5 +1,6 @@
 """The schema: what a dataset's samples mean, and how they were made from the source."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
@@ -10,8 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from fedpace.common.errors import quoted_list
 
 Kind = Literal["image", "vector", "sequence", "text", "array"]
-TaskName = Literal["classification", "regression"]
+TaskName = Literal["classification", "regression", "multilabel", "segmentation"]
 MOST_CLASSES = 10_000
+# A missing class, or a missing yes or no. A missing number is NaN.
+NO_LABEL = -1
+# Among a sample's features, each text is a 48-bit hash in two halves. The text itself is apart.
+TEXT_FEATURES = 2
 FEATURES = {"image": "pixels", "vector": "x", "sequence": "x", "text": "tokens", "array": "x"}
 
 
@@ -27,17 +32,30 @@ class _Frozen(BaseModel):
 
 
 class Column(_Frozen):
-    """A table's column that became one or more features."""
+    """A table's column, or one of several named arrays, that became one or more features."""
 
     name: str
     categories: tuple[str, ...] = ()
     """The values of a categorical column, each of which is a one-hot feature."""
     gap_code: float | None = None
     """A number, such as -999, that marks a missing value."""
+    shape: tuple[PositiveInt, ...] = ()
+    """The shape of a sample's values, if it has an array of them."""
+    is_text: bool = False
+    """Whether it holds free text. With a shape it holds the text's tokens, as a model gets it."""
+
+    @property
+    def width(self) -> int:
+        """The number of the column's features."""
+        if self.shape:
+            return math.prod(self.shape)
+        return TEXT_FEATURES if self.is_text else len(self.categories) or 1
 
     @property
     def features(self) -> list[str]:
         """The names of the column's features."""
+        if self.shape or self.is_text:
+            return [f"{self.name}[{index}]" for index in range(self.width)]
         return [f"{self.name}={category}" for category in self.categories] or [self.name]
 
 
@@ -82,7 +100,7 @@ class Schema(_Frozen):
     shape: tuple[PositiveInt, ...]
     """The shape of one stored sample."""
     classes: PositiveInt
-    """The number of a model's outputs, which is 1 for regression."""
+    """The number of a model's outputs: its classes, its yes/no labels, or its numbers."""
     default_model: str
     class_names: tuple[str, ...] = ()
     vocabulary: tuple[str, ...] = ()
@@ -92,9 +110,13 @@ class Schema(_Frozen):
     0."""
 
     task: TaskName = "classification"
+    label_shape: tuple[PositiveInt, ...] = ()
+    """The shape of one sample's labels, if it has several: one for each of `labels`, or in
+    segmentation a class for each pixel or token."""
     columns: tuple[Column, ...] = ()
     """A table's columns, in the order of their features."""
     label_column: str | None = None
+    """The label's column. If each of several labels has its own, `class_names` has them."""
     fill: tuple[float, ...] = ()
     """The value that replaces a missing one in each feature, before scaling."""
     scaling: Scaling | None = None
@@ -115,7 +137,7 @@ class Schema(_Frozen):
 
     @model_validator(mode="after")
     def _lengths_agree(self) -> Self:
-        counts = [len(self.feature_names), len(self.fill)]
+        counts = [sum(column.width for column in self.columns), len(self.fill)]
         counts += [len(self.scaling.mean), len(self.scaling.std)] if self.scaling else []
         if any(count not in (0, self.channels) for count in counts[2:]) or any(
             count not in (0, self.channels, np.prod(self.shape)) for count in counts[:2]
@@ -127,6 +149,16 @@ class Schema(_Frozen):
             or max(bounded, default=0) >= self.channels
         ):
             raise ValueError(f"its id_ranges or bounded features do not fit the shape {self.shape}")
+        if self.task == "segmentation":
+            fits = (
+                bool(self.label_shape) and self.label_shape == self.shape[: len(self.label_shape)]
+            )
+        elif self.task == "multilabel" or (self.task == "regression" and self.classes > 1):
+            fits = self.label_shape == (self.classes,)
+        else:
+            fits = not self.label_shape
+        if not fits:
+            raise ValueError(f"its label_shape does not fit the task {self.task}")
         return self
 
     @property
@@ -140,9 +172,32 @@ class Schema(_Frozen):
         return [name for column in self.columns for name in column.features]
 
     @property
+    def spans(self) -> list[tuple[Column, slice]]:
+        """Each column, with its place among the features."""
+        start = 0
+        return [(c, slice(start, start := start + c.width)) for c in self.columns]
+
+    @property
+    def text_columns(self) -> list[Column]:
+        """The columns of free text."""
+        return [column for column in self.columns if column.is_text]
+
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        """The table's columns that held the labels."""
+        if self.label_column:
+            return (self.label_column,)
+        return self.class_names if self.has_several_labels else ()
+
+    @property
+    def has_several_labels(self) -> bool:
+        """Whether a sample has a yes, a no or a number for each of `labels`."""
+        return bool(self.label_shape) and self.task != "segmentation"
+
+    @property
     def has_numbered_columns(self) -> bool:
         """Whether the table had no header, so that its columns are named 1, 2 and so on."""
-        names = [self.label_column or "", *(column.name for column in self.columns)]
+        names = [*(self.label_columns or [""]), *(column.name for column in self.columns)]
         return all(name.isdecimal() for name in names)
 
     @property
@@ -189,8 +244,20 @@ class Schema(_Frozen):
         """Convert stored labels to the targets that a model learns."""
         return self.target_scaling.apply(stored) if self.target_scaling else stored
 
+    def is_known(self, y: NDArray[Any]) -> NDArray[np.bool_]:
+        """Return a mask of the labels that are not missing."""
+        return np.asarray(~np.isnan(y) if self.task == "regression" else y != NO_LABEL)
+
     def __str__(self) -> str:
-        target = "for regression" if self.task == "regression" else f"in {self.classes} classes"
+        target = {
+            "classification": f"in {self.classes} classes",
+            "regression": f"with {self.classes} numbers" if self.label_shape else "for regression",
+            "multilabel": f"with {self.classes} yes/no labels",
+            "segmentation": f"with masks of {self.classes} classes",
+        }[self.task]
+        if texts := self.text_columns:
+            others = self.channels - sum(column.width for column in texts)
+            return f"text{f' and {others} features' * bool(others)} {target}"
         return f"{self.kind} samples of {'x'.join(map(str, self.shape))} {target}"
 
 
@@ -205,7 +272,8 @@ def differences(ours: Schema, theirs: Schema) -> Iterator[str]:
     if ours.task != theirs.task:
         yield f"one is for {ours.task} and the other for {theirs.task}"
     elif ours.labels != theirs.labels:
-        yield _list_difference("classes", ours.labels, theirs.labels)
+        what = "labels" if ours.has_several_labels else "classes"
+        yield _list_difference(what, ours.labels, theirs.labels)
     # Arrays, and tables that the first release prepared, have no names to compare.
     if ours.columns and theirs.columns and ours.columns != theirs.columns:
         yield from _column_differences(ours, theirs)
@@ -235,6 +303,18 @@ def _column_differences(ours: Schema, theirs: Schema) -> Iterator[str]:
         yield _list_difference("columns", list(first), list(second))
     for name in [name for name in first if second.get(name, first[name]) != first[name]][:SHOWN]:
         yield _list_difference(f"categories of {name!r}", first[name], second[name])
+    yield from form_differences(ours, theirs)
+
+
+def form_differences(ours: Schema, theirs: Schema) -> Iterator[str]:
+    """Yield a phrase for each column that is text in only one schema, or has another shape."""
+    others = {column.name.casefold(): column for column in theirs.columns}
+    for column in ours.columns:
+        other = others.get(column.name.casefold(), column)
+        if column.is_text != other.is_text:
+            yield f"only one has {column.name!r} as a --text-column"
+        elif column.shape != other.shape:
+            yield f"{column.name!r} has the shapes {column.shape} and {other.shape}"
 
 
 def _list_difference(what: str, ours: Sequence[str], theirs: Sequence[str]) -> str:
@@ -284,9 +364,9 @@ def provenance(schema: Schema, origin: dict[str, Any], is_stated: bool) -> Prove
     options = origin.get("options", {})
     if "like" in options:
         return Provenance(conventions=[BORROWED])
-    has_words = schema.default_model == "bag-of-words" and not is_hashed(schema.vocabulary)
+    has_words = schema.kind == "text" and schema.default_model == "bag-of-words"
     statistics = {
-        "vocabulary": has_words,
+        "vocabulary": has_words and not is_hashed(schema.vocabulary),
         "scaling": schema.scaling or schema.target_scaling or schema.weight_unit != 1,
         "filling of gaps": schema.fill and origin.get("gaps", options.get("missing") != "drop"),
     }
@@ -294,7 +374,9 @@ def provenance(schema: Schema, origin: dict[str, Any], is_stated: bool) -> Prove
     is_femnist = schema.shape == (28, 28) and len(schema.class_names) == 62
     is_known = is_femnist or schema.default_model in ("char-lstm", "celeba-cnn")
     conventions = {
-        "list of classes": schema.classes > 1 and not (is_known or origin.get("fixed_classes")),
+        "list of classes": schema.classes > 1
+        and not (is_known or origin.get("fixed_classes"))
+        and not (schema.has_several_labels and not schema.label_column),
         "categories": any(column.categories for column in schema.columns),
         "range of ids": bool(schema.id_ranges),
         "range and background of the pixels": schema.kind == "image" and not is_known,

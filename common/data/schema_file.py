@@ -7,7 +7,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.schema import Schema
 from fedpace.common.files import read_record, write_record
 
-FORMAT = 2
+FORMAT = 3
 FILE_NAME = "schema.json"
 
 
@@ -41,6 +41,10 @@ def describe_inputs(schema: Schema) -> str:
     if schema.kind == "text":
         return "each token's index in the vocabulary"
     steps = ["pixels from 0 to 1" if schema.kind == "image" else "the values"]
+    if schema.text_columns:
+        if len(schema.text_columns) == len(schema.columns):
+            return "each text's tokens"
+        steps.append("with each text as its tokens")
     if any(column.categories for column in schema.columns):
         steps.append("with categories one-hot")
     if schema.light_background:

@@ -19,20 +19,31 @@ class Described(NamedTuple):
     name: str
     categories: tuple[str, ...]
     features: slice | None
-    """Its place among the features, or None for the label."""
+    """Its place among the features, or None for a label."""
+    label: int = 0
+    """A label's place among a sample's labels."""
 
 
 def described_columns(schema: Schema) -> list[Described]:
-    """Return the first columns of a table or of vectors, and then the label."""
-    columns, start = [], 0
-    for column in schema.columns if is_table(schema) else ():
-        span = slice(start, start := start + len(column.features))
-        columns.append(Described(column.name, column.categories, span))
-    if schema.kind == "vector" and not columns:
+    """Return the first columns of a table or of vectors, and then the labels. Texts and
+    arrays are left out."""
+    columns = [
+        Described(column.name, column.categories, span)
+        for column, span in (schema.spans if is_table(schema) else ())
+        if not (column.is_text or column.shape)
+    ]
+    if schema.kind == "vector" and not schema.columns:
         numbers = range(schema.channels)
         columns = [Described(f"feature {n + 1}", (), slice(n, n + 1)) for n in numbers]
-    classes = schema.labels if schema.task == "classification" else ()
-    return [*columns[:MOST_COLUMNS], Described(schema.label_column or "label", classes, None)]
+    if schema.has_several_labels:
+        answers = ("no", "yes") * (schema.task == "multilabel")
+        labels = [Described(name, answers, None, n) for n, name in enumerate(schema.labels)]
+    elif schema.task == "segmentation":
+        labels = [Described("class of the first pixel or token", schema.labels, None)]
+    else:
+        classes = schema.labels if schema.task == "classification" else ()
+        labels = [Described(schema.label_column or "label", classes, None)]
+    return columns[:MOST_COLUMNS] + labels[:MOST_COLUMNS]
 
 
 def without_small(counts: Sequence[int], least: int) -> list[int | None]:

@@ -9,12 +9,19 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field
 from typing_extensions import override
 
-from fedpace.common.data.agreement import SchemaMoments, is_table, key_of, misfits, position_of
+from fedpace.common.data.agreement import (
+    SchemaMoments,
+    is_table,
+    key_of,
+    misfits,
+    number_of_targets,
+    position_of,
+)
 from fedpace.common.data.annotations import RAW, RAW_FEATURES, WEIGHT
 from fedpace.common.data.dataset import Dataset, DatasetStats
 from fedpace.common.data.moments import Moments, filled_and_scaled
 from fedpace.common.data.samples import Samples, Split
-from fedpace.common.data.schema import Column, Schema
+from fedpace.common.data.schema import NO_LABEL, Column, Schema
 from fedpace.common.data.spellings import number_name
 from fedpace.common.data.user_lists import Indices
 from fedpace.common.errors import InputError
@@ -83,7 +90,14 @@ class DatasetView(Dataset):
     @override
     def statistics(self, indices: Indices) -> DatasetStats:
         found = self._base.statistics(indices)
-        return found._replace(labels=self._labels(found.labels))
+        return (
+            found if self.schema.label_shape else found._replace(labels=self._labels(found.labels))
+        )
+
+    @override
+    def texts(self, user: str, split: Split) -> dict[str, list[str]]:
+        own = {name.casefold(): t for name, t in self._base.texts(self.own_id(user), split).items()}
+        return {column.name: own[key_of(column)] for column in self.schema.text_columns}
 
     @override
     def annotation(self, name: str, indices: Indices, split: Split = "train") -> Array | None:
@@ -102,7 +116,7 @@ class DatasetView(Dataset):
             x[..., features] = self.annotation(RAW, self.indices_of([user]), split)
         if not (is_table(own) and is_table(self.schema)):
             return Samples(x, y)
-        ends = np.cumsum([len(column.features) for column in own.columns])
+        ends = np.cumsum([column.width for column in own.columns])
         parts = zip(own.columns, np.split(x.astype(np.float32), ends[:-1], axis=1), strict=True)
         by_key = {key_of(column): (column, values) for column, values in parts}
         return Samples(np.hstack([_recoded(*by_key[key_of(c)], c) for c in self.schema.columns]), y)
@@ -113,12 +127,13 @@ class DatasetView(Dataset):
 
     def moments(self, indices: Indices) -> SchemaMoments:
         """Return the moments of those users' raw training samples."""
-        found = SchemaMoments(Moments(self.schema.channels), Moments(), Moments())
+        channels = self.schema.channels, number_of_targets(self.schema), 1
+        found = SchemaMoments._make(map(Moments, channels))
         for x, y in self.raw_training(indices):
             if len(y) and x.dtype.kind == "f":
                 found.features.add(x.reshape(-1, self.schema.channels))
             if len(y) and self.schema.task == "regression":
-                found.targets.add(y[:, None])
+                found.targets.add(y.reshape(len(y), -1))
         if (weights := self._base.annotation(WEIGHT, indices)) is not None:
             found.weights.add(weights[:, None].astype(float) * self.own_schema.weight_unit)
         return found
@@ -128,7 +143,24 @@ class DatasetView(Dataset):
         return Samples(x, self._labels(y))
 
     def _labels(self, y: Array) -> Array:
-        return y if self.schema.task == "regression" else self._classes[y]
+        schema = self.schema
+        if not schema.has_several_labels:
+            return (
+                y
+                if schema.task == "regression"
+                else np.append(self._classes, np.int32(NO_LABEL))[y]
+            )
+        # A label that the site never lists does not apply, but one without a column is unknown.
+        other = (
+            np.nan
+            if schema.task == "regression"
+            else 0
+            if self.own_schema.label_column
+            else NO_LABEL
+        )
+        labels = np.full((len(y), schema.classes), other, y.dtype)
+        labels[:, self._classes] = y
+        return labels
 
 
 def _unscaled(x: Array, schema: Schema) -> Array:

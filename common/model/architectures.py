@@ -1,37 +1,69 @@
 """The built-in models. Each takes a dataset's schema and outputs logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from fedpace.common.data.schema import Schema
 
 # Higher ids share an embedding's rows.
 MAX_IDS, ID_WIDTH = 2**17, 16
+# A text's words make a vector of this length, which lets them learn at the usual rate.
+WORDS_NORM = 12
+# With more classes than this, words share a narrower embedding.
+MOST_DIRECT_CLASSES, WORD_WIDTH = 256, 64
 
 
 def _sequential(schema: Schema, *layers: Any) -> Any:
     import keras
 
     inputs = keras.Input(schema.input_shape, dtype=schema.input_dtype)
+    if schema.text_columns:
+        return _on_words(schema, inputs, layers)
     if not schema.id_ranges:
         return keras.Sequential([inputs, *layers, keras.layers.Dense(schema.classes)])
-    values = _with_ids_embedded(schema, inputs)
+    values = with_ids_embedded(schema.id_ranges, inputs)
     for layer in (*layers, keras.layers.Dense(schema.classes)):
         values = layer(values)
     return keras.Model(inputs, values)
 
 
-def _with_ids_embedded(schema: Schema, inputs: Any) -> Any:
+def _on_words(schema: Schema, inputs: Any, hidden: Sequence[Any]) -> Any:
+    """Build a model of each text's bag of words and the other features. Without hidden layers it is
+    linear, with a weight for each word and class."""
+    import keras
+    from keras import layers, ops
+
+    is_linear, bags = not hidden and schema.classes <= MOST_DIRECT_CLASSES, []
+    for span in (span for column, span in schema.spans if column.is_text):
+        ids = ops.cast(inputs[:, span], "int32")
+        shape = (schema.classes, "zeros") if is_linear else (WORD_WIDTH,)
+        vectors = layers.Embedding(schema.id_ranges[span.start], *shape)(ids)
+        is_word = ops.cast(ids > 0, "float32")
+        weights = WORDS_NORM * is_word / ops.sqrt(ops.maximum(ops.sum(is_word, 1, True), 1.0))
+        bags.append(ops.sum(vectors * ops.expand_dims(weights, -1), axis=1))
+    others = [i for c, span in schema.spans if not c.is_text for i in range(span.start, span.stop)]
+    ranges = [schema.id_ranges[index] for index in others]
+    # With no other feature, the last layer only adds its bias.
+    values = (
+        with_ids_embedded(ranges, ops.take(inputs, others, axis=1)) if others else inputs[:, :1] * 0
+    )
+    values = values if is_linear else ops.concatenate([*bags, values], axis=1)
+    for layer in (*hidden, layers.Dense(schema.classes)):
+        values = layer(values)
+    return keras.Model(inputs, sum(bags, values) if is_linear else values)
+
+
+def with_ids_embedded(id_ranges: Sequence[int], inputs: Any) -> Any:
     """Replace id columns by embeddings. Each column has its own, and tokens share one."""
     from keras import initializers, layers, ops
 
-    ids = [column for column, size in enumerate(schema.id_ranges) if size]
-    numbers = [column for column, size in enumerate(schema.id_ranges) if not size]
-    are_tokens = not numbers and len(set(schema.id_ranges)) == 1 and len(ids) > 2
+    ids = [column for column, size in enumerate(id_ranges) if size]
+    numbers = [column for column, size in enumerate(id_ranges) if not size]
+    are_tokens = not numbers and len(set(id_ranges)) == 1 and len(ids) > 2
     parts = [ops.take(inputs, numbers, axis=1)] if numbers else []
     for columns in [ids] if are_tokens else [[column] for column in ids]:
         # The last row is for ids that the data did not have.
-        size = schema.id_ranges[columns[0]]
+        size = id_ranges[columns[0]]
         values = ops.cast(ops.clip(ops.take(inputs, columns, axis=1), 0, size), "int32")
         initializer = initializers.RandomNormal(stddev=len(columns) ** -0.5)
         embedding = layers.Embedding(min(size + 1, MAX_IDS), ID_WIDTH, initializer)
@@ -120,11 +152,48 @@ def char_lstm(schema: Schema) -> Any:
 
 
 def bag_of_words(schema: Schema) -> Any:
-    """Build a text classifier that max-pools token embeddings."""
+    """Build a linear model of free text's words, or for LEAF's tokens max-pool their embeddings."""
     from keras import layers
 
+    if schema.text_columns:
+        return _sequential(schema)
     embedding = layers.Embedding(len(schema.vocabulary), 32)
     return _sequential(schema, embedding, layers.GlobalMaxPool1D())
+
+
+def unet(schema: Schema) -> Any:
+    """Build a small U-Net (Ronneberger et al. 2015) over a sequence, an image or a volume."""
+    import keras
+    from keras import initializers, layers, ops
+
+    rank = len(schema.label_shape)
+    convolve, enlarge, pool = (
+        getattr(layers, name.format(rank)) for name in ("Conv{}D", "Conv{}DTranspose", "MaxPool{}D")
+    )
+    values = inputs = keras.Input(schema.input_shape)
+    if size := max(schema.id_ranges, default=0):
+        ids = ops.mod(ops.cast(ops.clip(inputs, 0, size), "int32"), MAX_IDS)
+        values = layers.Embedding(
+            min(size + 1, MAX_IDS), ID_WIDTH, initializers.RandomNormal(stddev=1)
+        )(ids)
+    elif len(schema.input_shape) == rank:
+        values = ops.expand_dims(inputs, -1)
+
+    def block(filters: int, values: Any) -> Any:
+        values = convolve(filters, 3, padding="same", use_bias=False)(values)
+        # Unlike BatchNorm, it keeps no statistics that would differ between users.
+        return layers.ReLU()(layers.GroupNormalization(4)(values))
+
+    skipped = []
+    for filters in (16, 32):
+        skipped.append(block(filters, values))
+        values = pool(2, padding="same")(skipped[-1])
+    values = block(64, values)
+    for skip in reversed(skipped):
+        values = enlarge(skip.shape[-1], 2, strides=2)(values)
+        values = values[(slice(None), *map(slice, skip.shape[1:-1]))]
+        values = block(skip.shape[-1], ops.concatenate([values, skip], axis=-1))
+    return keras.Model(inputs, convolve(schema.classes, 1)(values))
 
 
 class Architecture(NamedTuple):
@@ -136,12 +205,13 @@ class Architecture(NamedTuple):
 
 # Keras is imported inside the builders, so that a config is checked without loading it.
 ARCHITECTURES = {
-    "softmax": Architecture(("image", "vector", "sequence", "array"), softmax),
-    "mlp": Architecture(("image", "vector", "sequence", "array"), mlp),
+    "softmax": Architecture(("image", "vector", "sequence", "array", "free text"), softmax),
+    "mlp": Architecture(("image", "vector", "sequence", "array", "free text"), mlp),
     "cnn": Architecture(("image",), lambda schema: _two_convolutions(schema, 512)),
     "leaf-cnn": Architecture(("image",), lambda schema: _two_convolutions(schema, 2048)),
     "dropout-cnn": Architecture(("image",), dropout_cnn),
     "celeba-cnn": Architecture(("image",), celeba_cnn),
     "char-lstm": Architecture(("text",), char_lstm),
-    "bag-of-words": Architecture(("text",), bag_of_words),
+    "bag-of-words": Architecture(("text", "free text"), bag_of_words),
+    "unet": Architecture(("masks",), unet),
 }

@@ -20,7 +20,7 @@ from fedpace.common.errors import InputError
 
 # Keras imports these if it can, to read sound files and data frames and to draw galleries. They are
 # a quarter of its import time.
-_KERAS_EXTRAS = ("scipy.signal", "matplotlib", "pandas")
+_KERAS_EXTRAS = ("scipy.signal", "matplotlib", "pandas", "sklearn")
 _withheld: list[str] = []
 _import_output: list[str] = []
 

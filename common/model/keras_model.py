@@ -11,15 +11,16 @@ import numpy as np
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError, RunError
-from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.backends import engine_spec, load_backend
 from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE, BuildOptions
 from fedpace.common.model.identity import check_kind
+from fedpace.common.model.options import DEFAULT_OPTIONS, ModelOptions
 from fedpace.common.model.partition import Layer
+from fedpace.common.model.pretrained.tokenizer import PretrainedTokenizer
 from fedpace.common.model.submodel import Structure
 from fedpace.common.model.weights import Vector, Weights
 from fedpace.common.objective import ObjectiveFile
-from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.plugins import Plugin, wrap_user_errors
 from fedpace.common.protocol.messages import EngineId
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ def build_learner(
     device: str | None = None,
     objective: ObjectiveFile | None = None,
     width: float = 1,
+    options: ModelOptions = DEFAULT_OPTIONS,
 ) -> "Learner":
     """Load the engine's backend and build a model, leaving the caller's random state as it was."""
     check_kind(name, schema)
@@ -50,7 +52,9 @@ def build_learner(
     with _build_lock, spec.explain_errors():
         thread, random_states = ThreadPoolExecutor(1), (random.getstate(), np.random.get_state())
         try:
-            return thread.submit(build, name, schema, seed, device, objective, width).result()
+            return thread.submit(
+                build, name, schema, seed, device, objective, width, options
+            ).result()
         finally:
             thread.shutdown(wait=False)
             random.setstate(random_states[0])
@@ -64,7 +68,9 @@ class KerasModel:
         name, schema, config = options.name, options.schema, options.config
         train = config.train
         objective = ObjectiveFile(train.objective, train.options) if train.objective else None
-        learner = build_learner(name, schema, config.seed, options.engine, "cpu", objective)
+        learner = build_learner(
+            name, schema, config.seed, options.engine, "cpu", objective, 1, config.model.options
+        )
         from fedpace.common.model.learning import building, checks
 
         self._name, self._learner, self.model = name, learner, learner.model
@@ -78,8 +84,8 @@ class KerasModel:
         if learner.objective:
             self.warnings += learner.objective.warnings(self.has_custom_loss)
         if config.model.weights:
-            self.warnings += building.load_weights(config.model.weights, self.model, schema)
-        if name not in ARCHITECTURES:
+            self.warnings += self._load_weights(config.model.weights, schema)
+        if Plugin.named(name):
             with building.wrap_model_errors(name, schema):
                 for problem in checks.unsupported_features(learner):
                     if not options.has_trained:
@@ -96,10 +102,16 @@ class KerasModel:
     @cached_property
     def structure(self) -> Structure:
         """How the model is cut into sub-models."""
-        return self._graph.structure(self.trainable)
+        pretrained = self._learner.pretrained
+        structure: Structure = (
+            pretrained.structure() if pretrained else self._graph.structure(self.trainable)
+        )
+        return structure
 
     def check_width(self, width: float) -> None:
         """Build the sub-model of that width, and refuse it unless it has the expected weights."""
+        if self._learner.pretrained:
+            return
         with wrap_user_errors(f"The model {self._name} cannot be made narrower", self._name):
             found = self.frozen.non_frozen(self._graph.narrowed(width).weights)
             if [tuple(each.shape) for each in found] != self.structure.shapes(width):
@@ -119,9 +131,23 @@ class KerasModel:
         ones."""
         failure = f"The model {self._name} cannot be saved"
         with wrap_user_errors(failure, self._name, RunError, (OSError,)):
-            model = self._graph.narrowed(width) if width < 1 else self.model
-            model.set_weights(self.frozen.full(weights))
+            if pretrained := self._learner.pretrained:
+                model = pretrained.for_saving(self.frozen.full(weights))
+            else:
+                model = self._graph.narrowed(width) if width < 1 else self.model
+                model.set_weights(self.frozen.full(weights))
             (model.save if self.file_name == MODEL_FILE else model.save_weights)(path)
+            if (text := self._learner.text) and isinstance(text.tokenizer, PretrainedTokenizer):
+                text.tokenizer.save_into(path)
+
+    def _load_weights(self, source: str, schema: Schema) -> list[str]:
+        from fedpace.common.model.learning.building import load_weights
+
+        if not (pretrained := self._learner.pretrained):
+            return load_weights(source, self.model, schema)
+        warnings = load_weights(source, pretrained.plain, schema)
+        pretrained.take_plain_weights()
+        return warnings
 
     @cached_property
     def _graph(self) -> "ChannelGraph":

@@ -99,16 +99,19 @@ class MetricState(Content):
     guessed: NonNegativeInt = 0
     counters: list[int | None] = []
     """The counters of the model's compiled metrics."""
+    sums: list[int | None] = []
+    """For several labels, the counts or the errors of each."""
 
     @classmethod
     def of(cls, parts: Iterable["MetricState"]) -> Self:
         """Return the sum of several states."""
-        cells, guessed, counted = Counter[int](), 0, metrics.Exact()
+        cells, guessed, counted, sums = Counter[int](), 0, metrics.Exact(), metrics.Exact()
         for part in parts:
             cells.update(part.cells)
+            sums = metrics.add([sums, part.sums])
             guessed, counted = guessed + part.guessed, metrics.add([counted, part.counters])
         # Sorted, since the order in which cells were first met would follow the samples.
-        return cls(cells=dict(sorted(cells.items())), guessed=guessed, counters=counted)
+        return cls(cells=dict(sorted(cells.items())), guessed=guessed, counters=counted, sums=sums)
 
 
 class Scores(Content):

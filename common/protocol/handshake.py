@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from fedpace.common.config import Config
 from fedpace.common.config.privacy import Method
 from fedpace.common.data.schema import Provenance, Schema
+from fedpace.common.model.text import Cuts
 from fedpace.common.protocol.messages import RUN_ID, Content, EngineId, ModelSpec, Padding, StepSpec
 from fedpace.common.protocol.secure import Key, SumMasks
 
@@ -154,6 +155,8 @@ class SetupResponse(Content):
     lanes: PositiveInt = 1
     had_frozen: bool = True
     """Whether the node's own build of the model has the run's frozen weights."""
+    cuts: Cuts = Cuts()
+    """How much of its users' text is cut. A real site does not say."""
 
 
 class CompareRequest(Content):

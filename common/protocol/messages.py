@@ -11,6 +11,7 @@ from fedpace.common.console import one_line
 from fedpace.common.data.views import View
 from fedpace.common.errors import FedpaceError, InputError, summarize_error
 from fedpace.common.model.identity import ModelId
+from fedpace.common.model.options import ModelOptions
 from fedpace.common.model.weights import DeviceUpdate, Vector, Weights
 from fedpace.common.plugins import Plugin
 
@@ -88,7 +89,7 @@ TIMED_OUT = RpcFailure("late", "no reply before the cut-off")
 
 
 # Raised whenever a change to an engine changes a result's bytes. Nodes must have the server's.
-NUMERICS_VERSION = 4
+NUMERICS_VERSION = 5
 
 
 class EngineId(Content):
@@ -130,6 +131,7 @@ class ModelSpec(Content):
     runtimes give each request to another process."""
 
     id: ModelId
+    options: ModelOptions = ModelOptions()
     engine: EngineId = EngineId()
     frozen_sha256: str | None = None
     objective: PluginId | None = None

@@ -47,8 +47,8 @@ class SummedScores(NamedTuple):
     """Those of the test samples, and of any validation samples."""
 
 
-def of_scores(scores: Scores, cells: int) -> Totals:
-    """Return a node's scores as totals. A `MetricState` has so many cells."""
+def of_scores(scores: Scores, cells: int, sums: int = 0) -> Totals:
+    """Return a node's scores as totals. A `MetricState` has so many cells and sums."""
     untrained = sum(scores.test[user].samples > 0 for user in scores.untrained or [])
     splits = [(scores.test, scores.test_tally), (scores.validation, scores.validation_tally)]
     counts, numbers = [np.array([len(scores.test), untrained], np.uint32)], metrics.Exact()
@@ -57,12 +57,13 @@ def of_scores(scores: Scores, cells: int) -> Totals:
         numbers += [
             *metrics.add(map(_numbers, by_user.values())),
             exact(state.guessed),
+            *(state.sums or [0] * sums),
             *state.counters,
         ]
     return Totals(np.concatenate(counts), numbers)
 
 
-def to_scores(totals: Totals, splits: int) -> SummedScores:
+def to_scores(totals: Totals, splits: int, sums: int = 0) -> SummedScores:
     """Undo `of_scores` for a sum over nodes."""
     (users, untrained), width, found = totals.counts[:2].tolist(), len(totals.numbers) // splits, []
     for index, cells in enumerate(totals.counts[2:].reshape(splits, -1)):
@@ -76,7 +77,10 @@ def to_scores(totals: Totals, splits: int) -> SummedScores:
             guess_errors=Errors(absolute=errors[2], squared=errors[3]) if baselines else None,
         )
         state = MetricState(
-            cells=_sparse(cells), guessed=round(guessed), counters=numbers[_SCORE_NUMBERS:]
+            cells=_sparse(cells),
+            guessed=round(guessed),
+            sums=numbers[_SCORE_NUMBERS:][:sums],
+            counters=numbers[_SCORE_NUMBERS + sums :],
         )
         found.append((score, state))
     return SummedScores(users, untrained, found)

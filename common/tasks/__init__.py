@@ -1,1 +1,1 @@
-"""The learning tasks, classification and regression, and their metrics."""
+"""The learning tasks, from one class for each sample to one for each pixel, and their metrics."""

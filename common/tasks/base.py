@@ -29,6 +29,12 @@ class Task(Protocol):
     """The names of the metrics that apply, the default first."""
     baseline_loss: float | None
     """The loss of an uninformed model, if that is known without the data."""
+    sums: int = 0
+    """How many sums a `MetricState` has."""
+
+    def score_names(self, metric: str) -> list[str]:
+        """Return the scores that `pool` gives beyond those of a task with one label."""
+        return []
 
     def summarise(self, labels: Array) -> LabelStats:
         """Summarise the training labels of a node's users."""
@@ -63,3 +69,9 @@ class Task(Protocol):
 
     def predictions(self, outputs: Array) -> dict[str, list[Any]]:
         """Convert outputs to the columns of a table of predictions, `prediction` first."""
+
+    def shown_labels(self, y: Array) -> dict[str, list[Any]]:
+        """Convert stored labels to the columns that stand beside those predictions."""
+
+    def flipped(self, y: Array) -> Array:
+        """Return the targets with which a faulty user trains."""

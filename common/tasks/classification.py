@@ -10,14 +10,9 @@ from typing_extensions import override
 from fedpace.common.data.schema import Schema
 from fedpace.common.protocol.evaluation import MetricState, Score
 from fedpace.common.protocol.handshake import LabelStats
+from fedpace.common.tasks.auc import BINS, MAX_CURVES, exact_auc, histogram, pooled_auc
 from fedpace.common.tasks.base import Array, Pooled, Task
 from fedpace.common.tasks.metrics import Metric
-
-# Beyond this, AUC's histograms would outgrow a message.
-MAX_CLASSES_FOR_AUC = 200
-# Their bins are uniform in asinh(log-odds / BIN_SCALE), from -BIN_LIMIT to BIN_LIMIT. A bin is
-# 0.0006 wide near even odds, and 0.6% of the log-odds far from them.
-BINS, BIN_SCALE, BIN_LIMIT = 2048, 0.1, 6.0
 
 
 class Classification(Task):
@@ -25,7 +20,7 @@ class Classification(Task):
 
     def __init__(self, schema: Schema) -> None:
         self._schema, self._curves = schema, 1 if schema.classes == 2 else schema.classes
-        auc = ("auc",) if 1 < schema.classes <= MAX_CLASSES_FOR_AUC else ()
+        auc = ("auc",) if 1 < schema.classes <= MAX_CURVES else ()
         self.metrics: tuple[str, ...] = ("accuracy", "balanced_accuracy", *auc, "loss")
         self.baseline_loss: float | None = math.log(max(2, schema.classes))
 
@@ -57,8 +52,8 @@ class Classification(Task):
         if outputs is None:
             return score, MetricState(guessed=int(np.sum(y == baseline)))
         if metric == "auc":
-            odds = _log_odds(outputs)
-            value, cells = _exact_auc(odds, y), _auc_histogram(odds, y)
+            answers = _membership(odds := _log_odds(outputs), y)
+            value, cells = exact_auc(odds, answers), histogram(odds, answers)
         else:
             cells = Counter((2 * y + (outputs.argmax(axis=1) == y)).tolist())
             value = _balanced_accuracy(cells)
@@ -82,7 +77,7 @@ class Classification(Task):
         if metric.name == "balanced_accuracy" and (sizes := _class_sizes(state.cells)):
             values[metric.name] = _balanced_accuracy(state.cells)
             return Pooled(values, 1 / len(sizes), 1 / (len(sizes) * min(sizes.values())))
-        if metric.name == "auc" and (area := _auc_from_histogram(state.cells, self._curves)):
+        if metric.name == "auc" and (area := pooled_auc(state.cells, self._curves)):
             values["auc"], values["auc_bound"] = area
             return Pooled(values, 0.5, max(1 / samples, values["auc_bound"]))
         return Pooled(values)
@@ -103,6 +98,14 @@ class Classification(Task):
         }
         return {"prediction": [names[index] for index in outputs.argmax(axis=1)]} | columns
 
+    @override
+    def shown_labels(self, y: Array) -> dict[str, list[Any]]:
+        return {"label": np.array(self._schema.labels, object)[y].tolist()}
+
+    @override
+    def flipped(self, y: Array) -> Array:
+        return self._schema.classes - 1 - y
+
 
 def _class_sizes(cells: dict[int, int]) -> dict[int, int]:
     """Count each class's samples. A sample's cell is twice its class, plus 1 if correct."""
@@ -122,38 +125,6 @@ def _log_odds(logits: Array) -> Array:
         return np.diff(logits, axis=1)
     logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
     return np.asarray(logs - np.log(np.maximum(-np.expm1(logs), 1e-300)))
-
-
-def _exact_auc(odds: Array, y: Array) -> float | None:
-    """Return the mean one-against-rest AUC of the classes that have positives and negatives."""
-    areas = []
-    for column, is_positive in zip(odds.T, _membership(odds, y).T, strict=True):
-        if 0 < is_positive.sum() < len(y):
-            negatives, positives = np.sort(column[~is_positive]), column[is_positive]
-            below = (np.searchsorted(negatives, positives, side) for side in ("left", "right"))
-            areas.append(float(np.mean(list(below))) / len(negatives))
-    return float(np.mean(areas)) if areas else None
-
-
-def _auc_histogram(odds: Array, y: Array) -> Counter[int]:
-    """Count the samples by class, by whether they belong to it, and by bin."""
-    bins = ((np.arcsinh(odds / BIN_SCALE) / BIN_LIMIT + 1) * BINS / 2).clip(0, BINS - 1).astype(int)
-    cells = (2 * np.arange(odds.shape[1]) + _membership(odds, y)) * BINS + bins
-    return Counter(cells.ravel().tolist())
-
-
-def _auc_from_histogram(cells: dict[int, int], classes: int) -> tuple[float, float] | None:
-    """Return the AUC and a bound on its error, since a pair in one bin counts as a tie."""
-    counts = np.array([cells.get(cell, 0) for cell in range(2 * classes * BINS)], np.float64)
-    areas = []
-    for negatives, positives in counts.reshape(classes, 2, BINS):
-        if pairs := negatives.sum() * positives.sum():
-            ties = (positives * negatives).sum() / 2
-            areas.append((((positives * negatives.cumsum()).sum() - ties) / pairs, ties / pairs))
-    if not areas:
-        return None
-    area, bound = np.mean(areas, axis=0)
-    return float(area), float(bound)
 
 
 def _membership(odds: Array, y: Array) -> Array:

@@ -11,6 +11,8 @@ from pydantic import BaseModel
 from fedpace.common.model.weights import Vector
 
 PERCENTILES = (10, 50, 90)
+# The metrics for which a node sends histograms of its samples' scores.
+AUCS = "auc", "micro_auc"
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Metric:
         return f"{self.test}_width_{width:g}"
 
     def pooled(self, users: Iterable[tuple[float | None, int]]) -> float | None:
-        """Combine users' (score, sample count) pairs. For AUC and balanced accuracy this is a
+        """Combine users' (score, sample count) pairs. For AUC, F1 and the like this is a
         weighted mean of the users' scores, not the score of their pooled samples."""
         power = 2 if self.name == "rmse" else 1
         known = [(v**power, n) for v, n in users if v is not None and abs(v) < 1e100]
@@ -82,6 +84,10 @@ METRICS = {
             "balanced_accuracy", "balanced accuracy", rises=True, is_share=True, as_percent=True
         ),
         Metric("auc", "AUC", rises=True, is_share=True),
+        Metric("micro_auc", "micro AUC", rises=True, is_share=True),
+        Metric("micro_f1", "micro F1", rises=True, is_share=True),
+        Metric("macro_f1", "macro F1", rises=True, is_share=True),
+        Metric("dice", "Dice", rises=True, is_share=True),
         Metric("rmse", "RMSE", rises=False),
         Metric("mae", "MAE", rises=False),
         Metric("loss", "loss", rises=False),

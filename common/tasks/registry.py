@@ -6,12 +6,22 @@ from fedpace.common.errors import InputError
 from fedpace.common.tasks.base import Task
 from fedpace.common.tasks.classification import Classification
 from fedpace.common.tasks.metrics import METRICS, CompiledMetric, Metric
+from fedpace.common.tasks.multilabel import MultiLabel
 from fedpace.common.tasks.regression import Regression
+from fedpace.common.tasks.segmentation import Segmentation
+from fedpace.common.tasks.several_numbers import SeveralNumbers
 
 
 def task_of(schema: Schema) -> Task:
     """Return the task that a dataset's schema describes."""
-    return Regression(schema) if schema.task == "regression" else Classification(schema)
+    match schema.task:
+        case "regression":
+            return SeveralNumbers(schema) if schema.label_shape else Regression(schema)
+        case "multilabel":
+            return MultiLabel(schema)
+        case "segmentation":
+            return Segmentation(schema)
+    return Classification(schema)
 
 
 def check_metric(name: str | None, schema: Schema) -> None:

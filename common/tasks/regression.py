@@ -69,6 +69,14 @@ class Regression(Task):
     def predictions(self, outputs: Array) -> dict[str, list[Any]]:
         return {"prediction": self._values(outputs).tolist()}
 
+    @override
+    def shown_labels(self, y: Array) -> dict[str, list[Any]]:
+        return {"label": y.tolist()}
+
+    @override
+    def flipped(self, y: Array) -> Array:
+        return -y
+
     def _values(self, outputs: Array) -> Array:
         values = outputs[:, 0].astype(np.float64)
         return self._scaling.undo(values) if self._scaling else values

@@ -8,6 +8,7 @@ from fedpace.common.console import note
 from fedpace.common.data.annotations import GROUP, ID_PREFIX, RAW, ROW, TIME, WEIGHT, Annotations
 from fedpace.common.data.moments import WEIGHT_FACTOR
 from fedpace.common.data.samples import Block, Samples
+from fedpace.common.data.texts import TEXT_PREFIX
 from fedpace.common.errors import InputError
 from fedpace.data_prep.layouts import in_blocks
 from fedpace.data_prep.options import PrepareOptions
@@ -30,7 +31,12 @@ class Annotator:
         for block in in_blocks(users, load(rows.x[:1]).nbytes):
             self._blocks.append(block)
             yield block._replace(
-                splits=[Samples(load(rows.x[row_indices]), y) for row_indices, y in block.splits]
+                splits=[
+                    Samples(
+                        load(rows.x[indices]), y if rows.targets is None else rows.targets[indices]
+                    )
+                    for indices, y in block.splits
+                ]
             )
 
     def choose_weight_unit(self, options: PrepareOptions, may_scale: bool) -> None:
@@ -84,6 +90,8 @@ class Annotator:
             arrays[TIME] = (earlier + overall / len(times)) / (len(train_rows) + 1)
         if rows.weights is not None:
             arrays[WEIGHT] = (rows.weights / self.weight_unit).astype(np.float32)
+        if rows.texts is not None:
+            arrays |= {f"{TEXT_PREFIX}{number}": texts for number, texts in enumerate(rows.texts.T)}
         if self.raw_features:
             arrays[RAW] = rows.x[..., self.raw_features]
         return arrays

@@ -69,7 +69,7 @@ def without_leaks(rows: Rows, subject: str) -> Rows:
 
 def _withheld(rows: Rows, split_id: SplitId, options: PrepareOptions) -> Array:
     inside = rows.split_ids == split_id
-    if rows.y.ndim != 1 or not inside.any():
+    if rows.y.ndim != 1 or rows.targets is not None or not inside.any():
         return np.zeros(len(inside), bool)
     values, indices = np.unique(rows.y, return_inverse=True)
     train_counts = np.bincount(indices[rows.split_ids == SplitId.TRAIN], minlength=len(values))

@@ -17,6 +17,7 @@ from fedpace.data_prep.files import open_bytes, wrap_read_errors
 from fedpace.data_prep.numeric import are_tokens, check_lengths
 from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
 from fedpace.data_prep.source import Array, Rows, Source, numbered
+from fedpace.data_prep.sources import named_inputs
 from fedpace.data_prep.sources.rows import source_from_numbers
 from fedpace.data_prep.splits import SplitId, parse_name
 
@@ -40,7 +41,7 @@ _ROLES = {
 
 def holds_arrays(names: Any) -> bool:
     """Return whether one of these names is a name for the inputs, such as `x` or `images`."""
-    return any(_role(str(name))[0] == "x" for name in names)
+    return any((_role(str(name))[0] or "")[:1] == "x" for name in names)
 
 
 def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows]:
@@ -48,12 +49,15 @@ def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows
     splits: dict[SplitId, dict[str, Array]] = {}
     for name in arrays:
         role, split = _role(name)
+        if role == "x" and isinstance(named := arrays[name], Mapping):
+            splits.setdefault(split, {}).update({f"x_{key}": _array(named, key) for key in named})
+            continue
         if role in splits.get(split, {}):
             raise ValueError(f"more than one of {list(arrays)} could be {role}. Keep one")
         if role:
             splits.setdefault(split, {})[role] = _array(arrays, name)
     needed = {"x", "y"} if options.labelled else {"x"}
-    if not splits or any(needed - split.keys() for split in splits.values()):
+    if not splits or any(needed - {role[:1] for role in split} for split in splits.values()):
         for name in list(arrays)[:1]:
             _array(arrays, name)
         raise ValueError(
@@ -62,7 +66,11 @@ def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows
     if unused := [name for name in arrays if not _role(name)[0]]:
         known = ", ".join(dict.fromkeys(_ROLES.values()))
         warn(f"The arrays {unused} are not used. The names that are read are {known}.")
-    return [_rows(splits[split_id], split_id) for split_id in sorted(splits)]
+    found = []
+    for split_id in sorted(splits):
+        columns = named_inputs.pack(splits[split_id], options.like_schema)
+        found.append(replace(_rows(splits[split_id], split_id), columns=columns))
+    return found
 
 
 def unpacked_size(path: Path) -> int:
@@ -89,7 +97,7 @@ def read_numpy_file(path: Path, options: PrepareOptions) -> list[Rows]:
 
 def open_blocks(name: str, blocks: list[Rows], options: PrepareOptions) -> Source:
     """Join the rows of one or more files of arrays into a source."""
-    if len({(b.x.shape[1:], b.y.shape[1:], b.users is None) for b in blocks}) > 1:
+    if len({(b.x.shape[1:], b.y.shape[1:], b.users is None, b.columns) for b in blocks}) > 1:
         raise ValueError(
             "its parts must have samples and labels of one shape, and all or none must have users"
         )
@@ -105,7 +113,10 @@ def open_blocks(name: str, blocks: list[Rows], options: PrepareOptions) -> Sourc
     if rows.weights is not None:
         source.roles = Roles(weight="sample_weight")
     may_be_tokens = source.encoder.kind == "vector" and not (like or options.scale)
-    if may_be_tokens and are_tokens(rows.x, is_table=False):
+    if columns := blocks[0].columns:
+        source.columns, source.supported = columns, source.supported | {"embedding_columns"}
+        source.id_ranges = () if like else named_inputs.id_ranges(rows.x, columns, options)
+    elif may_be_tokens and are_tokens(rows.x, is_table=False):
         note("The values are read as token ids. If they are measurements, add --scale standard.")
         source.id_ranges = (int(np.nanmax(rows.x)) + 1,) * rows.x.shape[1]
     return source
@@ -161,7 +172,9 @@ def _as_text(ids: Array) -> Array:
 
 def _role(name: str) -> tuple[str | None, SplitId]:
     split_id, rest = parse_name(name)
-    return _ROLES.get(rest.lower()), split_id or SplitId.TRAIN
+    return _ROLES.get(
+        rest.lower(), rest if rest.startswith("x_") else None
+    ), split_id or SplitId.TRAIN
 
 
 def _array(arrays: Mapping[str, Any], name: str) -> Array:

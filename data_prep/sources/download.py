@@ -1,13 +1,13 @@
 """Downloading a source once, into a cache."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pooch
 from rich.progress import DownloadColumn, Progress
 
+from fedpace.common.environment import cache_folder
 from fedpace.common.errors import InputError
 from fedpace.data_prep.files import progress_bar
 
@@ -56,7 +56,7 @@ class _TqdmAdapter:
 def download(remote: Remote, mirror: str | None) -> Path:
     """Return the path of a file in the cache, downloading and verifying it first if needed."""
     url = f"{(mirror or remote.base).rstrip('/')}/{remote.name}"
-    cache = os.environ.get("FEDPACE_CACHE") or pooch.os_cache("fedpace")
+    cache = cache_folder()
     pooch.get_logger().setLevel(logging.WARNING)
 
     def fetch(url: str, target: str, registry: Any) -> None:

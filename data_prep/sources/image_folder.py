@@ -1,12 +1,10 @@
 """A folder or zip of images, laid out as [train|test/][USER/]CLASS/FILE."""
 
 import hashlib
-import re
-from collections import defaultdict
+from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import permutations
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -15,11 +13,12 @@ from fedpace.common.console import note
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
 from fedpace.data_prep.files import warn_of_unread
-from fedpace.data_prep.labels import NO_SEGMENTATION, LabelEncoder
+from fedpace.data_prep.labels import LabelEncoder
 from fedpace.data_prep.numeric import white_for
 from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
 from fedpace.data_prep.rows.groups import with_named_subjects
 from fedpace.data_prep.source import Array, Rows, Source, numbered
+from fedpace.data_prep.sources import mask_files
 from fedpace.data_prep.sources.image_files import (
     EncodedImages,
     ImageFileEncoder,
@@ -33,23 +32,47 @@ from fedpace.data_prep.splits import SplitId, detect_split
 LARGEST_SIDE = 256
 """The largest side in pixels of images that are kept at their own size."""
 
-_MASK = r"masks?|labels?|annotations?|segs?|segmentations?|gt|ground[-_ ]?truths?|trimaps?|targets?"
-_PICTURE = r"(jpeg)?images?|imgs?|inputs?|pictures?|photos?|frames?|scans?"
-_MASK_ENDING = re.compile(rf"[-_. ](?:{_MASK})(?:[-_]\d+)?$", re.IGNORECASE)
-# A mask has a colour for each class of pixel, and a picture has many more.
-MOST_MASK_COLOURS, FEWEST_PICTURE_COLOURS, EXAMINED = 8, 32, 5
-
 
 def open_image_folder(store: ImageStore, options: PrepareOptions) -> Source:
     """Open images whose folders name their classes, and perhaps their users and splits."""
     warn_of_unread(store.path, store.others)
     indices, files = np.arange(len(store.names)), np.array(store.names, object)
     rows = Rows(indices, files, None, np.zeros(len(files), np.int8), indices + 1, {"file": files})
+    task = options.stated_task or ("classification" if options.labels else None)
+    pictures, masks = mask_files.find_masks(store) if task in (None, "segmentation") else ({}, {})
+    if masks:
+        return _open_with_masks(store, rows, pictures, masks, options)
+    if options.labelled and task == "segmentation":
+        raise InputError(f"{store.path} has no masks. Keep them as masks/NAME beside images/NAME.")
     if options.labelled:
-        if not (options.labels or options.like_schema):
-            _refuse_masks(store)
         rows = _by_folders(store, rows)
     return open_images(store, rows, options, are_names=True)
+
+
+def _open_with_masks(
+    store: ImageStore,
+    rows: Rows,
+    pictures: dict[str, str],
+    masks: dict[str, str],
+    options: PrepareOptions,
+) -> Source:
+    only_pictures, like = copy(store), options.like_schema
+    if options.labelled:
+        rows, names = mask_files.paired(store, rows, pictures, masks)
+    else:
+        rows = rows.only(np.isin(store.names, list(masks.values()), invert=True))
+    only_pictures.names = rows.ids["file"].tolist()
+    rows = replace(rows, x=np.arange(len(rows.x)))
+    if options.labelled:
+        shape = options.shape or (like.shape if like else _common_shape(only_pictures))
+        y, are_colours = mask_files.read_masks(store, names, (*shape, 1))
+        rows = replace(rows, y=y, has_colour_masks=are_colours)
+        if not options.stated_task:
+            note(
+                "The masks are learnt as a class for each pixel. If the folders are classes, add "
+                "--task classification."
+            )
+    return open_images(only_pictures, rows, options)
 
 
 def open_images(
@@ -164,53 +187,4 @@ def _common_shape(store: EncodedImages) -> tuple[int, ...]:
 def _ask_for_shape(path: Path, size: tuple[int, ...], why: str) -> None:
     raise InputError(
         f"{path} is {size[0]}x{size[1]}, {why}. Give a size for all, such as --shape 64x64x3."
-    )
-
-
-def _refuse_masks(store: ImageStore) -> None:
-    """Refuse a segmentation dataset, whose masks would otherwise pass for a class of images."""
-    folders = defaultdict[PurePosixPath, dict[str, str]](dict)
-    for name in store.names:
-        path = PurePosixPath(name)
-        folders[path.parent][path.stem] = name
-    for files in folders.values():
-        for stem, name in files.items():
-            if (plain := _MASK_ENDING.sub("", stem)) != stem and plain in files:
-                raise _masks_error(store, name, files[plain])
-    siblings = defaultdict[PurePosixPath, set[PurePosixPath]](set)
-    for folder in folders:
-        for path in (folder, *folder.parents[:-1]):
-            siblings[path.parent].add(path)
-    for group in siblings.values():
-        masks, pictures = ([p for p in group if _is_called(p, w)] for w in (_MASK, _PICTURE))
-        if masks and pictures:
-            raise _masks_error(store, min(masks), min(pictures))
-        for mask, picture in permutations(sorted(group), 2) if len(group) == 2 else []:
-            if _are_masks_of(store, folders.get(mask, {}), folders.get(picture, {})):
-                raise _masks_error(store, mask, picture)
-
-
-def _is_called(folder: PurePosixPath, words: str) -> bool:
-    return bool(re.fullmatch(rf"(.*[-_. ])?({words})(tr|ts)?", folder.name, re.IGNORECASE))
-
-
-def _are_masks_of(store: ImageStore, masks: dict[str, str], pictures: dict[str, str]) -> bool:
-    """Return whether one folder holds the masks of another, judging by their colours."""
-    if len(masks) < EXAMINED or {_MASK_ENDING.sub("", stem) for stem in masks} != pictures.keys():
-        return False
-
-    def has_at_most(colours: int, name: str) -> bool:
-        with store.open(name) as image:
-            return image.convert("RGB").getcolors(colours) is not None
-
-    some_masks, some_pictures = (list(files.values())[:EXAMINED] for files in (masks, pictures))
-    return all(has_at_most(MOST_MASK_COLOURS, name) for name in some_masks) and not any(
-        has_at_most(FEWEST_PICTURE_COLOURS, name) for name in some_pictures
-    )
-
-
-def _masks_error(store: ImageStore, mask: object, picture: object) -> InputError:
-    return InputError(
-        f"{store.path}: {mask} seems to hold masks for {picture}. {NO_SEGMENTATION}. If the "
-        "folders are classes, list them in --labels."
     )

@@ -15,6 +15,7 @@ from fedpace.data_prep.rows.given_split import FEWEST_ROWS, with_train_and_test,
 from fedpace.data_prep.rows.groups import find_copies, with_named_subjects
 from fedpace.data_prep.rows.row_order import times_from_order, times_within_classes
 from fedpace.data_prep.source import Array, Rows, SampleEncoder, Source, User, owner_numbers, take
+from fedpace.data_prep.targets import fitted_masks, task_for_several, with_targets
 
 
 def source_from_rows(
@@ -44,6 +45,8 @@ def with_labels(
     rows: Rows, labels: LabelEncoder, options: PrepareOptions, are_names: bool = False
 ) -> Rows:
     """Encode the labels, and keep only the rows that can be trained on or scored."""
+    if task := task_for_several(rows, options):
+        return with_train_and_test(with_targets(rows, task, labels, options), options)
     if options.labelled and labels.task == "classification":
         rows = replace(rows, y=with_one_spelling(rows.y, labels.class_names))
     rows = with_train_and_test(rows, options)
@@ -72,7 +75,8 @@ def with_copies(rows: Rows, copies: Array | None, options: PrepareOptions, subje
     rows = replace(rows, copies=copies)
     if rows.split_ids.any() and not options.resplit:
         return without_leaks(rows, subject)
-    if rows.times is not None and rows.y.dtype.kind != "f" and options.t == "sample":
+    has_classes = rows.y.dtype.kind != "f" and rows.targets is None
+    if rows.times is not None and has_classes and options.t == "sample":
         rows = _with_every_class_tested(rows, rows.times, options)
     if copies is not None:
         count = len(copies) - copies.max() - 1
@@ -101,6 +105,8 @@ def source_from_numbers(
         note(f"{incomplete.sum():,} of {count:,} rows have missing values, and are dropped.")
     else:
         incomplete = np.zeros(count, bool)
+    if task_for_several(rows, options) == "segmentation":
+        rows = replace(rows, y=fitted_masks(rows.y, numeric_encoder(rows.x, options).shape))
     # For now `copies` says where each row that is kept came from.
     rows = with_labels(replace(rows, copies=np.arange(count)).only(~incomplete), labels, options)
     encoder = numeric_encoder(rows.x, options)
@@ -111,7 +117,7 @@ def source_from_numbers(
         compared = rows.x if codes is None else codes[kept] if len(rows.y) < count else codes
         rows = with_named_subjects(rows, rows.ids, options)
         if not is_image and _may_be_a_series(rows, options):
-            classes = rows.y if labels.task == "classification" else None
+            classes = None if labels.several or labels.task == "regression" else rows.y
             rows = _in_row_order(rows, times_from_order(compared, rows.users, classes))
         rows = with_copies(rows, find_copies(compared, rows.y, is_image), options, subject)
     source = source_from_rows(name, encoder, labels, rows)

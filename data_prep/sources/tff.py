@@ -118,6 +118,11 @@ def _open_numeric(
 def _open_prepared(dataset: Dataset, options: PrepareOptions) -> Source:
     if options.like_schema:
         raise InputError(f"{dataset.name} is prepared already. Give --like with its source.")
+    if dataset.schema.label_shape or dataset.schema.text_columns:
+        raise InputError(
+            f"{dataset.name} has text or several labels, which only its source can be split or "
+            "partitioned by. Prepare that again."
+        )
     pixels: PixelEncoder | None = None
 
     def read(user: str, split: Split) -> Samples:

@@ -95,7 +95,8 @@ def _settings(analysis: Analysis, trial: Trial) -> Settings:
     if data := trial.record.dataset:
         found["model.name"] = found["model.name"] or data.default_model
         found["eval.metric"] = trial.metric.name
-        task = "regression" if data.task == "regression" else f"{data.classes:,} classes"
+        noun = "labels" if data.task == "multilabel" else "classes"
+        task = "regression" if data.task == "regression" else f"{data.classes:,} {noun}"
         found["dataset"] = (
             f"{data.users:,} users, {task}, {data.train_samples:,} train and "
             f"{data.test_samples:,} test samples"

@@ -31,7 +31,7 @@ def lines(survey: Survey) -> Iterator[list[Line]]:
     sites = survey.sites.values()
     yield [Line("", "training rows", [site.rows for site in sites])]
     columns = list(enumerate(described_columns(survey.data_schema)))
-    for index, (name, categories, features) in [columns[-1], *columns[:-1]]:
+    for index, (name, categories, features, _) in [columns[-1], *columns[:-1]]:
         found = [site.columns[index] for site in sites]
         group = [Line(name, "missing", [each.gaps for each in found])] if features else []
         if not categories:

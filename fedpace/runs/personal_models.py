@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedpace.client.data import training_samples
+from fedpace.client.encoding import encoded
 from fedpace.client.engines.base import Engine
 from fedpace.client.engines.registry import keras_engine
 from fedpace.client.evaluation import fine_tune
@@ -19,6 +20,7 @@ from fedpace.common.model.global_model import BuildOptions
 from fedpace.common.model.identity import ModelId
 from fedpace.common.model.keras_model import KerasModel
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, Frozen, personal_model
+from fedpace.common.model.text import TextEncoder, Texts
 from fedpace.common.model.weights import Weights, all_finite
 from fedpace.common.node_folder import IN_RUN_FOLDER, VARIABLE, NodeFolder, default_root
 from fedpace.common.objective import CUSTOM_OBJECTIVE, ObjectiveFile
@@ -50,10 +52,18 @@ class PersonalModels:
         self.has_own_layers = record.config.algorithm.personal not in ("none", "ditto")
         self._weights_of = lru_cache(maxsize=1)(self._make_weights)
 
-    def outputs(self, x: Array, users: list[str], strict: bool) -> tuple[Array, list[str]]:
+    @property
+    def text(self) -> TextEncoder | None:
+        """What turns the samples' free text into tokens, if they have any."""
+        return self._engine.encoder.text if self._engine.encoder else None
+
+    def outputs(
+        self, x: Array, texts: Texts, users: list[str], strict: bool
+    ) -> tuple[Array, list[str]]:
         """Return each sample's outputs under its user's model, and which kind of model that was.
         Unless `strict`, an unknown user gets the shared one."""
         names, parts, kinds = np.array(users, object), {}, {}
+        x = self._engine.encoder(x, texts) if self._engine.encoder else x
         for user in dict.fromkeys(users):
             if strict and user not in self._known:
                 start = max(0, bisect_left(self._users, user) - MANY_USERS)
@@ -74,7 +84,9 @@ class PersonalModels:
         config, class_weights = self._record.config, self._record.class_weights
         if not (tuning := FineTuning.of(config, ModelSpec(id=ModelId(name="")), class_weights)):
             return weights
-        samples = training_samples(self._dataset, tuning.like, user, class_weights)
+        samples = training_samples(
+            encoded(self._dataset, self._engine.encoder), tuning.like, user, class_weights
+        )
         if not all_finite(weights := fine_tune(self._engine, weights, tuning, user, samples)):
             raise InputError(
                 f"The fine-tuning of {user!r} diverges, so its model predicts nothing. Use "
@@ -120,7 +132,9 @@ class PersonalModels:
         load_backend(backend := loaded_backend() or train.engine)
         wanted = EngineId(name=backend)
         file = ObjectiveFile(objective, train.options) if objective else None
-        engine = keras_engine(self._name, self._schema, wanted, file)
+        engine = keras_engine(
+            self._name, self._schema, wanted, file, 1, record.config.model.options
+        )
         if record.frozen_sha256 in (None, engine.frozen_sha256):
             return engine
         frozen = self._frozen(wanted)

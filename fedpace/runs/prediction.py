@@ -1,14 +1,13 @@
 """Predicting new samples with the model of a run, or with one that a site has received."""
 
 import csv
+import json
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from fedpace.common import site_result
 from fedpace.common.console import warn
@@ -18,6 +17,7 @@ from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
 from fedpace.common.files import write_atomically
 from fedpace.common.model.global_model import saved_model
+from fedpace.common.model.text import Cuts
 from fedpace.common.site_result import SiteResult
 from fedpace.common.tasks.registry import task_of
 from fedpace.data_prep.builtin import builtin_dataset
@@ -29,7 +29,6 @@ from fedpace.server.storage import checkpoint, run_record
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import as_cell
 
-BATCH = 128
 # The run's schema decides the other options of `prepare`.
 OPTIONS = {"decimal", "encoding", "sheet", "images"}
 OPTIONS |= {"label_column", "user_column", "skip_columns", "id_columns"}
@@ -56,15 +55,15 @@ def predict(
     model, outputs = None, None
     if personal and (column := personal.user_column) and "user_column" not in options.given:
         options = options.with_default_user_column(column)
-    n_global = 0
+    n_global, cuts = 0, Cuts()
     # With personal layers, those of the global model have never been trained.
     has_personal_layers = bool(personal and personal.has_own_layers)
     with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
-        for x, details, ids in model_inputs(source, schema, options, Path(scratch)):
+        for x, details, ids, texts in model_inputs(source, schema, options, Path(scratch)):
             users = details.get("user", []) if choice.user is None else [choice.user] * len(x)
             if personal and users:
                 strict = has_personal_layers or choice.user is not None
-                outputs, kinds = personal.outputs(x, list(map(str, users)), strict)
+                outputs, kinds = personal.outputs(x, texts, list(map(str, users)), strict)
                 details, n_global = details | {"model": list(kinds)}, n_global + kinds.count(SHARED)
             elif personal and has_personal_layers:
                 raise InputError(
@@ -75,7 +74,9 @@ def predict(
                 n_global += len(x) if personal else 0
                 # Keras loads late, so that an error in the source is reported at once.
                 model = model or saved(Path(scratch)).load(schema)
-                outputs = np.concatenate([model(x[i : i + BATCH]) for i in range(0, len(x), BATCH)])
+                outputs = model(x, texts)
+            text = model.text if model else personal and personal.text
+            cuts = cuts.plus(text.cuts(texts)) if text else cuts
             columns = task_of(schema).predictions(outputs) | details
             columns = {
                 _unused_name(name, columns): values for name, values in ids.items()
@@ -85,6 +86,8 @@ def predict(
             )
     if outputs is None:
         raise InputError("The source has no samples to predict.")
+    for warning in cuts.warnings():
+        warn(warning)
     if n_global:
         warn(f"{n_global:,} sample(s) name no user that the run knows, and got the global model.")
 
@@ -155,6 +158,8 @@ def _unused_name(name: str, taken: Collection[str]) -> str:
 
 def _cell(value: Any) -> Any:
     """Format a value for CSV. A class such as -1 is a number, so it is not escaped."""
+    if isinstance(value, list):
+        return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     if isinstance(value, str) and read_number(value, ".") is None:
         return as_cell(value)
     return f"{value:.8g}" if isinstance(value, float) else value

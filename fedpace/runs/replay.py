@@ -151,9 +151,12 @@ def prepare_replay(
         record.statistics_users = earlier.statistics_users
     if not {"privacy.epsilon", "privacy.noise_multiplier"} & set(changed):
         record.calibration = earlier.calibration
-    if not {"model.name", "train.engine", "train.device", "train.lanes"} & set(changes):
+    is_same_build = config.model.options == earlier.config.model.options
+    if is_same_build and not {"model.name", "train.engine", "train.device", "train.lanes"} & set(
+        changes
+    ):
         record.lanes = earlier.lanes
-    if not {"model.name", "model.weights", "train.engine"} & set(changes):
+    if is_same_build and not {"model.name", "model.weights", "train.engine"} & set(changes):
         record.initial_sha256, record.frozen_sha256 = earlier.initial_sha256, earlier.frozen_sha256
     if not set(CODE_KEYS) & set(changed):
         record.imports_sha256 = earlier.imports_sha256
@@ -167,7 +170,7 @@ def prepare_replay(
                 changes.remove(f"train.{key}")
         if f"train.{key}" not in changes:
             setattr(record, field, getattr(earlier, field))
-    if not any(
+    if is_same_build and not any(
         key.startswith(("model.name", "train.objective", "train.options")) for key in changes
     ):
         # So that other numerics than the original's are noted.

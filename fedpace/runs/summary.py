@@ -16,6 +16,8 @@ from fedpace.server.storage.arrays import FOLDER_NAME
 from fedpace.server.storage.run_record import RunRecord
 from fedpace.server.storage.tables import LedgerRow, RoundRow
 
+SHOWN_LABELS = 12
+
 
 def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
     """Return a run's summary as labelled cells, after its last round or after `rounds` rounds."""
@@ -26,13 +28,25 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
     count = record.ledger_rows if rounds == record.rounds_done else None
     rows, ledger = tables.read_rounds(folder, rounds), tables.read_ledger(folder, rounds, count)
     last, metric = rows[-1], record.score
-    shown = [metric, *[ACCURACY] * (last.test_accuracy is not None), METRICS["loss"]]
+    others = record.dataset.scores if record.dataset else []
+    shown = [
+        metric,
+        *(METRICS[name] for name in others if name in METRICS),
+        *[ACCURACY] * (last.test_accuracy is not None),
+        METRICS["loss"],
+    ]
     statuses = Counter(row.status for row in ledger)
     done = sum(row.steps_done for row in ledger)
     kept = sum(row.steps_done for row in ledger if row.weight)
     return {
         "rounds": str(rounds),
         **{f"test {each.title}": each.show(getattr(last, each.test, None)) for each in shown},
+        **{
+            f"test RMSE of {name.removeprefix('rmse_of_')}": METRICS["rmse"].show(
+                getattr(last, f"test_{name}", None)
+            )
+            for name in [name for name in others if name.startswith("rmse_of_")][:SHOWN_LABELS]
+        },
         **{
             f"{metric.title} at width {width:g}": metric.show(score)
             for width in record.widths

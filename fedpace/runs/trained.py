@@ -1,26 +1,29 @@
 """The global model in a folder: a run's, that of its last checkpoint, or a site's result."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from fedpace.common.data.schema import Schema
-from fedpace.common.errors import InputError
+from fedpace.common.errors import InputError, summarize_error
 from fedpace.common.files import file_sha256
 from fedpace.common.model.backends import load_backend, loaded_backend
 from fedpace.common.model.global_model import BuildOptions, saved_model
 from fedpace.common.model.identity import ModelId
 from fedpace.common.model.keras_model import KerasModel, build_learner
-from fedpace.common.plugins import wrap_user_errors
+from fedpace.common.model.options import ModelOptions
+from fedpace.common.model.text import TextEncoder, Texts
+from fedpace.common.plugins import Plugin, wrap_user_errors
 from fedpace.common.protocol.messages import EngineId
 from fedpace.common.site_result import SiteResult
 from fedpace.data_prep.source import Array
 from fedpace.server.storage import checkpoint, tables
 from fedpace.server.storage.migrations import without_frozen
 from fedpace.server.storage.run_record import RunRecord
+
+BATCH = 128
 
 
 class SavedModel(NamedTuple):
@@ -33,6 +36,7 @@ class SavedModel(NamedTuple):
     seed: int
     width: float
     outputs: str | None
+    options: ModelOptions
 
     @classmethod
     def of_run(cls, run: Path, record: RunRecord, schema: Schema, scratch: Path) -> Self:
@@ -42,7 +46,14 @@ class SavedModel(NamedTuple):
         if not file.exists():
             file, width = _save_checkpoint(run, record, name, schema, scratch)
         return cls(
-            file, name, record.model, config.train.engine, config.seed, width, record.outputs
+            file,
+            name,
+            record.model,
+            config.train.engine,
+            config.seed,
+            width,
+            record.outputs,
+            config.model.options,
         )
 
     @classmethod
@@ -51,20 +62,22 @@ class SavedModel(NamedTuple):
         if not (file := saved_model(folder)).exists() or file_sha256(file) != result.file_sha256:
             raise InputError(f"{file} is missing, or is not the one of result.json. Put it back.")
         facts = result.model, result.engine, result.seed, result.width, result.outputs
-        return cls(file, result.model_name, *facts)
+        return cls(file, result.model_name, *facts, result.options)
 
-    def load(self, schema: Schema) -> Callable[[Array], Array]:
-        """Return the model as a function from samples to logits."""
+    def load(self, schema: Schema) -> "Predictor":
+        """Return the model as a function from samples and their texts to logits."""
         # A saved model opens on either backend.
         load_backend(backend := loaded_backend() or self.engine)
-        import keras
-
+        from fedpace.common.model.learning import building, wiring
         from fedpace.common.model.learning.heads import Head
 
         name, failure, model = self.name, f"The model in {self.file} fails", None
         # Custom layers need their classes, which only the model's own file has.
-        with suppress(Exception):
-            model = keras.saving.load_model(self.file, compile=False)
+        try:
+            model = building.load_saved(self.file, compile=False)
+        except Exception as error:
+            if not Plugin.named(name):
+                raise InputError(f"Cannot load {self.file}. {summarize_error(error)}") from error
         if model is None:
             if ModelId.of(name) != self.id:
                 raise InputError(
@@ -72,17 +85,34 @@ class SavedModel(NamedTuple):
                     "loaded without its custom layers. Restore the original."
                 )
             engine = EngineId(name=backend)
-            model = build_learner(name, schema, self.seed, engine, width=self.width).model
+            model = build_learner(
+                name, schema, self.seed, engine, width=self.width, options=self.options
+            ).model
             with wrap_user_errors(failure, name):
                 model.optimizer = None
                 model.load_weights(self.file)
         head = Head[self.outputs.upper()] if self.outputs else Head.plain(schema)
+        text = building.text_encoder(str(self.file.with_suffix(".keras")), schema, self.options)
+        taken = text.schema if text else schema
 
         def outputs(x: Array) -> Array:
             with wrap_user_errors(failure, name):
-                return np.asarray(head.logits(model(x, training=False)), np.float32)
+                given = wiring.call(model, taken, x, training=False)
+                return np.asarray(head.logits(wiring.joined(model, taken, given)), np.float32)
 
-        return outputs
+        return Predictor(outputs, text)
+
+
+class Predictor(NamedTuple):
+    """A loaded model."""
+
+    batch: Callable[[Array], Array]
+    text: TextEncoder | None
+
+    def __call__(self, x: Array, texts: Texts) -> Array:
+        """Return the logits of any number of samples."""
+        x = self.text(x, texts) if self.text else x
+        return np.concatenate([self.batch(x[i : i + BATCH]) for i in range(0, len(x), BATCH)])
 
 
 def _save_checkpoint(

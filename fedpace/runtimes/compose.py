@@ -14,6 +14,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import weights_file
 from fedpace.common.model.identity import ModelId, check_kind
+from fedpace.common.model.pretrained.files import is_pretrained
 from fedpace.common.plugin_imports import imported_modules
 from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import PluginId
@@ -62,6 +63,11 @@ def write_project(
     dataset = Dataset.open(data)
     shards = _assign_users(dataset, len(clients), users_per_client, config.seed)
     name = config.model.name or dataset.schema.default_model
+    if is_pretrained(name):
+        raise InputError(
+            "The images do not have the extra [pretrained], and reach no hub. Use --on cluster, or "
+            "start `fedpace server` and each `fedpace client --model` yourself."
+        )
     ModelId.of(name)
     assembly.load(config)
     check_kind(name, dataset.schema)
@@ -75,7 +81,10 @@ def write_project(
             name = code["model"] = _copy_into(project, model, f"model{model.file.suffix}")
         # The server never opens this path. It is there for `fedpace replay` on the host.
         settings = config.model_dump(exclude_none=True)
-        settings |= {"data": {"path": str(data.resolve())}, "model": {"name": name}}
+        settings |= {
+            "data": {"path": str(data.resolve())},
+            "model": settings["model"] | {"name": name},
+        }
         for key in ("objective", "part"):
             if plugin := Plugin.named(settings["train"].get(key)):
                 settings["train"][key] = code[key] = _copy_into(project, plugin, f"{key}.py")

@@ -70,6 +70,7 @@ def _fingerprint(config: Config) -> Fingerprint:
     model = config.model.name or dataset.schema.default_model
     spec = ModelSpec(
         id=ModelId.of(model),
+        options=config.model.options,
         objective=PluginId.of(objective, config.train.options) if objective else None,
         part=PluginId.of(part, config.train.part_options, "client part") if part else None,
         imports_sha256=imports_digest(model, objective, part),

@@ -123,4 +123,4 @@ def pooled_moments(holders: Holders, division: Division, joint: Schema) -> Schem
         raise InputError("The nodes' sums do not fit together. Install one release.")
     if None in numbers:
         raise InputError("Some site's values are too large to add up. Give them a larger unit.")
-    return SchemaMoments.of_sums([number or 0 for number in numbers])
+    return SchemaMoments.of_sums([number or 0 for number in numbers], joint)

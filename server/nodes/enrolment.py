@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from fedpace.common.config import Config
@@ -14,6 +14,7 @@ from fedpace.common.errors import InputError
 from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.global_model import BuildOptions, GlobalModel, ModelMaker
 from fedpace.common.model.identity import ModelId, check_kind
+from fedpace.common.model.text import Cuts
 from fedpace.common.plugins import imports_digest
 from fedpace.common.protocol import sums
 from fedpace.common.protocol.handshake import LabelStats, NodeInfo
@@ -93,6 +94,7 @@ class Enrolment:
             )
             node_of[shard] = holders.nodes[plan.holder]
             setups.append(setup)
+        self.warnings.add(*reduce(Cuts.plus, (s.response.cuts for s in setups), Cuts()).warnings())
         labels = _labels(schema, setups[:founders])
         weights = class_weights(config, schema, labels)
         population = Population(
@@ -142,6 +144,7 @@ def build_model(
     metric_for(config.eval, schema, model.metrics)
     spec = ModelSpec(
         id=model_id,
+        options=config.model.options,
         engine=engine,
         frozen_sha256=model.frozen.sha256,
         objective=PluginId.of(train.objective, train.options) if train.objective else None,

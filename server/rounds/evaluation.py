@@ -113,7 +113,7 @@ def _summed(federation: Federation, requests: list[NodeRequest]) -> Query[Evalua
         asked = [each for each in requests if type(each.request.content) is kind]
         total, reasons = yield from secure_sum(federation, asked, counts, fewest)
         found.warnings.extend(f"A node did not evaluate: {reason}" for reason in reasons)
-        summed = total and sums.to_scores(total, splits)
+        summed = total and sums.to_scores(total, splits, federation.task.sums)
         if not summed or summed.users != (users := users or summed.users):
             found.warnings.append("Some evaluations are missing, as too few nodes gave their part.")
             break

@@ -5,18 +5,21 @@ from operator import attrgetter
 from pathlib import Path
 
 from fedpace.common import environment
+from fedpace.common.config import Config
 from fedpace.common.config.fleet_csv import read_text
 from fedpace.common.config.settings import CODE_KEYS
 from fedpace.common.console import note
+from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import BuildOptions, GlobalModel, ModelMaker
 from fedpace.common.model.identity import ModelId
+from fedpace.common.model.pretrained.files import is_pretrained, locate
 from fedpace.common.model.weights import sha256
 from fedpace.common.objective import CUSTOM_OBJECTIVE
 from fedpace.common.parts import CUSTOM_CLIENT_PART
 from fedpace.common.plugins import imported_files, imports_digest
 from fedpace.common.protocol.messages import NUMERICS_VERSION
-from fedpace.common.tasks.registry import metric_for
+from fedpace.common.tasks.registry import metric_for, task_of
 from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
 from fedpace.server.assembly import has_wall_clock
 from fedpace.server.local_training import check_batch_size, optimizer_keys, personal_layers, settled
@@ -84,7 +87,8 @@ def pin_custom_code(record: RunRecord) -> None:
     """Record the digests of the run's custom code and trace, or refuse any that has changed."""
     config = record.config
     if record.model and config.model.name and ModelId.of(config.model.name) != record.model:
-        raise _changed(f"model {config.model.name}")
+        revision = f", whose revision was {record.model_revision}," * bool(record.model_revision)
+        raise _changed(f"model {config.model.name}{revision}")
     algorithm = CUSTOM_ALGORITHM.digest(config.algorithm.name)
     _pin(record, "algorithm_sha256", algorithm, f"algorithm {config.algorithm.name}")
     objective = CUSTOM_OBJECTIVE.digest(config.train.objective)
@@ -152,6 +156,11 @@ def pin_initial_weights(run: RunFolder, population: Population, make_model: Mode
     run.warnings.add(f"The model's initial weights differ {cause}, so replay will differ.")
 
 
+def _scores(config: Config, schema: Schema) -> list[str]:
+    task = task_of(schema)
+    return task.score_names(config.eval.metric or task.metrics[0])
+
+
 def initial_digest(model: GlobalModel) -> str:
     """Return the digest of the full initial model."""
     return sha256(model.frozen.full(model.initial_weights()))
@@ -171,6 +180,7 @@ def register(run: RunFolder, population: Population, is_known: bool = False) -> 
         classes=population.schema.classes,
         default_model=population.schema.default_model,
         task=population.schema.task,
+        scores=_scores(record.config, population.schema),
         user_column=population.shards[0].info.user_column,
     )
     if not (dataset.fingerprint and (record.dataset or dataset).fingerprint):
@@ -178,6 +188,8 @@ def register(run: RunFolder, population: Population, is_known: bool = False) -> 
     if record.dataset and not is_known:
         dataset = _checked_against(run, record.dataset, dataset)
     _check_engines(record, population)
+    if is_pretrained(population.model_name):
+        record.model_revision = record.model_revision or locate(population.model_name).revision
     check_settings(record, population)
     nodes = [
         NodeRecord(

@@ -91,6 +91,8 @@ def numerics_changes(engine: EngineId, is_custom: bool, model: GlobalModel) -> I
         yield "Its numerics version did not compile dense models, which moves their low bits."
     if engine.arithmetic < 4 and model.needs_large_batches:
         yield "Its numerics version gave BatchNorm batches that were too small for it."
+    if engine.arithmetic < 5 and model.frozen.arrays:
+        yield "Its numerics version ran frozen layers in every step, which can move low bits."
 
 
 def upgrade_checkpoint_facts(

@@ -61,6 +61,8 @@ class DatasetRecord(BaseModel):
     classes: int
     default_model: str
     task: TaskName = "classification"
+    scores: list[str] = []
+    """The scores that its task has, if a sample has several labels."""
     user_column: str | None = None
     """The column of the source table that named the users, if any."""
 
@@ -163,6 +165,8 @@ class RunRecord(BaseModel):
     too. It is None until such a run has been resumed."""
     model_sha256: str | None = None
     model: ModelId | None = None
+    model_revision: str | None = None
+    """The commit of a pretrained model that came from the hub."""
     outputs: Literal["logits", "softmax", "sigmoids", "logit", "sigmoid", "value"] | None = None
     """What the model gives."""
     initial_sha256: str | None = None

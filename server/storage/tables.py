@@ -116,6 +116,7 @@ def columns_of(kind: type[Row], record: RunRecord) -> list[str]:
         return list(kind.model_fields)
     metric, is_regression = record.score, record.dataset and record.dataset.task == "regression"
     names = ["rmse", "mae"] if is_regression else [metric.name]
+    names += record.dataset.scores if record.dataset else []
     names += ["auc_bound"] * (metric.name == "auc") + [m.name for m in record.compiled_metrics]
     more = [f"{split}_{name}" for split in ("test", "validation") for name in names]
     more += [*metric.percentiles, *metric.groups * bool(record.config.fleet.members)]

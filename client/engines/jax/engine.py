@@ -25,10 +25,10 @@ from fedpace.client.engines.jax.programs import JaxStack, JaxTrainer, Lanes, seq
 from fedpace.client.engines.keras_engine import KerasEngine, TrainerArgs
 from fedpace.client.engines.local_step import Differentiate, Hyperparameters, StepInputs
 from fedpace.common import environment
-from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.learning.checks import can_pad
 from fedpace.common.model.learning.learner import Learner, Minibatch, ObjectiveInputs, Values
 from fedpace.common.model.weights import Stack, Vector, Weights
+from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 
@@ -38,7 +38,7 @@ SMALL_EVALUATION_BATCH, USERS_PER_TRANSFER, STEPS_PER_CALL = 32, 256, 64
 def build_engine(name: str, learner: Learner, engine_id: EngineId) -> Engine:
     """Build the JAX engine for a model, with faster kernels if it runs on a GPU."""
     with keras.device("cpu"):
-        pads = can_pad(learner, name in ARCHITECTURES)
+        pads = can_pad(learner, not Plugin.named(name))
     if jax.default_backend() == "gpu":
         kernels.speed_up(learner.model)
     return JaxEngine(learner, engine_id, pads)
@@ -55,7 +55,9 @@ class JaxEngine(KerasEngine, CohortEngine):
         self.platform = f"{hardware}, JAX {jax.__version__}"
         self.programs = programs.Programs(learner, pads)
         # On a CPU convolutions are many times slower inside a loop, and their steps need none.
-        convolves = any("Conv" in type(layer).__name__ for layer in learner.model._flatten_layers())
+        convolves = any(
+            "Conv" in type(layer).__name__ for layer in learner.network._flatten_layers()
+        )
         self._max_steps = STEPS_PER_CALL if pads and not convolves else 1
         self._last_transferred: tuple[Weights, list[Any]] = [], []
 
@@ -103,6 +105,19 @@ class JaxEngine(KerasEngine, CohortEngine):
         return lambda *arguments: jax.tree.map(
             lambda a: a.block_until_ready(), compiled(*arguments)
         )
+
+    def _batch_function(self, function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
+        compiled = jax.jit(function)
+
+        def run(frozen: list[Any], batch: Any) -> Any:
+            # Repeating rows up to one of a few sizes keeps the compilations few.
+            count = len(jax.tree.leaves(batch)[0])
+            rows = np.minimum(np.arange(max(4, 1 << (count - 1).bit_length())), count - 1)
+            return np.asarray(compiled(frozen, jax.tree.map(lambda a: np.asarray(a)[rows], batch)))[
+                :count
+            ]
+
+        return run
 
     def _shape_key(self, padding: Padding) -> object:
         return padding if self._pads else None

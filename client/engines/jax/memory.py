@@ -71,7 +71,10 @@ def lane_bytes(learner: Learner, rows: int) -> int:
     schema = learner.schema
     spec: Any = jax.ShapeDtypeStruct
     values = Values(*([spec(v.shape, v.dtype) for v in group] for group in learner.variables))
-    x, y = spec((rows, *schema.input_shape), schema.input_dtype), spec([rows], schema.target_dtype)
+    x, y = (
+        spec((rows, *schema.input_shape), schema.input_dtype),
+        spec([rows, *schema.label_shape], schema.target_dtype),
+    )
 
     def residuals(values: Values, batch: Minibatch) -> Any:
         def loss(trainable: list[Any]) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -24,10 +25,10 @@ from fedpace.client.engines.tensorflow import kernels
 from fedpace.client.engines.tensorflow.graphs import Graphs, differentiate, shared, tensor
 from fedpace.client.engines.tensorflow.xla import XlaTrainer, is_dense
 from fedpace.common import environment
-from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.learning.checks import can_pad
 from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
 from fedpace.common.model.weights import Weights
+from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
 from fedpace.common.protocol.training import TrainRequest
 
@@ -38,8 +39,8 @@ def build_engine(name: str, learner: Learner, engine_id: EngineId) -> Engine:
         return TensorFlowEngine(learner, engine_id)
     kernels.speed_up(learner.model)
     kernels.avoid_strided_pointwise(learner.model)
-    is_built_in = name in ARCHITECTURES
-    if is_dense(learner.model) and can_pad(learner, is_built_in):
+    is_built_in = not Plugin.named(name)
+    if is_dense(learner.network, learner.model) and can_pad(learner, is_built_in):
         kernels.speed_up_narrow_dense(learner.model)
         # Inline, a `cond` in a custom loss or metric can deadlock.
         return XlaEngine(learner, engine_id, inline=is_built_in, autograph=False)
@@ -92,6 +93,20 @@ class TensorFlowEngine(KerasEngine):
 
     def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return function
+
+    def _batch_function(self, function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
+        def specs(tensors: Any) -> Any:
+            return keras.tree.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), tensors)
+
+        # Not one of `graphs`, which may run inline and so without oneDNN's kernels.
+        traced = tf.function(
+            function,
+            [specs(self.learner.variables.frozen), specs(inputs)],
+            autograph=not self.learner.pretrained,
+        )
+        return lambda frozen, batch: traced(
+            frozen, keras.tree.map_structure(lambda a, t: tf.cast(a, t.dtype), batch, inputs)
+        )
 
     def _shape_key(self, padding: Padding) -> object:
         return None

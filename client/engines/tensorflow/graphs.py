@@ -44,7 +44,7 @@ class Graphs:
         )
         # An open batch dimension needs no padding, so BatchNorm sees only real samples.
         self._x = tf.TensorSpec((None, *schema.input_shape), schema.input_dtype)
-        self._y = tf.TensorSpec([None], schema.target_dtype)
+        self._y = tf.TensorSpec([None, *schema.label_shape], schema.target_dtype)
         self._indices = tf.TensorSpec([None], tf.int32)
 
     def sample_specs(self, weighted: bool) -> list[Any]:

@@ -26,9 +26,10 @@ _DENSE |= {layers.LayerNormalization, layers.Add, layers.Concatenate}
 BUFFER_BYTES, PLAN_INDICES = 2**21, 2**13
 
 
-def is_dense(model: Any) -> bool:
-    """Return whether a model is dense, float32 and free of custom code, which XLA may reject."""
-    every = list(model._flatten_layers())
+def is_dense(network: Any, model: Any) -> bool:
+    """Return whether the part of a model that is called is dense, float32 and free of custom code,
+    which XLA may reject."""
+    every = list(network._flatten_layers())
     parts = [getattr(layer, "activation", None) for layer in every] + [getattr(model, "loss", None)]
     parts += [each for v in model.trainable_variables for each in (v.constraint, v.regularizer)]
     return all(

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 import zipfile
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from fedpace.common.data.schema import Schema, differences
 from fedpace.common.errors import InputError, summarize_error
 from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.global_model import WEIGHTS_FILE, WIDTHS_FOLDER, saved_model, weights_file
+from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.checks import lora_factors, validate_objective
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics
 from fedpace.common.model.learning.custom_objective import CustomObjective
@@ -27,6 +29,12 @@ from fedpace.common.model.learning.layer_outputs import LayerOutputs
 from fedpace.common.model.learning.learner import Learner
 from fedpace.common.model.learning.properties import ModelProperties, inspect_model
 from fedpace.common.model.narrowing.graph import ChannelGraph
+from fedpace.common.model.options import ModelOptions
+from fedpace.common.model.pretrained.files import check_installed, is_pretrained, locate
+from fedpace.common.model.pretrained.network import import_keras_hub
+from fedpace.common.model.pretrained.tokenizer import PretrainedTokenizer
+from fedpace.common.model.pretrained.tuning import PretrainedModel
+from fedpace.common.model.text import HashedWords, TextEncoder, Tokenizer
 from fedpace.common.objective import ObjectiveFile
 from fedpace.common.plugins import Plugin, wrap_user_errors
 from fedpace.common.seeding import stream
@@ -42,11 +50,12 @@ def build(
     device: str | None,
     objective: ObjectiveFile | None,
     width: float,
+    options: ModelOptions,
 ) -> Learner:
     """Build and check a model. It seeds global generators, so call it through `build_learner`."""
     # Keras's own layers draw from Python's generator alone, and seeding TensorFlow's would make it
     # set up all of its kernels again.
-    set_seed = random.seed if name in ARCHITECTURES else keras.utils.set_random_seed
+    set_seed = keras.utils.set_random_seed if Plugin.named(name) else random.seed
     set_seed(int(stream(seed, "model").integers(2**31)))
     code = Plugin.named(name)
     function = code.load("model") if code and code.member else None
@@ -56,29 +65,62 @@ def build(
             "Define it, or name another function."
         )
     properties, metrics = ModelProperties(Head.plain(schema)), CompiledMetrics()
-    structure = None
+    structure, pretrained, stored = None, None, schema
     with _on_device(device), wrap_model_errors(name, schema):
-        if not code:
+        text = text_encoder(name, schema, options)
+        schema = text.schema if text else schema
+        if is_pretrained(name):
+            pretrained = PretrainedModel(locate(name), schema, options, width)
+            model, properties = pretrained.model, replace(properties, frozen=pretrained.frozen)
+            structure = pretrained.structure() if width < 1 else None
+        elif not code:
             model = ARCHITECTURES[name].build(schema)
         else:
             shape, classes = schema.input_shape, schema.classes
-            model = _load_model(code.file, schema) if function is None else function(shape, classes)
+            model = _load_model(code.file, stored) if function is None else function(shape, classes)
             _check_inputs(name, model, schema)
             properties = inspect_model(name, model, schema)
-        if width < 1:
+        if width < 1 and not pretrained:
             graph = ChannelGraph(name, model, properties.frozen)
             structure = graph.structure(Learner(model, schema, properties, metrics).trainable)
             model = graph.narrowed(width)
         if code:
             metrics = CompiledMetrics.of(model, properties, schema)
     learner = Learner(model, schema, properties, metrics)
-    learner.structure = structure
+    learner.structure, learner.text, learner.pretrained = structure, text, pretrained
     if objective:
         with _on_device(device):
             layers = LayerOutputs(model, schema)
             learner.objective = CustomObjective(objective, schema.classes, layers)
             validate_objective(learner)
     return learner
+
+
+def text_encoder(name: str, schema: Schema, options: ModelOptions) -> TextEncoder | None:
+    """Return what turns the data's free text into a model's tokens, if it has any. `name` may also
+    be the file of a saved model."""
+    if not schema.text_columns:
+        if options.max_tokens:
+            raise InputError(
+                "model.max_tokens does nothing, as the data has no --text-column. Remove it."
+            )
+        return None
+    tokenizer: Tokenizer | None = None
+    if is_pretrained(name):
+        tokenizer = PretrainedTokenizer.of(locate(name), options.max_tokens)
+    elif name.endswith(".keras"):
+        tokenizer = PretrainedTokenizer.saved_in(Path(name), options.max_tokens)
+    return TextEncoder(schema, tokenizer or HashedWords(options.max_tokens))
+
+
+def load_saved(file: Path, **options: Any) -> Any:
+    """Load a .keras file, which may have layers of keras-hub."""
+    if zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            if b'"keras_hub.' in archive.read("config.json"):
+                check_installed(str(file))
+                import_keras_hub()
+    return keras.saving.load_model(file, **options)
 
 
 def wrap_model_errors(name: str, schema: Schema) -> AbstractContextManager[None]:
@@ -93,13 +135,13 @@ def _on_device(device: str | None) -> Any:
 def _check_inputs(name: str, model: Any, schema: Schema) -> None:
     if not isinstance(model, keras.Model):
         raise InputError(f"{name} must return a Keras model, not {type(model).__name__}.")
-    if (count := len(getattr(model, "inputs", None) or [])) > 1:
+    if any(tensor.dtype == "string" for tensor in getattr(model, "inputs", None) or []):
         raise InputError(
-            f"The model {name} has {count} inputs, and fedpace needs one. Take one input of shape "
-            f"{schema.input_shape}, and slice it inside the model."
+            f"The model {name} takes strings, and a text comes as the ids of its hashed words. "
+            "Take integers into an Embedding, or use a pretrained model."
         )
     # This also creates the weights of a model that is built on its first call.
-    model(np.zeros((2, *schema.input_shape), schema.input_dtype))
+    wiring.call(model, schema, np.zeros((2, *schema.input_shape), schema.input_dtype))
 
 
 def _load_model(file: Path, schema: Schema) -> Any:
@@ -107,7 +149,7 @@ def _load_model(file: Path, schema: Schema) -> Any:
     try:
         # Keras warns of an optimiser that has no variables yet, and they are reset anyway.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
-            return keras.saving.load_model(file)
+            return load_saved(file)
     except (TypeError, ValueError) as error:
         if not (match := _NEEDS_CODE.search(str(error))):
             raise

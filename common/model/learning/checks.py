@@ -9,9 +9,11 @@ from keras import ops
 
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
+from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.learner import Learner, Minibatch, ObjectiveInputs, Values
 from fedpace.common.model.learning.probing import embeddings, intercept_calls, synthetic_samples
 from fedpace.common.model.learning.properties import overrides
+from fedpace.common.model.text import WORD_BUCKETS
 from fedpace.common.model.weights import Vector
 from fedpace.common.objective import Batch
 from fedpace.common.seeding import stream
@@ -51,6 +53,13 @@ def unsupported_features(learner: Learner) -> Iterator[str]:
         )
     if any(variable.overwrite_with_gradient for variable in model.trainable_variables):
         yield "The scales of its float8 layers would be trained. Use another dtype policy."
+    rows = [layer.input_dim for layer in embeddings(model)]
+    if (
+        schema.text_columns
+        and rows
+        and max(rows) < (size := min(WORD_BUCKETS, max(schema.id_ranges)))
+    ):
+        yield f"A text's words come as ids below {size:,}. Give its Embedding that many rows."
     if (feature := _scaled_embedding_input(model, schema)) is not None:
         name = schema.feature_names[feature] if schema.columns else f"feature {feature + 1}"
         flag = f"--embedding-columns {name}, or " * bool(schema.columns)
@@ -88,7 +97,7 @@ def _scaled_embedding_input(model: Any, schema: Schema) -> int | None:
 
     # Another kind of lookup may fail on such values, after the Embeddings have been recorded.
     with suppress(Exception), intercept_calls(model, embeddings(model), record):
-        model(x)
+        wiring.call(model, schema, x)
     shifts = [np.ravel(ids[1] - ids[0]) - _OFFSET for ids in lookups if ids.shape[:1] == (2,)]
     features = np.intersect1d(np.concatenate([[], *shifts]), np.flatnonzero(is_scaled))
     return int(features[0]) if len(features) else None
@@ -97,7 +106,7 @@ def _scaled_embedding_input(model: Any, schema: Schema) -> int | None:
 def validate_objective(learner: Learner) -> None:
     """Run the learner's objective on synthetic samples, and raise InputError if it is faulty."""
     assert learner.objective
-    x, y = synthetic_samples(learner.model, learner.schema)
+    x, y = synthetic_samples(learner.network, learner.schema)
     wants_previous = learner.objective.instance.wants_previous
 
     def batches(prepared: dict[str, Vector]) -> list[Batch]:
@@ -124,7 +133,7 @@ def can_pad(learner: Learner, is_built_in: bool) -> bool:
 def _padding_changes_nothing(learner: Learner) -> bool:
     # Perturbed, since weights that start at zero would hide the layers before them.
     _, values = _initial_and_perturbed(learner, "padding")
-    samples = synthetic_samples(learner.model, learner.schema)
+    samples = synthetic_samples(learner.network, learner.schema)
 
     def loss(rows: list[int], training: bool) -> Any:
         mask = ops.array([1.0, 1.0, 0.0, 0.0]) if len(rows) > 2 else None

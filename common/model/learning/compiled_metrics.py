@@ -11,6 +11,7 @@ from keras import ops
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import summarize_error
+from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.probing import probe_scope, synthetic_samples
 from fedpace.common.model.learning.properties import ModelProperties
 from fedpace.common.model.weights import Vector
@@ -77,10 +78,10 @@ class _AdditivityProbe:
         x, y = synthetic_samples(model, schema)
 
         def update(rows: slice) -> None:
-            targets, outputs = properties.targets(y[rows], schema.classes), model(x[rows])
+            outputs = wiring.call(model, schema, x[rows])
             if properties.loss == "compute_loss":
-                properties.custom_loss(model, x[rows], targets, outputs, False)
-            model.compute_metrics(x[rows], targets, outputs)
+                properties.custom_loss(model, schema, (x[rows], y[rows]), outputs, False)
+            properties.update_metrics(model, schema, x[rows], y[rows], outputs)
 
         # Metrics create their variables when they are first used.
         update(slice(None))

@@ -10,6 +10,7 @@ from keras import ops
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
+from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.probing import synthetic_inputs
 from fedpace.common.seeding import stream
 
@@ -23,16 +24,21 @@ class Head(Enum):
     LOGIT = "the logit of the second class"
     SIGMOID = "the probability of the second class"
     VALUE = "a value"
+    LABEL_LOGITS = "a logit for each label"
+    LABEL_SIGMOIDS = "a probability for each label"
+    VALUES = "a value for each label"
 
     @classmethod
     def plain(cls, schema: Schema) -> "Head":
         """Return the head of a built-in model for this data."""
-        return cls.VALUE if schema.task == "regression" else cls.LOGITS
+        if schema.task == "regression":
+            return cls.VALUES if schema.label_shape else cls.VALUE
+        return cls.LABEL_LOGITS if schema.task == "multilabel" else cls.LOGITS
 
     @property
     def gives_probabilities(self) -> bool:
         """Whether the outputs have passed through a softmax or a sigmoid."""
-        return self in (Head.SOFTMAX, Head.SIGMOIDS, Head.SIGMOID)
+        return self in (Head.SOFTMAX, Head.SIGMOIDS, Head.SIGMOID, Head.LABEL_SIGMOIDS)
 
     @property
     def is_one_unit(self) -> bool:
@@ -40,7 +46,7 @@ class Head(Enum):
         return self in (Head.LOGIT, Head.SIGMOID, Head.VALUE)
 
     def logits(self, outputs: Any) -> Any:
-        """Convert outputs to a logit for each class, or in regression to a column of values."""
+        """Convert joined outputs to a logit for each class or label, or to the values."""
         matrix = _as_matrix(outputs)
         if self.gives_probabilities and getattr(matrix, "_keras_logits", None) is not None:
             matrix = matrix._keras_logits
@@ -49,19 +55,38 @@ class Head(Enum):
         elif self.gives_probabilities:
             matrix = _log(matrix) - _log(1 - matrix)
         two_classes = self in (Head.LOGIT, Head.SIGMOID)
-        return ops.concatenate([ops.zeros_like(matrix), matrix], axis=1) if two_classes else matrix
+        return ops.concatenate([ops.zeros_like(matrix), matrix], axis=-1) if two_classes else matrix
 
     def losses(self, y: Any, outputs: Any) -> Any:
-        """Return each sample's cross-entropy or squared error, as a differentiable tensor.
+        """Return each sample's cross-entropy or squared error, as a differentiable tensor. With
+        several labels it is the mean over those that are not missing.
 
         Training and evaluation use this. `Task.sample_losses` is its NumPy counterpart.
         """
+        if len(y.shape) == 1:
+            return self._label_losses(y, outputs)
+        known = self.is_known(y)
+        losses = self._label_losses(ops.where(known, y, ops.zeros_like(y)), outputs)
+        axes, known = tuple(range(1, len(y.shape))), ops.cast(known, "float32")
+        return ops.sum(losses * known, axes) / ops.maximum(ops.sum(known, axes), 1.0)
+
+    def is_known(self, y: Any) -> Any:
+        """Return which of several labels are not missing."""
+        return ops.logical_not(ops.isnan(y)) if self is Head.VALUES else y >= 0
+
+    def _label_losses(self, y: Any, outputs: Any) -> Any:
         matrix = _as_matrix(outputs)
+        if self is Head.VALUES:
+            return ops.square(matrix - y)
+        if self in (Head.LABEL_LOGITS, Head.LABEL_SIGMOIDS):
+            return ops.binary_crossentropy(
+                ops.cast(y, "float32"), matrix, not self.gives_probabilities
+            )
         if self is Head.VALUE:
             return ops.square(matrix[:, 0] - y)
         if self.is_one_unit:
-            column, from_logits = ops.cast(y[:, None], "float32"), not self.gives_probabilities
-            return ops.binary_crossentropy(column, matrix, from_logits)[:, 0]
+            column, from_logits = ops.cast(y[..., None], "float32"), not self.gives_probabilities
+            return ops.binary_crossentropy(column, matrix, from_logits)[..., 0]
         if self is Head.SOFTMAX:
             return ops.sparse_categorical_crossentropy(y, matrix)
         return ops.sparse_categorical_crossentropy(y, self.logits(outputs), from_logits=True)
@@ -70,13 +95,15 @@ class Head(Enum):
 def detect_head(name: str, model: Any, schema: Schema) -> Head:
     """Detect a model's head from its outputs, since any layer or function may hide a softmax."""
     x = synthetic_inputs(model, schema, 16)
-    width = _checked_width(name, model(x), len(x), schema)
+    width = _checked_width(name, _outputs(model, schema, x), len(x), schema)
+    if schema.task == "multilabel":
+        return _multilabel_head(name, model, schema, x)
     if schema.task == "regression" or schema.classes == 1:
         return Head.plain(schema)
     sums_to_one, seen = True, 0
     for changes in _perturbations(model):
         with keras.StatelessScope(changes):
-            outputs = ops.convert_to_numpy(_as_matrix(model(x)))
+            outputs = ops.convert_to_numpy(_outputs(model, schema, x)).reshape(-1, width)
         outputs = outputs[np.isfinite(outputs).all(axis=1)]
         if ((outputs < 0) | (outputs > 1.001)).any():
             return Head.LOGIT if width == 1 else Head.LOGITS
@@ -88,6 +115,34 @@ def detect_head(name: str, model: Any, schema: Schema) -> Head:
             "unknown whether they are logits or probabilities. Guard its divisions and logarithms."
         )
     return Head.SIGMOID if width == 1 else Head.SOFTMAX if sums_to_one else Head.SIGMOIDS
+
+
+def _multilabel_head(name: str, model: Any, schema: Schema, x: Any) -> Head:
+    is_unbounded = np.zeros(schema.classes, bool)
+    for changes in _perturbations(model):
+        with keras.StatelessScope(changes):
+            outputs = ops.convert_to_numpy(_outputs(model, schema, x))
+        is_unbounded |= ((outputs < 0) | (outputs > 1.001)).any(axis=0)
+    spans = wiring.label_spans(model, schema, wiring.call(model, schema, x))
+    if len({is_unbounded[span].any() for span in spans}) > 1:
+        raise InputError(
+            f"Some outputs of the model {name} are logits, and others probabilities. Give all of "
+            "them a sigmoid, or none."
+        )
+    if (
+        not is_unbounded.any()
+        and schema.classes > 1
+        and np.allclose(outputs.sum(axis=1), 1, atol=1e-4)
+    ):
+        raise InputError(
+            f"The model {name} ends in a softmax, and a sample may have any number of labels. End "
+            "it in a sigmoid, or in logits."
+        )
+    return Head.LABEL_LOGITS if is_unbounded.any() else Head.LABEL_SIGMOIDS
+
+
+def _outputs(model: Any, schema: Schema, x: Any) -> Any:
+    return _as_matrix(wiring.joined(model, schema, wiring.call(model, schema, x)))
 
 
 def _perturbations(model: Any) -> Iterator[list[tuple[Any, Any]]]:
@@ -107,27 +162,25 @@ def _perturbations(model: Any) -> Iterator[list[tuple[Any, Any]]]:
 
 
 def _checked_width(name: str, outputs: Any, count: int, schema: Schema) -> int:
-    if len(flat := keras.tree.flatten(outputs)) != 1:
-        raise InputError(
-            f"The model {name} has {len(flat)} outputs, and fedpace needs one. Return only the "
-            "prediction, and give any other loss to `add_loss`."
-        )
-    shape = tuple(getattr(flat[0], "shape", ()))
-    if shape == (count, schema.classes):
+    shape, positions = tuple(outputs.shape), schema.label_shape * (schema.task == "segmentation")
+    if shape == (count, *positions, schema.classes):
         return schema.classes
-    if schema.classes <= 2 and shape in ((count,), (count, 1)):
+    if schema.classes <= 2 and shape == (count, *positions, 1) and not schema.has_several_labels:
         return 1
     needed = f"one logit for each of its {schema.classes} classes, or a probability for each"
-    needed = "one value, as from Dense(1)" if schema.task == "regression" else needed
+    if schema.has_several_labels:
+        needed = f"one output for each of its {schema.classes} labels"
+    elif positions:
+        needed += f", at each of {positions} positions"
+    elif schema.task == "regression":
+        needed = "one value, as from Dense(1)"
     raise InputError(
         f"The model {name} does not fit the data: it gives outputs of shape {shape[1:]}, and "
         f"the data needs {needed}."
     )
 
 
-def _as_matrix(outputs: Any) -> Any:
-    (matrix,) = keras.tree.flatten(outputs)
-    matrix = matrix if len(matrix.shape) == 2 else matrix[:, None]
+def _as_matrix(matrix: Any) -> Any:
     # Any new tensor would lose the logits that Keras keeps beside a softmax.
     is_float32 = keras.backend.standardize_dtype(matrix.dtype) == "float32"
     return matrix if is_float32 else ops.cast(matrix, "float32")

@@ -8,13 +8,16 @@ import numpy as np
 from keras import ops
 
 from fedpace.common.data.schema import Schema
+from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics
 from fedpace.common.model.learning.compiled_optimizer import CompiledOptimizer
 from fedpace.common.model.learning.custom_objective import CustomObjective
+from fedpace.common.model.learning.heads import Head
 from fedpace.common.model.learning.probing import layers_in_call_order
 from fedpace.common.model.learning.properties import ModelProperties
 from fedpace.common.model.partition import Frozen, Layer
 from fedpace.common.model.submodel import Structure
+from fedpace.common.model.text import TextEncoder
 from fedpace.common.model.weights import Trainable, Weights
 from fedpace.common.objective import Batch
 
@@ -60,6 +63,13 @@ class Learner:
         self, model: Any, schema: Schema, properties: ModelProperties, metrics: CompiledMetrics
     ) -> None:
         self.model, self.schema, self.properties, self.metrics = model, schema, properties, metrics
+        self.network = model
+        """The part of the model that is called on samples of the schema. It lacks any frozen prefix
+        that a node has applied beforehand."""
+        self.text: TextEncoder | None = None
+        """What turns a dataset's free text into the model's inputs, if it has any."""
+        self.pretrained: Any = None
+        """The `PretrainedModel` that made the model, if one did."""
         self.objective: CustomObjective | None = None
         self.structure: Structure | None = None
         """How the full model was cut, if this is a sub-model."""
@@ -151,15 +161,15 @@ class Learner:
                     f"batch.features has no model {model!r}. It has 'local', 'global', and "
                     "'previous' if the class sets `wants_previous = True`"
                 )
-            call = partial(self.model, batch.x, training=training and model == "local")
+            call = partial(self.call, batch.x, training=training and model == "local")
             with self._scope(models[model]):
                 return self.objective.layers.during(layer, call)
 
         view = Batch(
             x=batch.x,
             # A column, or subtracting the targets from the outputs would silently broadcast.
-            y=batch.y[:, None] if self.schema.task == "regression" else batch.y,
-            logits=self.properties.head.logits(outputs),
+            y=batch.y[:, None] if self.properties.head is Head.VALUE else batch.y,
+            logits=self.properties.head.logits(self._joined(outputs)),
             usual_loss=loss,
             weights=values.trainable,
             global_weights=inputs.trainable,
@@ -174,23 +184,26 @@ class Learner:
     def logits(self, values: Values, x: Any) -> Any:
         """Return the logits in inference mode, or in regression the predicted values."""
         with self._scope(values):
-            return self.properties.head.logits(self.model(x, training=False))
+            return self.properties.head.logits(self._joined(self.call(x, training=False)))
 
     def evaluate(self, values: Values, x: Any, y: Any) -> Any:
         """Return which samples are predicted correctly, each sample's loss, and the compiled
         metrics' counters for the whole batch."""
         head, counters = self.properties.head, self.metrics.variables
         with self._scope(values, [(v, ops.zeros(v.shape, v.dtype)) for v in counters]) as scope:
-            outputs = self.model(x, training=False)
-            correct = ops.argmax(head.logits(outputs), axis=1) == ops.cast(y, "int32")
+            outputs = self.call(x, training=False)
+            if several := self.schema.label_shape:
+                correct = ops.zeros_like(y[(slice(None), *[0] * len(several))], "bool")
+            else:
+                logits = head.logits(self._joined(outputs))
+                correct = ops.argmax(logits, axis=1) == ops.cast(y, "int32")
             if self.properties.loss == "default":
-                losses = head.losses(y, outputs)
+                losses = head.losses(y, self._joined(outputs))
             else:
                 batch_loss = self._custom_loss(Minibatch(x, y), outputs, False)
-                losses = ops.ones_like(y, "float32") * batch_loss
+                losses = ops.ones_like(correct, "float32") * batch_loss
             if counters:
-                targets = self.properties.targets(y, self.schema.classes)
-                self.model.compute_metrics(x, targets, outputs)
+                self.properties.update_metrics(self.model, self.schema, x, y, outputs)
         parts = [ops.ravel(ops.cast(scope.get_current_value(v), "float32")) for v in counters]
         return correct, losses, ops.concatenate(parts) if parts else ops.zeros((0,))
 
@@ -199,14 +212,21 @@ class Learner:
         constraint = self.variables.trainable[index].constraint
         return constraint(value) if constraint else value
 
+    def call(self, x: Any, training: bool) -> Any:
+        """Return the model's own outputs for a batch of the schema's features."""
+        return wiring.call(self.network, self.schema, x, training=training)
+
+    def _joined(self, outputs: Any) -> Any:
+        return wiring.joined(self.model, self.schema, outputs)
+
     def _forward(self, values: Values, batch: Minibatch, training: bool) -> Any:
         x, y, weights, mask = batch
         with self._scope(values) as scope:
-            outputs = self.model(x, training=training)
+            outputs = self.call(x, training=training)
             if self.properties.loss != "default":
                 loss = self._custom_loss(batch, outputs, training)
             else:
-                losses = self.properties.head.losses(y, outputs)
+                losses = self.properties.head.losses(y, self._joined(outputs))
                 losses = losses if weights is None else losses * weights
                 shares = None if mask is None else mask / ops.maximum(ops.sum(mask), 1)
                 loss = ops.mean(losses) if shares is None else ops.sum(losses * shares)
@@ -215,13 +235,14 @@ class Learner:
         return outputs, loss, penalties, [scope.get_current_value(v) for v in self.variables.state]
 
     def _custom_loss(self, batch: Minibatch, outputs: Any, training: bool) -> Any:
-        x, y, weights, mask = batch
+        _, _, weights, mask = batch
         if mask is not None:
             # Keras divides a weighted loss by the number of rows, not by the sum of their weights.
             mask = mask * (ops.cast(ops.size(mask), "float32") / ops.maximum(ops.sum(mask), 1))
             weights = mask if weights is None else mask * weights
-        targets = self.properties.targets(y, self.schema.classes)
-        loss = self.properties.custom_loss(self.model, x, targets, outputs, training, weights)
+        loss = self.properties.custom_loss(
+            self.model, self.schema, batch, outputs, training, weights
+        )
         # `fit` minimises the sum of a loss that is not reduced.
         return ops.sum(ops.cast(loss, "float32"))
 

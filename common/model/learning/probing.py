@@ -11,6 +11,7 @@ import numpy as np
 from keras import ops
 
 from fedpace.common.data.schema import Schema
+from fedpace.common.model.learning import wiring
 from fedpace.common.seeding import stream
 
 
@@ -22,7 +23,9 @@ def synthetic_inputs(model: Any, schema: Schema, count: int) -> Any:
         return rng.integers(len(schema.vocabulary), size=shape).astype(schema.input_dtype)
     fractions = rng.random(shape).astype(schema.input_dtype)
     limits = [layer.input_dim for layer in embeddings(model)]
-    if not limits and all(ops.any(ops.isfinite(y)) for y in keras.tree.flatten(model(fractions))):
+    if not limits and all(
+        ops.any(ops.isfinite(y)) for y in keras.tree.flatten(wiring.call(model, schema, fractions))
+    ):
         return fractions
     highest = min([*limits, *filter(None, schema.id_ranges)], default=2) - 1
     return np.ceil(fractions * highest)
@@ -32,8 +35,9 @@ def synthetic_samples(model: Any, schema: Schema) -> tuple[Any, Any]:
     """Return a small batch of inputs and labels, as tensors."""
     # Never as many as there are classes, or labels of the wrong form could still fit.
     count = 4 + (schema.classes == 4)
-    y: Any = np.arange(count) % schema.classes
-    y = stream(0, "examination").random(count) if schema.task == "regression" else y
+    shape = count, *schema.label_shape
+    y: Any = np.indices(shape).sum(axis=0) % (2 if schema.task == "multilabel" else schema.classes)
+    y = stream(0, "examination").random(shape) if schema.task == "regression" else y
     x = synthetic_inputs(model, schema, count)
     return ops.convert_to_tensor(x), ops.convert_to_tensor(y.astype(schema.target_dtype))
 
@@ -69,6 +73,6 @@ def layers_in_call_order(model: Any, schema: Schema) -> list[Any]:
         return outputs
 
     with intercept_calls(model, layers, record):
-        model(synthetic_samples(model, schema)[0])
+        wiring.call(model, schema, synthetic_samples(model, schema)[0])
     order = {layer: index for index, layer in enumerate(finished)}
     return sorted(layers, key=lambda layer: order.get(id(layer), -1))

@@ -9,11 +9,14 @@ from keras import ops
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
+from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.heads import Head, detect_head
 from fedpace.common.model.learning.normalization import vector_batchnorms
 from fedpace.common.model.learning.probing import probe_scope, synthetic_samples
 
 LabelForm = Literal["numbers", "column", "one-hot"]
+# A logit whose probability is 1 in float32.
+SURE = 30.0
 
 
 @dataclass(frozen=True)
@@ -30,22 +33,72 @@ class ModelProperties:
     """Whether the model computes in float16, and so needs loss scaling."""
     needs_large_batches: bool = False
     """Whether a BatchNorm layer takes its statistics over the batch axis alone."""
+    weight_rank: int = 1
+    """The rank in which the custom loss takes the samples' weights."""
 
-    def targets(self, y: Any, classes: int) -> Any:
-        """Convert labels to the form that the model's custom loss and metrics take."""
-        if self.labels == "one-hot":
-            return ops.one_hot(y, classes)
-        y = ops.cast(y, "float32") if self.head.is_one_unit else y
-        return y[:, None] if self.labels == "column" else y
+    def compared(self, model: Any, schema: Schema, y: Any, outputs: Any) -> tuple[Any, Any]:
+        """Return the labels and the outputs as the model's custom loss and metrics take them. Where
+        a label is missing, both say that it is 0, so that it adds nothing to a loss."""
+        if not schema.label_shape:
+            return self._in_form(y, schema.classes), outputs
+        known = self.head.is_known(y)
+        ignored = getattr(getattr(model, "loss", None), "ignore_class", None)
+        y = ops.where(known, y, ops.full_like(y, ignored or 0))
+        if schema.task == "segmentation":
+            (output,) = keras.tree.flatten(outputs)
+            known = known if len(output.shape) == len(y.shape) else known[..., None]
+            is_first = np.arange(1 if self.head.is_one_unit else schema.classes) == 0
+            sure = self._where_known(known, output, is_first & (not self.head.is_one_unit))
+            return self._in_form(y, schema.classes), keras.tree.pack_sequence_as(outputs, [sure])
+        targets, changed = [], []
+        spans = wiring.label_spans(model, schema, outputs)
+        for output, span in zip(keras.tree.flatten(outputs), spans, strict=True):
+            index = span if len(output.shape) == 2 else span.start
+            targets.append(ops.cast(y[:, index], "float32"))
+            changed.append(self._where_known(known[:, index], output, np.zeros(1, bool)))
+        return keras.tree.pack_sequence_as(outputs, targets), keras.tree.pack_sequence_as(
+            outputs, changed
+        )
 
     def custom_loss(
-        self, model: Any, x: Any, targets: Any, outputs: Any, training: bool, weights: Any = None
+        self,
+        model: Any,
+        schema: Schema,
+        batch: Any,
+        outputs: Any,
+        training: bool,
+        weights: Any = None,
     ) -> Any:
-        """Call the model's compiled loss, or its `compute_loss`, which includes the penalties."""
+        """Call the model's compiled loss, or its `compute_loss`, which includes the penalties.
+        `batch` starts with the features and the labels."""
+        targets, outputs = self.compared(model, schema, batch[1], outputs)
+        if weights is not None:
+            weights = weights[(..., *[None] * (self.weight_rank - 1))]
         if self.loss == "compiled":
             return model._compile_loss(targets, outputs, weights)
         # This wrapper knows whether `compute_loss` takes `training`.
-        return model._compute_loss(x, targets, outputs, weights, training)
+        inputs = wiring.inputs_for(model, schema, batch[0])
+        return model._compute_loss(inputs, targets, outputs, weights, training)
+
+    def update_metrics(self, model: Any, schema: Schema, x: Any, y: Any, outputs: Any) -> None:
+        """Add a batch to the model's compiled metrics. Only a custom method looks at the inputs."""
+        inputs = wiring.inputs_for(model, schema, x) if overrides(model, "compute_metrics") else x
+        model.compute_metrics(inputs, *self.compared(model, schema, y, outputs))
+
+    def _in_form(self, y: Any, classes: int) -> Any:
+        if self.labels == "one-hot":
+            return ops.one_hot(y, classes)
+        y = ops.cast(y, "float32") if self.head.is_one_unit else y
+        return y[..., None] if self.labels == "column" else y
+
+    def _where_known(self, known: Any, output: Any, is_yes: Any) -> Any:
+        """Return the output, and where a label is missing a sure yes or no, or the value 0."""
+        logits = np.where(is_yes, SURE, -SURE) * (self.head is not Head.VALUES)
+        sure = is_yes if self.head.gives_probabilities else logits
+        result = ops.where(known, output, ops.cast(sure.astype("float32"), output.dtype))
+        if (kept := getattr(output, "_keras_logits", None)) is not None:
+            result._keras_logits = ops.where(known, kept, ops.cast(logits, kept.dtype))
+        return result
 
 
 def inspect_model(name: str, model: Any, schema: Schema) -> ModelProperties:
@@ -60,7 +113,7 @@ def inspect_model(name: str, model: Any, schema: Schema) -> ModelProperties:
     if overrides(model, "compute_loss"):
         if model._compile_loss is None:
             # For a method that adds to what `super()` returns.
-            model._compile_loss = _default_loss(properties.head)
+            model._compile_loss = _default_loss(properties.head, model, schema)
         properties = replace(properties, loss="compute_loss")
     elif model._compile_loss is not None:
         properties = replace(properties, loss="compiled")
@@ -80,9 +133,9 @@ def _frozen_positions(model: Any, schema: Schema, properties: ModelProperties) -
     trainable = {id(variable) for variable in model.trainable_variables}
     x, y = synthetic_samples(model, schema)
     with probe_scope(model) as scope:
-        outputs = model(x, training=True)
+        outputs = wiring.call(model, schema, x, training=True)
         if properties.loss == "compute_loss":
-            properties.custom_loss(model, x, properties.targets(y, schema.classes), outputs, True)
+            properties.custom_loss(model, schema, (x, y), outputs, True)
     return tuple(
         position
         for position, variable in enumerate(model.weights)
@@ -90,8 +143,12 @@ def _frozen_positions(model: Any, schema: Schema, properties: ModelProperties) -
     )
 
 
-def _default_loss(head: Head) -> Any:
+def _default_loss(head: Head, model: Any, schema: Schema) -> Any:
     def default_loss(y: Any, outputs: Any) -> Any:
+        outputs = wiring.joined(model, schema, outputs)
+        if schema.label_shape:
+            labels = ops.reshape(y, (-1, *outputs.shape[1 : 1 + len(schema.label_shape)]))
+            return head.losses(ops.cast(labels, schema.target_dtype), outputs)
         labels = ops.reshape(y, (-1,)) if head.is_one_unit or len(y.shape) == 1 else y
         labels = ops.argmax(labels, axis=1) if len(labels.shape) == 2 else labels
         return head.losses(labels, outputs)
@@ -106,11 +163,22 @@ def _with_label_form(model: Any, schema: Schema, properties: ModelProperties) ->
     mean of its samples' losses is preferred, since the other may fit only by broadcasting."""
     x, y = synthetic_samples(model, schema)
 
-    def loss(candidate: ModelProperties, rows: slice) -> float:
+    def loss(candidate: ModelProperties, rows: slice, weights: Any = None) -> float:
         with probe_scope(model):
-            targets = candidate.targets(y[rows], schema.classes)
-            value = candidate.custom_loss(model, x[rows], targets, model(x[rows]), False)
+            outputs = wiring.call(model, schema, x[rows])
+            value = candidate.custom_loss(
+                model, schema, (x[rows], y[rows]), outputs, False, weights
+            )
         return float(ops.mean(value))
+
+    def with_weight_rank(candidate: ModelProperties, first: float) -> ModelProperties:
+        """A loss for each pixel needs the weights in its own rank, and one for each sample not."""
+        if schema.task != "segmentation":
+            return candidate
+        wide, only_first = replace(candidate, weight_rank=len(y.shape)), len(x) * ops.eye(len(x))[0]
+        return (
+            wide if np.isclose(loss(wide, slice(None), only_first), first, rtol=1e-4) else candidate
+        )
 
     forms: list[LabelForm] = ["numbers", "column" if properties.head.is_one_unit else "one-hot"]
     accepted, errors = [], []
@@ -123,7 +191,7 @@ def _with_label_form(model: Any, schema: Schema, properties: ModelProperties) ->
             errors.append(error)
             continue
         if np.isclose(batch_loss, np.mean(sample_losses), rtol=1e-3):
-            return candidate
+            return with_weight_rank(candidate, sample_losses[0])
     if not accepted:
         raise errors[0]
     return accepted[0]

@@ -8,8 +8,9 @@ import numpy as np
 from fedpace.common.console import note, warn
 from fedpace.common.data.schema import Column
 from fedpace.common.data.spellings import in_order, normalize_spelling
+from fedpace.common.seeding import stream
 from fedpace.data_prep.labels import commonest_spellings
-from fedpace.data_prep.source import Array
+from fedpace.data_prep.source import Array, numbered
 from fedpace.data_prep.sources.tables.columns import CellError, ParsedColumn
 
 FEW_WORDS = 50
@@ -61,13 +62,20 @@ def encode(column: Column, cells: ParsedColumn) -> Feature:
     return Feature(column, values.astype(np.float32), cells.missing_markers)
 
 
+def text_feature(name: str, texts: Array) -> Feature:
+    """Return a column of free text. Equal texts share a number, in no order that could pass for
+    that of time."""
+    codes = stream(0, "texts").permutation(len(texts))[numbered(texts)]
+    return Feature(Column(name=name, is_text=True), codes.astype(np.float32), ())
+
+
 def without_missing_code(feature: Feature) -> Feature:
     """Treat a number such as -999 as missing if it lies far from all the other values.
 
     As a value, it would dominate the column's variance.
     """
     column, values, spellings = feature
-    if column.categories:
+    if column.categories or column.is_text:
         return feature
     for code in map(float, (np.fmin.reduce(values), np.fmax.reduce(values))):
         if not _NINES.fullmatch(f"{code:.0f}" if code.is_integer() else ""):
@@ -100,7 +108,7 @@ def as_numbers(cells: ParsedColumn) -> Array:
 
 def one_hot(columns: list[Column], values: Array) -> Array:
     """Expand an array of rows by columns into rows by features."""
-    if not any(column.categories for column in columns):
+    if not any(column.categories or column.is_text for column in columns):
         return values
     x, start = np.zeros((len(values), sum(len(c.features) for c in columns)), np.float32), 0
     for column, codes in zip(columns, values.T, strict=True):

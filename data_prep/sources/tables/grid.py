@@ -111,6 +111,7 @@ def _find_header(grid: Grid, options: PrepareOptions) -> Header:
     if not (tops := {sep: top for sep, top in tops.items() if top}):
         raise InputError(f"{path} is empty. Check the path.")
     like, label = options.like_schema, options.label_name
+    label = label.partition(",")[0] if label.replace(",", "").isdecimal() else label
     delimiter = max(tops, key=lambda sep: np.median([len(cells) for _, cells in tops[sep]]))
     width = max(len(_trimmed(cells)) for _, cells in tops[delimiter])
     (start, first), *rest = [row for row in tops[delimiter] if len(row[1]) >= width]
@@ -126,7 +127,11 @@ def _find_header(grid: Grid, options: PrepareOptions) -> Header:
             note(f"{path} is read as having no header, so line {start} is its first sample.")
         indices = range(1, 1 + (len(first) if like else width))
         return Header(delimiter, start, list(map(str, indices)), counts_from=1)
-    names = [label, *(column.name for column in (like.columns if like else ()))]
+    names = [
+        *options.label_names,
+        *label.split(","),
+        *(column.name for column in (like.columns if like else ())),
+    ]
     wanted = {name.strip().lower() for name in names}
     found = [
         (len(wanted & set(map(str.lower, cells))), sep, line, _trimmed(cells))

@@ -58,6 +58,14 @@ class TableColumn:
             cells = cells.with_word(word, self.texts.rows_with(word))
         return cells.resolve_missing(known_words, is_label)
 
+    def free_text(self) -> Array:
+        """Return each row's text exactly as it is, or an empty one where a cell has none."""
+        try:
+            texts = pa.chunked_array([array.cast(pa.large_string()) for array in self.arrays])
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            raise type_error(self.type) from None
+        return np.asarray(texts.fill_null("").to_numpy(zero_copy_only=False))
+
     def equal_codes(self) -> list[tuple[str, str]]:
         """Return pairs of codes that are equal only as numbers, such as 8 and 008."""
         if not is_text_type(self.type):
@@ -91,9 +99,15 @@ class Table:
         }
         """All columns but the label and the user, by key."""
 
-    def label(self) -> TableColumn:
-        """Return the label column."""
-        return TableColumn(self.sheets, [sheet.label for sheet in self.sheets])
+    def labels(self) -> list[TableColumn]:
+        """Return the label columns."""
+        first = next(sheet for sheet in self.sheets if sheet.label is not None)
+        found = []
+        for name in first.labels:
+            if set(indices := [sheet.labels.get(name) for sheet in self.sheets]) == {None}:
+                raise first.no_column(name)
+            found.append(TableColumn(self.sheets, indices))
+        return found
 
     def keys(self, flag: str, names: Iterable[str]) -> list[str]:
         """Return the keys of the columns that a flag names."""
@@ -105,7 +119,7 @@ class Table:
             keys = [key for key, index in sheet.columns.items() if index == sheet.find(name)]
             # Whether the label or the user is skipped, or is an id, makes no difference.
             if not keys and flag not in ("--skip-columns", "--id-columns"):
-                role = "label" if sheet.find(name) == sheet.label else "user"
+                role = "label" if sheet.find(name) in sheet.labels.values() else "user"
                 advice = " -t user keeps each user on one side." * (flag == "--group-column")
                 raise InputError(f"{flag} names {name!r}, which is the {role}.{advice}")
             found |= dict.fromkeys(keys)

@@ -43,6 +43,7 @@ class Role(Enum):
     FEATURE = "--feature-columns"
     CATEGORY = "--category-columns"
     EMBEDDING = "--embedding-columns"
+    TEXT = "--text-column"
     ID = "--id-columns"
     GROUP = "--group-column"
     TIME = "--time-column"
@@ -53,7 +54,7 @@ class Role(Enum):
     @property
     def is_feature(self) -> bool:
         """Whether the model gets a column with this role as input."""
-        return self in (Role.FEATURE, Role.CATEGORY, Role.EMBEDDING)
+        return self in (Role.FEATURE, Role.CATEGORY, Role.EMBEDDING, Role.TEXT)
 
 
 class Ambiguity(NamedTuple):
@@ -181,8 +182,12 @@ class RoleDetector:
         if self.hint is not NameHint.PERSON and heuristics.are_sentences(self._sample):
             if 2 * levels > rows:
                 return Ambiguity(
-                    "it holds free text, which cannot be a feature yet",
-                    {Role.SKIPPED: "not needed", Role.ID: "to be shown beside predictions"},
+                    "it holds free text",
+                    {
+                        Role.TEXT: "for the model to read",
+                        Role.SKIPPED: "not needed",
+                        Role.ID: "to be shown beside predictions",
+                    },
                 )
         elif is_unique:
             return Role.ID
@@ -190,6 +195,7 @@ class RoleDetector:
             return Role.GROUP
         choices = {Role.GROUP: A_SUBJECT}
         choices |= {Role.CATEGORY: "a category"} if levels <= MOST_CATEGORIES else {}
+        choices |= {Role.TEXT: "free text"} if heuristics.are_sentences(self._sample) else {}
         return Ambiguity(
             f"it has {levels:,} different values, such as {self._sample[0][:40]!r}",
             choices | {Role.ID: "neither"},

@@ -90,6 +90,11 @@ class ColumnRoles:
         for key, column in wanted.items():
             self._roles[key].add(Role.FEATURE)
             try:
+                if column.is_text:
+                    self.features[key] = features.text_feature(
+                        column.name, columns[key].free_text()
+                    )
+                    continue
                 found = features.encode(column, columns[key].cells(column.categories))
                 # Each site may have a code of its own, which the schema need not know.
                 may_have_codes = like.scaling and not like.id_ranges
@@ -131,6 +136,7 @@ class ColumnRoles:
                     self.features[key] = self._feature(detector, self._roles[key], key in listed)
             except CellError as error:
                 self._errors[key] = error
+        self._adopt_only_text()
         plain = {k: f for k, f in self.features.items() if detected.get(k) is Role.FEATURE}
         keys = role_detection.possible_ids(plain) if may_detect else []
         detected |= self._adopt(
@@ -140,8 +146,19 @@ class ColumnRoles:
             keys = [key for key in keys if detected[key] is Role.FEATURE]
             detected |= self._adopt(role_detection.find_subjects(self.features, keys, self._labels))
         # Listing a column that would be a feature anyway means that the list is complete.
-        if any(detected.get(key) is Role.FEATURE for key in listed):
+        if any(
+            detected.get(key) is Role.FEATURE or Role.TEXT in self._roles[key] for key in listed
+        ):
             self._keep_only({key for r, ks in self._flagged.items() if r.is_feature for key in ks})
+
+    def _adopt_only_text(self) -> None:
+        """Take a column of free text for the input, if the table has no other."""
+        if self.features or self._errors or len(self._ambiguities) != 1:
+            return
+        ((key, ambiguity),) = self._ambiguities.items()
+        if next(iter(ambiguity.choices)) is Role.TEXT:
+            column, self._roles[key], self._ambiguities = self._table.columns[key], {Role.TEXT}, {}
+            self.features[key] = features.text_feature(column.title, column.free_text())
 
     def _adopt(self, detected: dict[str, Role | Ambiguity]) -> dict[str, Role | Ambiguity]:
         for key, outcome in detected.items():
@@ -157,6 +174,8 @@ class ColumnRoles:
 
     def _feature(self, detector: RoleDetector, roles: set[Role], is_listed: bool) -> Feature:
         column = detector.column
+        if Role.TEXT in roles:
+            return features.text_feature(column.title, column.free_text())
         if holds_dates(column) and Role.CATEGORY not in roles:
             raise CellError(0, "it is a date, so make it an age or a duration")
         cells = detector.cells
@@ -269,7 +288,8 @@ def _from_flags(table: Table, options: PrepareOptions) -> dict[Role, list[str]]:
         if role in _SINGLE and len(flagged.get(role, ())) > 1:
             raise InputError(f"{role.value} takes one column.")
     for role in (role for role in flagged if role.is_feature or role is Role.WEIGHT):
-        for other in (Role.SKIPPED, Role.ID):
+        others = (Role.CATEGORY, Role.EMBEDDING) * (role is Role.TEXT)
+        for other in (Role.SKIPPED, Role.ID, *others):
             for key in sorted({*flagged[role]} & {*flagged.get(other, ())}):
                 title = table.columns[key].title
                 raise InputError(f"{title!r} is in both {role.value} and {other.value}. Keep one.")

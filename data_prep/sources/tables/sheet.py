@@ -35,12 +35,19 @@ class Sheet:
         self.part, self.table, self.name = part, part.table, part.table.name
         self._names, self._options = [name for name, _ in self.table.columns], options
         self._shift, like = 0, options.like_schema
+        self.lists: set[int | None] = set()
+        """The columns that list labels, whose commas are no decimal marks."""
         if self.table.counts_from is not None and (like is None or like.has_numbered_columns):
             self._number_columns(options)
         inherited = like is not None and "label_column" not in options.given
-        self.label = self._find(options.label_name) if inherited else self.find(options.label_name)
+        names = options.label_names if inherited else expand_names(options.label_names, [self])
+        self.labels = {name: (self._find if inherited else self.find)(name) for name in names}
+        """The index of each label column, or None if the table lacks it."""
+        self.label = next((index for index in self.labels.values() if index is not None), None)
         self.user = self.find(options.user_column)
-        others = [p for p in range(len(self._names)) if p not in (self.label, self.user)]
+        looked_up = [c.name for c in like.columns] if like else options.embedding_columns
+        taken = {self.user} - {*map(self.find, expand_names(looked_up, [self]))}
+        others = [p for p in range(len(self._names)) if p not in {*self.labels.values(), *taken}]
         self.columns = dict(zip(keys_of(self._names[p] for p in others), others, strict=True))
         """The indices of the other columns, by keys that match them across tables."""
 
@@ -52,11 +59,11 @@ class Sheet:
         options, is_withheld = self._options, may_lack_label and self.part.split_id != SplitId.TRAIN
         if self.label is None and options.labelled and not is_withheld:
             raise self.no_column(
-                options.label_name, " Name the column to predict with --label-column."
+                next(iter(self.labels)), " Name the column to predict with --label-column."
             )
         if self.user is None and "user_column" in options.given:
             raise self.no_column(options.user_column)
-        if self.user is not None and self.user == self.label:
+        if self.user is not None and self.user in self.labels.values():
             raise InputError(
                 f"{self.name}: the label and the user cannot be the same column. Change "
                 "--label-column or --user-column."
@@ -87,8 +94,10 @@ class Sheet:
         options = self._options
         if options.decimal or not self.table.delimiter:
             return options.decimal or "."
-        given = options.skip_columns + options.id_columns
+        texts = options.like_schema.text_columns if options.like_schema else []
+        given = (*options.skip_columns, *options.id_columns, *options.text_column)
         unread = {self.user, *map(self.find, expand_names(given, [self]))}
+        unread |= {self._find(column.name) for column in texts} | self.lists
         indices = [index for index in range(len(self._names)) if index not in unread]
         try:
             return decimal_mark(self._marked_cells(indices), self.table.delimiter)

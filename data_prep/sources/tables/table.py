@@ -11,16 +11,17 @@ import pyarrow as pa
 from typing_extensions import override
 
 from fedpace.common.console import note
+from fedpace.common.data.texts import text_features
 from fedpace.common.errors import InputError, quoted_list
 from fedpace.data_prep import limits
 from fedpace.data_prep.numeric import are_tokens
 from fedpace.data_prep.options import NO_COLUMN, TABLE_OPTIONS, PrepareOptions
-from fedpace.data_prep.rows.groups import connected
+from fedpace.data_prep.rows.groups import connected, equal_rows
 from fedpace.data_prep.source import Array, Rows, Source
 from fedpace.data_prep.sources.image_files import EncodedImages
 from fedpace.data_prep.sources.image_folder import open_images
 from fedpace.data_prep.sources.rows import source_from_numbers
-from fedpace.data_prep.sources.tables import features, special_columns
+from fedpace.data_prep.sources.tables import features, label_columns, special_columns
 from fedpace.data_prep.sources.tables.columns import CellError
 from fedpace.data_prep.sources.tables.joined import Table, TableColumn
 from fedpace.data_prep.sources.tables.role_detection import Role
@@ -28,6 +29,7 @@ from fedpace.data_prep.sources.tables.roles import ColumnRoles
 from fedpace.data_prep.sources.tables.sheet import SHOWN, SourceTable, shown
 from fedpace.data_prep.splits import SplitId
 
+LONG_TEXT = 60
 _ROLE_NOTES = {
     Role.ID: "{} only identifies rows, so it is not a feature. --feature-columns makes it one.",
     Role.GROUP: "Rows with the same {} stay on one side of the split, and it is not a feature. "
@@ -36,6 +38,7 @@ _ROLE_NOTES = {
     f"--time-column {NO_COLUMN} draws them at random.",
     Role.SPLIT: "{} gives the split. --resplit makes a new one.",
     Role.WEIGHT: "{} weights each row's loss in training. --feature-columns makes it a feature.",
+    Role.TEXT: "{} holds free text, which is stored as it is.",
     Role.EMBEDDING: "{} holds ids for a model to look up, so it is not scaled.",
 }
 _OTHER_DATES = (
@@ -54,9 +57,11 @@ def open_tables(name: str, parts: list[SourceTable], options: PrepareOptions) ->
             "Name the others in --skip-columns."
         )
     column = table.columns.pop(images[0]) if images else None
-    y, ranks = _labels(table, options)
+    names, y = _several_labels(table, options)
+    y, ranks = _labels(table, options) if y is None else (y, 1 + equal_rows(np.nan_to_num(y)))
     roles = ColumnRoles(table, ranks, options, has_images=bool(column))
-    rows = _with_labels_only(table, _rows(table, roles, y, options), ranks, options)
+    rows = replace(_rows(table, roles, y, options), label_names=names)
+    rows = _with_labels_only(table, rows, ranks, options)
     subject = quoted_list(roles.titles(Role.GROUP))
     if column and roles.features:
         raise InputError(
@@ -70,7 +75,8 @@ def open_tables(name: str, parts: list[SourceTable], options: PrepareOptions) ->
         source = _open_features(table, roles, rows, options, subject)
     source.supported |= TABLE_OPTIONS
     source.roles, label = roles.for_schema(), table.sheets[0].label
-    source.label_column = None if label is None else table.sheets[0].title(label)
+    has_one = label is not None and len(table.sheets[0].labels) == 1
+    source.label_column = table.sheets[0].title(label or 0) if has_one else None
     return source
 
 
@@ -83,10 +89,11 @@ def _open_features(
             + roles.detected_titles(Role.GROUP)
             + roles.detected_titles(Role.TIME)
         )
-        advice = f" If any of {shown(ids)} is one, name it in --feature-columns." * bool(ids)
+        advice = f" If any of {shown(ids)} is one, name it in --feature-columns or --text-column."
+        advice *= bool(ids)
         raise InputError(f"{table.name} has no columns left to be features.{advice}")
     columns = [feature.column for feature in found]
-    size = 4 * len(rows.y) * sum(len(column.features) for column in columns)
+    size = 4 * len(rows.y) * sum(column.width for column in columns)
     advice = "Skip columns that have many values, or give their numbers as --embedding-columns."
     limits.check_size(
         f"{table.name}, with a feature for each value,", size, limits.TABLE_BYTES, advice
@@ -94,9 +101,20 @@ def _open_features(
     _report_roles(roles, options)
     codes = np.stack([feature.values[rows.x] for feature in found], axis=1)
     kind = "CSV" if table.sheets[0].table.delimiter else "table"
-    rows = replace(rows, x=features.one_hot(columns, codes))
+    x = features.one_hot(columns, codes)
+    if keys := [key for key, feature in roles.features.items() if feature.column.is_text]:
+        texts = np.stack([table.columns[key].free_text()[rows.x] for key in keys], axis=1)
+        is_hash = [column.is_text for column in columns for _ in range(column.width)]
+        x[:, is_hash] = text_features(texts.ravel()).reshape(len(x), -1)
+        # Long texts are never equal by chance, so they count twice in the search for copies.
+        is_long = np.vectorize(len)(texts) >= LONG_TEXT
+        codes = np.hstack([codes, codes[:, [column.is_text for column in columns]] * is_long])
+        rows = replace(rows, texts=texts)
+    rows = replace(rows, x=x)
     source = source_from_numbers(kind, rows, options, True, subject, codes)
     source.columns = tuple(columns)
+    if keys and source.encoder.kind != "vector":
+        raise InputError("A table with text cannot be folded. Remove --shape and --kind.")
     if source.encoder.kind == "vector" and not options.like_schema:
         source.id_ranges = _id_ranges(roles, rows.x, options)
     return source
@@ -104,7 +122,7 @@ def _open_features(
 
 def _id_ranges(roles: ColumnRoles, x: Array, options: PrepareOptions) -> tuple[int, ...]:
     looked_up = roles.keys(Role.EMBEDDING)
-    if not (looked_up or options.scale) and are_tokens(x, is_table=True):
+    if not (looked_up or options.scale or roles.keys(Role.TEXT)) and are_tokens(x, is_table=True):
         note("The values are read as token ids. If they are measurements, add --scale standard.")
         return (int(np.nanmax(x)) + 1,) * len(x[0])
     ranges = [
@@ -115,6 +133,29 @@ def _id_ranges(roles: ColumnRoles, x: Array, options: PrepareOptions) -> tuple[i
     return tuple(ranges) if looked_up else ()
 
 
+def _several_labels(table: Table, options: PrepareOptions) -> tuple[tuple[str, ...], Array | None]:
+    """Return the labels' names and each row's values, if a row has several."""
+    if not options.labelled:
+        return (), None
+    if len(columns := table.labels()) == 1:
+        with _wrap_cell_errors(table, "the label"):
+            if (lists := label_columns.listed_labels(columns[0], options)) is None:
+                return (), None
+            for sheet in table.sheets:
+                sheet.lists.add(sheet.label)
+            return label_columns.multi_hot(lists, options)
+    if (task := options.stated_task) in ("classification", "segmentation"):
+        raise InputError(f"{task} takes one --label-column. Name one, or remove --task.")
+    read, values = (
+        label_columns.as_targets if task == "regression" else label_columns.as_answers,
+        [],
+    )
+    for column in columns:
+        with _wrap_cell_errors(table, f"the label {column.title!r}"):
+            values.append(read(column))
+    return tuple(column.title for column in columns), np.stack(values, axis=1)
+
+
 def _labels(table: Table, options: PrepareOptions) -> tuple[Array, Array]:
     """Return each row's raw label and its rank. A missing label is "" or NaN, and has rank 0."""
     if not options.labelled:
@@ -122,7 +163,7 @@ def _labels(table: Table, options: PrepareOptions) -> tuple[Array, Array]:
     like = options.like_schema
     task, class_names = (like.task, like.class_names) if like else (options.task, options.labels)
     with _wrap_cell_errors(table, "the label"):
-        cells = (column := table.label()).cells(class_names, is_label=True)
+        cells = (column := table.labels()[0]).cells(class_names, is_label=True)
         if task == "regression":
             y = features.as_numbers(cells).astype(np.float32)
             return y, np.where(np.isnan(y), 0, 1 + np.unique(y, return_inverse=True)[1])

@@ -40,9 +40,9 @@ class NumpyModel:
 
 class NumpyEngine:
     id, platform, on_gpu = EngineId(name="numpy"), "NumPy", False
-    frozen_sha256, needs_large_batches, structure = None, False, None
+    frozen_sha256, needs_large_batches, structure, encoder = None, False, None, None
 
-    def __init__(self, name, schema, wanted, objective=None, width=1):
+    def __init__(self, name, schema, wanted, objective=None, width=1, options=None):
         model = NumpyModel(BuildOptions(name, schema, Config(), wanted))
         self.trainable, self.trial_weights = model.trainable, model.initial_weights
 

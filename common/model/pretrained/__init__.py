@@ -1,0 +1,1 @@
+"""Pretrained text encoders and image backbones, from Hugging Face's hub or from a folder."""

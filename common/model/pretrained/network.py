@@ -1,0 +1,130 @@
+"""Building a task's model on a pretrained base, which keras-hub loads. It is an ordinary Keras
+model: the base's own preprocessing, the base, pooling, and a linear head."""
+
+import math
+from importlib import import_module
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+from fedpace.common.data.schema import Schema
+from fedpace.common.errors import InputError
+from fedpace.common.model.architectures import with_ids_embedded
+from fedpace.common.model.learning.wiring import OTHER_FEATURES, input_name
+from fedpace.common.model.pretrained.files import CONFIG, ModelFiles
+
+BASE = "pretrained_base"
+TEXT_ENCODERS = "bert", "distilbert", "roberta", "xlm-roberta"
+IMAGE_BACKBONES = ("vit",)
+
+
+def import_keras_hub() -> Any:
+    """Import keras-hub, which also lets Keras load its layers."""
+    # keras-hub 0.32 asks for these two where Keras had them until 3.15.
+    backend, masking = map(import_module, ("keras.src.backend", "keras.src.backend.common.masking"))
+    for name in ("get_keras_mask", "set_keras_mask"):
+        vars(backend).setdefault(name, getattr(masking, name))
+    return import_module("keras_hub")
+
+
+def build_network(files: ModelFiles, schema: Schema, with_weights: bool = True) -> Any:
+    """Return the model, in which everything trains and the head is zero."""
+    config = files.settings(CONFIG)
+    kind = config.get("model_type") or ("timm" if "architecture" in config else None)
+    if kind not in (*TEXT_ENCODERS, *IMAGE_BACKBONES, "timm") or "registered_name" in config:
+        raise InputError(
+            f"{files.name} is a model of the type {kind!r:.40}. fedpace takes the text encoders "
+            f"{', '.join(TEXT_ENCODERS)}, the image backbone vit, and timm's convolutional ones."
+        )
+    is_text = kind in TEXT_ENCODERS
+    if schema.task == "segmentation" or not (
+        schema.text_columns if is_text else schema.kind == "image"
+    ):
+        wanted = "a table with a --text-column" if is_text else "images"
+        raise InputError(
+            f"{files.name} gives one vector for each sample of {wanted}, and the data is {schema}. "
+            f"Choose another model, such as model.name={schema.default_model}."
+        )
+    # Without dropout, a frozen base gives the same output every time.
+    options = {"dropout": 0.0} if is_text else {}
+    backbone = import_keras_hub().models.Backbone.from_preset(
+        str(files.folder), load_weights=with_weights, **options
+    )
+    inputs, features = (_on_text if is_text else _on_images)(files, backbone, schema)
+    head = layers.Dense(schema.classes, kernel_initializer="zeros", name="head")
+    return keras.Model(inputs, head(features), name="pretrained")
+
+
+def _normalized(pooled: Any) -> Any:
+    """Give every base's features one size, so that one learning rate suits them all."""
+    return layers.LayerNormalization(center=False, scale=False, epsilon=1e-6)(pooled)
+
+
+def _on_text(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any]:
+    config = files.settings(CONFIG)
+    # keras-hub approximates GELU whatever the model was trained with.
+    if config.get("hidden_act", config.get("activation")) == "gelu":
+        for layer in backbone._flatten_layers():
+            if type(layer).__name__ == "TransformerEncoder":
+                layer.activation = keras.activations.gelu
+                layer._feedforward_intermediate_dense.activation = keras.activations.gelu
+    outputs = backbone.output
+    base = keras.Model(
+        backbone.input,
+        outputs["sequence_output"] if isinstance(outputs, dict) else outputs,
+        name=BASE,
+    )
+    takes_first = files.settings("1_Pooling/config.json").get("pooling_mode_cls_token")
+    inputs, parts = {}, []
+    for column in schema.text_columns:
+        ids = inputs[input_name(column.name)] = keras.Input(
+            (None,), dtype="int32", name=input_name(column.name)
+        )
+        mask = ops.cast(
+            ops.logical_and(ids >= 0, ops.not_equal(ids, config.get("pad_token_id") or 0)), "int32"
+        )
+        given = {"token_ids": ids * mask, "padding_mask": mask, "segment_ids": mask * 0}
+        tokens = base({name: given[name] for name in backbone.input})
+        weights = ops.expand_dims(ops.cast(mask, "float32"), -1)
+        mean = ops.sum(tokens * weights, axis=1) / ops.maximum(ops.sum(weights, axis=1), 1.0)
+        parts.append(_normalized(tokens[:, 0] if takes_first else mean))
+    if ranges := [n for c, span in schema.spans if not c.is_text for n in schema.id_ranges[span]]:
+        inputs[OTHER_FEATURES] = keras.Input((len(ranges),), name=OTHER_FEATURES)
+        parts.append(with_ids_embedded(ranges, inputs[OTHER_FEATURES]))
+    return inputs, ops.concatenate(parts, axis=1) if parts[1:] else parts[0]
+
+
+def _on_images(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any]:
+    if schema.scaling:
+        raise InputError(
+            f"{files.name} scales the pixels itself. Prepare the images without --scale."
+        )
+    images = inputs = keras.Input(schema.input_shape)
+    images = 1 - images if schema.light_background else images
+    images = ops.repeat(images, 3, axis=-1) if schema.channels == 1 else images
+    for layer in _preprocessing(files, *schema.input_shape[:2]):
+        images = layer(images)
+    outputs = keras.Model(backbone.input, backbone.output, name=BASE)(images)
+    # A transformer sums up an image in its first token.
+    pooled = outputs[:, 0] if len(outputs.shape) == 3 else ops.mean(outputs, axis=(1, 2))
+    return inputs, _normalized(pooled)
+
+
+def _preprocessing(files: ModelFiles, height: int, width: int) -> list[Any]:
+    """Return the layers that resize and scale pixels from 0 to 1, as the model is evaluated."""
+    if timm := files.settings(CONFIG).get("pretrained_cfg"):
+        crop, mean, std = timm["input_size"][1:], timm["mean"], timm["std"]
+        side, method = math.floor(min(crop) / timm.get("crop_pct", 1)), timm["interpolation"]
+        size = [side * each // min(height, width) for each in (height, width)]
+    else:
+        own = files.settings("preprocessor_config.json")
+        side, mean, std = own["size"], own["image_mean"], own["image_std"]
+        size = crop = [side["height"], side["width"]] if isinstance(side, dict) else [side, side]
+        method = "bicubic" if own.get("resample") == 3 else "bilinear"
+    return [
+        layers.Resizing(*size, interpolation=method, antialias=True),
+        layers.CenterCrop(*crop),
+        layers.ReLU(max_value=1.0),
+        layers.Rescaling([1 / s for s in std], [-m / s for m, s in zip(mean, std, strict=True)]),
+    ]

@@ -1,0 +1,122 @@
+"""Reading several labels from a table: a column for each, or one column that lists them."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+
+from fedpace.common.console import note
+from fedpace.common.data.spellings import in_order, numbered_classes
+from fedpace.data_prep import limits
+from fedpace.data_prep.labels import commonest_spellings
+from fedpace.data_prep.options import PrepareOptions
+from fedpace.data_prep.source import Array
+from fedpace.data_prep.sources.tables import features
+from fedpace.data_prep.sources.tables.columns import MISSING_MARKERS, CellError, is_text_type
+from fedpace.data_prep.sources.tables.joined import TableColumn
+from fedpace.data_prep.targets import positions_among
+
+_ANSWERS = dict.fromkeys(("true", "t", "yes", "y", "positive", "pos", "present"), 1.0)
+_ANSWERS |= dict.fromkeys(("false", "f", "no", "n", "negative", "neg", "absent"), 0.0)
+_SEPARATOR, _BRACKETS = re.compile(r"[,;|]"), re.compile(r"\[(.*)\]|\{(.*)\}", re.DOTALL)
+_DECIMAL = re.compile(r"\d+(?:,(\d+))?")
+# Marks such as 1,5 and 2,25 have few different endings.
+MOST_DECIMAL_ENDINGS = 3
+
+Listed = list[list[str] | None]
+"""The labels of each of a column's cells, or None where they are missing."""
+
+
+def as_answers(column: TableColumn) -> Array:
+    """Return a column of yes and no as 1 and 0, with NaN where a cell is missing."""
+    cells = column.cells(is_label=True)
+    words = np.array([*(_ANSWERS.get(word.lower(), np.inf) for word in cells.words), np.nan])
+    values = np.where(cells.word_of >= 0, words[cells.word_of], cells.numbers)
+    if (wrong := ~(np.isnan(values) | (values == 0) | (values == 1))).any():
+        names, indices = cells.named()
+        raise CellError(
+            row := int(wrong.argmax()),
+            f"{names[indices[row]][:40]!r} is neither yes nor no, which each of several labels "
+            "must be. For numbers add --task regression. For classes name one --label-column, and "
+            "put the others in --skip-columns so that they cannot give it away",
+        )
+    return values.astype(np.float32)
+
+
+def as_targets(column: TableColumn) -> Array:
+    """Return a column of numbers, with NaN where a cell is missing."""
+    return features.as_numbers(column.cells(is_label=True)).astype(np.float32)
+
+
+def listed_labels(column: TableColumn, options: PrepareOptions) -> Listed | None:
+    """Return each row's labels if the column lists them, and None if it holds one class."""
+    task = options.stated_task
+    if task not in (None, "multilabel"):
+        return None
+    if pa.types.is_nested(column.type) and not pa.types.is_struct(column.type):
+        cells = (cell for array in column.arrays for cell in array.to_pylist())
+        return [None if cell is None else list(map(str, cell)) for cell in cells]
+    if not (task or is_text_type(column.type)):
+        return None
+    texts = column.texts.distinct.to_pylist()
+    if not (task or _are_lists(texts, column, options)):
+        return None
+    lists = [None if text and text.lower() in MISSING_MARKERS else _parts(text) for text in texts]
+    # An empty cell says that no label applies, unless a whole table has none.
+    sizes = [len(array) for array in column.arrays]
+    starts = np.cumsum([0, *sizes[:-1]])
+    is_filled = np.logical_or.reduceat(~column.texts.rows_with(""), starts).repeat(sizes)
+    pairs = zip(column.texts.index_of.tolist(), is_filled, strict=True)
+    return [lists[index] if known else None for index, known in pairs]
+
+
+def multi_hot(lists: Listed, options: PrepareOptions) -> tuple[tuple[str, ...], Array]:
+    """Return the labels' names, and for each row 1 where it has a label and 0 where not."""
+    pairs = [(row, label) for row, labels in enumerate(lists) for label in labels or ()]
+    if longest := [row for row, label in pairs if len(label) > limits.LABEL_LENGTH]:
+        raise CellError(longest[0], f"it is over the limit of {limits.LABEL_LENGTH} characters")
+    distinct, indices, counts = np.unique(
+        [label for _, label in pairs], return_inverse=True, return_counts=True
+    )
+    if not 0 < len(distinct) <= limits.CLASSES:
+        raise CellError(0, f"it must list from 1 to {limits.CLASSES:,} different labels")
+    values = commonest_spellings(distinct.tolist(), counts)
+    names = options.like_schema.labels if options.like_schema else options.labels
+    names = names or numbered_classes(set(values)) or tuple(in_order(set(values)))
+    limits.check_table("A yes or no for each row and label", 4 * len(lists) * len(names))
+    y = np.zeros((len(lists), len(names)), np.float32)
+    y[[row for row, _ in pairs], np.array(positions_among(values, names))[indices]] = 1
+    y[[labels is None for labels in lists]] = np.nan
+    if not options.stated_task:
+        note(
+            f"The label column lists labels, {len(names):,} in all, and each is learnt as yes or "
+            "no. --task classification takes each cell as one class."
+        )
+    return names, y
+
+
+def _parts(text: str) -> list[str]:
+    inner = found[1] or found[2] or "" if (found := _BRACKETS.fullmatch(text)) else text
+    # NumPy prints an array without commas.
+    is_spaced = found and not _SEPARATOR.search(inner)
+    parts = re.findall(r"'[^']*'|\"[^\"]*\"|\S+", inner) if is_spaced else _SEPARATOR.split(inner)
+    return [name for part in parts if (name := part.strip().strip("'\""))]
+
+
+def _are_lists(texts: list[str], column: TableColumn, options: PrepareOptions) -> bool:
+    """Return whether the cells are in brackets, or join labels most of which also stand alone."""
+    texts = [text for text in texts if text.lower() not in MISSING_MARKERS]
+    if all(map(_BRACKETS.fullmatch, texts)) and len({len(_parts(text)) for text in texts}) > 1:
+        return True
+    joined = [text for text in texts if _SEPARATOR.search(text) and text not in options.labels]
+    parts = {part for text in joined for part in _parts(text)}
+    if not joined or 2 * len(parts & {*texts}) <= len(parts):
+        return False
+    if not all(numbers := list(map(_DECIMAL.fullmatch, texts))):
+        return True
+    if options.decimal == "," or len({n[1] for n in numbers if n and n[1]}) <= MOST_DECIMAL_ENDINGS:
+        return False
+    raise CellError(
+        int(column.texts.rows_with(joined[0]).argmax()),
+        f"{joined[0]!r} may be a number or two labels. Add --task multilabel, or --task regression",
+    )
