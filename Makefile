@@ -39,7 +39,8 @@ check-wheels: .venv/.installed
 		echo "Python $$python on $$platform"; \
 		MACOSX_DEPLOYMENT_TARGET=12.0 $(BIN)/uv pip install --quiet --dry-run --only-binary :all: \
 			--python-platform $$platform --python-version $$python \
-			--target build/nothing-installed -r constraints.txt || exit; \
+			--target build/nothing-installed -c constraints.txt -r pyproject.toml \
+			--extra simulation --extra jax --extra tensorboard || exit; \
 	done; done
 
 $(BIN)/pip:

@@ -2,11 +2,14 @@
 
 import hashlib
 import math
+from collections import defaultdict
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import keras
 import numpy as np
 from keras import ops
+from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.model.learning import wiring
@@ -16,6 +19,7 @@ from fedpace.common.model.learning.properties import overrides
 
 # Features beyond this many, and beyond four times a sample, cost more to keep than to compute.
 MOST_FEATURES = 2**14
+_ADDED_OPERATIONS = "cast", "concatenate", "get_item", "input_layer", "reshape"
 
 
 class Split(NamedTuple):
@@ -33,6 +37,13 @@ class Split(NamedTuple):
 def split_frozen(learner: Learner, is_trusted: bool) -> Split | None:
     """Return a model's split, unless it has no frozen layer with a kernel before all that trains or
     is random. Unless it `is_trusted`, its prefix is tried on synthetic samples first."""
+    # Keras numbers its operations in each thread apart, and refuses two of one name in a model.
+    numbers = defaultdict(int, dict.fromkeys(_ADDED_OPERATIONS, 10**6))
+    with patch.object(GLOBAL_STATE_TRACKER, "object_name_uids", numbers, create=True):
+        return _split(learner, is_trusted)
+
+
+def _split(learner: Learner, is_trusted: bool) -> Split | None:
     model, frozen = learner.model, {id(variable) for variable in learner.variables.frozen}
     graph = getattr(model, "_functional", model)
     is_plain = type(model).call in (keras.Sequential.call, keras.src.models.Functional.call)

@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -105,25 +106,21 @@ def _snapshot(name: str) -> Path:
         )
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub as hub
-    from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    repository, revision = parts["repository"], parts["revision"]
-    # The cache also remembers which files a model lacks.
-    if isinstance(found := hub.try_to_load_from_cache(repository, WEIGHTS, revision=revision), str):
-        folder = Path(found).parent
-        known = (
-            hub.try_to_load_from_cache(repository, file, revision=folder.name) for file in FILES
-        )
-        if all(known):
+    fetch = partial(
+        hub.snapshot_download,
+        parts["repository"],
+        revision=parts["revision"],
+        allow_patterns=list(FILES),
+    )
+    with suppress(FileNotFoundError):
+        folder = Path(fetch(local_files_only=True))
+        # Only with this listing can the library tell that no file is missing from its cache.
+        if (folder.parents[1] / "trees" / f"{folder.name}.json").is_file():
             return folder
     err.print(f"Fetching {name}. Later runs use this machine's copy.")
     try:
-        folder = Path(hub.hf_hub_download(repository, CONFIG, revision=revision)).parent
-        for file in (*SETTINGS, TOKENIZER, WEIGHTS):
-            try:
-                hub.hf_hub_download(repository, file, revision=folder.name)
-            except RemoteEntryNotFoundError:
-                continue
+        return Path(fetch())
     except Exception as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         remedy = (
@@ -135,4 +132,3 @@ def _snapshot(name: str) -> Path:
         raise InputError(
             f"Cannot fetch {name}. {remedy}. {summarize_error(error)[:200]}"
         ) from error
-    return folder
