@@ -19,11 +19,14 @@ nav:
       - tutorial/first-steps.md
       - tutorial/hospitals.md
       - tutorial/consortium.md
+      - tutorial/text.md
   - concepts.md
   - glossary.md
   - How to:
       - how-to/prepare-data.md
       - how-to/own-data.md
+      - how-to/text.md
+      - how-to/several-labels.md
       - how-to/many-users.md
       - how-to/own-model.md
       - how-to/own-algorithm.md
@@ -65,6 +68,7 @@ nav:
       - which-algorithm.md
       - results/mixed-fleet.md
       - results/submodels.md
+      - results/text.md
       - results/privacy.md
       - results/reproductions.md
       - results/speed.md

@@ -21,7 +21,7 @@ from fedpace.common.data.agreement import (
 from fedpace.common.data.annotations import RAW_FEATURES, WEIGHT
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.schema import Schema
-from fedpace.common.data.summaries import SMALLEST_CELL
+from fedpace.common.data.summaries import SMALLEST_CELL, without_small
 from fedpace.common.data.user_lists import Indices, from_bits
 from fedpace.common.data.validation import held_out_sizes
 from fedpace.common.data.views import DatasetView, View
@@ -147,7 +147,11 @@ def summary(dataset: Dataset, task: SummaryRequest, keys: Keyring, least: int) -
     found = tallies(_as_view(dataset), _indices(dataset, task.users), task.edges)
     if not task.masks:
         return Response(summarise(found, max(least, SMALLEST_CELL), task.edges is not None))
-    counts = np.concatenate([tally.counts for tally in found]).astype(np.uint32)
+    # What a policy withholds from the site's own table could be worked out from that and the sum.
+    cells = [cell for tally in found for cell in without_small(tally.counts.tolist(), least)]
+    counts = np.array(
+        [*(cell or 0 for cell in cells), *(cell is None for cell in cells)], np.uint32
+    )
     rows = int(found[-1].counts.sum())
     part = Totals(counts, [rows]) if rows >= least else Totals(0 * counts, [0])
     return Response(DataSummary(), [totals.encode(part, keys.sum_keys, task.masks)])

@@ -100,7 +100,10 @@ class History:
         )
 
     def unscored_in(self, round_number: int) -> set[str]:
-        """Return the users whose nodes were away at that round's evaluation."""
+        """Return the users whose nodes were away at that round's evaluation, or else at the last
+        one before it."""
+        while round_number and self.rounds[round_number].eval_seconds is None:
+            round_number -= 1
         if not (text := round_number and self.rounds[round_number].absent_nodes):
             return set()
         try:

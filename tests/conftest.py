@@ -55,6 +55,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def node_state(tmp_path_factory):
     """The folder in which the tests' real nodes keep their files."""
+    os.environ["FEDPACE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["FEDPACE_STATE"] = str(folder := tmp_path_factory.mktemp("node-state"))
     return folder
 

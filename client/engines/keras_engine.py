@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
+from keras import ops
 from numpy.typing import NDArray
 from typing_extensions import override
 
@@ -56,7 +57,7 @@ class KerasEngine(Engine):
     def __init__(self, learner: Learner, engine_id: EngineId) -> None:
         self.learner, self.id, self.trainable = learner, engine_id, learner.trainable
         self._trial_weights, frozen = learner.split_weights()
-        self._frozen, self.frozen_sha256 = self._tensors(frozen.arrays), frozen.sha256
+        self._frozen, self.frozen_sha256 = self._own_frozen(), frozen.sha256
         self._compiled: set[object] = set()
         # Containers, which copies with other frozen weights share.
         self._private: list[ClippedSum] = []
@@ -217,6 +218,9 @@ class KerasEngine(Engine):
             parts = [np.asarray(part) for part in self._gradient(values, batch, objective)]
             total += join(parts) * (len(batch.y) / len(samples.y))
         return total
+
+    def _own_frozen(self) -> list[Any]:
+        return self._tensors(map(ops.convert_to_numpy, self.learner.variables.frozen))
 
     def _compile_for(self, args: TrainerArgs) -> None:
         """Compile whatever this user's steps need, before its clock starts."""

@@ -76,6 +76,9 @@ class Fleet(Section):
     does not need the file afterwards."""
     devices: Annotated[list[Device], Field(max_length=DEVICE_LIMIT)] = Field(default_factory=list)
     """The devices are listed here, as one table each."""
+    step_cost: Annotated[float, Field(ge=1e-6, le=1e6)] = 1.0
+    """A step of the run's model takes this many times as long as those with which the devices'
+    rates were measured."""
     clock: Literal["virtual", "real"] = "virtual"
     """With `virtual`, the devices' time is simulated. With `real`, the nodes slow down to their
     devices' speeds."""
@@ -92,7 +95,10 @@ class Fleet(Section):
     @property
     def members(self) -> list[Device]:
         """The fleet's devices, built in or given, or an empty list if there is no fleet."""
-        return _phones() if self.name else self.devices
+        devices = _phones() if self.name else self.devices
+        if self.step_cost == 1:
+            return devices
+        return [d.model_copy(update={"step_rate": d.step_rate / self.step_cost}) for d in devices]
 
     @property
     def class_groups(self) -> list[list[int]]:

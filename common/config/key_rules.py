@@ -195,6 +195,7 @@ KEY_RULES = {
     "fleet.name": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.file": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.devices": Rule(OnReplay.FIXED, OnResume.FIXED, _AVAILABILITY),
+    "fleet.step_cost": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.clock": Rule(OnReplay.FIXED, OnResume.FIXED, _safe),
     "fleet.over_selection": Rule(OnReplay.FIXED, OnResume.FIXED, _OVER_SELECTION),
     "fleet.min_step_rate": Rule(OnReplay.FIXED, OnResume.FIXED, _FAST_ONLY),

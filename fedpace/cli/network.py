@@ -36,6 +36,7 @@ from fedpace.runs import summary
 from fedpace.runtimes import address
 from fedpace.runtimes.credentials import Credentials, require_tls, server_runtime
 from fedpace.runtimes.limits import NODE_LIMIT
+from fedpace.runtimes.site_list import SERVER
 from fedpace.server.storage.run_folder import RunFolder
 from fedpace.server.storage.run_record import RunRecord
 
@@ -171,6 +172,8 @@ def client(
     from fedpace.runtimes.nodes import make_node
 
     secrets = Credentials.read(credentials)
+    if secrets.tls and secrets.tls.subject.name == SERVER:
+        raise InputError(f"{credentials} is the server's folder. Give this site's own.")
     certified = secrets.tls and secrets.tls.site
     if certified and name not in (None, certified):
         raise InputError(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
-from fedpace.common.errors import InputError, suggest
+from fedpace.common.errors import InputError, short_list
 from fedpace.common.files import locked_folder, write_atomically, write_record
 from fedpace.runtimes import certificates, site_list
 from fedpace.runtimes.certificates import Authority, Subject
@@ -81,7 +81,7 @@ class CredentialsFolder:
         """Revoke every certificate that a site has."""
         names, name = {each.name for each in self._sites.certificates}, _normalized(name)
         if name not in names:
-            hint = suggest(name, names) if names else "Check the folder."
+            hint = f"Its sites are {short_list(sorted(names))}." if names else "Check the folder."
             raise InputError(f"{self._path} has no site {name!r} to revoke. {hint}")
         for each in self._sites.certificates:
             each.revoked |= each.name == name

@@ -19,6 +19,7 @@ class Monitor:
     def name(self, node: int, name: str) -> None:
         """Take note of a connection's name."""
         self._names[node] = name
+        self._standing.setdefault(name, "")
         self._status(name)
 
     def mark(self, name: str, standing: str | None, error: str | None = None) -> None:
@@ -46,7 +47,7 @@ class Monitor:
             standing = self._standing.get(name)
             status.state = standing or connected.get(name, "away")
             if name not in connected and standing != "left":
-                status.state = "away"
+                status.state = "not connected yet" if standing is None else "away"
             if reason := barred.get(name):
                 status.state, status.last_error = "refused", reason
         nodes = [self._nodes[name].model_copy() for name in sorted(self._nodes)]

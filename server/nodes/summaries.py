@@ -28,16 +28,14 @@ def pooled_figures(
     """Return each numeric column's mean and deviation over all sites, and whether it is binary."""
     found: list[tuple[float, float, bool] | None] = []
     for column in described_columns(schema):
-        part, at = (
-            (moments.features, column.features.start) if column.features else (moments.targets, 0)
-        )
+        if column.categories:
+            found.append(None)
+            continue
+        part = moments.features if column.features else moments.targets
+        at = column.features.start if column.features else column.label
         # The deviation of the known values, and not that after filling in the others.
         std = part.std[at] * math.sqrt(part.rows / max(1, part.count[at]))
-        found.append(
-            None
-            if column.categories
-            else (float(part.mean[at]), float(std), bool(part.is_binary[at]))
-        )
+        found.append((float(part.mean[at]), float(std), bool(part.is_binary[at])))
     return found
 
 
@@ -83,13 +81,13 @@ def summed(
     parts = [array for response in holders.ask(requests) for array in response.arrays]
     columns = zip(described_columns(schema), edges, strict=True)
     ends = np.cumsum([1 + (len(column.categories) or len(inner) + 1) for column, inner in columns])
-    if len(parts) != len(requests) or not totals.fits(parts, ends[-1]):
+    if len(parts) != len(requests) or not totals.fits(parts, 2 * ends[-1]):
         raise InputError("The nodes' counts do not fit together. Install one release.")
-    (counts, (rows, *_)), found = totals.decode(parts, ends[-1]), []
-    for part, figures in zip(
-        np.split(counts, ends[:-1]), pooled_figures(schema, moments), strict=True
-    ):
-        gaps, *cells = without_small(part.tolist(), SMALLEST_CELL)
+    (counts, (rows, *_)), found = totals.decode(parts, 2 * ends[-1]), []
+    by_column = np.split(counts.reshape(2, -1), ends[:-1], axis=1)
+    for (part, withheld), figures in zip(by_column, pooled_figures(schema, moments), strict=True):
+        shown = without_small(part.tolist(), SMALLEST_CELL)
+        gaps, *cells = (None if hidden else n for n, hidden in zip(shown, withheld, strict=True))
         is_shown = (
             figures and part[1:].sum() >= SMALLEST_CELL and not (figures[2] and None in cells)
         )

@@ -14,6 +14,7 @@ from fedpace.common.config.settings import (
     to_config,
 )
 from fedpace.common.errors import InputError
+from fedpace.common.model.pretrained.files import is_pretrained
 from fedpace.common.plugins import Plugin
 from fedpace.server.algorithms.base import CUSTOM_ALGORITHM
 from fedpace.server.local_training import with_optimizer
@@ -59,8 +60,8 @@ def why_not_further(record: RunRecord, wanted: Config) -> str | None:
     before = record.config
     if record.stopped == "time" or before.rounds == ROUND_LIMIT:
         return "it ends when stop.fleet_seconds is spent, and that cannot be raised."
-    if wanted.rounds < before.rounds:
-        return f"rounds is {before.rounds}, and can only be raised. `fedpace replay` can lower it."
+    if wanted.rounds <= record.rounds_done:
+        return f"it has done {record.rounds_done} already. Give more, or use `fedpace replay`."
     if before.privacy.epsilon:
         return f"its noise is just enough for privacy.epsilon over {before.rounds} rounds."
     if before.privacy.method == "blt":
@@ -89,5 +90,7 @@ def _may_change(key: str, before: Config, after: Config) -> bool:
         return bool(before.fleet.trace_file and after.fleet.trace_file)
     if key not in CODE_KEYS:
         return True
+    if key == "model.name" and is_pretrained(before.model.name):
+        return is_pretrained(after.model.name)
     old, new = (Plugin.named(attrgetter(key)(config)) for config in (before, after))
     return bool(old and new and old.member == new.member)

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from fedpace.common.data import schema_file
-from fedpace.common.errors import InputError, suggest
+from fedpace.common.errors import InputError, short_list
 from fedpace.common.model.global_model import ModelMaker
 from fedpace.common.protocol.handshake import Terms
 from fedpace.server.nodes.enrolment import Enrolled, Enrolment
@@ -53,7 +53,7 @@ def go_on_without(run: RunFolder, names: list[str]) -> None:
         )
     members = [shard.name for shard in known.shards] if known else []
     for name in (name for name in names if name not in members):
-        raise InputError(f"The run has no node {name!r}. {suggest(name, members)}")
+        raise InputError(f"The run has no node {name!r}. It has {short_list(sorted(members))}.")
     if names and set(names) >= set(members):
         raise InputError("--without names all the run's nodes, and it cannot go on with none.")
     record.runtime.without, record.departed = names, sorted({*record.departed, *names})

@@ -14,6 +14,7 @@ from fedpace.server.nodes.summaries import Edges
 from fedpace.server.nodes.transport import Transport
 
 ALL_SITES = "all sites"
+_TWO_SITES = "With two sites, each that sees this can subtract its own part, and learn the other's."
 
 
 class Survey(NamedTuple):
@@ -49,8 +50,7 @@ def _survey(config: Config, holders: Holders) -> Survey:
     moments = agreement.pooled_moments(holders, division, joint)
     edges = summaries.edges_for(joint, moments)
     if config.privacy.secure_aggregation:
-        return Survey(
-            joint, edges, {ALL_SITES: summaries.summed(holders, division, joint, moments)}, []
-        )
+        summed = summaries.summed(holders, division, joint, moments)
+        return Survey(joint, edges, {ALL_SITES: summed}, [_TWO_SITES] * (len(holders.nodes) == 2))
     found = summaries.by_site(holders, division, joint, edges)
     return Survey(joint, edges, found, list(summaries.odd_units(joint, found)))

@@ -45,8 +45,14 @@ def build_engine(name: str, learner: Learner, engine_id: EngineId) -> Engine:
         # Inline, a `cond` in a custom loss or metric can deadlock.
         return XlaEngine(learner, engine_id, inline=is_built_in, autograph=False)
     has_custom_code = not is_built_in or bool(learner.objective)
-    inline = name == "softmax" and not has_custom_code
+    inline = (name == "softmax" or _has_any_length(learner)) and not has_custom_code
     return TensorFlowEngine(learner, engine_id, inline=inline, autograph=has_custom_code)
+
+
+def _has_any_length(learner: Learner) -> bool:
+    """Return whether a model is a text encoder, whose batches come in hundreds of shapes. oneDNN
+    would keep megabytes of code for each, so it runs inline."""
+    return bool(learner.pretrained and learner.text) and not _has_gpu()
 
 
 def _shared(value: Any) -> Any:
@@ -76,6 +82,10 @@ class TensorFlowEngine(KerasEngine):
     def _tensor(self, array: NDArray[Any]) -> Any:
         return tensor(array)
 
+    def _own_frozen(self) -> list[Any]:
+        # In the variables' own memory, since a pretrained base is large.
+        return [tensor(variable.value) for variable in self.learner.variables.frozen]
+
     def _differentiate(self) -> Differentiate:
         return differentiate
 
@@ -98,15 +108,14 @@ class TensorFlowEngine(KerasEngine):
         def specs(tensors: Any) -> Any:
             return keras.tree.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), tensors)
 
-        # Not one of `graphs`, which may run inline and so without oneDNN's kernels.
-        traced = tf.function(
-            function,
-            [specs(self.learner.variables.frozen), specs(inputs)],
-            autograph=not self.learner.pretrained,
-        )
-        return lambda frozen, batch: traced(
-            frozen, keras.tree.map_structure(lambda a, t: tf.cast(a, t.dtype), batch, inputs)
-        )
+        graphs = Graphs(self.learner, _has_any_length(self.learner), not self.learner.pretrained)
+        signature = specs(self.learner.variables.frozen), specs(inputs)
+
+        def run(frozen: list[Any], batch: Any) -> Any:
+            typed = keras.tree.map_structure(lambda a, t: tf.cast(a, t.dtype), batch, inputs)
+            return graphs.traced("prefix", function, lambda: signature)(frozen, typed)
+
+        return run
 
     def _shape_key(self, padding: Padding) -> object:
         return None

@@ -117,12 +117,13 @@ def test_a_mistake_is_named_before_anything_is_written(plan, tmp_path, old, new,
         ("deadlines", 5 * 5),
         # A list of widths is one value, and no sweep.
         ("submodels", 5 * 3),
+        ("text", 3 * 3),
         ("personal", 6 * 3 * 3),
     ],
 )
 def test_a_dry_run_lists_a_shipped_study(name, runs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for source in ("celeba", "mnist"):
+    for source in ("celeba", "mnist", "en-US.jsonl"):
         (tmp_path / source).mkdir()
         (tmp_path / source / "unread").touch()
     listed = command("study", name, "-o", "out", "--dry-run").stdout

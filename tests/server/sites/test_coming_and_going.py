@@ -72,7 +72,7 @@ def test_the_operator_goes_on_without_a_site_that_has_left(sites):
         sites.start([north, south, west], keys, at_rounds(r4=interrupt), certified=False)
     with pytest.raises(InputError, match=r"Start west, .*--without west"):
         sites.resume([north, south], certified=False)
-    with pytest.raises(InputError, match=r"no node 'wets'. Did you mean west"):
+    with pytest.raises(InputError, match=r"no node 'wets'. It has .*west"):
         sites.resume([north, south], ["wets"], certified=False)
     with pytest.raises(KeyboardInterrupt):
         sites.resume([north, south, west], ["west"], at_rounds(r7=interrupt), certified=False)

@@ -1,0 +1,218 @@
+"""The real MiniLM and ResNet-18, which are downloaded by name."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import fedpace
+from fedpace.client.engines.registry import keras_engine
+from fedpace.client.policy import SitePolicy
+from fedpace.common.config.settings import to_config
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
+from fedpace.common.model.global_model import BuildOptions
+from fedpace.common.model.identity import ModelId
+from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.model.pretrained import files
+from fedpace.common.protocol.messages import EngineId, ModelSpec
+from tests.support.helpers import command, record, table
+from tests.support.labelled import reviews
+
+MINILM, RESNET = "hf://sentence-transformers/all-MiniLM-L6-v2", "hf://timm/resnet18.a1_in1k"
+TEXTS = ["wake me at five", "天气好", "", "a long one " * 100]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return fedpace.prepare(reviews(), tmp_path_factory.mktemp("reviews") / "data").path
+
+
+def normalized(features):
+    return (features - features.mean(-1, keepdims=True)) / features.std(-1, keepdims=True)
+
+
+def test_minilm_against_its_onnx_export(data):
+    import onnxruntime
+    import tokenizers
+    from huggingface_hub import hf_hub_download
+
+    session = onnxruntime.InferenceSession(
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    )
+    tokenizer = tokenizers.Tokenizer.from_file(
+        str(files.locate(MINILM).folder / "tokenizer.json")
+    ).compile()
+    engine = keras_engine(MINILM, Dataset.open(data).schema, EngineId())
+    for text, ours in zip(TEXTS, engine.encoder(np.zeros((4, 2)), {"text": TEXTS}), strict=True):
+        ids = np.array(
+            [tokenizer.encode(text, padding=None, truncation=tokenizers.Truncation(256)).ids],
+            np.int64,
+        )
+        inputs = {"input_ids": ids, "attention_mask": 1 + 0 * ids, "token_type_ids": 0 * ids}
+        np.testing.assert_allclose(
+            ours, normalized(session.run(None, inputs)[0][0].mean(0)), atol=2e-4
+        )
+
+
+def resnet18(weights, x):
+    """Return timm's pooled features of one image, whose channels come first."""
+
+    def convolve(x, convolution, norm, stride=1):
+        kernel = weights[f"{convolution}.weight"]
+        size = kernel.shape[-1]
+        padded = np.pad(x, [(0, 0), *[(size // 2,) * 2] * 2])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (1, 2))[
+            :, ::stride, ::stride
+        ]
+        y = np.tensordot(kernel, windows, ([1, 2, 3], [0, 3, 4]))
+        names = "running_mean", "running_var", "weight", "bias"
+        mean, variance, scale, shift = (weights[f"{norm}.{name}"][:, None, None] for name in names)
+        return (y - mean) / np.sqrt(variance + 1e-5) * scale + shift
+
+    x = np.pad(convolve(x, "conv1", "bn1", 2).clip(0), [(0, 0), (1, 1), (1, 1)])
+    x = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))[:, ::2, ::2].max(axis=(3, 4))
+    for name in (f"layer{layer}.{block}" for layer in (1, 2, 3, 4) for block in (0, 1)):
+        stride = 2 if f"{name}.downsample.0.weight" in weights else 1
+        y = convolve(x, f"{name}.conv1", f"{name}.bn1", stride).clip(0)
+        shortcut = (
+            convolve(x, f"{name}.downsample.0", f"{name}.downsample.1", 2) if stride == 2 else x
+        )
+        x = (convolve(y, f"{name}.conv2", f"{name}.bn2") + shortcut).clip(0)
+    return x.mean(axis=(1, 2))
+
+
+def test_resnet_against_numpy_with_timms_preprocessing(tmp_path):
+    from safetensors.numpy import load_file
+
+    coarse = np.random.default_rng(0).integers(60, 200, (8, 6, 8, 3), np.uint8)
+    images = np.array([Image.fromarray(each).resize((64, 48), Image.BICUBIC) for each in coarse])
+    prepared = fedpace.prepare((images, np.arange(8) % 2, np.zeros(8)), tmp_path / "data")
+    engine = keras_engine(RESNET, Dataset.open(prepared.path).schema, EngineId())
+    (ours,) = engine.encoder(images[:1] / np.float32(255), {})
+    # The shorter side becomes 224 / 0.95, and the middle is kept.
+    channels = [
+        Image.fromarray(c / np.float32(255)).resize((313, 235), Image.BICUBIC)
+        for c in images[0].transpose(2, 0, 1)
+    ]
+    x = np.array(channels)[:, 5:229, 44:268]
+    x = (x - np.float32([0.485, 0.456, 0.406])[:, None, None]) / np.float32([0.229, 0.224, 0.225])[
+        :, None, None
+    ]
+    weights = load_file(files.locate(RESNET).folder / "model.safetensors")
+    np.testing.assert_allclose(ours, normalized(resnet18(weights, x)), atol=2e-3)
+
+
+def test_a_head_through_real_processes_resumes_replays_and_predicts_alone(data, tmp_path):
+    folder, run = shutil.copytree(files.locate(MINILM).folder, tmp_path / "model"), tmp_path / "run"
+    keys = f"data.path={data}", f"model.name={folder}", "privacy.secure_aggregation=true"
+    done = command(
+        "run",
+        *keys,
+        "rounds=6",
+        "stragglers.share=0.4",
+        "model.max_tokens=7",
+        "--on",
+        "cluster",
+        "--nodes",
+        1,
+        "-o",
+        run,
+    )
+    assert "120 of 120 texts are longer" in done.stderr
+    command("resume", run, "rounds=8", f"model.name={MINILM}")
+    assert record(run)["model_revision"] == files.locate(MINILM).revision
+    assert "exact" in command("replay", run, "-o", tmp_path / "again").stdout
+    shutil.rmtree(folder)
+    facts = json.loads((run / "run.json").read_text())
+    facts["config"]["model"]["name"] = str(folder)
+    (run / "run.json").write_text(json.dumps(facts))
+    rows = fedpace.load(run).predict(data)
+    accuracy = np.mean([row["prediction"] == row["label"] for row in rows])
+    assert (
+        accuracy == pytest.approx(float(table(run, "rounds")[-1]["test_accuracy"]))
+        and accuracy > 0.6
+    )
+
+
+def test_lora_is_small_and_its_mean_is_the_mean_of_the_models(data):
+    config = to_config({"model.name": MINILM, "model.tune": "lora"})
+    model = KerasModel(BuildOptions(MINILM, Dataset.open(data).schema, config, EngineId()))
+    start, rng = model.initial_weights(), np.random.default_rng(0)
+    assert sum(w.nbytes for w in start) < 0.02 * sum(w.nbytes for w in model.frozen.arrays)
+    first, second = ([rng.normal(0, 0.1, w.shape).astype(w.dtype) for w in start] for _ in range(2))
+    # The second user has a quarter of the rank.
+    narrow = model.structure.leading(0.25)
+    assert {w.shape for w in narrow.extract(second)} == {(4, 384), (384, 2), (2,)}
+
+    def merged(weights):
+        return model._learner.pretrained.for_saving(model.frozen.full(weights)).get_weights()
+
+    widened = [np.zeros_like(w) for w in start]
+    narrow.put(widened, narrow.extract(second))
+    mean = merged([0.3 * a + 0.7 * b for a, b in zip(first, widened, strict=True)])
+    models = merged(first), merged(narrow.extract(second))
+    assert sum(not np.array_equal(a, b) for a, b in zip(*models, strict=True)) == 2 * 6 + 2
+    for ours, a, b in zip(mean, *models, strict=True):
+        assert np.abs(ours - (0.3 * a + 0.7 * b)).max() < 1e-6
+
+
+def test_slow_devices_train_a_lower_rank_and_the_saved_model_has_the_adapters(
+    data, train, tmp_path
+):
+    (fleet := tmp_path / "fleet.csv").write_text(
+        "name,step_rate,width,user\nfast,9,1,\nslow,3,0.25,u0\n"
+    )
+    keys = {"model.name": MINILM, "model.tune": "lora", "algorithm.name": "heterofl", "rounds": 2}
+    run = train(keys | {"data.path": str(data), "fleet.file": str(fleet), "eval.every": 2})
+    ranks = 16 + 16 + 4
+    assert int(table(run, "rounds")[0]["bytes_up"]) == 4 * (12 * ranks * 384 + 3 * 770)
+    losses = [
+        -np.log(row[f"probability_{row['label']}"]) for row in fedpace.load(run).predict(data)
+    ]
+    assert np.mean(losses) == pytest.approx(float(table(run, "rounds")[-1]["test_loss"]), 1e-3)
+
+
+def test_a_node_loads_only_the_model_that_its_operator_names(tmp_path):
+    spec = ModelSpec(id=ModelId.of(MINILM))
+    other = shutil.copytree(files.locate(MINILM).folder, tmp_path / "other")
+    assert SitePolicy(str(other)).allow_code(spec).model == str(other)
+    with (other / "model.safetensors").open("r+b") as file:
+        file.seek(10**6)
+        file.write(b"changed")
+    for allowed, message in ((None, "--model hf://OWNER/NAME"), (str(other), "has other weights")):
+        with pytest.raises(InputError, match=message):
+            SitePolicy(allowed).allow_code(spec)
+    (other / "model.safetensors").rename(other / "pytorch_model.bin")
+    with pytest.raises(InputError, match="never from a pickle"):
+        ModelId.of(str(other))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["model.name=hf://MiniLM"], "Write hf://OWNER/NAME"),
+        (["model.tune=lora"], "model.tune is for a pretrained model"),
+        ([f"model.name={MINILM}", "model.rank=4"], "without model.tune=lora"),
+        ([f"model.name={MINILM}", "submodel.width=0.5"], "share of the adapters' rank"),
+        ([f"model.name={MINILM}", "model.max_tokens=600"], "from 3 to 512"),
+        ([f"model.name={RESNET}"], "has no tokenizer.json"),
+    ],
+)
+def test_a_mistake_gets_its_remedy(data, tmp_path, keys, message):
+    done = command("run", f"data.path={data}", *keys, "-o", tmp_path / "run", code=2)
+    assert message in " ".join(done.stderr.split())
+
+
+def test_a_missing_extra_or_network_gets_its_remedy(monkeypatch):
+    def unreachable(*_, **__):
+        raise FileNotFoundError("no route")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
+    with pytest.raises(InputError, match=r"cannot be reached\. Download the model elsewhere"):
+        files.locate(MINILM)
+    monkeypatch.setattr(files, "find_spec", lambda _: None)
+    with pytest.raises(InputError, match=r"pip install 'fedpace\[pretrained\]'"):
+        files.locate(MINILM)

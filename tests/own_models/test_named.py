@@ -1,0 +1,152 @@
+"""Named inputs, several labels and masks train as Keras's `fit` does."""
+
+import numpy as np
+import pytest
+
+import fedpace
+from fedpace.client.engines.features import FeatureCache, PrefixFeatures
+from fedpace.client.engines.registry import keras_engine
+from fedpace.common.data.dataset import Dataset
+from fedpace.common.errors import InputError
+from fedpace.common.model.text import HashedWords
+from fedpace.common.plugins import Plugin
+from fedpace.common.protocol.messages import EngineId
+from tests.support.helpers import ENGINE, ROOT, built, saved_weights
+from tests.support.labelled import outcomes, reviews, squares
+
+FILE = ROOT / "tests/fixtures/named_models.py"
+SICK = {"label_column": ["fever", "cough"], "skip_columns": "stay,cost"}
+
+
+@pytest.fixture
+def as_fit(train, tmp_path):
+    """Check that one user's three steps give the weights of `fit` on what `arguments` makes."""
+
+    def check(function, source, arguments, loss=None, **options):
+        data = Dataset.open(fedpace.prepare(source, tmp_path / "data", **options).path)
+        name, (user,) = f"{FILE}:{function}", data.users
+        keys = {"rounds": 1, "train.epochs": 3, "train.batch_size": "full", "train.engine": ENGINE}
+        run = train(keys | {"data.path": data.name, "model.name": name})
+        model = Plugin.named(name).load("model")(data.schema.input_shape, data.schema.classes)
+        if loss:
+            model.compile(model.optimizer, loss, jit_compile=False)
+        x, y = data.read(user, "train")
+        x, y, *weights = arguments(x, data.schema.model_targets(y), data)
+        model.fit(x, y, 1000, 3, sample_weight=next(iter(weights), None), verbose=0)
+        for ours, expected in zip(saved_weights(run), model.get_weights(), strict=True):
+            np.testing.assert_allclose(ours, expected, atol=2e-6)
+        return run, model
+
+    return check
+
+
+def test_user_and_item_ids(as_fit):
+    rows = np.arange(40)
+    source = {
+        "user": [7] * 40,
+        "item_id": rows % 11,
+        "price": rows * 0.37 % 1,
+        "label": rows % 3 == 0,
+    }
+    as_fit(
+        "ratings",
+        source,
+        lambda x, y, _: ([x[:, 2:], x[:, 1:2], x[:, :1]], y),
+        embedding_columns="user,item_id",
+    )
+
+
+@pytest.mark.also_on_jax
+def test_text_with_a_number(as_fit):
+    def arguments(x, y, data):
+        words = HashedWords().ids(data.texts("u0", "train")["text"])
+        return {"text": np.array(words), "price": x[:, 2:]}, y
+
+    source = reviews(30, users=1) | {"price": np.arange(30) * 0.37 % 1}
+    run, model = as_fit("text_and_price", source, arguments, text_column="text")
+    scaling = Dataset.open(fedpace.load(run).config["data.path"]).schema.scaling
+    given = {"text": np.array(HashedWords().ids(["a good lamp"])), "price": np.zeros((1, 1))}
+    (row,) = fedpace.load(run).predict({"price": scaling.mean[2], "text": "A good lamp"})
+    assert row["probability_good"] == pytest.approx(float(model(given)[0, 1]), abs=1e-5)
+
+
+def test_outputs_find_their_labels_by_name(as_fit):
+    options = {
+        "label_column": ["stay", "cost"],
+        "task": "regression",
+        "skip_columns": "fever,cough",
+    }
+    source = outcomes(40, users=1, missing=0)
+    as_fit(
+        "two_outputs", source, lambda x, y, _: (x, {"stay": y[:, :1], "cost": y[:, 1:]}), **options
+    )
+
+
+@pytest.mark.parametrize(
+    "function", ["sigmoids", pytest.param("logits", marks=pytest.mark.also_on_jax)]
+)
+def test_a_missing_label_is_left_out_of_the_loss(as_fit, function):
+    from keras import ops
+
+    def masked(y, outputs):
+        known = ops.cast(y >= 0, "float32")
+        losses = known * ops.binary_crossentropy(y * known, outputs, function == "logits")
+        # A compiled loss divides by all labels, and the default one by those that are known.
+        return ops.sum(losses, 1) / (ops.sum(known, 1) if function == "logits" else 2)
+
+    as_fit(function, outcomes(40, users=1), lambda x, y, _: (x, y), masked, **SICK)
+
+
+def test_a_class_for_each_pixel_with_sample_weights(as_fit):
+    images, masks = squares()
+    masks = np.where(np.arange(11) == 0, -1, masks.astype(int))
+    source = {"x": images, "y": masks, "user": np.zeros(24), "sample_weight": np.arange(24) % 3 / 2}
+
+    def arguments(x, y, data):
+        weights = data.annotation("weight", np.arange(1))[:, None, None] * (y >= 0)
+        return x, y.clip(0), weights
+
+    as_fit("pixels", source, arguments)
+
+
+@pytest.mark.also_on_jax
+def test_a_frozen_prefix_runs_once_for_each_sample(as_fit, train, monkeypatch):
+    rows, computed = [], PrefixFeatures._computed
+    monkeypatch.setattr(
+        PrefixFeatures, "_computed", lambda self, x: rows.append(len(x)) or computed(self, x)
+    )
+    run, _ = as_fit("frozen_base", outcomes(40, users=1, missing=0), lambda x, y, _: (x, y), **SICK)
+    assert sorted(rows) == [4, 36]
+    again = train({k: v for k, v in fedpace.load(run).config.items() if v is not None})
+    assert len(rows) == 2
+    assert all(map(np.array_equal, saved_weights(run), saved_weights(again)))
+
+
+@pytest.mark.parametrize("function", ["random_base", "batch_dependent_base"])
+def test_a_prefix_that_varies_is_not_cached(tmp_path, function):
+    schema = Dataset.open(fedpace.prepare(outcomes(), tmp_path / "data", **SICK).path).schema
+    assert keras_engine(f"{FILE}:{function}", schema, EngineId(name=ENGINE)).encoder is None
+
+
+def test_the_cache_is_bounded_and_survives_damage(tmp_path):
+    cache, array = FeatureCache(tmp_path, limit=2**20), np.arange(2**14, dtype=np.float32)
+    for key in range(100):
+        cache.get(str(key), lambda: array)
+    assert cache._store.volume() < 2**21
+    assert np.array_equal(cache.get("99", lambda: 0 * array), array)
+    cache._store.set("99", cache._store.get("99")[:-4] + bytes(4))
+    assert np.array_equal(cache.get("99", lambda: array + 1), array + 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("softmax", "ends in a softmax"),
+        ("ratings", r"inputs \['rest', 'item_id', 'user'\] name no column"),
+        ("two_outputs", r"one output of one unit for each of \['fever', 'cough'\]"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused(tmp_path, function, message):
+    schema = Dataset.open(fedpace.prepare(outcomes(), tmp_path / "data", **SICK).path).schema
+    with pytest.raises(InputError, match=message):
+        built(f"{FILE}:{function}", schema)
