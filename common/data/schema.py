@@ -257,7 +257,7 @@ class Schema(_Frozen):
         }[self.task]
         if texts := self.text_columns:
             others = self.channels - sum(column.width for column in texts)
-            return f"text{f' and {others} features' * bool(others)} {target}"
+            return f"text{f' and {others} feature(s)' * bool(others)} {target}"
         return f"{self.kind} samples of {'x'.join(map(str, self.shape))} {target}"
 
 

@@ -48,9 +48,22 @@ def _on_words(schema: Schema, inputs: Any, hidden: Sequence[Any]) -> Any:
         with_ids_embedded(ranges, ops.take(inputs, others, axis=1)) if others else inputs[:, :1] * 0
     )
     values = values if is_linear else ops.concatenate([*bags, values], axis=1)
-    for layer in (*hidden, layers.Dense(schema.classes)):
+    for layer in hidden:
         values = layer(values)
-    return keras.Model(inputs, sum(bags, values) if is_linear else values)
+    values = layers.Dense(
+        schema.classes, kernel_initializer="zeros" if is_linear else "glorot_uniform"
+    )(values)
+    return keras.Model(
+        inputs, at_one_labels_rate(schema, sum(bags, values)) if is_linear else values
+    )
+
+
+def at_one_labels_rate(schema: Schema, outputs: Any) -> Any:
+    """Scale a linear model's outputs so that each of several labels learns as fast as it would
+    alone, although the loss is their mean."""
+    from keras import layers
+
+    return layers.Rescaling(schema.classes**0.5)(outputs) if schema.has_several_labels else outputs
 
 
 def with_ids_embedded(id_ranges: Sequence[int], inputs: Any) -> Any:
@@ -75,6 +88,13 @@ def softmax(schema: Schema) -> Any:
     """Build a linear model: softmax regression, or linear regression for a numeric label."""
     from keras import layers
 
+    if schema.has_several_labels and not schema.text_columns:
+        import keras
+
+        inputs = keras.Input(schema.input_shape, dtype=schema.input_dtype)
+        values = with_ids_embedded(schema.id_ranges, inputs) if schema.id_ranges else inputs
+        outputs = layers.Dense(schema.classes, kernel_initializer="zeros")(layers.Flatten()(values))
+        return keras.Model(inputs, at_one_labels_rate(schema, outputs))
     return _sequential(schema, *([layers.Flatten()] if len(schema.input_shape) > 1 else []))
 
 

@@ -183,10 +183,12 @@ def _schedule_warnings(config: Config, population: Population) -> Iterator[str]:
             "paper's, set train.clients_per_round=1."
         )
     measured_on = PHONE_MODEL, PHONE_BATCH_SIZE
-    if config.fleet.name and (population.model_name, train.batch_size) != measured_on:
+    is_other = (population.model_name, train.batch_size) != measured_on
+    if config.fleet.name and is_other and config.fleet.step_cost == 1:
         yield (
             f"The phones' speeds were measured on {PHONE_MODEL} at batch size "
-            f"{PHONE_BATCH_SIZE}, and a step here is given the same time."
+            f"{PHONE_BATCH_SIZE}, and a step here is given the same time. fleet.step_cost changes "
+            "that."
         )
     if config.fleet.trace == GENERATED_TRACE:
         yield "The day-and-night trace is generated. It was not measured on any devices."

@@ -167,7 +167,20 @@ class RunRecord(BaseModel):
     model: ModelId | None = None
     model_revision: str | None = None
     """The commit of a pretrained model that came from the hub."""
-    outputs: Literal["logits", "softmax", "sigmoids", "logit", "sigmoid", "value"] | None = None
+    outputs: (
+        Literal[
+            "logits",
+            "softmax",
+            "sigmoids",
+            "logit",
+            "sigmoid",
+            "value",
+            "label_logits",
+            "label_sigmoids",
+            "values",
+        ]
+        | None
+    ) = None
     """What the model gives."""
     initial_sha256: str | None = None
     """The digest of the weights with which the run began, wherever they came from."""

@@ -106,6 +106,8 @@ def test_resnet_against_numpy_with_timms_preprocessing(tmp_path):
 
 
 def test_a_head_through_real_processes_resumes_replays_and_predicts_alone(data, tmp_path):
+    from fedpace.common.model.learning.building import load_saved
+
     folder, run = shutil.copytree(files.locate(MINILM).folder, tmp_path / "model"), tmp_path / "run"
     keys = f"data.path={data}", f"model.name={folder}", "privacy.secure_aggregation=true"
     done = command(
@@ -125,6 +127,7 @@ def test_a_head_through_real_processes_resumes_replays_and_predicts_alone(data, 
     command("resume", run, "rounds=8", f"model.name={MINILM}")
     assert record(run)["model_revision"] == files.locate(MINILM).revision
     assert "exact" in command("replay", run, "-o", tmp_path / "again").stdout
+    assert len(load_saved(run / "model.keras").trainable_weights) == 2
     shutil.rmtree(folder)
     facts = json.loads((run / "run.json").read_text())
     facts["config"]["model"]["name"] = str(folder)

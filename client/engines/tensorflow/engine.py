@@ -108,12 +108,23 @@ class TensorFlowEngine(KerasEngine):
         def specs(tensors: Any) -> Any:
             return keras.tree.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), tensors)
 
-        graphs = Graphs(self.learner, _has_any_length(self.learner), not self.learner.pretrained)
+        def in_loop(frozen: list[Any], batch: Any) -> Any:
+            # Only the body of a loop goes without oneDNN's kernels when it runs inline.
+            once = tf.range(tf.minimum(1, tf.size(tf.nest.flatten(batch)[0])))
+            return tf.map_fn(
+                lambda _: function(frozen, batch), once, fn_output_signature=tf.float32
+            )[0]
+
+        inline = _has_any_length(self.learner)
+        graphs, traced = (
+            Graphs(self.learner, inline, not self.learner.pretrained),
+            in_loop if inline else function,
+        )
         signature = specs(self.learner.variables.frozen), specs(inputs)
 
         def run(frozen: list[Any], batch: Any) -> Any:
             typed = keras.tree.map_structure(lambda a, t: tf.cast(a, t.dtype), batch, inputs)
-            return graphs.traced("prefix", function, lambda: signature)(frozen, typed)
+            return graphs.traced("prefix", traced, lambda: signature)(frozen, typed)
 
         return run
 

@@ -31,7 +31,7 @@ from fedpace.common.model.learning.properties import ModelProperties, inspect_mo
 from fedpace.common.model.narrowing.graph import ChannelGraph
 from fedpace.common.model.options import ModelOptions
 from fedpace.common.model.pretrained.files import check_installed, is_pretrained, locate
-from fedpace.common.model.pretrained.network import import_keras_hub
+from fedpace.common.model.pretrained.network import BASE, import_keras_hub
 from fedpace.common.model.pretrained.tokenizer import PretrainedTokenizer
 from fedpace.common.model.pretrained.tuning import PretrainedModel
 from fedpace.common.model.text import HashedWords, TextEncoder, Tokenizer
@@ -120,7 +120,11 @@ def load_saved(file: Path, **options: Any) -> Any:
             if b'"keras_hub.' in archive.read("config.json"):
                 check_installed(str(file))
                 import_keras_hub()
-    return keras.saving.load_model(file, **options)
+    model = keras.saving.load_model(file, **options)
+    # Keras rebuilds the parts of a frozen transformer layer as trainable.
+    for base in (layer for layer in model.layers if layer.name == BASE and not layer.trainable):
+        base.trainable = False
+    return model
 
 
 def wrap_model_errors(name: str, schema: Schema) -> AbstractContextManager[None]:

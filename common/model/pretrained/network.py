@@ -10,7 +10,7 @@ from keras import layers, ops
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
-from fedpace.common.model.architectures import with_ids_embedded
+from fedpace.common.model.architectures import at_one_labels_rate, with_ids_embedded
 from fedpace.common.model.learning.wiring import OTHER_FEATURES, input_name
 from fedpace.common.model.pretrained.files import CONFIG, ModelFiles
 
@@ -53,7 +53,7 @@ def build_network(files: ModelFiles, schema: Schema, with_weights: bool = True) 
     )
     inputs, features = (_on_text if is_text else _on_images)(files, backbone, schema)
     head = layers.Dense(schema.classes, kernel_initializer="zeros", name="head")
-    return keras.Model(inputs, head(features), name="pretrained")
+    return keras.Model(inputs, at_one_labels_rate(schema, head(features)), name="pretrained")
 
 
 def _normalized(pooled: Any) -> Any:

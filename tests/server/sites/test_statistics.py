@@ -83,3 +83,13 @@ def test_no_withheld_count_follows_from_the_total():
             for value, count in zip(shown, counts, strict=True)
         )
         assert shown.count(None) != 1 or sum(counts) < 5
+
+
+def test_a_sum_does_not_give_away_what_a_policy_withholds(sites):
+    tables = [patients("north", pain=("dull", "sharp")), patients("south", pain=("sharp",))]
+    tables[0]["pain"] = [None] * 6 + list(tables[0]["pain"][6:])
+    nodes = [sites.site(t["user"][0], t, {"min_rows": 10}) for t in tables]
+    _, apart = figures(nodes)
+    _, summed = figures(nodes, **{"privacy.secure_aggregation": True})
+    withheld = [key for key, row in apart.items() if key[0] == "pain" and "" in row.values()]
+    assert len(withheld) >= 2 and all(summed[key] == {"all sites": ""} for key in withheld)
