@@ -307,10 +307,10 @@ class Node:
         )
         return Response(response, arrays)
 
-    def _read_texts(self, engine: Engine, setup: SetupRequest) -> Cuts:
+    def _read_texts(self, engine: Engine, setup: SetupRequest) -> Cuts | None:
         """Return how much text is cut, which a real site only tells its own operator."""
         if not engine.encoder:
-            return Cuts()
+            return None
         users = user_lists.among(
             self.dataset.users, user_lists.from_bits(setup.users, len(self.dataset.users))
         )
@@ -321,7 +321,7 @@ class Node:
         cuts = engine.encoder.cuts(self.dataset, users)
         for warning in cuts.warnings() * self._is_remote:
             warn(warning)
-        return Cuts() if self._is_remote else cuts
+        return None if self._is_remote else cuts
 
     def _train(self, engine: Engine, task: TrainRequest, request: Request) -> Response:
         samples = (

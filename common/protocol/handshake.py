@@ -155,7 +155,7 @@ class SetupResponse(Content):
     lanes: PositiveInt = 1
     had_frozen: bool = True
     """Whether the node's own build of the model has the run's frozen weights."""
-    cuts: Cuts = Cuts()
+    cuts: Cuts | None = None
     """How much of its users' text is cut. A real site does not say."""
 
 

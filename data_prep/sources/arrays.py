@@ -49,7 +49,7 @@ def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows
     splits: dict[SplitId, dict[str, Array]] = {}
     for name in arrays:
         role, split = _role(name)
-        if role == "x" and isinstance(named := arrays[name], Mapping):
+        if role == "x" and isinstance(arrays, dict) and isinstance(named := arrays[name], Mapping):
             splits.setdefault(split, {}).update({f"x_{key}": _array(named, key) for key in named})
             continue
         if role in splits.get(split, {}):

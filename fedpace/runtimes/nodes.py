@@ -16,9 +16,14 @@ from fedpace.common.model.keras_model import KerasModel
 from fedpace.data_prep.builtin import builtin_dataset
 
 
-@cache
 def open_dataset(path: str | None) -> Dataset:
     """Return the dataset at that path, or the built-in one. Each is opened once in a process."""
+    return _opened(path, Path(path).absolute() if path else None)
+
+
+@cache
+def _opened(path: str | None, absolute: Path | None) -> Dataset:
+    """A relative path names another dataset once the working folder has changed."""
     dataset = Dataset.open(Path(path)) if path else builtin_dataset()
     # Left open, a dataset in memory is closed by HDF5 after Python has gone, which crashes.
     atexit.register(dataset.close)

@@ -94,7 +94,9 @@ class Enrolment:
             )
             node_of[shard] = holders.nodes[plan.holder]
             setups.append(setup)
-        self.warnings.add(*reduce(Cuts.plus, (s.response.cuts for s in setups), Cuts()).warnings())
+        self.warnings.add(
+            *reduce(Cuts.plus, (s.response.cuts or Cuts() for s in setups), Cuts()).warnings()
+        )
         labels = _labels(schema, setups[:founders])
         weights = class_weights(config, schema, labels)
         population = Population(

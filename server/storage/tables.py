@@ -96,7 +96,7 @@ class RoundRow(Row):
     personal_untrained: int | None = None
     """How many of the scored users have no personal model yet."""
     absent_nodes: str | None = None
-    """The nodes that were away at the evaluation, as a JSON list. Only real sites have it."""
+    """The nodes that were away at the evaluation, as a JSON list, if there were any."""
 
 
 R = TypeVar("R", bound=Row)
@@ -121,8 +121,7 @@ def columns_of(kind: type[Row], record: RunRecord) -> list[str]:
     more = [f"{split}_{name}" for split in ("test", "validation") for name in names]
     more += [*metric.percentiles, *metric.groups * bool(record.config.fleet.members)]
     more += [metric.at_width(width) for width in record.widths]
-    unused = [UNTRAINED] + ["absent_nodes"] * (not (record.dataset and record.dataset.tags))
-    columns = [name for name in dict.fromkeys([*kind.model_fields, *more]) if name not in unused]
+    columns = [name for name in dict.fromkeys([*kind.model_fields, *more]) if name != UNTRAINED]
     return with_personal_columns(columns, record)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fedpace.client.policy import SitePolicy
+from fedpace.client.site import Site
 from fedpace.common.errors import InputError, RunError
 from tests.support import memory, toy
 from tests.support.helpers import examples, record
@@ -123,16 +124,16 @@ def test_a_node_loads_only_the_part_that_its_operator_names(quick, toy_data, wit
         quick(with_part(STATE, "# only here"), [memory.node(toy_data)])
 
 
-def test_every_response_passes_the_sites_policy(quick, toy_data):
+def test_every_response_passes_the_sites_policy(quick, toy_data, tmp_path):
     passed, sent = [], []
 
     class Watching(SitePolicy):
-        def filter_response(self, request, response):
+        def filter_response(self, request, response, dataset):
             passed.append(response)
             return response
 
     keys = {"privacy.secure_aggregation": True, "algorithm.mu_rule": "adaptive"}
-    nodes = [memory.node(toy_data, policy=Watching())]
+    nodes = [memory.node(toy_data, policy=Watching(), site=Site(tmp_path))]
     quick(toy.settings(toy_data) | keys, nodes, lambda *given: sent.append(given[-1]))
     assert list(map(id, passed)) == list(map(id, sent))
     assert len({type(response.content) for response in sent}) == 7

@@ -123,7 +123,7 @@ def test_users_with_one_row_are_kept(tmp_path):
 def test_a_flag_that_takes_one_value_drops_no_other(tmp_path):
     source = write(tmp_path / "t.csv", "a,fever,cough\n1,0,1\n2,1,0\n")
     words = "prepare", source, "-o", tmp_path / "out", "--label-column", "fever"
-    assert "--skip-columns" in command(*words, "--label-column", "cough", code=2).stderr
+    assert "with 2 yes/no labels" in command(*words, "--label-column", "cough").stdout
     assert "--tf" in command(*words, "--tf", "0.5", "--tf", "0.6", code=2).stderr
 
 

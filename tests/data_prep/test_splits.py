@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import fedpace
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.validation import held_out, held_out_sizes
 from fedpace.common.errors import InputError
@@ -244,12 +245,13 @@ def test_masks_are_no_class(tmp_path, picture, mask):
         pixels = RNG.integers(256, size=(12, 12), dtype=np.uint8)
         write(tmp_path / "in" / picture.format(number), encoded(pixels))
         write(tmp_path / "in" / mask.format(number), encoded(pixels // 128 * 255))
-    assert "masks" in refusal(tmp_path / "in", tmp_path)
+    facts = fedpace.prepare(tmp_path / "in", tmp_path / "out").facts
+    assert (facts["task"], facts["train_samples"] + facts["test_samples"]) == ("segmentation", 6)
 
 
-def test_arrays_of_masks_are_refused(tmp_path):
-    np.savez(tmp_path / "a.npz", x=RNG.random((9, 8, 8)), y=RNG.integers(2, size=(9, 8, 8)))
-    assert "segmentation" in refusal(tmp_path / "a.npz", tmp_path)
+def test_masks_of_another_size_are_refused(tmp_path):
+    np.savez(tmp_path / "a.npz", x=RNG.random((9, 8, 8)), y=RNG.integers(2, size=(9, 4, 8)))
+    assert "no class for each pixel" in refusal(tmp_path / "a.npz", tmp_path)
 
 
 def test_a_regression_target_is_partitioned_by_its_quantiles(tmp_path):

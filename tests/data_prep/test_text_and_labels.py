@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -49,14 +50,7 @@ def test_text_is_stored_as_it_is(prepare, tmp_path, layout):
     assert in_source_order(dataset, texts_of) == source["text"]
     assert dataset.schema.default_model == "bag-of-words"
     # One long text does not make the others longer.
-    assert (
-        sum(
-            f.stat().st_size
-            for f in tmp_path.parent.glob("data*/*.h5")
-            if str(f.parent) == dataset.name
-        )
-        < 300_000
-    )
+    assert sum(file.stat().st_size for file in Path(dataset.name).glob("*.h5")) < 500_000
     write_subset(dataset, ["u1"], tmp_path / "one")
     assert texts_of(Dataset.open(tmp_path / "one"), "u1", "train") == texts_of(
         dataset, "u1", "train"

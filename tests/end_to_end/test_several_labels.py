@@ -19,7 +19,7 @@ def test_text_with_several_labels_on_real_nodes_as_in_one_process(train, tmp_pat
     data = fedpace.prepare(
         source, tmp_path / "data", text_column="text", label_column=["label", "fever"], tf=0.7
     )
-    keys = {"data.path": data.path, "rounds": 6, "eval.metric": "auc", "stragglers.share": 0.4}
+    keys = {"data.path": data.path, "rounds": 20, "eval.metric": "auc", "stragglers.share": 0.4}
     keys |= {"algorithm.name": "fedprox", "privacy.secure_aggregation": True}
     run = tmp_path / "run"
     command(

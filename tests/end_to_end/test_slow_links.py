@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 from fedpace.common.protocol.flower_records import NODE_UNAVAILABLE
-from fedpace.runtimes.credentials import Credentials, create
+from fedpace.runtimes.authority import create
+from fedpace.runtimes.credentials import Credentials
 from fedpace.runtimes.grpc_node import GrpcNode
 from fedpace.runtimes.grpc_server import listen
 from fedpace.runtimes.limits import FRAME_BYTES, PING_SECONDS, SILENCE_SECONDS

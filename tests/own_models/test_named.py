@@ -7,6 +7,7 @@ import fedpace
 from fedpace.client.engines.features import FeatureCache, PrefixFeatures
 from fedpace.client.engines.registry import keras_engine
 from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.schema_file import read_schema
 from fedpace.common.errors import InputError
 from fedpace.common.model.text import HashedWords
 from fedpace.common.plugins import Plugin
@@ -64,7 +65,7 @@ def test_text_with_a_number(as_fit):
 
     source = reviews(30, users=1) | {"price": np.arange(30) * 0.37 % 1}
     run, model = as_fit("text_and_price", source, arguments, text_column="text")
-    scaling = Dataset.open(fedpace.load(run).config["data.path"]).schema.scaling
+    scaling = read_schema(run).scaling
     given = {"text": np.array(HashedWords().ids(["a good lamp"])), "price": np.zeros((1, 1))}
     (row,) = fedpace.load(run).predict({"price": scaling.mean[2], "text": "A good lamp"})
     assert row["probability_good"] == pytest.approx(float(model(given)[0, 1]), abs=1e-5)

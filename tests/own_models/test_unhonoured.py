@@ -11,7 +11,7 @@ from tests.support import toy, zoo
 @pytest.mark.parametrize(
     ("function", "keys", "words"),
     [
-        ("two_inputs", {}, "2 inputs.*slice it"),
+        ("two_inputs", {}, "name no column.*x_NAME"),
         ("two_outputs", {}, "2 outputs.*add_loss"),
         ("train_step", {}, "`train_step` would never be called. Put the loss into `compute_loss`"),
         ("wrong_from_logits", {}, "Set from_logits=True"),

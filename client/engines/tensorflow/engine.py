@@ -105,9 +105,6 @@ class TensorFlowEngine(KerasEngine):
         return function
 
     def _batch_function(self, function: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
-        def specs(tensors: Any) -> Any:
-            return keras.tree.map_structure(lambda t: tf.TensorSpec(t.shape, t.dtype), tensors)
-
         def in_loop(frozen: list[Any], batch: Any) -> Any:
             # Only the body of a loop goes without oneDNN's kernels when it runs inline.
             once = tf.range(tf.minimum(1, tf.size(tf.nest.flatten(batch)[0])))
@@ -120,7 +117,12 @@ class TensorFlowEngine(KerasEngine):
             Graphs(self.learner, inline, not self.learner.pretrained),
             in_loop if inline else function,
         )
-        signature = specs(self.learner.variables.frozen), specs(inputs)
+        signature = (
+            [tf.TensorSpec(v.shape, v.dtype) for v in self.learner.variables.frozen],
+            keras.tree.map_structure(
+                lambda t: tf.TensorSpec([None, *t.shape[1:]], t.dtype), inputs
+            ),
+        )
 
         def run(frozen: list[Any], batch: Any) -> Any:
             typed = keras.tree.map_structure(lambda a, t: tf.cast(a, t.dtype), batch, inputs)

@@ -65,7 +65,7 @@ def test_each_key_is_private_and_in_one_folder(secrets):
         (["--site", "../up"], "cannot name a site"),
         (["--site", "a,b"], "Repeat --site"),
         (["--site", "Server"], "reserved"),
-        (["--revoke", "north", "--revoke", "nroth"], "Its sites are north"),
+        (["--revoke", "north", "--revoke", "nroth"], "Its sites are St. Anne's, north"),
         (["--site", "new", "--sign", __file__], "no valid request"),
         (["--host", "example.org:8080"], "Give no port"),
     ],

@@ -50,7 +50,7 @@ def test_refusals(quick, toy_data):
     before = record(run)
     for changes, words in [
         ({"rounds": 6}, "Add train.lr_decay_rounds=3"),
-        ({"rounds": 2}, "can only be raised"),
+        ({"rounds": 2}, "has done 3 already"),
         ({"train.lr": 1}, "cannot change train.lr"),
     ]:
         with pytest.raises(InputError, match=words):
