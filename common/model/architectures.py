@@ -1,5 +1,6 @@
 """The built-in models. Each takes a dataset's schema and outputs logits."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ from fedpace.common.data.schema import Schema
 
 # Higher ids share an embedding's rows.
 MAX_IDS, ID_WIDTH = 2**17, 16
-# A text's words make a vector of this length, which lets them learn at the usual rate.
-WORDS_NORM = 12
+# For the usual rate, a text's words make a vector of about this length, and the features beside it
+# one of at least that. Squared error has no bound on its gradient, and needs a shorter vector.
+WORDS_NORM, OTHERS_NORM, REGRESSION_NORM = 12, 8, 2
 # With more classes than this, words share a narrower embedding.
 MOST_DIRECT_CLASSES, WORD_WIDTH = 256, 64
 
@@ -39,13 +41,19 @@ def _on_words(schema: Schema, inputs: Any, hidden: Sequence[Any]) -> Any:
         shape = (schema.classes, "zeros") if is_linear else (WORD_WIDTH,)
         vectors = layers.Embedding(schema.id_ranges[span.start], *shape)(ids)
         is_word = ops.cast(ids > 0, "float32")
-        weights = WORDS_NORM * is_word / ops.sqrt(ops.maximum(ops.sum(is_word, 1, True), 1.0))
+        weights = (
+            text_norm(schema, WORDS_NORM)
+            * is_word
+            / ops.sqrt(ops.maximum(ops.sum(is_word, 1, True), 1.0))
+        )
         bags.append(ops.sum(vectors * ops.expand_dims(weights, -1), axis=1))
     others = [i for c, span in schema.spans if not c.is_text for i in range(span.start, span.stop)]
     ranges = [schema.id_ranges[index] for index in others]
     # With no other feature, the last layer only adds its bias.
     values = (
-        with_ids_embedded(ranges, ops.take(inputs, others, axis=1)) if others else inputs[:, :1] * 0
+        beside_text(schema, with_ids_embedded(ranges, ops.take(inputs, others, axis=1)))
+        if others
+        else inputs[:, :1] * 0
     )
     values = values if is_linear else ops.concatenate([*bags, values], axis=1)
     for layer in hidden:
@@ -56,6 +64,19 @@ def _on_words(schema: Schema, inputs: Any, hidden: Sequence[Any]) -> Any:
     return keras.Model(
         inputs, at_one_labels_rate(schema, sum(bags, values)) if is_linear else values
     )
+
+
+def text_norm(schema: Schema, usual: float) -> float:
+    """Return the length of the vector that stands for one text, or for an image."""
+    if schema.task != "regression":
+        return usual
+    return REGRESSION_NORM / math.sqrt(max(1, len(schema.text_columns)))
+
+
+def beside_text(schema: Schema, features: Any) -> Any:
+    """Scale the features beside a text, which would otherwise learn far more slowly than it."""
+    factor = OTHERS_NORM / math.sqrt(features.shape[1])
+    return features * factor if factor > 1 and schema.task != "regression" else features
 
 
 def at_one_labels_rate(schema: Schema, outputs: Any) -> Any:

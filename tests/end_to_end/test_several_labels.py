@@ -19,7 +19,7 @@ def test_text_with_several_labels_on_real_nodes_as_in_one_process(train, tmp_pat
     data = fedpace.prepare(
         source, tmp_path / "data", text_column="text", label_column=["label", "fever"], tf=0.7
     )
-    keys = {"data.path": data.path, "rounds": 20, "eval.metric": "auc", "stragglers.share": 0.4}
+    keys = {"data.path": data.path, "rounds": 10, "eval.metric": "auc", "stragglers.share": 0.4}
     keys |= {"algorithm.name": "fedprox", "privacy.secure_aggregation": True}
     run = tmp_path / "run"
     command(
@@ -64,6 +64,13 @@ def test_several_numbers_are_predicted_in_their_own_units(train, tmp_path):
     )
     (row,) = fedpace.load(run).predict({"a": 1, "b": -1})
     assert (row["prediction_stay"], row["prediction_cost"]) == pytest.approx((6, 9800), rel=0.01)
+
+
+def test_a_number_is_learnt_from_text_at_the_default_rate(train, tmp_path):
+    source = reviews() | {"label": [40.0 * (y == "good") for y in reviews()["label"]]}
+    data = fedpace.prepare(source, tmp_path / "data", task="regression")
+    run = train({"data.path": str(data.path), "rounds": 60, "eval.every": 60})
+    assert float(table(run, "rounds")[-1]["test_rmse"]) < record(run)["guess"] / 4
 
 
 def test_format_5_with_text_and_several_labels_goes_on(tmp_path):

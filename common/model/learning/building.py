@@ -123,7 +123,7 @@ def load_saved(file: Path, **options: Any) -> Any:
     model = keras.saving.load_model(file, **options)
     # Keras rebuilds the parts of a frozen transformer layer as trainable.
     for base in (layer for layer in model.layers if layer.name == BASE and not layer.trainable):
-        for layer in base.layers:
+        for layer in base._flatten_layers():
             layer.trainable = False
     return model
 

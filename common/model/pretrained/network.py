@@ -10,7 +10,12 @@ from keras import layers, ops
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
-from fedpace.common.model.architectures import at_one_labels_rate, with_ids_embedded
+from fedpace.common.model.architectures import (
+    at_one_labels_rate,
+    beside_text,
+    text_norm,
+    with_ids_embedded,
+)
 from fedpace.common.model.learning.wiring import OTHER_FEATURES, input_name
 from fedpace.common.model.pretrained.files import CONFIG, ModelFiles
 
@@ -56,9 +61,11 @@ def build_network(files: ModelFiles, schema: Schema, with_weights: bool = True) 
     return keras.Model(inputs, at_one_labels_rate(schema, head(features)), name="pretrained")
 
 
-def _normalized(pooled: Any) -> Any:
+def _normalized(pooled: Any, schema: Schema) -> Any:
     """Give every base's features one size, so that one learning rate suits them all."""
-    return layers.LayerNormalization(center=False, scale=False, epsilon=1e-6)(pooled)
+    features = layers.LayerNormalization(center=False, scale=False, epsilon=1e-6)(pooled)
+    norm = math.sqrt(pooled.shape[1])
+    return features * (text_norm(schema, norm) / norm) if schema.task == "regression" else features
 
 
 def _on_text(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any]:
@@ -88,10 +95,10 @@ def _on_text(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any
         tokens = base({name: given[name] for name in backbone.input})
         weights = ops.expand_dims(ops.cast(mask, "float32"), -1)
         mean = ops.sum(tokens * weights, axis=1) / ops.maximum(ops.sum(weights, axis=1), 1.0)
-        parts.append(_normalized(tokens[:, 0] if takes_first else mean))
+        parts.append(_normalized(tokens[:, 0] if takes_first else mean, schema))
     if ranges := [n for c, span in schema.spans if not c.is_text for n in schema.id_ranges[span]]:
         inputs[OTHER_FEATURES] = keras.Input((len(ranges),), name=OTHER_FEATURES)
-        parts.append(with_ids_embedded(ranges, inputs[OTHER_FEATURES]))
+        parts.append(beside_text(schema, with_ids_embedded(ranges, inputs[OTHER_FEATURES])))
     return inputs, ops.concatenate(parts, axis=1) if parts[1:] else parts[0]
 
 
@@ -108,7 +115,7 @@ def _on_images(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, A
     outputs = keras.Model(backbone.input, backbone.output, name=BASE)(images)
     # A transformer sums up an image in its first token.
     pooled = outputs[:, 0] if len(outputs.shape) == 3 else ops.mean(outputs, axis=(1, 2))
-    return inputs, _normalized(pooled)
+    return inputs, _normalized(pooled, schema)
 
 
 def _preprocessing(files: ModelFiles, height: int, width: int) -> list[Any]:
