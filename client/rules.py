@@ -39,8 +39,10 @@ class Rules(Section):
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read a policy file."""
+        if not (rules := read_toml(path)):
+            raise InputError(f"{path} has no rules. Put them back, or start without --policy.")
         try:
-            return cls.model_validate(read_toml(path))
+            return cls.model_validate(rules)
         except ValidationError as errors:
             raise InputError(f"{path}: {cls._explain(errors.errors()[0])}") from errors
 

@@ -102,7 +102,7 @@ def test_resnet_against_numpy_with_timms_preprocessing(tmp_path):
         :, None, None
     ]
     weights = load_file(files.locate(RESNET).folder / "model.safetensors")
-    np.testing.assert_allclose(ours, normalized(resnet18(weights, x)), atol=2e-3)
+    np.testing.assert_allclose(ours / ours.std(), normalized(resnet18(weights, x)), atol=2e-3)
 
 
 def test_a_head_through_real_processes_resumes_replays_and_predicts_alone(data, tmp_path):

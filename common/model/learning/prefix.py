@@ -16,6 +16,7 @@ from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.learner import Learner
 from fedpace.common.model.learning.probing import embeddings, probe_scope, synthetic_inputs
 from fedpace.common.model.learning.properties import overrides
+from fedpace.common.seeding import stream
 
 # Features beyond this many, and beyond four times a sample, cost more to keep than to compute.
 MOST_FEATURES = 2**14
@@ -31,7 +32,7 @@ class Split(NamedTuple):
     schema: Schema
     """The schema of those features."""
     fingerprint: str
-    """A digest of the features of synthetic samples, since a model's code may read other files."""
+    """A digest of the features of synthetic samples, which shows any other change to the code."""
 
 
 def split_frozen(learner: Learner, is_trusted: bool) -> Split | None:
@@ -74,7 +75,7 @@ def _split(learner: Learner, is_trusted: bool) -> Split | None:
     tables = {id(variable) for layer in embeddings(prefix) for variable in layer.weights}
     if not any(v.ndim > 1 and id(v) not in tables for v in prefix.weights):
         return None
-    if (fingerprint := "" if is_trusted else _fingerprint(prefix, learner.schema)) is None:
+    if (fingerprint := _fingerprint(prefix, learner.schema, is_trusted)) is None:
         return None
     plain = {"columns": (), "id_ranges": (), "fill": (), "scaling": None, "vocabulary": ()}
     plain_vector = plain | {"kind": "vector", "shape": (sum(sizes),), "light_background": False}
@@ -103,16 +104,19 @@ def _rest(graph: Any, nodes: list[Any], tensors: list[Any], sizes: list[int]) ->
     )
 
 
-def _fingerprint(prefix: Any, schema: Schema) -> str | None:
+def _fingerprint(prefix: Any, schema: Schema, is_trusted: bool) -> str | None:
     """Return None unless the features are the same in training and in any batch, with no
     penalty."""
+    if is_trusted:
+        x = stream(0, "examination").random((2, *schema.input_shape), np.float32)
+        return hashlib.sha256(ops.convert_to_numpy(wiring.call(prefix, schema, x))).hexdigest()
     x = synthetic_inputs(prefix, schema, 4)
     with probe_scope(prefix):
         first, again, alone = (
             ops.convert_to_numpy(wiring.call(prefix, schema, rows, training=training))
-            for rows, training in ((x, True), (x, False), (x[:1], False))
+            for rows, training in ((x, True), (x, False), (x[:2], False))
         )
         has_penalty = bool(prefix.losses)
-    is_row_wise = np.allclose(again[:1], alone, rtol=1e-3, atol=1e-4 * np.abs(again).max())
+    is_row_wise = np.allclose(again[:2], alone, rtol=1e-3, atol=1e-4 * np.abs(again).max())
     is_fixed = np.array_equal(first, again) and is_row_wise and not has_penalty
     return hashlib.sha256(again.tobytes()).hexdigest() if is_fixed else None

@@ -20,8 +20,10 @@ from fedpace.common.model.learning.wiring import OTHER_FEATURES, input_name
 from fedpace.common.model.pretrained.files import CONFIG, ModelFiles
 
 BASE = "pretrained_base"
-TEXT_ENCODERS = "bert", "distilbert", "roberta", "xlm-roberta"
+TEXT_ENCODERS = "bert", "distilbert", "roberta"
 IMAGE_BACKBONES = ("vit",)
+# For each class, the squared length of features up to which SGD at a rate of 0.1 is stable.
+STABLE_SQUARE = 15
 
 
 def import_keras_hub() -> Any:
@@ -61,11 +63,16 @@ def build_network(files: ModelFiles, schema: Schema, with_weights: bool = True) 
     return keras.Model(inputs, at_one_labels_rate(schema, head(features)), name="pretrained")
 
 
-def _normalized(pooled: Any, schema: Schema) -> Any:
-    """Give every base's features one size, so that one learning rate suits them all."""
+def _normalized(pooled: Any, schema: Schema, files: ModelFiles) -> Any:
+    """Give a base's features the length at which the usual learning rate suits the head."""
     features = layers.LayerNormalization(center=False, scale=False, epsilon=1e-6)(pooled)
-    norm = math.sqrt(pooled.shape[1])
-    return features * (text_norm(schema, norm) / norm) if schema.task == "regression" else features
+    norm = wanted = math.sqrt(pooled.shape[1])
+    if not files.settings("1_Pooling/config.json"):
+        # Unless a base was trained to spread them, its features all point nearly one way. SGD then
+        # oscillates along it, and the sooner the fewer classes there are.
+        wanted = min(norm, math.sqrt(STABLE_SQUARE * (4 if schema.label_shape else schema.classes)))
+    factor = text_norm(schema, wanted) / norm
+    return features if factor == 1 else features * factor
 
 
 def _on_text(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any]:
@@ -95,7 +102,7 @@ def _on_text(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any
         tokens = base({name: given[name] for name in backbone.input})
         weights = ops.expand_dims(ops.cast(mask, "float32"), -1)
         mean = ops.sum(tokens * weights, axis=1) / ops.maximum(ops.sum(weights, axis=1), 1.0)
-        parts.append(_normalized(tokens[:, 0] if takes_first else mean, schema))
+        parts.append(_normalized(tokens[:, 0] if takes_first else mean, schema, files))
     if ranges := [n for c, span in schema.spans if not c.is_text for n in schema.id_ranges[span]]:
         inputs[OTHER_FEATURES] = keras.Input((len(ranges),), name=OTHER_FEATURES)
         parts.append(beside_text(schema, with_ids_embedded(ranges, inputs[OTHER_FEATURES])))
@@ -112,10 +119,15 @@ def _on_images(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, A
     images = ops.repeat(images, 3, axis=-1) if schema.channels == 1 else images
     for layer in _preprocessing(files, *schema.input_shape[:2]):
         images = layer(images)
-    outputs = keras.Model(backbone.input, backbone.output, name=BASE)(images)
+    # Taken apart, a convolutional network loads without keras-hub, and a transformer not at all.
+    is_whole = len(backbone.output.shape) == 3
+    given = keras.Input(images.shape[1:]) if is_whole else backbone.input
+    outputs = keras.Model(given, backbone(given) if is_whole else backbone.output, name=BASE)(
+        images
+    )
     # A transformer sums up an image in its first token.
-    pooled = outputs[:, 0] if len(outputs.shape) == 3 else ops.mean(outputs, axis=(1, 2))
-    return inputs, _normalized(pooled, schema)
+    pooled = outputs[:, 0] if is_whole else ops.mean(outputs, axis=(1, 2))
+    return inputs, _normalized(pooled, schema, files)
 
 
 def _preprocessing(files: ModelFiles, height: int, width: int) -> list[Any]:

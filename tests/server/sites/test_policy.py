@@ -189,6 +189,7 @@ def test_a_site_that_cannot_keep_its_log_sends_nothing(sites, toy_data):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
+        ("", "has no rules"),
         ("min_row = 5", "min_row is no rule. Did you mean min_rows"),
         ("min_rows = 0", "min_rows = 0 should be greater"),
         ("min_rows = true", "should not be true or false"),
