@@ -46,18 +46,26 @@ class Sites(Certified, network.Network):
 
     def connected(self):
         super().connected()
+        self._lose_west()
+        return set(self.nodes)
+
+    def _lose_west(self):
         if self._fate["is_gone"]:
             (self.revoke if self._fate["is_revoked"] else self.leave)("west")
-        return set(self.nodes)
 
     def send(self, requests):
         fate = self._fate
         for task in (q.content for _, q in requests if isinstance(q.content, TrainRequest)):
-            fate["is_gone"] |= task.round >= fate["goes"]
+            if task.round >= fate["goes"] and not fate["is_gone"]:
+                # This is later than planned if the rounds before it reached no training.
+                fate |= {"is_gone": True, "goes": task.round}
             if task.round >= fate["comes"] and not fate["is_here"]:
                 fate["is_here"] = True
                 self.join(self._all["east"])
-        return super().send(requests)
+        sent = super().send(requests)
+        # A real site stops answering whether or not the server looks at its connections.
+        self._lose_west()
+        return sent
 
 
 def suffer(seed, data, datasets, folder):
