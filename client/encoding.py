@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from typing_extensions import override
 
 from fedpace.common.data.dataset import Dataset
-from fedpace.common.data.samples import SPLITS, Samples, Split
+from fedpace.common.data.samples import Samples, Split
 from fedpace.common.data.schema import Schema
 from fedpace.common.data.user_lists import Indices
-from fedpace.common.model.text import Cuts, TextEncoder, Texts
+from fedpace.common.model.text import TextEncoder, Texts
 
 TRIAL_TOKENS = 4
 
@@ -32,13 +32,6 @@ class Encoder:
         x = self.text(x, texts) if self.text else x
         return self.prefix(x) if self.prefix else x
 
-    def cuts(self, dataset: Dataset, users: list[str]) -> Cuts:
-        """Count how much of those users' text the model does not read."""
-        found = Cuts()
-        for user, split in ((user, split) for user in users for split in SPLITS):
-            found = found.plus(self.text.cuts(dataset.texts(user, split))) if self.text else found
-        return found
-
 
 class EncodedDataset(Dataset):
     """A dataset whose samples are encoded as they are read. A user's split is always encoded whole,
@@ -46,12 +39,8 @@ class EncodedDataset(Dataset):
 
     def __init__(self, base: Dataset, encoder: Encoder) -> None:
         vars(self).update(vars(base))
-        self._plain, self._encoder, self.schema, self.users = (
-            base,
-            encoder,
-            encoder.schema,
-            base.users,
-        )
+        self._plain, self._encoder = base, encoder
+        self.schema, self.users = encoder.schema, base.users
 
     @override
     def stored(self, user: str, split: Split) -> Samples:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from itertools import product
 from pathlib import Path
 
@@ -37,7 +37,7 @@ from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import FedpaceError, InputError, RunError
 from fedpace.common.model.backends import cuda_errors, engine_spec
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
-from fedpace.common.model.text import Cuts
+from fedpace.common.model.text import Cuts, TextEncoder
 from fedpace.common.model.weights import layout
 from fedpace.common.node_folder import NodeFolder
 from fedpace.common.plugins import wrap_user_errors
@@ -293,6 +293,12 @@ class Node:
                 if not setup.step_spec.private and width <= (self.width or 1):
                     each.prepare(setup.step_spec, padding)
         targets, tag, arrays = statistics.describe(self.dataset, setup, self.keys, self.site)
+        cuts = None
+        if encoder := engine.encoder:
+            everyone = self.dataset.users
+            users = user_lists.among(everyone, user_lists.from_bits(setup.users, len(everyone)))
+            self._encode_ahead(engine, users)
+            cuts = self._cuts(encoder.text, users) if encoder.text else None
         response = SetupResponse(
             targets=targets,
             tag=tag,
@@ -303,22 +309,21 @@ class Node:
             keeps_statistics=warm.keeps_statistics,
             lanes=lanes,
             had_frozen=engine is warm.engine,
-            cuts=self._read_texts(engine, setup),
+            cuts=cuts,
         )
         return Response(response, arrays)
 
-    def _read_texts(self, engine: Engine, setup: SetupRequest) -> Cuts | None:
-        """Return how much text is cut, which a real site only tells its own operator."""
-        if not engine.encoder:
-            return None
-        users = user_lists.among(
-            self.dataset.users, user_lists.from_bits(setup.users, len(self.dataset.users))
-        )
-        if self.is_device and engine.encoder.prefix:
-            # Now, since in a round it would count against the time that the server waits.
+    def _encode_ahead(self, engine: Engine, users: list[str]) -> None:
+        """Apply any frozen prefix now, since in a round that would count against the time that the
+        server waits."""
+        if self.is_device and engine.encoder and engine.encoder.prefix:
             for user, split in product(users, SPLITS):
                 stored_samples(self._data(engine), user, split)
-        cuts = engine.encoder.cuts(self.dataset, users)
+
+    def _cuts(self, text: TextEncoder, users: list[str]) -> Cuts | None:
+        """Return how much text is cut, which a real site only tells its own operator."""
+        parts = (text.cuts(self.dataset.texts(*each)) for each in product(users, SPLITS))
+        cuts = reduce(Cuts.plus, parts, Cuts())
         for warning in cuts.warnings() * self._is_remote:
             warn(warning)
         return None if self._is_remote else cuts

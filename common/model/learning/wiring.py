@@ -32,6 +32,9 @@ def inputs_for(model: Any, schema: Schema, x: Any) -> Any:
     if not isinstance(structure, dict) and len(keras.tree.flatten(structure)) == 1:
         return x
     tensors, names = keras.tree.flatten(structure), _names(structure)
+    flat = (
+        x if len(schema.input_shape) == 1 else ops.reshape(x, (-1, math.prod(schema.input_shape)))
+    )
     parts = []
     for name, tensor, features in zip(names, tensors, _features(names, schema), strict=True):
         shape = tuple(tensor.shape[1:])
@@ -42,11 +45,6 @@ def inputs_for(model: Any, schema: Schema, x: Any) -> Any:
                 f"The model's input {name!r} has the shape {shape}, and the data has "
                 f"{len(features)} values for it. {remedy}."
             )
-        flat = (
-            x
-            if len(schema.input_shape) == 1
-            else ops.reshape(x, (-1, math.prod(schema.input_shape)))
-        )
         is_run = features[-1] - features[0] < len(features)
         part = (
             flat[:, features[0] : features[-1] + 1]
