@@ -15,7 +15,7 @@ from fedpace.client.audit import AuditLog
 from fedpace.client.budget import RunBudgets
 from fedpace.client.custom_part import CustomClientPart
 from fedpace.client.data import StackedSamples, drawn_samples, joined, training_samples
-from fedpace.client.encoding import encoded
+from fedpace.client.encoding import Encoder, encoded
 from fedpace.client.enforcement import Enforcement
 from fedpace.client.engines.base import CohortEngine, Engine, EngineMaker
 from fedpace.client.engines.cache import PROCESS_CACHE, EngineCache, WarmEngine
@@ -37,7 +37,7 @@ from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import FedpaceError, InputError, RunError
 from fedpace.common.model.backends import cuda_errors, engine_spec
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
-from fedpace.common.model.text import Cuts, TextEncoder
+from fedpace.common.model.text import Cuts
 from fedpace.common.model.weights import layout
 from fedpace.common.node_folder import NodeFolder
 from fedpace.common.plugins import wrap_user_errors
@@ -273,15 +273,7 @@ class Node:
 
     def _set_up(self, setup: SetupRequest, request: Request) -> Response:
         warm = self.warm_engine(setup.model, is_new_run=True)
-        if setup.gpu and not warm.engine.on_gpu:
-            spec = engine_spec(setup.model.engine.name)
-            raise InputError(
-                f"train.device is gpu, and {spec.title} sees none. It needs {spec.gpu_package}, "
-                "and either --on local, --on cluster or a client started with --gpu."
-                + (f" {spec.title} said: {said}" if (said := cuda_errors()) else "")
-            )
-        if warm.engine.on_gpu and not setup.gpu:
-            raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")
+        _check_device(warm.engine, setup)
         with self._engine(setup.model, request) as engine:
             padding, lanes = setup.padding, 1
             if padding.lanes > 1 and isinstance(engine, CohortEngine):
@@ -293,12 +285,7 @@ class Node:
                 if not setup.step_spec.private and width <= (self.width or 1):
                     each.prepare(setup.step_spec, padding)
         targets, tag, arrays = statistics.describe(self.dataset, setup, self.keys, self.site)
-        cuts = None
-        if encoder := engine.encoder:
-            everyone = self.dataset.users
-            users = user_lists.among(everyone, user_lists.from_bits(setup.users, len(everyone)))
-            self._encode_ahead(engine, users)
-            cuts = self._cuts(encoder.text, users) if encoder.text else None
+        cuts = self._read_ahead(engine.encoder, setup) if engine.encoder else None
         response = SetupResponse(
             targets=targets,
             tag=tag,
@@ -313,15 +300,15 @@ class Node:
         )
         return Response(response, arrays)
 
-    def _encode_ahead(self, engine: Engine, users: list[str]) -> None:
-        """Apply any frozen prefix now, since in a round that would count against the time that the
-        server waits."""
-        if self.is_device and engine.encoder and engine.encoder.prefix:
-            for user, split in product(users, SPLITS):
-                stored_samples(self._data(engine), user, split)
-
-    def _cuts(self, text: TextEncoder, users: list[str]) -> Cuts | None:
-        """Return how much text is cut, which a real site only tells its own operator."""
+    def _read_ahead(self, encoder: Encoder, setup: SetupRequest) -> Cuts | None:
+        """Apply any frozen prefix now, since in a round that would count against the server's wait.
+        Return how much text is cut, which a real site only tells its own operator."""
+        everyone = self.dataset.users
+        users = user_lists.among(everyone, user_lists.from_bits(setup.users, len(everyone)))
+        for user, split in product(users, SPLITS) if self.is_device and encoder.prefix else ():
+            stored_samples(encoded(self.dataset, encoder), user, split)
+        if not (text := encoder.text):
+            return None
         parts = (text.cuts(self.dataset.texts(*each)) for each in product(users, SPLITS))
         cuts = reduce(Cuts.plus, parts, Cuts())
         for warning in cuts.warnings() * self._is_remote:
@@ -396,3 +383,15 @@ class Node:
         name = warm.code.model
         with wrap_user_errors(f"The model {name} fails", name, RunError, sparing=(FedpaceError,)):
             yield self.engines.with_frozen(warm.engine, model.frozen_sha256, request.frozen)
+
+
+def _check_device(engine: Engine, setup: SetupRequest) -> None:
+    if setup.gpu and not engine.on_gpu:
+        spec = engine_spec(setup.model.engine.name)
+        raise InputError(
+            f"train.device is gpu, and {spec.title} sees none. It needs {spec.gpu_package}, "
+            "and either --on local, --on cluster or a client started with --gpu."
+            + (f" {spec.title} said: {said}" if (said := cuda_errors()) else "")
+        )
+    if engine.on_gpu and not setup.gpu:
+        raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")

@@ -28,14 +28,14 @@ class Tally:
 
     def add(self, x: NDArray[Any], y: NDArray[Any]) -> None:
         """Count one user's raw samples."""
-        features, categories = self._column.features, self._column.categories
-        label = y.reshape(len(y), -1)[:, [self._column.label]]
-        values = (x[:, features] if features else label).astype(np.float64)
-        if categories and not features:
+        _, categories, span, is_label = self._column
+        values = (y.reshape(len(y), -1) if is_label else x)[:, span].astype(np.float64)
+        is_class_number = is_label and y.dtype.kind != "f"
+        if is_class_number:
             values[values == NO_LABEL] = np.nan
         known = values[~np.isnan(values).any(axis=1)]
         if categories:
-            cells = known.argmax(axis=1) if features else known[:, 0].astype(int)
+            cells = known[:, 0].astype(int) if is_class_number else known.argmax(axis=1)
         else:
             cells = np.searchsorted(self._edges, known[:, 0], "right")
             self._moments.add(known)

@@ -241,10 +241,12 @@ def check_source_options(source: Source, options: PrepareOptions) -> None:
     supported = source.supported | source.encoder.supported
     if source.labels:
         supported |= {"task", "labels"}
-    if options.task == "regression" or options.scale == "none":
+    if options.task in ("regression", "multitask") or options.scale == "none":
         supported |= {"scale"}
     like, task = options.like_schema, options.stated_task
-    needs_several = task in ("multilabel", "segmentation") or (like and like.label_shape)
+    needs_several = task in ("multilabel", "multitask", "segmentation") or (
+        like and like.label_shape
+    )
     if needs_several and options.labelled and not source.rows:
         raise InputError(
             f"This source ({source.format}) has one label for each sample, and this task ({task}) "

@@ -36,7 +36,7 @@ class Standardiser:
         self._source, self._options, self._scratch = source, options, scratch
         self._is_asked = options.scale == "standard"
         self.is_automatic = options.scale is None and bool(source.rows and source.labels)
-        self._regression = bool(source.labels and source.labels.task == "regression")
+        self._regression = bool(source.labels and source.labels.task in ("regression", "multitask"))
         self._features, self._targets = Moments(), Moments()
 
     def blocks(self, blocks: Iterable[Block]) -> Iterator[Block]:
@@ -58,8 +58,9 @@ class Standardiser:
             excluded = is_id | unscaled_features(schema.kind, columns, ())
             fields["scaling"] = features.scaling(excluded, bounds=not is_image)
         # Numbers of different sizes would not count alike in one loss.
-        if self._scales(self._targets) or (self.is_automatic and len(self._targets.mean) > 1):
-            fields["target_scaling"] = self._targets.target_scaling()
+        is_needed = self.is_automatic and len(self._targets.mean) > 1
+        if (is_needed or self._scales(self._targets)) and not schema.is_one_hot.all():
+            fields["target_scaling"] = self._targets.target_scaling(schema.is_one_hot)
         return schema.model_copy(update=fields)
 
     def altered_features(self, schema: Schema) -> list[int]:

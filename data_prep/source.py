@@ -82,8 +82,8 @@ class Rows:
     times: Array | None = None
     """Numbers that put the rows in order of time."""
     weights: Array | None = None
-    label_names: tuple[str, ...] = ()
-    """The names of the columns of `y`, if a table gave it several."""
+    labels: tuple[Column, ...] = ()
+    """The labels that lie side by side in `y`, if the source has named several."""
     has_colour_masks: bool = False
     """Whether `y` has each pixel's colour, as 0xRRGGBB."""
     columns: tuple[Column, ...] = ()

@@ -24,8 +24,8 @@ def printable(text: str) -> str:
 def occurrences(y: Array, schema: Schema) -> tuple[Array, Array]:
     """Return a sample's row and a class, for each class or yes/no label that a sample has."""
     rows = np.arange(len(y))
-    if schema.task == "multilabel":
-        rows, classes = np.nonzero(y == 1)
+    if schema.task in ("multilabel", "multitask"):
+        rows, classes = np.nonzero((y == 1) & (schema.is_one_hot | (not schema.targets)))
         return rows, classes
     if schema.task == "segmentation":
         present = [np.unique(mask[mask >= 0]) for mask in y]
@@ -127,7 +127,8 @@ class Summary:
         """Format the statistics for the terminal."""
         facts = self.facts()
         lines = [
-            "data        {schema}" + ("" if self._regression else ", {present} present"),
+            "data        {schema}"
+            + ("" if self._dataset.schema.has_float_labels else ", {present} present"),
             "users       {users:,} ({train_users:,} in train, {test_users:,} in test)"
             + ", packed" * (facts["layout"] == "packed"),
             "samples     {train_samples:,} train, {test_samples:,} test",

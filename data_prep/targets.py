@@ -8,7 +8,7 @@ import numpy as np
 
 from fedpace.common.console import note
 from fedpace.common.data.agreement import position_of
-from fedpace.common.data.schema import NO_LABEL, TaskName
+from fedpace.common.data.schema import NO_LABEL, Column, TaskName, target_fields
 from fedpace.common.data.spellings import class_number, in_order, number_name, numbered_classes
 from fedpace.common.errors import quoted_list, short_list
 from fedpace.data_prep import limits
@@ -28,8 +28,14 @@ def task_for_several(rows: Rows, options: PrepareOptions) -> TaskName | None:
     x, y, stated, like = rows.x, rows.y, options.stated_task, options.like_schema
     if not options.labelled:
         return None
+    if any(label.categories for label in rows.labels):
+        return "multitask"
+    if stated == "multitask" and y.ndim > 1:
+        if not rows.labels:
+            raise ValueError("a multitask needs an array y_NAME for each label")
+        return "regression"
     if y.ndim == 1:
-        if stated in ("multilabel", "segmentation") or (like and like.label_shape):
+        if stated in ("multilabel", "multitask", "segmentation") or (like and like.label_shape):
             raise ValueError(f"each sample has one label, and this task ({stated}) needs several")
         return None
     if stated:
@@ -37,8 +43,8 @@ def task_for_several(rows: Rows, options: PrepareOptions) -> TaskName | None:
     if y.ndim > 2:
         return "segmentation"
     is_binary = y.dtype.kind in "biuf" and bool(((y == 0) | (y == 1) | _is_missing(y)).all())
-    if rows.label_names:
-        return "multilabel"
+    if rows.labels:
+        return "multilabel" if is_binary else "regression"
     if is_binary and (y >= 0).all() and (y.sum(axis=1) == 1).all():
         return None
     has_positions = x.ndim == 3 or are_tokens(x, is_table=False)
@@ -52,20 +58,24 @@ def with_targets(rows: Rows, task: TaskName, labels: LabelEncoder, options: Prep
     given = like.labels if like else options.labels
     if task == "segmentation":
         names, targets = _masks(rows.y, given, rows.has_colour_masks)
+    elif task == "multitask":
+        names, targets = target_fields(rows.labels)["class_names"], rows.y
     else:
         names, targets = _columns(rows, task, given, bool(like))
     if like and targets.shape[1:] != like.label_shape:
         raise ValueError(f"its labels have the shape {targets.shape[1:]}, not {like.label_shape}")
     plain = names == tuple(map(str, range(len(names))))
     labels.several = {"task": task, "classes": len(names), "label_shape": targets.shape[1:]}
-    labels.several["class_names"] = () if plain and not rows.label_names else names
+    labels.several["class_names"] = () if plain and not rows.labels else names
+    labels.task = task
+    labels.several |= target_fields(rows.labels) if task == "multitask" else {}
     flat = targets.reshape(len(targets), -1)
     if not (has_label := np.asarray(~_is_missing(flat, task).all(axis=1))).any():
         raise ValueError("every label is missing")
     if not has_label.all():
         note(f"{np.sum(~has_label):,} samples have no label at all, and are left out.")
-    rows, flat = replace(rows, targets=targets).only(has_label), flat[has_label]
-    return replace(rows, y=_strata(flat, task, len(names)))
+    rows = replace(rows, targets=targets).only(has_label)
+    return replace(rows, y=strata(targets[has_label], task, len(names), rows.labels))
 
 
 def positions_among(values: Sequence[str], names: Sequence[str]) -> list[int]:
@@ -82,7 +92,7 @@ def positions_among(values: Sequence[str], names: Sequence[str]) -> list[int]:
 
 
 def _is_missing(y: Array, task: TaskName | None = None) -> Array:
-    return np.asarray(np.isnan(y) if task == "regression" else ~(y >= 0))
+    return np.asarray(np.isnan(y) if task in ("regression", "multitask") else ~(y >= 0))
 
 
 def _columns(
@@ -94,7 +104,9 @@ def _columns(
         raise ValueError(f"y has shape {y.shape}; {task} needs a row of numbers for each sample")
     if y.shape[1] > limits.CLASSES:
         raise ValueError(f"a sample has more labels than the limit of {limits.CLASSES:,}")
-    names = rows.label_names or given or tuple(map(str, range(y.shape[1])))
+    names = (
+        tuple(label.name for label in rows.labels) or given or tuple(map(str, range(y.shape[1])))
+    )
     if len(names) != y.shape[1] or (given and len(given) != len(names)):
         raise ValueError(
             f"a sample has {y.shape[1]} labels, and not those of [{quoted_list(given)}]"
@@ -178,8 +190,13 @@ def fitted_masks(y: Array, shape: tuple[int, ...]) -> Array:
     )
 
 
-def _strata(flat: Array, task: TaskName, classes: int) -> Array:
-    """Return the mean of each sample's numbers, or else the rarest of its labels or classes."""
+def strata(y: Array, task: TaskName, classes: int, labels: Sequence[Column]) -> Array:
+    """Return what samples are split and partitioned by: the mean of their numbers, the first of a
+    multitask's classes, or else the rarest of their labels or classes."""
+    flat = y.reshape(len(y), -1)
+    if task == "multitask":
+        start = next(index for index, label in enumerate(labels) if label.categories)
+        flat, classes = flat[:, start : start + labels[start].width], labels[start].width
     if task == "regression":
         return np.asarray(np.nanmean(flat, axis=1), np.float32)
     present = flat == 1

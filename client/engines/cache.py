@@ -116,11 +116,18 @@ def _warm_up(make: EngineMaker, spec: ModelSpec, schema: Schema, code: AllowedCo
     )
     samples, task = Samples(x, y), TrainRequest.trial(StepSpec(), Padding())
     by = f" by {objective.name}, which must keep to keras.ops" if objective else ""
+
+    def digests(weights: Weights) -> tuple[str, str]:
+        return sha256(weights), sha256(engine.trainable.others(weights))
+
     with wrap_user_errors(f"The model {name} cannot train on {schema}{by}", name):
         weights = engine.trial_weights()
-        first, second = (train(engine, weights, samples, task)[0] for _ in range(2))
+        # Only digests are kept, since a model may be large.
+        (first, others), (second, _) = (
+            digests(train(engine, weights, samples, task)[0]) for _ in range(2)
+        )
         engine.score(weights, [samples])
-    part, others = None, engine.trainable.others
+    part = None
     if code.part and spec.part:
         part = CUSTOM_CLIENT_PART.load(code.part)
         part.options = dict(spec.part.options)
@@ -128,8 +135,8 @@ def _warm_up(make: EngineMaker, spec: ModelSpec, schema: Schema, code: AllowedCo
         engine,
         code,
         part,
-        numerics_digest=sha256(first)[:16],
-        repeatable=sha256(first) == sha256(second),
-        keeps_statistics=sha256(others(first)) != sha256(others(weights)),
+        numerics_digest=first[:16],
+        repeatable=first == second,
+        keeps_statistics=others != sha256(engine.trainable.others(weights)),
         layout=layout(weights),
     )

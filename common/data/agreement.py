@@ -19,6 +19,7 @@ from fedpace.common.data.schema import (
     Schema,
     differences,
     form_differences,
+    target_fields,
 )
 from fedpace.common.data.spellings import (
     are_one_word,
@@ -82,6 +83,18 @@ def position_of(name: str, names: Sequence[str]) -> int | None:
     return next((index for index, other in enumerate(names) if are_one_word(name, other)), None)
 
 
+def label_positions(own: Schema, agreed: Schema) -> list[int | None]:
+    """Return where each of a dataset's classes or labels is among those of the agreed schema."""
+    if not (own.targets and agreed.targets):
+        return [position_of(name, agreed.labels) for name in own.labels]
+    spans, found = {key_of(each[0]): each for each in agreed.label_spans}, list[int | None]()
+    for target in own.targets:
+        other, span = spans.get(key_of(target), (target, None))
+        places = [position_of(name, other.categories) for name in target.categories] or [0]
+        found += [None if place is None or not span else span.start + place for place in places]
+    return found
+
+
 def union(outlines: Mapping[str, Schema]) -> Schema:
     """Return the outline that has every site's classes and categories, or refuse the sites."""
     # One that names its columns leads, since the others cannot tell theirs apart.
@@ -100,7 +113,8 @@ def union(outlines: Mapping[str, Schema]) -> Schema:
     schemas = list(outlines.values())
     if all(map(is_table, schemas)):
         ranges = [id_ranges_of(schema) for schema in schemas]
-        columns = [_merged_column(column, schemas) for column in first.columns]
+        every = [column for schema in schemas for column in schema.columns]
+        columns = [_merged_column(column, every) for column in first.columns]
         highest = {key: max(each.get(key, 0) for each in ranges) for key in ranges[0]}
         first = with_columns(first, columns, highest)
     elif first.id_ranges:
@@ -116,7 +130,8 @@ def union(outlines: Mapping[str, Schema]) -> Schema:
 def misfits(agreed: Schema, own: Schema) -> Iterator[str]:
     """Yield why a dataset cannot be read in a schema that was agreed without it."""
     yield from _clashes(agreed, own)
-    unknown = [name for name in own.labels if position_of(name, agreed.labels) is None]
+    places = zip(own.labels, label_positions(own, agreed), strict=True)
+    unknown = [name for name, place in places if place is None]
     if unknown and own.task == agreed.task:
         yield f"the model has no class for [{quoted_list(unknown)}]"
 
@@ -124,7 +139,14 @@ def misfits(agreed: Schema, own: Schema) -> Iterator[str]:
 def _clashes(ours: Schema, theirs: Schema) -> Iterator[str]:
     """Yield the differences that no agreement can settle."""
     ours, theirs = outline(ours), outline(theirs)
-    settled = {"scaling", "target_scaling", "classes", "class_names", "label_shape"}
+    settled = {"scaling", "target_scaling", "classes", "class_names", "label_shape", "targets"}
+    has_classes = {key_of(target): bool(target.categories) for target in ours.targets}
+    for target in theirs.targets:
+        if has_classes.get(key_of(target)) == (not target.categories):
+            yield (
+                f"the label {target.name!r} is a class in one and a number in the other, so name "
+                "it in --category-columns at both"
+            )
     if _ids(ours) == _ids(theirs):
         settled.add("id_ranges")
     if is_table(ours) and is_table(theirs):
@@ -150,8 +172,8 @@ def _ids(schema: Schema) -> set[object]:
     return {feature for feature, size in ranges if size}
 
 
-def _merged_column(column: Column, schemas: list[Schema]) -> Column:
-    same = [c for schema in schemas for c in schema.columns if key_of(c) == key_of(column)]
+def _merged_column(column: Column, every: list[Column]) -> Column:
+    same = [each for each in every if key_of(each) == key_of(column)]
     categories = _merged_names([each.categories for each in same])
     codes = sorted({each.gap_code for each in same if each.gap_code is not None})
     return column.model_copy(update={"categories": categories, "gap_code": next(iter(codes), None)})
@@ -160,9 +182,14 @@ def _merged_column(column: Column, schemas: list[Schema]) -> Column:
 def _merged_classes(schemas: list[Schema]) -> dict[str, Any]:
     if len({schema.labels for schema in schemas}) == 1:
         return {}
-    names = _merged_names([schema.labels for schema in schemas])
+    every = [target for schema in schemas for target in schema.targets]
+    firsts = {key_of(target): target for target in sorted(every, key=lambda target: target.name)}
+    fields = target_fields([_merged_column(target, every) for target in firsts.values()])
+    names = fields["class_names"] or _merged_names([schema.labels for schema in schemas])
     if len(names) > MOST_CLASSES:
         raise InputError(f"The sites have over {MOST_CLASSES:,} classes in all. Merge some.")
+    if every:
+        return fields
     if schemas[0].has_several_labels:
         return {"classes": len(names), "class_names": names, "label_shape": (len(names),)}
     if numbered := numbered_classes(names):
@@ -183,7 +210,7 @@ def _merged_names(lists: list[tuple[str, ...]]) -> tuple[str, ...]:
 
 def number_of_targets(schema: Schema) -> int:
     """Return the number of channels in the moments of a schema's labels."""
-    return schema.classes if schema.task == "regression" else 1
+    return schema.classes if schema.has_float_labels else 1
 
 
 class SchemaMoments(NamedTuple):
@@ -219,7 +246,7 @@ class SchemaMoments(NamedTuple):
             excluded = unscaled_features(schema.kind, schema.columns, schema.id_ranges)
             changes["scaling"] = features.scaling(excluded, bounds=schema.kind != "image")
         if schema.target_scaling:
-            changes["target_scaling"] = self.targets.target_scaling()
+            changes["target_scaling"] = self.targets.target_scaling(schema.is_one_hot)
         mean = float(self.weights.mean[0])
         if scales_weights and mean and not 1 / WEIGHT_FACTOR <= mean <= WEIGHT_FACTOR:
             changes["weight_unit"] = mean

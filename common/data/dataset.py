@@ -23,7 +23,7 @@ from fedpace.common.data.user_lists import Indices, index_of
 from fedpace.common.errors import InputError
 from fedpace.common.files import check_format
 
-FORMAT = 5
+FORMAT = 6
 FORMAT_ATTRIBUTE = "fedpace_format"
 SCHEMA_ATTRIBUTE = "fedpace_schema"
 ORIGIN_ATTRIBUTE = "fedpace_origin"
@@ -257,7 +257,7 @@ def _schema_violation(samples: Samples, schema: Schema) -> str | None:
         return None
     lowest = NO_LABEL if schema.label_shape else 0
     highest = 1 if schema.task == "multilabel" else schema.classes - 1
-    if schema.task != "regression" and not lowest <= y.min() <= y.max() <= highest:
+    if not schema.has_float_labels and not lowest <= y.min() <= y.max() <= highest:
         return f"labels outside 0..{highest}"
     y = y[schema.is_known(y)] if schema.label_shape else y
     if any(part.dtype.kind == "f" and not np.isfinite(part).all() for part in (x, y)):

@@ -73,10 +73,13 @@ class Moments:
         """The root mean square."""
         return np.asarray(np.hypot(self.mean, self.std))
 
-    def target_scaling(self) -> Scaling:
+    def target_scaling(self, excluded: Array | bool = False) -> Scaling:
         """Return the standardisation of labels, whose missing values are never filled."""
         std = self.std * np.sqrt(self.rows / self.count.clip(1))
-        return Scaling(mean=tuple(self.mean.tolist()), std=np.where(std == 0, 1, std).tolist())
+        return Scaling(
+            mean=np.where(excluded, 0, self.mean).tolist(),
+            std=np.where(excluded | (std == 0), 1, std).tolist(),
+        )
 
     def scaling(self, excluded: Array | bool = False, bounds: bool = False) -> Scaling:
         """Return the standardisation of all channels but the `excluded` ones.

@@ -11,10 +11,11 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from fedpace.common.errors import quoted_list
 
 Kind = Literal["image", "vector", "sequence", "text", "array"]
-TaskName = Literal["classification", "regression", "multilabel", "segmentation"]
+TaskName = Literal["classification", "regression", "multilabel", "multitask", "segmentation"]
 MOST_CLASSES = 10_000
 # A missing class, or a missing yes or no. A missing number is NaN.
 NO_LABEL = -1
+ANSWERS = "no", "yes"
 # Among a sample's features, each text is a 48-bit hash in two halves. The text itself is apart.
 TEXT_FEATURES = 2
 FEATURES = {"image": "pixels", "vector": "x", "sequence": "x", "text": "tokens", "array": "x"}
@@ -32,7 +33,7 @@ class _Frozen(BaseModel):
 
 
 class Column(_Frozen):
-    """A table's column, or one of several named arrays, that became one or more features."""
+    """A table's column, or one of several named arrays, that became features or a label."""
 
     name: str
     categories: tuple[str, ...] = ()
@@ -93,6 +94,18 @@ class Scaling(_Frozen):
         return np.asarray(values * np.array(self.std) + np.array(self.mean), np.float64)
 
 
+def _spans(columns: Sequence[Column]) -> list[tuple[Column, slice]]:
+    start = 0
+    return [(c, slice(start, start := start + c.width)) for c in columns]
+
+
+def target_fields(targets: Sequence[Column]) -> dict[str, Any]:
+    """Return the fields of a multitask's schema that follow from its targets."""
+    names = tuple(name for target in targets for name in target.features)
+    sizes = {"classes": len(names), "label_shape": (len(names),)}
+    return {"task": "multitask", "targets": tuple(targets), "class_names": names} | sizes
+
+
 class Schema(_Frozen):
     """A description of a dataset's samples, labels and preprocessing, which holds no sample."""
 
@@ -100,7 +113,8 @@ class Schema(_Frozen):
     shape: tuple[PositiveInt, ...]
     """The shape of one stored sample."""
     classes: PositiveInt
-    """The number of a model's outputs: its classes, its yes/no labels, or its numbers."""
+    """The number of a model's outputs: its classes, its yes/no labels, its numbers, or the
+    sum of its targets' widths."""
     default_model: str
     class_names: tuple[str, ...] = ()
     vocabulary: tuple[str, ...] = ()
@@ -117,6 +131,9 @@ class Schema(_Frozen):
     """A table's columns, in the order of their features."""
     label_column: str | None = None
     """The label's column. If each of several labels has its own, `class_names` has them."""
+    # Left out where it is empty, since runs keep digests of their sites' schemas.
+    targets: tuple[Column, ...] = Field(default=(), exclude_if=lambda targets: not targets)
+    """In a multitask, the labels. Each is a number, or a class that is stored one-hot."""
     fill: tuple[float, ...] = ()
     """The value that replaces a missing one in each feature, before scaling."""
     scaling: Scaling | None = None
@@ -153,11 +170,14 @@ class Schema(_Frozen):
             fits = (
                 bool(self.label_shape) and self.label_shape == self.shape[: len(self.label_shape)]
             )
+        elif self.task == "multitask":
+            names = tuple(name for target in self.targets for name in target.features)
+            fits = self.label_shape == (self.classes,) == (len(names),) and self.labels == names
         elif self.task == "multilabel" or (self.task == "regression" and self.classes > 1):
             fits = self.label_shape == (self.classes,)
         else:
             fits = not self.label_shape
-        if not fits:
+        if not fits or bool(self.targets) != (self.task == "multitask"):
             raise ValueError(f"its label_shape does not fit the task {self.task}")
         return self
 
@@ -174,8 +194,19 @@ class Schema(_Frozen):
     @property
     def spans(self) -> list[tuple[Column, slice]]:
         """Each column, with its place among the features."""
-        start = 0
-        return [(c, slice(start, start := start + c.width)) for c in self.columns]
+        return _spans(self.columns)
+
+    @property
+    def label_spans(self) -> list[tuple[Column, slice]]:
+        """Each of several labels, with its place in a sample's row of labels."""
+        return _spans(self.targets or [Column(name=name) for name in self.labels])
+
+    @property
+    def is_one_hot(self) -> NDArray[np.bool_]:
+        """A mask of the places in a row of labels that stand for a class of one of the targets."""
+        return np.array(
+            [bool(t.categories) for t in self.targets for _ in range(t.width)] or [False]
+        )
 
     @property
     def text_columns(self) -> list[Column]:
@@ -187,7 +218,13 @@ class Schema(_Frozen):
         """The table's columns that held the labels."""
         if self.label_column:
             return (self.label_column,)
-        return self.class_names if self.has_several_labels else ()
+        names = tuple(target.name for target in self.targets) or self.class_names
+        return names if self.has_several_labels else ()
+
+    @property
+    def has_float_labels(self) -> bool:
+        """Whether labels are stored as real numbers, with NaN for a missing one."""
+        return self.task in ("regression", "multitask")
 
     @property
     def has_several_labels(self) -> bool:
@@ -229,7 +266,7 @@ class Schema(_Frozen):
     @property
     def target_dtype(self) -> str:
         """The type of the labels."""
-        return "float32" if self.task == "regression" else "int32"
+        return "float32" if self.has_float_labels else "int32"
 
     def model_inputs(self, stored: NDArray[Any]) -> NDArray[Any]:
         """Convert stored samples to model inputs. This may overwrite `stored`."""
@@ -246,13 +283,14 @@ class Schema(_Frozen):
 
     def is_known(self, y: NDArray[Any]) -> NDArray[np.bool_]:
         """Return a mask of the labels that are not missing."""
-        return np.asarray(~np.isnan(y) if self.task == "regression" else y != NO_LABEL)
+        return np.asarray(~np.isnan(y) if self.has_float_labels else y != NO_LABEL)
 
     def __str__(self) -> str:
         target = {
             "classification": f"in {self.classes} classes",
             "regression": f"with {self.classes} numbers" if self.label_shape else "for regression",
             "multilabel": f"with {self.classes} yes/no labels",
+            "multitask": f"with {len(self.targets)} labels of their own kinds",
             "segmentation": f"with masks of {self.classes} classes",
         }[self.task]
         if texts := self.text_columns:
@@ -376,7 +414,10 @@ def provenance(schema: Schema, origin: dict[str, Any], is_stated: bool) -> Prove
     conventions = {
         "list of classes": schema.classes > 1
         and not (is_known or origin.get("fixed_classes"))
-        and not (schema.has_several_labels and not schema.label_column),
+        and (
+            any(target.categories not in ((), ANSWERS) for target in schema.targets)
+            or not (schema.has_several_labels and not schema.label_column)
+        ),
         "categories": any(column.categories for column in schema.columns),
         "range of ids": bool(schema.id_ranges),
         "range and background of the pixels": schema.kind == "image" and not is_known,

@@ -7,7 +7,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.schema import Schema
 from fedpace.common.files import read_record, write_record
 
-FORMAT = 3
+FORMAT = 4
 FILE_NAME = "schema.json"
 
 

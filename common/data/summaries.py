@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedpace.common.data.agreement import is_table
-from fedpace.common.data.schema import Schema
+from fedpace.common.data.schema import ANSWERS, Schema
 
 # No policy lowers this, since a smaller count comes close to naming its rows.
 SMALLEST_CELL = 5
@@ -18,10 +18,9 @@ class Described(NamedTuple):
 
     name: str
     categories: tuple[str, ...]
-    features: slice | None
-    """Its place among the features, or None for a label."""
-    label: int = 0
-    """A label's place among a sample's labels."""
+    span: slice
+    """Its place among the features, or among a sample's labels."""
+    is_label: bool = False
 
 
 def described_columns(schema: Schema) -> list[Described]:
@@ -36,13 +35,15 @@ def described_columns(schema: Schema) -> list[Described]:
         numbers = range(schema.channels)
         columns = [Described(f"feature {n + 1}", (), slice(n, n + 1)) for n in numbers]
     if schema.has_several_labels:
-        answers = ("no", "yes") * (schema.task == "multilabel")
-        labels = [Described(name, answers, None, n) for n, name in enumerate(schema.labels)]
+        answers = ANSWERS * (schema.task == "multilabel")
+        labels = [
+            Described(t.name, t.categories or answers, s, True) for t, s in schema.label_spans
+        ]
     elif schema.task == "segmentation":
-        labels = [Described("class of the first pixel or token", schema.labels, None)]
+        labels = [Described("class of the first pixel or token", schema.labels, slice(1), True)]
     else:
         classes = schema.labels if schema.task == "classification" else ()
-        labels = [Described(schema.label_column or "label", classes, None)]
+        labels = [Described(schema.label_column or "label", classes, slice(1), True)]
     return columns[:MOST_COLUMNS] + labels[:MOST_COLUMNS]
 
 

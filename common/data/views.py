@@ -13,6 +13,7 @@ from fedpace.common.data.agreement import (
     SchemaMoments,
     is_table,
     key_of,
+    label_positions,
     misfits,
     number_of_targets,
     position_of,
@@ -58,8 +59,7 @@ class DatasetView(Dataset):
         self.own_schema = base.schema
         if clashes := list(misfits(self.schema, base.schema)):
             raise InputError(f"The data does not fit the run's schema: {'; '.join(clashes)}.")
-        classes = (position_of(name, self.schema.labels) for name in base.schema.labels)
-        self._classes = np.array(list(classes), np.int32)
+        self._classes = np.array(label_positions(base.schema, self.schema), np.int32)
         self._converts = any(
             getattr(self.schema, name) != getattr(base.schema, name)
             for name in ("columns", "fill", "scaling")
@@ -132,7 +132,7 @@ class DatasetView(Dataset):
         for x, y in self.raw_training(indices):
             if len(y) and x.dtype.kind == "f":
                 found.features.add(x.reshape(-1, self.schema.channels))
-            if len(y) and self.schema.task == "regression":
+            if len(y) and self.schema.has_float_labels:
                 found.targets.add(y.reshape(len(y), -1))
         if (weights := self._base.annotation(WEIGHT, indices)) is not None:
             found.weights.add(weights[:, None].astype(float) * self.own_schema.weight_unit)
@@ -151,15 +151,15 @@ class DatasetView(Dataset):
                 else np.append(self._classes, np.int32(NO_LABEL))[y]
             )
         # A label that the site never lists does not apply, but one without a column is unknown.
-        other = (
-            np.nan
-            if schema.task == "regression"
-            else 0
-            if self.own_schema.label_column
-            else NO_LABEL
+        other = 0 if self.own_schema.label_column else NO_LABEL
+        labels = np.full(
+            (len(y), schema.classes), np.nan if y.dtype.kind == "f" else other, y.dtype
         )
-        labels = np.full((len(y), schema.classes), other, y.dtype)
         labels[:, self._classes] = y
+        # Where a sample's class is known, it is none of those that only other sites have.
+        for span in (span for target, span in schema.label_spans if target.categories):
+            is_known = (labels[:, span] == 1).any(axis=1, keepdims=True)
+            labels[:, span] = np.where(is_known, labels[:, span] == 1, np.nan)
         return labels
 
 

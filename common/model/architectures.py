@@ -61,9 +61,8 @@ def _on_words(schema: Schema, inputs: Any, hidden: Sequence[Any]) -> Any:
     values = layers.Dense(
         schema.classes, kernel_initializer="zeros" if is_linear else "glorot_uniform"
     )(values)
-    return keras.Model(
-        inputs, at_one_labels_rate(schema, sum(bags, values)) if is_linear else values
-    )
+    values = at_one_labels_rate(schema, sum(bags, values)) if is_linear else values
+    return keras.Model(inputs, with_stable_numbers(schema, values, WORDS_NORM))
 
 
 def text_norm(schema: Schema, usual: float) -> float:
@@ -71,6 +70,17 @@ def text_norm(schema: Schema, usual: float) -> float:
     if schema.task != "regression":
         return usual
     return REGRESSION_NORM / math.sqrt(max(1, len(schema.text_columns)))
+
+
+def with_stable_numbers(schema: Schema, outputs: Any, norm: float) -> Any:
+    """Scale a multitask's numbers as if the vectors of that length, which suit its classes, had the
+    shorter one of regression."""
+    from keras import layers
+
+    if not schema.targets or schema.is_one_hot.all():
+        return outputs
+    factor = REGRESSION_NORM / math.sqrt(max(1, len(schema.text_columns))) / norm
+    return layers.Rescaling([1.0 if each else factor for each in schema.is_one_hot])(outputs)
 
 
 def beside_text(schema: Schema, features: Any) -> Any:
@@ -84,7 +94,8 @@ def at_one_labels_rate(schema: Schema, outputs: Any) -> Any:
     alone, although the loss is their mean."""
     from keras import layers
 
-    return layers.Rescaling(schema.classes**0.5)(outputs) if schema.has_several_labels else outputs
+    labels = len(schema.targets) or schema.classes
+    return layers.Rescaling(labels**0.5)(outputs) if schema.has_several_labels else outputs
 
 
 def with_ids_embedded(id_ranges: Sequence[int], inputs: Any) -> Any:

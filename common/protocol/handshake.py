@@ -12,7 +12,7 @@ from fedpace.common.model.text import Cuts
 from fedpace.common.protocol.messages import RUN_ID, Content, EngineId, ModelSpec, Padding, StepSpec
 from fedpace.common.protocol.secure import Key, SumMasks
 
-PROTOCOL = 8
+PROTOCOL = 9
 
 
 class Terms(Content):

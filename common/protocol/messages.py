@@ -89,7 +89,7 @@ TIMED_OUT = RpcFailure("late", "no reply before the cut-off")
 
 
 # Raised whenever a change to an engine changes a result's bytes. Nodes must have the server's.
-NUMERICS_VERSION = 5
+NUMERICS_VERSION = 6
 
 
 class EngineId(Content):

@@ -7,16 +7,16 @@ from fedpace.common.tasks.base import Task
 from fedpace.common.tasks.classification import Classification
 from fedpace.common.tasks.metrics import METRICS, CompiledMetric, Metric
 from fedpace.common.tasks.multilabel import MultiLabel
+from fedpace.common.tasks.multitask import MultiTask
 from fedpace.common.tasks.regression import Regression
 from fedpace.common.tasks.segmentation import Segmentation
-from fedpace.common.tasks.several_numbers import SeveralNumbers
 
 
 def task_of(schema: Schema) -> Task:
     """Return the task that a dataset's schema describes."""
     match schema.task:
-        case "regression":
-            return SeveralNumbers(schema) if schema.label_shape else Regression(schema)
+        case "regression" | "multitask":
+            return MultiTask(schema) if schema.label_shape else Regression(schema)
         case "multilabel":
             return MultiLabel(schema)
         case "segmentation":

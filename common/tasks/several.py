@@ -17,7 +17,7 @@ class SeveralLabels(Task):
     """A task whose scores follow from sums over samples, and so pool exactly over users."""
 
     def __init__(self, schema: Schema) -> None:
-        self.schema = schema
+        self.schema, self._columns = schema, schema.classes
 
     @override
     def summarise(self, labels: Array) -> LabelStats:
@@ -57,7 +57,7 @@ class SeveralLabels(Task):
         samples = sum(score.samples for score in scores)
         values = {"loss": sum(score.loss_sum for score in scores) / samples}
         if len(state.sums) == self.sums:
-            values |= self._scores(metrics.rounded(state.sums).reshape(-1, self.schema.classes))
+            values |= self._scores(metrics.rounded(state.sums).reshape(-1, self._columns))
         return Pooled(values, resolution=metric.is_share / samples)
 
     @override

@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 
 from fedpace.common.console import note, warn
-from fedpace.common.data.schema import Roles
-from fedpace.data_prep import limits
+from fedpace.common.data.schema import Column, Roles
+from fedpace.data_prep import limits, named_labels
 from fedpace.data_prep.files import open_bytes, wrap_read_errors
 from fedpace.data_prep.numeric import are_tokens, check_lengths
 from fedpace.data_prep.options import NO_COLUMN, PrepareOptions
@@ -49,8 +49,14 @@ def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows
     splits: dict[SplitId, dict[str, Array]] = {}
     for name in arrays:
         role, split = _role(name)
-        if role == "x" and isinstance(arrays, dict) and isinstance(named := arrays[name], Mapping):
-            splits.setdefault(split, {}).update({f"x_{key}": _array(named, key) for key in named})
+        if (
+            role in ("x", "y")
+            and isinstance(arrays, dict)
+            and isinstance(named := arrays[name], Mapping)
+        ):
+            splits.setdefault(split, {}).update(
+                {f"{role}_{key}": _array(named, key) for key in named}
+            )
             continue
         if role in splits.get(split, {}):
             raise ValueError(f"more than one of {list(arrays)} could be {role}. Keep one")
@@ -68,6 +74,7 @@ def read_arrays(arrays: Mapping[str, Any], options: PrepareOptions) -> list[Rows
         warn(f"The arrays {unused} are not used. The names that are read are {known}.")
     found = []
     for split_id in sorted(splits):
+        _pack_labels(splits[split_id])
         columns = named_inputs.pack(splits[split_id], options.like_schema)
         found.append(replace(_rows(splits[split_id], split_id), columns=columns))
     return found
@@ -97,13 +104,18 @@ def read_numpy_file(path: Path, options: PrepareOptions) -> list[Rows]:
 
 def open_blocks(name: str, blocks: list[Rows], options: PrepareOptions) -> Source:
     """Join the rows of one or more files of arrays into a source."""
-    if len({(b.x.shape[1:], b.y.shape[1:], b.users is None, b.columns) for b in blocks}) > 1:
+    forms = {
+        (b.x.shape[1:], b.y.shape[1:], b.y.dtype.names, b.users is None, b.columns) for b in blocks
+    }
+    if len(forms) > 1:
         raise ValueError(
             "its parts must have samples and labels of one shape, and all or none must have users"
         )
     if {options.time_column, options.group_column} - {None, NO_COLUMN}:
         raise ValueError("arrays have no columns to name. Add an array called time or group")
     rows = _joined(blocks, options)
+    if rows.y.dtype.names:
+        rows = _with_named_labels(rows, options)
     like = options.like_schema
     allows_missing = "missing" in options.given or bool(like and like.fill)
     if allows_missing and rows.x.dtype.kind == "f":
@@ -120,6 +132,40 @@ def open_blocks(name: str, blocks: list[Rows], options: PrepareOptions) -> Sourc
         note("The values are read as token ids. If they are measurements, add --scale standard.")
         source.id_ranges = (int(np.nanmax(rows.x)) + 1,) * rows.x.shape[1]
     return source
+
+
+def _pack_labels(arrays: dict[str, Array]) -> None:
+    """Replace the arrays named y_NAME by one y with a field for each, unless there is a y."""
+    named = {name[2:]: arrays.pop(name) for name in list(arrays) if name.startswith("y_")}
+    if named and "y" in arrays:
+        warn(f"The arrays {[f'y_{name}' for name in named]} are not used, since there is a y.")
+    elif len(named) == 1:
+        (arrays["y"],) = named.values()
+    elif named:
+        lengths = {array.shape[:1] for array in named.values()}
+        if len(lengths) > 1 or () in lengths:
+            raise ValueError(f"the labels {list(named)} differ in their numbers of samples")
+        parts = {name: a[:, 0] if a.shape[1:] == (1,) else a for name, a in sorted(named.items())}
+        fields = [(name, part.dtype, part.shape[1:]) for name, part in parts.items()]
+        arrays["y"] = np.empty(len(next(iter(parts.values()))), fields)
+        for name, part in parts.items():
+            arrays["y"][name] = part
+
+
+def _with_named_labels(rows: Rows, options: PrepareOptions) -> Rows:
+    if not options.labelled:
+        return replace(rows, y=np.zeros(len(rows.y)))
+    named = {name: rows.y[name] for name in rows.y.dtype.names or ()}
+    are_numbers = all(y.ndim == 1 and y.dtype.kind in "biuf" for y in named.values())
+    if are_numbers and options.stated_task in (None, "multilabel", "regression"):
+        y = np.stack(list(named.values()), axis=1, dtype=np.float64)
+        if options.stated_task or (np.isin(y, (0, 1)) | np.isnan(y)).all():
+            return replace(rows, y=y, labels=tuple(Column(name=name) for name in named))
+    if options.stated_task not in (None, "classification", "multitask"):
+        raise ValueError(f"{options.stated_task} needs numbers in each y_NAME. Remove --task")
+    values = {name: named_labels.as_names(name, y, options) for name, y in named.items()}
+    labels, y = named_labels.encode(values, options)
+    return replace(rows, y=y, labels=labels)
 
 
 def _joined(blocks: list[Rows], options: PrepareOptions) -> Rows:
@@ -173,7 +219,7 @@ def _as_text(ids: Array) -> Array:
 def _role(name: str) -> tuple[str | None, SplitId]:
     split_id, rest = parse_name(name)
     return _ROLES.get(
-        rest.lower(), rest if rest.startswith("x_") else None
+        rest.lower(), rest if rest.startswith(("x_", "y_")) else None
     ), split_id or SplitId.TRAIN
 
 

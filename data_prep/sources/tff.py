@@ -15,6 +15,7 @@ from fedpace.common.data.annotations import GROUP, ID_PREFIX, ROW, TIME, WEIGHT
 from fedpace.common.data.dataset import FORMAT_ATTRIBUTE, Dataset
 from fedpace.common.data.samples import SPLITS, Samples, Split
 from fedpace.common.data.schema import Schema
+from fedpace.common.data.texts import TEXT_PREFIX
 from fedpace.common.data.tff_layout import check_stored_size, feature_names, find_pair
 from fedpace.common.errors import InputError
 from fedpace.data_prep import limits
@@ -34,6 +35,7 @@ from fedpace.data_prep.source import (
 )
 from fedpace.data_prep.sources.rows import source_from_rows
 from fedpace.data_prep.sources.text import CharacterEncoder
+from fedpace.data_prep.targets import strata
 
 
 class _PassthroughEncoder(SampleEncoder):
@@ -118,11 +120,6 @@ def _open_numeric(
 def _open_prepared(dataset: Dataset, options: PrepareOptions) -> Source:
     if options.like_schema:
         raise InputError(f"{dataset.name} is prepared already. Give --like with its source.")
-    if dataset.schema.label_shape or dataset.schema.text_columns:
-        raise InputError(
-            f"{dataset.name} has text or several labels, which only its source can be split or "
-            "partitioned by. Prepare that again."
-        )
     pixels: PixelEncoder | None = None
 
     def read(user: str, split: Split) -> Samples:
@@ -149,9 +146,10 @@ def _rows(dataset: Dataset, read: Callable[[str, Split], Samples]) -> Rows:
     train, test = (dataset.annotations(split, all_users) for split in SPLITS)
     annotations = {name: np.concatenate([train[name], test[name]]) for name in train}
     groups, (x, y) = annotations.get(GROUP), join(part for part in parts if len(part.y))
+    schema, texts = dataset.schema, [t for n, t in annotations.items() if n.startswith(TEXT_PREFIX)]
     return Rows(
         x,
-        y,
+        strata(y, schema.task, schema.classes, schema.targets) if schema.label_shape else y,
         users=np.repeat(np.array(dataset.users * 2, object), sizes),
         split_ids=np.repeat(np.arange(2, dtype=np.int8), [len(train[ROW]), len(test[ROW])]),
         numbers=annotations[ROW],
@@ -163,6 +161,8 @@ def _rows(dataset: Dataset, read: Callable[[str, Split], Samples]) -> Rows:
         subjects=None if groups is None else numbered(groups),
         times=annotations.get(TIME),
         weights=annotations.get(WEIGHT),
+        targets=y if schema.label_shape else None,
+        texts=np.stack(texts, axis=1) if texts else None,
     )
 
 

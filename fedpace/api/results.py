@@ -1,6 +1,8 @@
 """Loading runs and studies as objects with tables and plots."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -126,10 +128,20 @@ class Run(_Result):
             None if user is None else str(user), shared, os.fspath(data) if data else None
         )
         wanted = prepare_options(options)
+        with self._keras_loaded():
+            return Table(prediction.predict(self.path, source, wanted, choice))
+
+    def keras_model(self) -> Any:
+        """Load the global model as a Keras model, with any pretrained or custom layers."""
+        with self._keras_loaded():
+            return prediction.keras_model(self.path)
+
+    @contextmanager
+    def _keras_loaded(self) -> Iterator[None]:
         # The variables that loading sets are not meant for the caller's other libraries.
         with patch.dict(os.environ):
             load_backend(loaded_backend() or self.config["train.engine"], gpu=True)
-            return Table(prediction.predict(self.path, source, wanted, choice))
+            yield
 
     @cached_property
     def rounds(self) -> Table:

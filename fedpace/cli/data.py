@@ -33,7 +33,7 @@ def prepare(
     output: Annotated[Path, typer.Option("-o", "--out", metavar="DATA",
         help="The dataset folder to write.")],
     task: Annotated[str | None, _option("--task", "NAME", _CUSTOM,
-        "classification (default) or regression. Also multilabel or segmentation.")] = None,
+        "classification (default), regression, multilabel, multitask or segmentation.")] = None,
     labels: Annotated[str | None, _option("--labels", "A,B,C", _CUSTOM,
         "The list of classes, in order, including any that this source lacks.")] = None,
     like: Annotated[str | None, _option("--like", "DATA|SCHEMA.json", _CUSTOM,

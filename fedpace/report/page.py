@@ -95,7 +95,7 @@ def _settings(analysis: Analysis, trial: Trial) -> Settings:
     if data := trial.record.dataset:
         found["model.name"] = found["model.name"] or data.default_model
         found["eval.metric"] = trial.metric.name
-        noun = "labels" if data.task == "multilabel" else "classes"
+        noun = {"multilabel": "labels", "multitask": "outputs"}.get(data.task, "classes")
         task = "regression" if data.task == "regression" else f"{data.classes:,} {noun}"
         found["dataset"] = (
             f"{data.users:,} users, {task}, {data.train_samples:,} train and "

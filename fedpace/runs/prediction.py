@@ -92,6 +92,13 @@ def predict(
         warn(f"{n_global:,} sample(s) name no user that the run knows, and got the global model.")
 
 
+def keras_model(run: Path) -> Any:
+    """Return a run's global model as Keras has it."""
+    schema, saved, _ = _open(run, ModelChoice(None, True, None))
+    with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
+        return saved(Path(scratch)).keras_model(schema)
+
+
 def _open(
     folder: Path, choice: ModelChoice
 ) -> tuple[Schema, Callable[[Path], SavedModel], PersonalModels | None]:

@@ -1,8 +1,9 @@
 """The global model in a folder: a run's, that of its last checkpoint, or a site's result."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -64,14 +65,13 @@ class SavedModel(NamedTuple):
         facts = result.model, result.engine, result.seed, result.width, result.outputs
         return cls(file, result.model_name, *facts, result.options)
 
-    def load(self, schema: Schema) -> "Predictor":
-        """Return the model as a function from samples and their texts to logits."""
+    def keras_model(self, schema: Schema) -> Any:
+        """Return the model as Keras has it."""
         # A saved model opens on either backend.
         load_backend(backend := loaded_backend() or self.engine)
-        from fedpace.common.model.learning import building, wiring
-        from fedpace.common.model.learning.heads import Head
+        from fedpace.common.model.learning import building
 
-        name, failure, model = self.name, f"The model in {self.file} fails", None
+        name, model = self.name, None
         # Custom layers need their classes, which only the model's own file has.
         try:
             model = building.load_saved(self.file, compile=False)
@@ -88,19 +88,30 @@ class SavedModel(NamedTuple):
             model = build_learner(
                 name, schema, self.seed, engine, width=self.width, options=self.options
             ).model
-            with wrap_user_errors(failure, name):
+            with self._wrap_errors():
                 model.optimizer = None
                 model.load_weights(self.file)
-        head = Head[self.outputs.upper()] if self.outputs else Head.plain(schema)
+        return model
+
+    def load(self, schema: Schema) -> "Predictor":
+        """Return the model as a function from samples and their texts to logits."""
+        model = self.keras_model(schema)
+        from fedpace.common.model.learning import building, wiring
+        from fedpace.common.model.learning.multitask_head import named_head
+
+        head = named_head(self.outputs, schema)
         text = building.text_encoder(str(self.file.with_suffix(".keras")), schema, self.options)
         taken = text.schema if text else schema
 
         def outputs(x: Array) -> Array:
-            with wrap_user_errors(failure, name):
+            with self._wrap_errors():
                 given = wiring.call(model, taken, x, training=False)
                 return np.asarray(head.logits(wiring.joined(model, taken, given)), np.float32)
 
         return Predictor(outputs, text)
+
+    def _wrap_errors(self) -> AbstractContextManager[None]:
+        return wrap_user_errors(f"The model in {self.file} fails", self.name)
 
 
 class Predictor(NamedTuple):

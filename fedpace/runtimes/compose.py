@@ -14,7 +14,12 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import weights_file
 from fedpace.common.model.identity import ModelId, check_kind
-from fedpace.common.model.pretrained.files import is_pretrained
+from fedpace.common.model.pretrained.files import (
+    SCHEME,
+    has_pretrained_layers,
+    is_pretrained,
+    locate,
+)
 from fedpace.common.plugin_imports import imported_modules
 from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import PluginId
@@ -25,7 +30,12 @@ from fedpace.server import assembly
 from fedpace.server.nodes.sharding import users_by_node
 
 CLIENT_WAIT_SECONDS = 600
-MODULES = "modules"
+MODULES, PRETRAINED = "modules", "pretrained"
+# The folders that every container mounts, with the variables by which it finds them.
+SHARED_FOLDERS = {
+    MODULES: {"PYTHONPATH": f"/project/{MODULES}"},
+    PRETRAINED: {"HF_HUB_CACHE": f"/project/{PRETRAINED}", "HF_HUB_OFFLINE": "1"},
+}
 # The custom code that only the server runs: its table, its key and its file in the project.
 SERVER_CODE = [("algorithm", "name", "algorithm.py"), ("selection", "name", "selector.py")]
 SERVER_CODE += [("train", "planner", "planner.py")]
@@ -51,9 +61,6 @@ def write_project(
     """Write the project to `out`, atomically. Without `users_per_client`, every user is used."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another.")
-    if config.train.engine == "jax" or config.log.tensorboard:
-        key = "log.tensorboard" if config.log.tensorboard else "train.engine=jax"
-        raise InputError(f"{key} needs an extra that the images do not have. Use --on cluster.")
     if config.algorithm.baseline == "central" and len(clients) > 1:
         raise InputError(
             "algorithm.name=central needs one node that holds everything. Use `fedpace run`."
@@ -63,11 +70,6 @@ def write_project(
     dataset = Dataset.open(data)
     shards = _assign_users(dataset, len(clients), users_per_client, config.seed)
     name = config.model.name or dataset.schema.default_model
-    if is_pretrained(name):
-        raise InputError(
-            "The images do not have the extra [pretrained], and reach no hub. Use --on cluster, or "
-            "start `fedpace server` and each `fedpace client --model` yourself."
-        )
     ModelId.of(name)
     assembly.load(config)
     check_kind(name, dataset.schema)
@@ -79,6 +81,8 @@ def write_project(
         code: dict[str, str] = {}
         if model := Plugin.named(name):
             name = code["model"] = _copy_into(project, model, f"model{model.file.suffix}")
+        elif is_pretrained(name):
+            name = code["model"] = locate(name).copy_to(project / PRETRAINED) or f"./{PRETRAINED}"
         # The server never opens this path. It is there for `fedpace replay` on the host.
         settings = config.model_dump(exclude_none=True)
         settings |= {
@@ -106,9 +110,17 @@ def write_project(
         for client, shard in zip(clients, shards, strict=True):
             write_subset(dataset, shard, project / "data" / client.name)
             services[client.name] = _client(client, code)
-        for service in services.values() if (project / MODULES).exists() else []:
-            service["volumes"].append(f"./{MODULES}:/project/{MODULES}:ro")
-            service["environment"]["PYTHONPATH"] = f"/project/{MODULES}"
+        for service in services.values():
+            for folder in (folder for folder in SHARED_FOLDERS if (project / folder).exists()):
+                service["volumes"].append(f"./{folder}:/project/{folder}:ro")
+                service["environment"] |= SHARED_FOLDERS[folder]
+        extras = {
+            "jax": config.train.engine == "jax",
+            "pretrained": is_pretrained(name) or bool(model and has_pretrained_layers(model.file)),
+            "tensorboard": config.log.tensorboard,
+        }
+        if needed := [extra for extra, is_needed in extras.items() if is_needed]:
+            _add_extras(project, services, needed)
         volumes = {f"{client.name}-state": None for client in clients}
         text = yaml.safe_dump({"services": services, "volumes": volumes}, sort_keys=False)
         (project / "docker-compose.yml").write_text(text)
@@ -174,11 +186,24 @@ def _client(client: ClientContainer, code: dict[str, str]) -> dict[str, Any]:
     command = ["--server=server:8080", f"--wait={CLIENT_WAIT_SECONDS}", "--data=/data"]
     command += [f"--step-rate={client.step_rate}"] if client.step_rate else []
     command += [f"--width={client.width}"] if client.width else []
-    command += [f"--{kind}=/project/{name}" for kind, name in code.items()]
+    paths = {k: n if n.startswith(SCHEME) else Path("/project", n) for k, n in code.items()}
+    command += [f"--{kind}={path}" for kind, path in paths.items()]
     service = _service(
         client.name, code, command, f"./data/{client.name}:/data:ro", f"{client.name}-state:/state"
     )
     return service | {"depends_on": ["server"]} | ({"cpus": client.cpus} if client.cpus else {})
+
+
+def _add_extras(project: Path, services: dict[str, Any], extras: list[str]) -> None:
+    """Run every service on one image that adds the extras, and that the server's service builds."""
+    # In a folder of its own, so that no data or key is sent to the builder.
+    (folder := project / "image").mkdir()
+    install = " ".join(["RUN sh /src/docker/install-extras", *extras])
+    lines = "FROM fedpace-client", "USER root", install, "USER 1000:1000", ""
+    (folder / "Dockerfile").write_text("\n".join(lines))
+    for service in services.values():
+        service |= {"image": "-".join(["fedpace", *extras]), "pull_policy": "never"}
+    services["server"] |= {"build": f"./{folder.name}", "pull_policy": "build"}
 
 
 def _set_permissions(project: Path, clients: list[ClientContainer]) -> None:
@@ -192,8 +217,7 @@ def _set_permissions(project: Path, clients: list[ClientContainer]) -> None:
         *(f"secrets/{client.name}{files}" for client in clients for files in ("", "/*")),
         "*.py",
         "model.keras",
-        MODULES,
-        f"{MODULES}/**/*",
+        *(f"{folder}{files}" for folder in SHARED_FOLDERS for files in ("", "/**/*")),
     ):
         for path in project.glob(pattern):
             path.chmod(0o755 if path.is_dir() else 0o644)

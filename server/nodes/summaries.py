@@ -31,8 +31,7 @@ def pooled_figures(
         if column.categories:
             found.append(None)
             continue
-        part = moments.features if column.features else moments.targets
-        at = column.features.start if column.features else column.label
+        part, at = moments.targets if column.is_label else moments.features, column.span.start
         # The deviation of the known values, and not that after filling in the others.
         std = part.std[at] * math.sqrt(part.rows / max(1, part.count[at]))
         found.append((float(part.mean[at]), float(std), bool(part.is_binary[at])))

@@ -17,14 +17,14 @@ from fedpace.common.model.weights import sha256
 from fedpace.common.protocol.messages import EngineId
 from fedpace.server.state import PartState, ServerState
 
-RUN_FORMAT = 6
+RUN_FORMAT = 7
 
 
 def upgrade_record(fields: dict[str, Any]) -> dict[str, Any]:
     """Return the fields of a run.json in an earlier format as those of today's."""
     fields = _to_format_4(fields) if fields["format"] < 4 else fields
     fields = _to_format_5(fields) if fields["format"] < 5 else fields
-    # Format 6 only adds, but an earlier release would resume its runs without their roster.
+    # Formats 6 and 7 only add what an earlier release would misread: a roster, and a multitask.
     return fields | {"format": RUN_FORMAT}
 
 
@@ -93,6 +93,8 @@ def numerics_changes(engine: EngineId, is_custom: bool, model: GlobalModel) -> I
         yield "Its numerics version gave BatchNorm batches that were too small for it."
     if engine.arithmetic < 5 and model.frozen.arrays:
         yield "Its numerics version ran frozen layers in every step, which can move low bits."
+    elif engine.arithmetic < 6 and is_custom and model.frozen.arrays:
+        yield "Its numerics version ran a nested model's frozen layers in every step."
 
 
 def upgrade_checkpoint_facts(

@@ -20,6 +20,7 @@ from fedpace.server.state import Reason
 from fedpace.server.storage.migrations import RUN_FORMAT, upgrade_record
 
 FORMAT = RUN_FORMAT
+_OUTPUTS = "logits?|softmax|sigmoids?|values?|label_logits|label_sigmoids"
 FILE_NAME = "run.json"
 REPLACE_USER = "replacing one user's data"
 
@@ -167,21 +168,8 @@ class RunRecord(BaseModel):
     model: ModelId | None = None
     model_revision: str | None = None
     """The commit of a pretrained model that came from the hub."""
-    outputs: (
-        Literal[
-            "logits",
-            "softmax",
-            "sigmoids",
-            "logit",
-            "sigmoid",
-            "value",
-            "label_logits",
-            "label_sigmoids",
-            "values",
-        ]
-        | None
-    ) = None
-    """What the model gives."""
+    outputs: str | None = Field(default=None, pattern=f"^({_OUTPUTS})(,({_OUTPUTS}))*$")
+    """What the model gives. A multitask has a kind for each label, with commas between them."""
     initial_sha256: str | None = None
     """The digest of the weights with which the run began, wherever they came from."""
     frozen_sha256: str | None = None

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn import metrics as sk
 
-from fedpace.common.data.schema import Scaling, Schema
+from fedpace.common.data.schema import Column, Scaling, Schema, target_fields
 from fedpace.common.protocol import sums
 from fedpace.common.protocol.evaluation import MetricState, Score, Scores
 from fedpace.common.tasks.metrics import METRICS
@@ -68,6 +68,22 @@ def test_each_number_has_its_error_in_its_own_units():
         pair = truth[~np.isnan(truth)], guess[~np.isnan(truth)]
         assert found[f"rmse_of_{name}"] == pytest.approx(sk.root_mean_squared_error(*pair), 1e-9)
         assert found[f"mae_of_{name}"] == pytest.approx(sk.mean_absolute_error(*pair), 1e-9)
+
+
+def test_each_class_has_its_accuracy_beside_a_numbers_error():
+    rng, targets = np.random.default_rng(0), [Column(name="ward", categories=tuple("abc"))]
+    fields = target_fields([*targets, Column(name="stay")])
+    scaling = Scaling(mean=(0, 0, 0, 5), std=(1, 1, 1, 2))
+    both = task(fields.pop("task"), target_scaling=scaling, **fields)
+    ward, stay = rng.integers(3, size=300), rng.normal(5, 2, 300).astype(np.float32)
+    y, known = np.c_[np.eye(3)[ward], stay].astype(np.float32), rng.random(300) < 0.7
+    outputs = rng.normal(scaling.apply(y.copy())).astype(np.float32)
+    y[~known, :3] = np.nan
+    found = pooled(both, "accuracy", outputs, y)
+    accuracy = sk.accuracy_score(ward[known], outputs[known, :3].argmax(axis=1))
+    assert found["accuracy"] == found["accuracy_of_ward"] == pytest.approx(accuracy, 1e-12)
+    error = sk.root_mean_squared_error(stay.astype(float), outputs[:, 3].astype(float) * 2 + 5)
+    assert found["rmse"] == found["rmse_of_stay"] == pytest.approx(error, 1e-9)
 
 
 def test_dice_leaves_out_the_background_and_the_pixels_without_a_class():

@@ -83,7 +83,7 @@ def test_damaged_datasets(small):
         file["examples/b/x"][0] = np.nan
     assert "user 'b' in train.h5 has NaN" in command("inspect", small, code=2).stderr
     with h5py.File(small / "train.h5", "r+") as file:
-        file.attrs["fedpace_format"] = 6
+        file.attrs["fedpace_format"] = 7
     with pytest.raises(InputError, match="newer format"):
         Dataset.open(small)
     (small / "test.h5").write_bytes((small / "test.h5").read_bytes()[:500])

@@ -17,7 +17,7 @@ from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import InputError
 from fedpace.data_prep.subset import write_subset
 from tests.support.helpers import real_data
-from tests.support.labelled import outcomes, reviews, squares
+from tests.support.labelled import WARDS, outcomes, reviews, squares, wards
 
 
 @pytest.fixture
@@ -101,6 +101,55 @@ def test_each_number_is_scaled_by_its_own_known_values(prepare):
     y = np.concatenate([dataset.stored(user, "train").y for user in dataset.users]).astype(float)
     assert dataset.schema.target_scaling.mean == pytest.approx(np.nanmean(y, axis=0))
     assert dataset.schema.target_scaling.std == pytest.approx(np.nanstd(y, axis=0))
+
+
+def ward_rows(source):
+    """Return the labels as they are stored: the ward one-hot, the stay, then no and yes."""
+    ward = np.where(source["ward"] == "", np.nan, [source["ward"] == w for w in WARD_NAMES]).T
+    return np.c_[ward, source["stay"], 1 - source["fever"], source["fever"]].astype(np.float32)
+
+
+WARD_NAMES = "east", "north", "west"
+
+
+def test_classes_beside_a_number(prepare):
+    dataset = prepare(source := wards(), **WARDS)
+    assert [t.categories for t in dataset.schema.targets] == [WARD_NAMES, (), ("no", "yes")]
+    np.testing.assert_array_equal(in_source_order(dataset), ward_rows(source))
+    assert np.flatnonzero(dataset.schema.target_scaling.mean).tolist() == [3]
+    with pytest.raises(InputError, match="--task multitask"):
+        prepare(source, label_column=WARDS["label_column"])
+    codes = source | {"ward": np.arange(120) % 3 + 1}
+    assert prepare(codes, **WARDS).schema.targets[0].categories == ()
+    coded = prepare(codes, category_columns="ward", **WARDS).schema
+    assert coded.targets[0].categories == ("1", "2", "3")
+
+
+def test_labels_by_name_in_arrays(prepare):
+    source = wards()
+    labels = {"a_ward": source["ward"], "b_stay": source["stay"], "c_fever": source["fever"]}
+    dataset = prepare((np.c_[source["a"], source["b"]], labels), users=2)
+    np.testing.assert_array_equal(in_source_order(dataset), ward_rows(source))
+
+
+def test_a_site_that_lacks_a_class_has_the_others_places(prepare):
+    source = wards()
+    part = {name: np.array(values)[source["ward"] != "east"] for name, values in source.items()}
+    whole, own = prepare(source, **WARDS), prepare(part, **WARDS)
+    agreed = union({"own": outline(own.schema), "whole": outline(whole.schema)})
+    for dataset in (DatasetView(own, View(agreed=agreed)), prepare(part, like=whole.name)):
+        found = in_source_order(dataset)
+        order = [dataset.schema.labels.index(name) for name in whole.schema.labels]
+        np.testing.assert_array_equal(np.array(found)[:, order], ward_rows(part))
+    with pytest.raises(InputError, match="'east', which is not among"):
+        prepare(source, like=own.name)
+
+
+def test_text_and_several_labels_are_partitioned_again(prepare):
+    source = wards() | {"text": reviews()["text"]}
+    again = prepare(prepare(source, text_column="text", **WARDS).name, users=5)
+    assert len(again.users) == 5 and in_source_order(again, texts_of) == source["text"]
+    np.testing.assert_array_equal(in_source_order(again), ward_rows(source))
 
 
 LISTS = [["a"], ["b"], ["a", "c"], ["c"], [], ["a", "b", "c"]] * 10

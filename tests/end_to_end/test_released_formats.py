@@ -55,7 +55,7 @@ def test_a_format_1_run_resumes_and_replays(name, tmp_path):
     run = shutil.copytree(interrupted, tmp_path / "run")
     command("resume", run, "--data", DATA)
     facts = record(run)
-    assert (facts["status"], facts["format"], facts["migrated_at_round"]) == ("complete", 6, 2)
+    assert (facts["status"], facts["format"], facts["migrated_at_round"]) == ("complete", 7, 2)
     assert ("unproven" in str(facts["notes"])) == facts["privacy_unverified"] == (name == "private")
     assert ("adaptive mu followed" in str(facts["notes"])) == (name == "scaffold")
     assert_holds(table(run, "rounds")[:2], table(interrupted, "rounds"))

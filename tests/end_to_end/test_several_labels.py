@@ -7,8 +7,12 @@ import pytest
 from sklearn import metrics as sk
 
 import fedpace
+from fedpace.client.engines.registry import keras_engine
+from fedpace.client.site import Site
+from fedpace.common.model.keras_model import KerasModel
+from tests.support import memory
 from tests.support.helpers import ROOT, command, record, table
-from tests.support.labelled import outcomes, reviews, squares
+from tests.support.labelled import WARDS, outcomes, reviews, squares, wards
 
 
 def test_text_with_several_labels_on_real_nodes_as_in_one_process(train, tmp_path):
@@ -39,6 +43,22 @@ def test_text_with_several_labels_on_real_nodes_as_in_one_process(train, tmp_pat
         sk.f1_score(truth[known], scores[known] > 0.5)
     )
     assert float(last["test_auc"]) > 0.85
+
+
+def test_sites_agree_on_classes_beside_a_number_and_learn_both(tmp_path):
+    source, nodes = wards(300), []
+    for name, lacks in (("u0", "east"), ("u1", "west")):
+        rows = (np.array(source["user"]) == name) & (source["ward"] != lacks)
+        own = {column: np.array(values)[rows] for column, values in source.items()}
+        data = fedpace.prepare(own, tmp_path / name, **WARDS).path
+        site = Site(tmp_path / f"{name}-state")
+        nodes.append(memory.node(data, name, keras_engine, is_device=True, site=site))
+    keys = {"rounds": 30, "eval.every": 30, "train.lr": 0.3}
+    run = memory.start(tmp_path / "run", keys, nodes, None, KerasModel)
+    rows = fedpace.load(run).predict({"a": [1, -1], "b": [-1.5, 1.5]})
+    assert [row["prediction_ward"] for row in rows] == ["east", "west"]
+    assert [row["prediction_fever"] for row in rows] == ["yes", "no"]
+    assert [row["prediction_stay"] for row in rows] == pytest.approx([6, 4], abs=0.02)
 
 
 def test_a_unet_finds_squares(train, tmp_path):
@@ -73,14 +93,16 @@ def test_a_number_is_learnt_from_text_at_the_default_rate(train, tmp_path):
     assert float(table(run, "rounds")[-1]["test_rmse"]) < record(run)["guess"] / 4
 
 
-def test_format_5_with_text_and_several_labels_goes_on(tmp_path):
-    folder = ROOT / "tests/fixtures/format-5"
+@pytest.mark.parametrize(("number", "column"), [(5, "fever"), (6, "ward=east")])
+def test_a_released_format_with_text_and_several_labels_goes_on(tmp_path, number, column):
+    folder = ROOT / f"tests/fixtures/format-{number}"
     run = shutil.copytree(folder / "run", tmp_path / "run")
     command("predict", run, folder / "data", "-o", tmp_path / "tested.csv")
-    for ours, released in zip(table(tmp_path, "tested"), table(folder, "tested"), strict=True):
-        assert float(ours["probability_fever"]) == pytest.approx(
-            float(released["probability_fever"]), 1e-4
-        )
+    ours, released = (
+        [float(row[f"probability_{column}"]) for row in table(each, "tested")]
+        for each in (tmp_path, folder)
+    )
+    assert ours == pytest.approx(released, 1e-4)
     command("resume", run, "rounds=3", "--data", folder / "data")
     assert float(table(run, "rounds")[-1]["test_loss"]) < float(
         table(run, "rounds")[0]["test_loss"]

@@ -1,5 +1,8 @@
 """Named inputs, several labels and masks train as Keras's `fit` does."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -13,7 +16,7 @@ from fedpace.common.model.text import HashedWords
 from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import EngineId
 from tests.support.helpers import ENGINE, ROOT, built, saved_weights
-from tests.support.labelled import outcomes, reviews, squares
+from tests.support.labelled import WARDS, outcomes, reviews, squares, wards
 
 FILE = ROOT / "tests/fixtures/named_models.py"
 SICK = {"label_column": ["fever", "cough"], "skip_columns": "stay,cost"}
@@ -84,6 +87,42 @@ def test_outputs_find_their_labels_by_name(as_fit):
 
 
 @pytest.mark.parametrize(
+    ("function", "labels"),
+    [
+        pytest.param(
+            "ward_and_stay",
+            lambda y: {"ward": y[:, :3], "stay": y[:, 3:4], "fever": y[:, 5:]},
+            marks=pytest.mark.also_on_jax,
+        ),
+        ("listed_outputs", lambda y: [y[:, :3].argmax(axis=1), y[:, 3:4], y[:, 4:]]),
+    ],
+)
+def test_classes_beside_a_number(as_fit, function, labels):
+    source = wards(40, users=1, missing=0)
+    run, model = as_fit(function, source, lambda x, y, _: (x, labels(y)), **WARDS)
+    schema, (row,) = read_schema(run), fedpace.load(run).predict({"a": 0.3, "b": 1})
+    outputs = model(schema.scaling.apply(np.float32([[0.3, 1]])))
+    ward, stay = (outputs[key] for key in (("ward", "stay") if "ward" in function else (0, 1)))
+    assert row["prediction_ward"] == schema.targets[0].categories[np.argmax(ward)]
+    mean, std = schema.target_scaling.mean[3], schema.target_scaling.std[3]
+    assert row["prediction_stay"] == pytest.approx(float(stay[0, 0]) * std + mean, abs=1e-4)
+
+
+def test_a_missing_class_is_left_out_of_the_loss(as_fit):
+    from keras import ops
+
+    def masked(y, outputs):
+        has_ward = ops.sum(y[:, :3], 1)
+        ward, fever = (
+            ops.categorical_crossentropy(y[:, s], outputs[:, s], from_logits=True)
+            for s in (slice(3), slice(4, 6))
+        )
+        return (has_ward * ward + fever + (y[:, 3] - outputs[:, 3]) ** 2) / (2 + has_ward)
+
+    as_fit("logits", wards(40, users=1), lambda x, y, _: (x, np.nan_to_num(y)), masked, **WARDS)
+
+
+@pytest.mark.parametrize(
     "function", ["sigmoids", pytest.param("logits", marks=pytest.mark.also_on_jax)]
 )
 def test_a_missing_label_is_left_out_of_the_loss(as_fit, function):
@@ -111,12 +150,13 @@ def test_a_class_for_each_pixel_with_sample_weights(as_fit):
 
 
 @pytest.mark.also_on_jax
-def test_a_frozen_prefix_runs_once_for_each_sample(as_fit, train, monkeypatch):
+@pytest.mark.parametrize("function", ["frozen_base", "fine_tuned"])
+def test_a_frozen_prefix_runs_once_for_each_sample(as_fit, train, monkeypatch, function):
     rows, computed = [], PrefixFeatures._computed
     monkeypatch.setattr(
         PrefixFeatures, "_computed", lambda self, x: rows.append(len(x)) or computed(self, x)
     )
-    run, _ = as_fit("frozen_base", outcomes(40, users=1, missing=0), lambda x, y, _: (x, y), **SICK)
+    run, _ = as_fit(function, outcomes(40, users=1, missing=0), lambda x, y, _: (x, y), **SICK)
     assert sorted(rows) == [4, 36]
     again = train({k: v for k, v in fedpace.load(run).config.items() if v is not None})
     assert len(rows) == 2
@@ -137,6 +177,30 @@ def test_the_cache_is_bounded_and_survives_damage(tmp_path):
     assert np.array_equal(cache.get("99", lambda: 0 * array), array)
     cache._store.set("99", cache._store.get("99")[:-4] + bytes(4))
     assert np.array_equal(cache.get("99", lambda: array + 1), array + 1)
+
+
+FILLING_THE_CACHE = """
+import itertools, pathlib, sys
+import numpy as np
+from fedpace.client.engines.features import FeatureCache
+
+cache = FeatureCache(pathlib.Path(sys.argv[1]), limit=2**22)
+for key in itertools.cycle(range(200)):
+    cache.get(str(key), lambda: np.full(2**14, key, np.float32))
+    print(flush=True)
+"""
+
+
+def test_the_cache_survives_kill_9(tmp_path):
+    for writes in (3, 90, 250):
+        words = sys.executable, "-c", FILLING_THE_CACHE, tmp_path
+        with subprocess.Popen(words, stdout=subprocess.PIPE) as writer:
+            assert len(writer.stdout.read(writes)) == writes
+            writer.kill()
+        cache, missing = FeatureCache(tmp_path, limit=2**30), np.full(2**14, -1, np.float32)
+        stored = {key: cache.get(key, lambda m=missing: m) for key in cache._store}
+        assert stored and all((array == int(key)).all() for key, array in stored.items())
+        assert not cache._store.check()
 
 
 @pytest.mark.parametrize(

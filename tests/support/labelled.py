@@ -49,3 +49,15 @@ def squares(count=24, side=10):
     for mask, (top, left) in zip(masks, rng.integers(side - 4, size=(count, 2)), strict=True):
         mask[top : top + 4, left : left + 4] = 1
     return (masks * 120 + rng.integers(100, size=masks.shape)).astype(np.uint8), masks
+
+
+def wards(rows=120, users=3, missing=0.2):
+    """Return columns with two features, a class, a number and a yes or no, some missing."""
+    found = outcomes(rows, users, missing)
+    ward = np.array(["east", "north", "west"])[np.digitize(found["b"], [-0.5, 0.5])]
+    ward = np.where(np.isnan(found.pop("cough")), "", ward)
+    del found["cost"]
+    return found | {"ward": ward}
+
+
+WARDS = {"label_column": ["ward", "stay", "fever"], "task": "multitask"}

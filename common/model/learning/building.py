@@ -24,13 +24,18 @@ from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.checks import lora_factors, validate_objective
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics
 from fedpace.common.model.learning.custom_objective import CustomObjective
-from fedpace.common.model.learning.heads import Head
 from fedpace.common.model.learning.layer_outputs import LayerOutputs
 from fedpace.common.model.learning.learner import Learner
+from fedpace.common.model.learning.multitask_head import named_head
 from fedpace.common.model.learning.properties import ModelProperties, inspect_model
 from fedpace.common.model.narrowing.graph import ChannelGraph
 from fedpace.common.model.options import ModelOptions
-from fedpace.common.model.pretrained.files import check_installed, is_pretrained, locate
+from fedpace.common.model.pretrained.files import (
+    check_installed,
+    has_pretrained_layers,
+    is_pretrained,
+    locate,
+)
 from fedpace.common.model.pretrained.network import BASE, import_keras_hub
 from fedpace.common.model.pretrained.tokenizer import PretrainedTokenizer
 from fedpace.common.model.pretrained.tuning import PretrainedModel
@@ -64,7 +69,7 @@ def build(
             f"model.name: {code.file} has no function {code.member}(input_shape, num_classes). "
             "Define it, or name another function."
         )
-    properties, metrics = ModelProperties(Head.plain(schema)), CompiledMetrics()
+    properties, metrics = ModelProperties(named_head(None, schema)), CompiledMetrics()
     structure, pretrained, stored = None, None, schema
     with _on_device(device), wrap_model_errors(name, schema):
         text = text_encoder(name, schema, options)
@@ -115,11 +120,9 @@ def text_encoder(name: str, schema: Schema, options: ModelOptions) -> TextEncode
 
 def load_saved(file: Path, **options: Any) -> Any:
     """Load a .keras file, which may have layers of keras-hub."""
-    if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            if b'"keras_hub.' in archive.read("config.json"):
-                check_installed(str(file))
-                import_keras_hub()
+    if has_pretrained_layers(file):
+        check_installed(str(file))
+        import_keras_hub()
     model = keras.saving.load_model(file, **options)
     # Keras rebuilds the parts of a frozen transformer layer as trainable.
     for base in (layer for layer in model.layers if layer.name == BASE and not layer.trainable):

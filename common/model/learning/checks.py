@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
 from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
 from fedpace.common.model.learning import wiring
+from fedpace.common.model.learning.heads import Head
 from fedpace.common.model.learning.learner import Learner, Minibatch, ObjectiveInputs, Values
+from fedpace.common.model.learning.multitask_head import MultiHead
 from fedpace.common.model.learning.probing import embeddings, intercept_calls, synthetic_samples
 from fedpace.common.model.learning.properties import overrides
 from fedpace.common.model.text import WORD_BUCKETS
@@ -30,7 +33,7 @@ _OFFSET = 1000
 
 def unsupported_features(learner: Learner) -> Iterator[str]:
     """Yield a problem and its remedy for each feature of a model that a run cannot support."""
-    model, schema, head = learner.model, learner.schema, learner.properties.head
+    model, schema = learner.model, learner.schema
     if getattr(model, "preprocessor", None) is not None:
         yield (
             "It has a preprocessor, which only its own `fit` would apply. Build it with "
@@ -40,12 +43,12 @@ def unsupported_features(learner: Learner) -> Iterator[str]:
         # keras-hub's `fit` only adds the preprocessor.
         if overrides(model, name) and not getattr(model, name).__module__.startswith("keras_hub"):
             yield f"Its custom `{name}` would never be called. {remedy}."
-    is_compiled = learner.properties.loss == "compiled"
-    if is_compiled and _takes_logits(model.loss) is False and not head.gives_probabilities:
-        yield (
-            f"Its compiled loss takes probabilities, and it gives {head.value}. Set "
-            "from_logits=True in the loss."
-        )
+    for loss, head in _compiled_losses(learner):
+        if _takes_logits(loss) is False and not head.gives_probabilities:
+            yield (
+                f"Its compiled loss takes probabilities, and it gives {head.value}. Set "
+                "from_logits=True in the loss."
+            )
     if stuck := [a.path for a, b in lora_factors(model) if not (np.any(a) or np.any(b))]:
         yield (
             f"Both LoRA factors are zero in {', '.join(stuck[:3])}, as Keras leaves them after "
@@ -75,10 +78,29 @@ def lora_factors(model: Any) -> list[tuple[Any, Any]]:
     return list(zip(factors[::2], factors[1::2], strict=False))
 
 
+def _compiled_losses(learner: Learner) -> Iterator[tuple[Any, Head]]:
+    """Yield the compiled loss of each output, with that output's head."""
+    model, schema, head = learner.model, learner.schema, learner.properties.head
+    if learner.properties.loss != "compiled":
+        return
+    outputs = wiring.call(model, schema, synthetic_samples(model, schema)[0])
+    paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+    heads = [head] * len(paths) if isinstance(head, Head) else list(head.heads)
+    if isinstance(head, MultiHead) and paths[1:]:
+        starts = [span.start for span in wiring.label_spans(model, schema, outputs)]
+        heads = [head.heads[sorted(starts).index(start)] for start in starts]
+    for each in model._compile_loss._flat_losses:
+        for path, own in zip(paths, heads, strict=False):
+            if path[: len(each.path)] == tuple(each.path):
+                yield each.loss, own
+
+
 def _takes_logits(loss: Any) -> bool | None:
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", "")
-    is_named = "crossentropy" in name and "keras" in getattr(loss, "__module__", "keras")
-    return getattr(loss, "from_logits", False if is_named else None)
+    function = getattr(loss, "fn", loss)
+    name, module = (getattr(function, key, "") for key in ("__name__", "__module__"))
+    if not ("crossentropy" in name and module.startswith("keras")):
+        return getattr(loss, "from_logits", None)
+    return bool(getattr(loss, "_fn_kwargs", {}).get("from_logits"))
 
 
 def _scaled_embedding_input(model: Any, schema: Schema) -> int | None:

@@ -108,4 +108,6 @@ class _AdditivityProbe:
 
 def _flat_metrics(model: Any) -> list[Any]:
     metrics = [each for metric in model.metrics for each in getattr(metric, "metrics", [metric])]
-    return [metric for metric in metrics if metric is not getattr(model, "_loss_tracker", None)]
+    # Keras adds trackers of the loss, and of each output's loss.
+    trackers = [getattr(model, "_loss_tracker", None), *getattr(model._compile_loss, "metrics", [])]
+    return [metric for metric in metrics if not any(metric is each for each in trackers)]

@@ -1,12 +1,13 @@
 """The kinds of model output, with their logits and default loss, and how to detect the kind."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
+from numpy.typing import NDArray
 
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
@@ -100,10 +101,24 @@ def detect_head(name: str, model: Any, schema: Schema) -> Head:
         return _multilabel_head(name, model, schema, x)
     if schema.task == "regression" or schema.classes == 1:
         return Head.plain(schema)
-    sums_to_one, seen = True, 0
+    return kind_of_scores(
+        name, (each.reshape(-1, width) for each in perturbed_outputs(model, schema, x))
+    )
+
+
+def perturbed_outputs(model: Any, schema: Schema, x: Any) -> Iterator[NDArray[Any]]:
+    """Yield the joined outputs for the same samples under several changes to the weights."""
     for changes in _perturbations(model):
         with keras.StatelessScope(changes):
-            outputs = ops.convert_to_numpy(_outputs(model, schema, x)).reshape(-1, width)
+            outputs = ops.convert_to_numpy(_outputs(model, schema, x))
+        yield outputs
+
+
+def kind_of_scores(name: str, perturbed: Iterable[NDArray[Any]]) -> Head:
+    """Return the head that gives such scores for the classes of one label."""
+    sums_to_one, seen, width = True, 0, 0
+    for outputs in perturbed:
+        width = outputs.shape[1]
         outputs = outputs[np.isfinite(outputs).all(axis=1)]
         if ((outputs < 0) | (outputs > 1.001)).any():
             return Head.LOGIT if width == 1 else Head.LOGITS
@@ -119,9 +134,7 @@ def detect_head(name: str, model: Any, schema: Schema) -> Head:
 
 def _multilabel_head(name: str, model: Any, schema: Schema, x: Any) -> Head:
     is_unbounded = np.zeros(schema.classes, bool)
-    for changes in _perturbations(model):
-        with keras.StatelessScope(changes):
-            outputs = ops.convert_to_numpy(_outputs(model, schema, x))
+    for outputs in perturbed_outputs(model, schema, x):
         is_unbounded |= ((outputs < 0) | (outputs > 1.001)).any(axis=0)
     spans = wiring.label_spans(model, schema, wiring.call(model, schema, x))
     if len({is_unbounded[span].any() for span in spans}) > 1:

@@ -12,7 +12,7 @@ from keras import ops
 from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
 
 from fedpace.common.data.schema import Schema
-from fedpace.common.model.learning import wiring
+from fedpace.common.model.learning import graphs, wiring
 from fedpace.common.model.learning.learner import Learner
 from fedpace.common.model.learning.probing import embeddings, probe_scope, synthetic_inputs
 from fedpace.common.model.learning.properties import overrides
@@ -46,16 +46,16 @@ def split_frozen(learner: Learner, is_trusted: bool) -> Split | None:
 
 def _split(learner: Learner, is_trusted: bool) -> Split | None:
     model, frozen = learner.model, {id(variable) for variable in learner.variables.frozen}
-    graph = getattr(model, "_functional", model)
-    is_plain = type(model).call in (keras.Sequential.call, keras.src.models.Functional.call)
     reads_inputs = overrides(model, "compute_loss") or overrides(model, "compute_metrics")
-    if not (frozen and is_plain and graph and not reads_inputs):
+    if not frozen or reads_inputs or (graph := graphs.graph_of(model)) is None:
         return None
-    nodes = [
-        node for _, same in sorted(graph._nodes_by_depth.items(), reverse=True) for node in same
-    ]
+
+    def is_partly_frozen(nested: Any) -> bool:
+        return {id(variable) in frozen for variable in nested.variables} == {True, False}
+
+    graph = graphs.inlined(graph, is_partly_frozen)
     fixed, later, edge = {id(tensor) for tensor in graph.inputs}, [], dict[int, Any]()
-    for node in (node for node in nodes if not node.is_input):
+    for node in graphs.nodes_of(graph):
         is_constant = all(id(v) in frozen for v in getattr(node.operation, "variables", []))
         if is_constant and all(id(tensor) in fixed for tensor in node.input_tensors):
             fixed.update(map(id, node.outputs))
@@ -95,13 +95,7 @@ def _rest(graph: Any, nodes: list[Any], tensors: list[Any], sizes: list[int]) ->
         part = features[:, start : (start := start + size)] if tensors[1:] else features
         part = part if len(tensor.shape) == 2 else keras.layers.Reshape(tensor.shape[1:])(part)
         new[id(tensor)] = part if tensor.dtype == "float32" else ops.cast(part, tensor.dtype)
-    for node in nodes:
-        args, options = node.arguments.fill_in(new)
-        outputs = keras.tree.flatten(node.operation(*args, **options))
-        new |= dict(zip(map(id, node.outputs), outputs, strict=True))
-    return keras.Model(
-        features, keras.tree.map_structure(lambda t: new[id(t)], graph._outputs_struct)
-    )
+    return keras.Model(features, graphs.replay(graph, nodes, new))
 
 
 def _fingerprint(prefix: Any, schema: Schema, is_trusted: bool) -> str | None:

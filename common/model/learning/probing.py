@@ -37,7 +37,10 @@ def synthetic_samples(model: Any, schema: Schema) -> tuple[Any, Any]:
     count = 4 + (schema.classes == 4)
     shape = count, *schema.label_shape
     y: Any = np.indices(shape).sum(axis=0) % (2 if schema.task == "multilabel" else schema.classes)
-    y = stream(0, "examination").random(shape) if schema.task == "regression" else y
+    y = stream(0, "examination").random(shape) if schema.has_float_labels else y
+    for target, span in schema.label_spans if schema.targets else ():
+        if target.categories:
+            y[:, span] = np.arange(count)[:, None] % target.width == np.arange(target.width)
     x = synthetic_inputs(model, schema, count)
     return ops.convert_to_tensor(x), ops.convert_to_tensor(y.astype(schema.target_dtype))
 

@@ -1,6 +1,9 @@
 """Finding out how Keras's `fit` would train a model: its loss, its labels and what is frozen."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice, product
 from typing import Any, Literal
 
 import keras
@@ -10,23 +13,25 @@ from keras import ops
 from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError
 from fedpace.common.model.learning import wiring
-from fedpace.common.model.learning.heads import Head, detect_head
+from fedpace.common.model.learning.heads import Head
+from fedpace.common.model.learning.multitask_head import MultiHead, head_of
 from fedpace.common.model.learning.normalization import vector_batchnorms
 from fedpace.common.model.learning.probing import probe_scope, synthetic_samples
 
 LabelForm = Literal["numbers", "column", "one-hot"]
 # A logit whose probability is 1 in float32.
 SURE = 30.0
+MOST_FORMS = 64
 
 
 @dataclass(frozen=True)
 class ModelProperties:
     """The facts about a model that decide how it trains. The defaults are a built-in model's."""
 
-    head: Head
+    head: Head | MultiHead
     loss: Literal["default", "compiled", "compute_loss"] = "default"
-    labels: LabelForm = "numbers"
-    """The form in which the model's custom loss and metrics take labels."""
+    labels: tuple[LabelForm, ...] = ("numbers",)
+    """The form in which the model's custom loss and metrics take labels, for each output."""
     frozen: tuple[int, ...] = ()
     """The positions of the frozen weights in `model.weights`."""
     scales_loss: bool = False
@@ -39,26 +44,34 @@ class ModelProperties:
     def compared(self, model: Any, schema: Schema, y: Any, outputs: Any) -> tuple[Any, Any]:
         """Return the labels and the outputs as the model's custom loss and metrics take them. Where
         a label is missing, both say that it is 0, so that it adds nothing to a loss."""
+        head, parts, form = self.head, keras.tree.flatten(outputs), self.labels[0]
+        if isinstance(head, MultiHead) and parts[1:]:
+            starts, pairs = [span.start for _, span in schema.label_spans], []
+            spans = wiring.label_spans(model, schema, outputs)
+            for output, span, form in zip(parts, spans, cycle(self.labels)):
+                own, classes = head.heads[index := starts.index(span.start)], span.stop - span.start
+                known, values = head.label(y, index)
+                form = ("numbers", "column")[len(output.shape) - 1] if own.is_one_unit else form
+                pairs.append(
+                    (_in_form(own, form, values, classes), _first_class(own, known, output))
+                )
+            return _packed(outputs, pairs)
+        # One output for all of a multitask's labels can only have a loss of the user's own.
+        head = Head.VALUES if isinstance(head, MultiHead) else head
         if not schema.label_shape:
-            return self._in_form(y, schema.classes), outputs
-        known = self.head.is_known(y)
+            return _in_form(head, form, y, schema.classes), outputs
+        known = head.is_known(y)
         ignored = getattr(getattr(model, "loss", None), "ignore_class", None)
         y = ops.where(known, y, ops.full_like(y, ignored or 0))
         if schema.task == "segmentation":
-            (output,) = keras.tree.flatten(outputs)
-            known = known if len(output.shape) == len(y.shape) else known[..., None]
-            is_first = np.arange(1 if self.head.is_one_unit else schema.classes) == 0
-            sure = self._where_known(known, output, is_first & (not self.head.is_one_unit))
-            return self._in_form(y, schema.classes), keras.tree.pack_sequence_as(outputs, [sure])
-        targets, changed = [], []
-        spans = wiring.label_spans(model, schema, outputs)
-        for output, span in zip(keras.tree.flatten(outputs), spans, strict=True):
-            index = span if len(output.shape) == 2 else span.start
-            targets.append(ops.cast(y[:, index], "float32"))
-            changed.append(self._where_known(known[:, index], output, np.zeros(1, bool)))
-        return keras.tree.pack_sequence_as(outputs, targets), keras.tree.pack_sequence_as(
-            outputs, changed
-        )
+            sure = keras.tree.pack_sequence_as(outputs, [_first_class(head, known, parts[0])])
+            return _in_form(head, form, y, schema.classes), sure
+        pairs = []
+        for output, span in zip(parts, wiring.label_spans(model, schema, outputs), strict=True):
+            places = span if len(output.shape) == 2 else span.start
+            sure = _where_known(head, known[:, places], output, np.zeros(1, bool))
+            pairs.append((ops.cast(y[:, places], "float32"), sure))
+        return _packed(outputs, pairs)
 
     def custom_loss(
         self,
@@ -85,33 +98,49 @@ class ModelProperties:
         inputs = wiring.inputs_for(model, schema, x) if overrides(model, "compute_metrics") else x
         model.compute_metrics(inputs, *self.compared(model, schema, y, outputs))
 
-    def _in_form(self, y: Any, classes: int) -> Any:
-        if self.labels == "one-hot":
-            return ops.one_hot(y, classes)
-        y = ops.cast(y, "float32") if self.head.is_one_unit else y
-        return y[..., None] if self.labels == "column" else y
 
-    def _where_known(self, known: Any, output: Any, is_yes: Any) -> Any:
-        """Return the output, and where a label is missing a sure yes or no, or the value 0."""
-        logits = np.where(is_yes, SURE, -SURE) * (self.head is not Head.VALUES)
-        sure = is_yes if self.head.gives_probabilities else logits
-        result = ops.where(known, output, ops.cast(sure.astype("float32"), output.dtype))
-        if (kept := getattr(output, "_keras_logits", None)) is not None:
-            result._keras_logits = ops.where(known, kept, ops.cast(logits, kept.dtype))
-        return result
+def _packed(outputs: Any, pairs: list[tuple[Any, Any]]) -> tuple[Any, Any]:
+    labels, changed = (
+        keras.tree.pack_sequence_as(outputs, list(each)) for each in zip(*pairs, strict=True)
+    )
+    return labels, changed
+
+
+def _in_form(head: Head, form: LabelForm, y: Any, classes: int) -> Any:
+    if form == "one-hot":
+        return ops.one_hot(y, classes)
+    y = ops.cast(y, "float32") if head.is_one_unit else y
+    return y[..., None] if form == "column" else y
+
+
+def _first_class(head: Head, known: Any, output: Any) -> Any:
+    """Return the output, and where a label is missing a sure prediction of class 0."""
+    known = known if len(output.shape) == len(known.shape) else known[..., None]
+    is_yes = np.zeros(1, bool) if head.is_one_unit else np.arange(output.shape[-1]) == 0
+    return _where_known(head, known, output, is_yes)
+
+
+def _where_known(head: Head, known: Any, output: Any, is_yes: Any) -> Any:
+    """Return the output, and where a label is missing a sure yes or no, or the value 0."""
+    logits = np.where(is_yes, SURE, -SURE) * (head not in (Head.VALUE, Head.VALUES))
+    sure = is_yes if head.gives_probabilities else logits
+    result = ops.where(known, output, ops.cast(sure.astype("float32"), output.dtype))
+    if (kept := getattr(output, "_keras_logits", None)) is not None:
+        result._keras_logits = ops.where(known, kept, ops.cast(logits, kept.dtype))
+    return result
 
 
 def inspect_model(name: str, model: Any, schema: Schema) -> ModelProperties:
     """Find a custom model's properties by calling it on synthetic samples."""
     properties = ModelProperties(
-        detect_head(name, model, schema),
+        head_of(name, model, schema),
         scales_loss=model.dtype_policy.name == "mixed_float16",
         needs_large_batches=bool(vector_batchnorms(model)),
     )
     if not model.trainable_weights:
         raise InputError(f"The model {name} has no trainable weights. Unfreeze at least one layer.")
     if overrides(model, "compute_loss"):
-        if model._compile_loss is None:
+        if model._compile_loss is None and isinstance(properties.head, Head):
             # For a method that adds to what `super()` returns.
             model._compile_loss = _default_loss(properties.head, model, schema)
         properties = replace(properties, loss="compute_loss")
@@ -180,7 +209,7 @@ def _with_label_form(model: Any, schema: Schema, properties: ModelProperties) ->
             wide if np.isclose(loss(wide, slice(None), only_first), first, rtol=1e-4) else candidate
         )
 
-    forms: list[LabelForm] = ["numbers", "column" if properties.head.is_one_unit else "one-hot"]
+    forms = _label_forms(properties.head, keras.tree.flatten(wiring.call(model, schema, x)))
     accepted, errors = [], []
     for candidate in (replace(properties, labels=form) for form in forms):
         try:
@@ -195,3 +224,12 @@ def _with_label_form(model: Any, schema: Schema, properties: ModelProperties) ->
     if not accepted:
         raise errors[0]
     return accepted[0]
+
+
+def _label_forms(head: Head | MultiHead, outputs: list[Any]) -> Iterator[tuple[LabelForm, ...]]:
+    """Yield the forms to try. Those that are the same for all outputs come first."""
+    if isinstance(head, Head):
+        return iter([("numbers",), ("column" if head.is_one_unit else "one-hot",)])
+    both: tuple[LabelForm, ...] = "numbers", "one-hot"
+    choices = (both[: 1 + (math.prod(output.shape[1:]) > 1)] for output in outputs)
+    return islice(chain(product(both), product(*choices)), MOST_FORMS)

@@ -80,27 +80,45 @@ def label_spans(model: Any, schema: Schema, outputs: Any) -> list[slice]:
     if len(widths) == 1:
         return [slice(0, widths[0])]
     names = sorted(outputs) if isinstance(outputs, dict) else getattr(model, "output_names", [])
-    labels = {input_name(name): index for index, name in enumerate(schema.labels)}
-    starts = [labels.get(input_name(name)) for name in names]
+    labels = [span for _, span in schema.label_spans]
+    by_name = {input_name(target.name): span for target, span in schema.label_spans}
+    named = [by_name[key] for key in dict.fromkeys(map(input_name, names)) if key in by_name]
+    is_listed = not named and not isinstance(outputs, dict)
+    if len(named) == len(widths) == len(labels) and (schema.targets or set(widths) == {1}):
+        return named
+    if is_listed and schema.targets and len(widths) == len(labels):
+        return labels
     if (
-        set(widths) == {1}
-        and set(starts) == set(range(schema.classes))
-        and len(widths) == len(labels)
+        is_listed
+        and schema.has_several_labels
+        and not schema.targets
+        and sum(widths) == len(labels)
     ):
-        return [slice(start, (start or 0) + 1) for start in starts]
-    is_unnamed = set(starts) <= {None} and not isinstance(outputs, dict)
-    if not (schema.has_several_labels and is_unnamed and sum(widths) == schema.classes):
-        remedy = (
-            f"Give it one output of one unit for each of [{quoted_list(schema.labels)}], by that "
-            "name"
-            if schema.has_several_labels
-            else "Repeat --label-column for several labels, or give any other loss to `add_loss`"
-        )
+        start = 0
+        return [slice(start, start := start + width) for width in widths]
+    wanted = quoted_list([target.name for target, _ in schema.label_spans])
+    output = "output" if schema.targets else "output of one unit"
+    remedy = (
+        f"Give it one {output} for each of [{wanted}], by that name"
+        if schema.has_several_labels
+        else "Repeat --label-column for several labels, or give any other loss to `add_loss`"
+    )
+    raise InputError(f"The model has {len(widths)} outputs, and the data is {schema}. {remedy}.")
+
+
+def units_by_target(model: Any, schema: Schema, x: Any) -> list[int]:
+    """Return how many of the joined outputs each of a multitask's targets has."""
+    outputs = call(model, schema, x)
+    shapes = [tuple(part.shape[1:]) for part in keras.tree.flatten(outputs)]
+    if any(shape[1:] for shape in shapes) or (not shapes[1:] and shapes[0] != schema.label_shape):
         raise InputError(
-            f"The model has {len(widths)} outputs, and the data is {schema}. {remedy}."
+            f"The model gives outputs of the shapes {shapes}. Give it an output for each of "
+            f"[{quoted_list(schema.label_columns)}], or one of {schema.classes} units for all."
         )
-    start = 0
-    return [slice(start, start := start + width) for width in widths]
+    if not shapes[1:]:
+        return [target.width for target in schema.targets]
+    starts = (span.start for span in label_spans(model, schema, outputs))
+    return [math.prod(shape) for _, shape in sorted(zip(starts, shapes, strict=True))]
 
 
 def _names(structure: Any) -> list[str]:

@@ -4,6 +4,8 @@ import hashlib
 import json
 import os
 import re
+import shutil
+import zipfile
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -62,6 +64,32 @@ class ModelFiles:
         parts = {f: _sha256(paths[f], s.st_size, s.st_ctime_ns) for f, s in stats.items()}
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
+    def copy_to(self, target: Path) -> str | None:
+        """Copy the files. A model from the hub makes `target` a cache of the hub, and the name of
+        its revision there is returned."""
+        parts, folder = HUB_NAME.fullmatch(self.name), target
+        if parts:
+            folder = target / self.folder.relative_to(self.folder.parents[2])
+            _listing(folder).parent.mkdir(parents=True)
+            shutil.copyfile(_listing(self.folder), _listing(folder))
+        for file in (file for file in FILES if (self.folder / file).is_file()):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.folder / file, folder / file)
+        return f"{SCHEME}{parts['repository']}@{self.revision}" if parts else None
+
+
+def _listing(snapshot: Path) -> Path:
+    """Return the file by which the hub's library can tell that its cache lacks no file."""
+    return snapshot.parents[1] / "trees" / f"{snapshot.name}.json"
+
+
+def has_pretrained_layers(file: Path) -> bool:
+    """Return whether a file is a saved model with layers of keras-hub."""
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        return CONFIG in archive.namelist() and b'"keras_hub.' in archive.read(CONFIG)
+
 
 @lru_cache(maxsize=64)
 def _sha256(path: Path, size: int, changed: int) -> str:
@@ -115,8 +143,7 @@ def _snapshot(name: str) -> Path:
     )
     with suppress(FileNotFoundError):
         folder = Path(fetch(local_files_only=True))
-        # Only with this listing can the library tell that no file is missing from its cache.
-        if (folder.parents[1] / "trees" / f"{folder.name}.json").is_file():
+        if _listing(folder).is_file():
             return folder
     err.print(f"Fetching {name}. Later runs use this machine's copy.")
     try:

@@ -15,6 +15,7 @@ from fedpace.common.model.architectures import (
     beside_text,
     text_norm,
     with_ids_embedded,
+    with_stable_numbers,
 )
 from fedpace.common.model.learning.wiring import OTHER_FEATURES, input_name
 from fedpace.common.model.pretrained.files import CONFIG, ModelFiles
@@ -58,24 +59,31 @@ def build_network(files: ModelFiles, schema: Schema, with_weights: bool = True) 
     backbone = import_keras_hub().models.Backbone.from_preset(
         str(files.folder), load_weights=with_weights, **options
     )
-    inputs, features = (_on_text if is_text else _on_images)(files, backbone, schema)
+    inputs, features, width = (_on_text if is_text else _on_images)(files, backbone, schema)
     head = layers.Dense(schema.classes, kernel_initializer="zeros", name="head")
-    return keras.Model(inputs, at_one_labels_rate(schema, head(features)), name="pretrained")
+    outputs = at_one_labels_rate(schema, head(features))
+    outputs = with_stable_numbers(schema, outputs, _stable_norm(width, schema, files))
+    return keras.Model(inputs, outputs, name="pretrained")
+
+
+def _stable_norm(width: int, schema: Schema, files: ModelFiles) -> float:
+    """Return the length of a base's features at which the usual learning rate suits the head."""
+    if files.settings("1_Pooling/config.json"):
+        return math.sqrt(width)
+    # Unless a base was trained to spread them, its features all point nearly one way. SGD then
+    # oscillates along it, and the sooner the fewer classes there are.
+    return math.sqrt(min(width, STABLE_SQUARE * (4 if schema.label_shape else schema.classes)))
 
 
 def _normalized(pooled: Any, schema: Schema, files: ModelFiles) -> Any:
-    """Give a base's features the length at which the usual learning rate suits the head."""
     features = layers.LayerNormalization(center=False, scale=False, epsilon=1e-6)(pooled)
-    norm = wanted = math.sqrt(pooled.shape[1])
-    if not files.settings("1_Pooling/config.json"):
-        # Unless a base was trained to spread them, its features all point nearly one way. SGD then
-        # oscillates along it, and the sooner the fewer classes there are.
-        wanted = min(norm, math.sqrt(STABLE_SQUARE * (4 if schema.label_shape else schema.classes)))
-    factor = text_norm(schema, wanted) / norm
+    factor = text_norm(schema, _stable_norm(pooled.shape[1], schema, files)) / math.sqrt(
+        pooled.shape[1]
+    )
     return features if factor == 1 else features * factor
 
 
-def _on_text(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any]:
+def _on_text(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any, int]:
     config = files.settings(CONFIG)
     # keras-hub approximates GELU whatever the model was trained with.
     if config.get("hidden_act", config.get("activation")) == "gelu":
@@ -106,10 +114,10 @@ def _on_text(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any
     if ranges := [n for c, span in schema.spans if not c.is_text for n in schema.id_ranges[span]]:
         inputs[OTHER_FEATURES] = keras.Input((len(ranges),), name=OTHER_FEATURES)
         parts.append(beside_text(schema, with_ids_embedded(ranges, inputs[OTHER_FEATURES])))
-    return inputs, ops.concatenate(parts, axis=1) if parts[1:] else parts[0]
+    return inputs, ops.concatenate(parts, axis=1) if parts[1:] else parts[0], parts[0].shape[1]
 
 
-def _on_images(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any]:
+def _on_images(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, Any, int]:
     if schema.scaling:
         raise InputError(
             f"{files.name} scales the pixels itself. Prepare the images without --scale."
@@ -127,7 +135,7 @@ def _on_images(files: ModelFiles, backbone: Any, schema: Schema) -> tuple[Any, A
     )
     # A transformer sums up an image in its first token.
     pooled = outputs[:, 0] if is_whole else ops.mean(outputs, axis=(1, 2))
-    return inputs, _normalized(pooled, schema, files)
+    return inputs, _normalized(pooled, schema, files), pooled.shape[1]
 
 
 def _preprocessing(files: ModelFiles, height: int, width: int) -> list[Any]:

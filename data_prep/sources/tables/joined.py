@@ -109,6 +109,12 @@ class Table:
             found.append(TableColumn(self.sheets, indices))
         return found
 
+    def labels_among(self, names: Iterable[str]) -> set[int]:
+        """Return the positions among `labels` of the columns that a flag names."""
+        first = next(sheet for sheet in self.sheets if sheet.label is not None)
+        named = {first.find(name) for name in expand_names(names, self.sheets)} - {None}
+        return {place for place, index in enumerate(first.labels.values()) if index in named}
+
     def keys(self, flag: str, names: Iterable[str]) -> list[str]:
         """Return the keys of the columns that a flag names."""
         found: dict[str, None] = {}
@@ -118,8 +124,13 @@ class Table:
                 raise self.sheets[0].no_column(name)
             keys = [key for key, index in sheet.columns.items() if index == sheet.find(name)]
             # Whether the label or the user is skipped, or is an id, makes no difference.
-            if not keys and flag not in ("--skip-columns", "--id-columns"):
-                role = "label" if sheet.find(name) in sheet.labels.values() else "user"
+            role = "label" if sheet.find(name) in sheet.labels.values() else "user"
+            codes_label = (flag, role, self._options.task) == (
+                "--category-columns",
+                "label",
+                "multitask",
+            )
+            if not (keys or codes_label or flag in ("--skip-columns", "--id-columns")):
                 advice = " -t user keeps each user on one side." * (flag == "--group-column")
                 raise InputError(f"{flag} names {name!r}, which is the {role}.{advice}")
             found |= dict.fromkeys(keys)

@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from fedpace.common.console import note
+from fedpace.common.data.agreement import key_of
+from fedpace.common.data.schema import ANSWERS
 from fedpace.common.data.spellings import in_order, numbered_classes
 from fedpace.data_prep import limits
 from fedpace.data_prep.labels import commonest_spellings
@@ -27,25 +29,42 @@ Listed = list[list[str] | None]
 """The labels of each of a column's cells, or None where they are missing."""
 
 
-def as_answers(column: TableColumn) -> Array:
-    """Return a column of yes and no as 1 and 0, with NaN where a cell is missing."""
-    cells = column.cells(is_label=True)
+def read_label(column: TableColumn, options: PrepareOptions, is_coded: bool) -> Array:
+    """Return one of several label columns as numbers, with NaN where a cell is missing, or in a
+    multitask as the names of classes. `is_coded` says that its numbers stand for classes."""
+    task, like = options.stated_task, options.like_schema
+    targets = {key_of(target): target for target in like.targets} if like else {}
+    known = targets.get(column.title.casefold())
+    classes = known.categories if known and known.categories != ANSWERS else ()
+    cells = column.cells(classes, is_label=True)
+    if task == "regression" or (known and not known.categories):
+        return features.as_numbers(cells).astype(np.float32)
     words = np.array([*(_ANSWERS.get(word.lower(), np.inf) for word in cells.words), np.nan])
-    values = np.where(cells.word_of >= 0, words[cells.word_of], cells.numbers)
-    if (wrong := ~(np.isnan(values) | (values == 0) | (values == 1))).any():
-        names, indices = cells.named()
-        raise CellError(
-            row := int(wrong.argmax()),
-            f"{names[indices[row]][:40]!r} is neither yes nor no, which each of several labels "
-            "must be. For numbers add --task regression. For classes name one --label-column, and "
-            "put the others in --skip-columns so that they cannot give it away",
-        )
-    return values.astype(np.float32)
-
-
-def as_targets(column: TableColumn) -> Array:
-    """Return a column of numbers, with NaN where a cell is missing."""
-    return features.as_numbers(column.cells(is_label=True)).astype(np.float32)
+    answers = np.where(cells.word_of >= 0, words[cells.word_of], cells.numbers)
+    is_wrong = ~(np.isnan(answers) | (answers == 0) | (answers == 1))
+    if task not in ("classification", "multitask"):
+        if is_wrong.any():
+            names, indices = cells.named()
+            raise CellError(
+                row := int(is_wrong.argmax()),
+                f"{names[indices[row]][:40]!r} is neither yes nor no, which each of several labels "
+                "must be. For numbers add --task regression, and for classes with or without "
+                "numbers --task multitask",
+            )
+        return answers.astype(np.float32)
+    is_coded = is_coded or bool(classes) or task == "classification"
+    if not (is_wrong.any() or is_coded):
+        return np.asarray(np.array([*ANSWERS, ""])[np.nan_to_num(answers, nan=2).astype(int)])
+    # As in a feature, a few words among numbers are mistakes.
+    if not (is_coded or known) and np.sum(~np.isnan(cells.numbers)) >= np.sum(cells.word_of >= 0):
+        return features.as_numbers(cells)
+    if not classes and (codes := column.equal_codes()):
+        cells = column.cells([long for _, long in codes], is_label=True)
+    names, indices = cells.named()
+    if too_long := [name for name in names if len(name) > limits.LABEL_LENGTH]:
+        row = int(np.argmax(indices == names.index(too_long[0])))
+        raise CellError(row, f"it is over the limit of {limits.LABEL_LENGTH} characters")
+    return np.asarray(np.array([*names, ""])[indices])
 
 
 def listed_labels(column: TableColumn, options: PrepareOptions) -> Listed | None:

@@ -11,9 +11,10 @@ import pyarrow as pa
 from typing_extensions import override
 
 from fedpace.common.console import note
+from fedpace.common.data.schema import Column
 from fedpace.common.data.texts import text_features
 from fedpace.common.errors import InputError, quoted_list
-from fedpace.data_prep import limits
+from fedpace.data_prep import limits, named_labels
 from fedpace.data_prep.numeric import are_tokens
 from fedpace.data_prep.options import NO_COLUMN, TABLE_OPTIONS, PrepareOptions
 from fedpace.data_prep.rows.groups import connected, equal_rows
@@ -57,10 +58,10 @@ def open_tables(name: str, parts: list[SourceTable], options: PrepareOptions) ->
             "Name the others in --skip-columns."
         )
     column = table.columns.pop(images[0]) if images else None
-    names, y = _several_labels(table, options)
+    labels, y = _several_labels(table, options)
     y, ranks = _labels(table, options) if y is None else (y, 1 + equal_rows(np.nan_to_num(y)))
     roles = ColumnRoles(table, ranks, options, has_images=bool(column))
-    rows = replace(_rows(table, roles, y, options), label_names=names)
+    rows = replace(_rows(table, roles, y, options), labels=labels)
     rows = _with_labels_only(table, rows, ranks, options)
     subject = quoted_list(roles.titles(Role.GROUP))
     if column and roles.features:
@@ -133,8 +134,10 @@ def _id_ranges(roles: ColumnRoles, x: Array, options: PrepareOptions) -> tuple[i
     return tuple(ranges) if looked_up else ()
 
 
-def _several_labels(table: Table, options: PrepareOptions) -> tuple[tuple[str, ...], Array | None]:
-    """Return the labels' names and each row's values, if a row has several."""
+def _several_labels(
+    table: Table, options: PrepareOptions
+) -> tuple[tuple[Column, ...], Array | None]:
+    """Return the labels and each row's values, if a row has several."""
     if not options.labelled:
         return (), None
     if len(columns := table.labels()) == 1:
@@ -143,17 +146,20 @@ def _several_labels(table: Table, options: PrepareOptions) -> tuple[tuple[str, .
                 return (), None
             for sheet in table.sheets:
                 sheet.lists.add(sheet.label)
-            return label_columns.multi_hot(lists, options)
-    if (task := options.stated_task) in ("classification", "segmentation"):
+            names, y = label_columns.multi_hot(lists, options)
+            return tuple(Column(name=name) for name in names), y
+    if (task := options.stated_task) == "segmentation":
         raise InputError(f"{task} takes one --label-column. Name one, or remove --task.")
-    read, values = (
-        label_columns.as_targets if task == "regression" else label_columns.as_answers,
-        [],
-    )
-    for column in columns:
+    values, coded = {}, table.labels_among(options.category_columns)
+    for index, column in enumerate(columns):
         with _wrap_cell_errors(table, f"the label {column.title!r}"):
-            values.append(read(column))
-    return tuple(column.title for column in columns), np.stack(values, axis=1)
+            values[column.title] = label_columns.read_label(column, options, index in coded)
+    if task in ("classification", "multitask"):
+        try:
+            return named_labels.encode(values, options)
+        except ValueError as error:
+            raise InputError(f"{table.name}: {error}.") from None
+    return tuple(Column(name=name) for name in values), np.stack(list(values.values()), axis=1)
 
 
 def _labels(table: Table, options: PrepareOptions) -> tuple[Array, Array]:
