@@ -35,6 +35,8 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
         *[ACCURACY] * (last.test_accuracy is not None),
         METRICS["loss"],
     ]
+    parts = (name.partition("_of_") for name in others)
+    by_label = [each for each in parts if each[1] and each[0] in ("accuracy", "rmse")]
     statuses = Counter(row.status for row in ledger)
     done = sum(row.steps_done for row in ledger)
     kept = sum(row.steps_done for row in ledger if row.weight)
@@ -42,10 +44,10 @@ def facts(folder: Path, rounds: int | None = None) -> dict[str, str]:
         "rounds": str(rounds),
         **{f"test {each.title}": each.show(getattr(last, each.test, None)) for each in shown},
         **{
-            f"test RMSE of {name.removeprefix('rmse_of_')}": METRICS["rmse"].show(
-                getattr(last, f"test_{name}", None)
+            f"test {METRICS[score].title} of {label}": METRICS[score].show(
+                getattr(last, f"test_{score}_of_{label}", None)
             )
-            for name in [name for name in others if name.startswith("rmse_of_")][:SHOWN_LABELS]
+            for score, _, label in by_label[:SHOWN_LABELS]
         },
         **{
             f"{metric.title} at width {width:g}": metric.show(score)

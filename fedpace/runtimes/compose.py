@@ -109,7 +109,7 @@ def write_project(
         services = {"server": _server(len(clients), code, mounts)}
         for client, shard in zip(clients, shards, strict=True):
             write_subset(dataset, shard, project / "data" / client.name)
-            services[client.name] = _client(client, code)
+            services[client.name] = _client(client, code, config.train.engine)
         for service in services.values():
             for folder in (folder for folder in SHARED_FOLDERS if (project / folder).exists()):
                 service["volumes"].append(f"./{folder}:/project/{folder}:ro")
@@ -182,8 +182,9 @@ def _server(nodes: int, code: dict[str, str], files: list[str]) -> dict[str, Any
     }
 
 
-def _client(client: ClientContainer, code: dict[str, str]) -> dict[str, Any]:
+def _client(client: ClientContainer, code: dict[str, str], engine: str) -> dict[str, Any]:
     command = ["--server=server:8080", f"--wait={CLIENT_WAIT_SECONDS}", "--data=/data"]
+    command += [f"--engine={engine}"] if engine == "jax" else []
     command += [f"--step-rate={client.step_rate}"] if client.step_rate else []
     command += [f"--width={client.width}"] if client.width else []
     paths = {k: n if n.startswith(SCHEME) else Path("/project", n) for k, n in code.items()}
