@@ -68,6 +68,12 @@ def reuse_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 2**26)
 
 
+def release_freed_memory() -> None:
+    """Make glibc return what is freed to the kernel, including the gaps in its heap."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 @cache
 def versions() -> dict[str, str]:
     """Return the versions of Python and of the installed packages that can affect a result."""

@@ -32,6 +32,7 @@ from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
 from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
+from fedpace.common.model.partition import Frozen
 from fedpace.common.model.weights import Vector, Weights, join
 from fedpace.common.privacy.noise import CipherStream
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
@@ -56,8 +57,10 @@ class KerasEngine(Engine):
 
     def __init__(self, learner: Learner, engine_id: EngineId) -> None:
         self.learner, self.id, self.trainable = learner, engine_id, learner.trainable
-        self._trial_weights, frozen = learner.split_weights()
-        self._frozen, self.frozen_sha256 = self._own_frozen(), frozen.sha256
+        weights = list(map(self._array_of, learner.model.weights))
+        frozen = Frozen.among(weights, learner.properties.frozen)
+        self._trial_weights, self.frozen_sha256 = frozen.non_frozen(weights), frozen.sha256
+        self._frozen = self._own_frozen()
         self._compiled: set[object] = set()
         # Containers, which copies with other frozen weights share.
         self._private: list[ClippedSum] = []
@@ -218,6 +221,9 @@ class KerasEngine(Engine):
             parts = [np.asarray(part) for part in self._gradient(values, batch, objective)]
             total += join(parts) * (len(batch.y) / len(samples.y))
         return total
+
+    def _array_of(self, variable: Any) -> NDArray[Any]:
+        return np.asarray(ops.convert_to_numpy(variable))
 
     def _own_frozen(self) -> list[Any]:
         return self._tensors(map(ops.convert_to_numpy, self.learner.variables.frozen))

@@ -209,9 +209,8 @@ def client(
     )
     if not in_cluster:
         site.tag()  # A folder that cannot be written is refused now, and not in the run.
-    if keep_running:
-        # Each connection has new threads, whose heaps would add up.
-        share_one_heap()
+    # The threads that read, train and connect again would each keep a freed model.
+    share_one_heap()
     # Loading before joining keeps a restarted node from delaying the run.
     load_backend(engine.value, gpu)
     link = GrpcNode(create_app(lambda _: node), server, secrets, health_file, proxy)

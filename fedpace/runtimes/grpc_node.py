@@ -19,6 +19,7 @@ from flwr.proto.transport_pb2 import ClientMessage, Parameters
 from flwr.proto.transport_pb2_grpc import FlowerServiceStub
 
 from fedpace.common.console import err, one_line, warn
+from fedpace.common.environment import release_freed_memory
 from fedpace.common.errors import InputError, RunError
 from fedpace.common.protocol.flower_records import APP_RAISED, reason_for
 from fedpace.runtimes import address, frames, wire
@@ -28,6 +29,8 @@ from fedpace.runtimes.mailbox import empty_context
 
 RETRY_SECONDS = 0.5
 HEALTH_FILE_SECONDS = 2
+# From this size on, a model's freed copies matter more than the time to fault their pages in again.
+LARGE_REQUEST_BYTES = 2**26
 TLS_FAILURES = {
     "WRONG_VERSION_NUMBER": "uses no TLS. Give it --credentials too",
     "certificate has expired": "has an expired certificate. Its operator must renew that",
@@ -130,6 +133,8 @@ class GrpcNode:
                 reading = reader.submit(_read, stream, inbox)
                 for request in iter(inbox.get, None):
                     reply = frames.split(self._handle(request))
+                    # Or it would still be held, here and by the reader, while the next one arrives.
+                    request.clear()
                     outbox.put(
                         ClientMessage(fit_res=ClientMessage.FitRes(parameters=frame))
                         for frame in reply
@@ -142,6 +147,8 @@ class GrpcNode:
 
     def _handle(self, request: list[bytes]) -> list[bytes]:
         self._requests, over_tls = self._requests + 1, bool(self._credentials.tls)
+        if sum(map(len, request)) > LARGE_REQUEST_BYTES:
+            release_freed_memory()
         try:
             message_type, content = wire.decode(request, over_tls)
             if not isinstance(content, RecordDict):

@@ -82,8 +82,11 @@ class TensorFlowEngine(KerasEngine):
     def _tensor(self, array: NDArray[Any]) -> Any:
         return tensor(array)
 
+    # These two are in the variables' own memory, since a pretrained base is large.
+    def _array_of(self, variable: Any) -> NDArray[Any]:
+        return np.asarray(tensor(variable.value))
+
     def _own_frozen(self) -> list[Any]:
-        # In the variables' own memory, since a pretrained base is large.
         return [tensor(variable.value) for variable in self.learner.variables.frozen]
 
     def _differentiate(self) -> Differentiate:
