@@ -29,6 +29,9 @@ DETERMINISM = {
 # OpenBLAS's idle threads would otherwise spin for a tenth of a second after loading and each call.
 NO_SPINNING = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 
+# TensorFlow's own allocator is a little quicker, but nothing else can use what it has freed.
+SYSTEM_ALLOCATOR = {"TF_ONEDNN_USE_SYSTEM_ALLOCATOR": "1"}
+
 QUIET = {"TF_CPP_MIN_LOG_LEVEL": "3", "GRPC_VERBOSITY": "NONE"}
 
 

@@ -19,7 +19,7 @@ from fedpace.common.plugins import Plugin
 
 SGD_LR, ADAM_LR = 0.1, 0.001
 # The usual rates would undo what a pretrained model has learnt.
-TUNING_LR = {"sgd": 0.02, "adam": 0.00005}
+TUNING_LR = {"sgd": 0.05, "adam": 0.00005}
 # The keys that name a custom class, each with the key of its options.
 CUSTOM_CODE = {"objective": "options", "part": "part_options", "planner": "planner_options"}
 _RATES = {"adam": ADAM_LR, "compiled": None}

@@ -29,8 +29,9 @@ from fedpace.common import node_folder
 from fedpace.common.config import settings
 from fedpace.common.config.submodel import parse_width
 from fedpace.common.console import out as console
-from fedpace.common.environment import share_one_heap
+from fedpace.common.environment import SYSTEM_ALLOCATOR, share_one_heap
 from fedpace.common.errors import InputError, RunError
+from fedpace.common.model.pretrained.files import is_pretrained
 from fedpace.report.status_page import serving
 from fedpace.runs import summary
 from fedpace.runtimes import address
@@ -211,6 +212,8 @@ def client(
         site.tag()  # A folder that cannot be written is refused now, and not in the run.
     # The threads that read, train and connect again would each keep a freed model.
     share_one_heap()
+    if is_pretrained(model):
+        os.environ.update(SYSTEM_ALLOCATOR)
     # Loading before joining keeps a restarted node from delaying the run.
     load_backend(engine.value, gpu)
     link = GrpcNode(create_app(lambda _: node), server, secrets, health_file, proxy)

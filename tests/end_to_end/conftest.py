@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.docker import Project, build_images, inspect
 from tests.support.helpers import command, real_data
 
 
@@ -29,3 +30,17 @@ def femnist(tmp_path_factory):
     folder = tmp_path_factory.mktemp("femnist") / "data"
     command("prepare", real_data("leaf-femnist"), "-o", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def images():
+    build_images()
+    return [inspect(f"fedpace-{side}") for side in ("server", "client")]
+
+
+@pytest.fixture
+def project(images, tmp_path):
+    started = Project(tmp_path / "project")
+    yield started
+    print(started.compose("logs", "--tail=30"))
+    started.compose("down", "--volumes", "--timeout=1")

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import uuid
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
@@ -12,7 +11,7 @@ import pytest
 from fedpace.common.data.dataset import Dataset
 from fedpace.runs.replay import prepare_replay
 from tests.support import memory, toy
-from tests.support.docker import build_images, docker
+from tests.support.docker import docker, inspect
 from tests.support.helpers import ROOT, command, record, table
 from tests.support.processes import free_port, rows_so_far, wait_for, wait_for_round
 
@@ -46,41 +45,6 @@ print(json.dumps({
     "uncompiled": [c for c in caches if c and c.startswith("/opt/") and not os.path.exists(c)],
 }))
 """
-
-
-def inspect(name):
-    return json.loads(docker("inspect", name))[0]
-
-
-class Project:
-    """A compose project with a name of its own."""
-
-    def __init__(self, folder):
-        self.folder, self.name, self.variables = folder, f"fedpace-test-{uuid.uuid4().hex[:8]}", {}
-
-    def compose(self, *arguments):
-        environment = os.environ | {key: str(value) for key, value in self.variables.items()}
-        return docker("compose", "-p", self.name, *arguments, cwd=self.folder, env=environment)
-
-    def containers(self, *services):
-        return [inspect(name) for name in self.compose("ps", "--all", "-q", *services).split()]
-
-    def exits(self):
-        return [(c["State"]["Status"], c["State"]["ExitCode"]) for c in self.containers()]
-
-
-@pytest.fixture(scope="module")
-def images():
-    build_images()
-    return [inspect(f"fedpace-{side}") for side in ("server", "client")]
-
-
-@pytest.fixture
-def project(images, tmp_path):
-    started = Project(tmp_path / "project")
-    yield started
-    print(started.compose("logs", "--tail=30"))
-    started.compose("down", "--volumes", "--timeout=1")
 
 
 @pytest.fixture

@@ -15,7 +15,8 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import BuildOptions
 from fedpace.common.model.identity import ModelId
-from fedpace.common.model.keras_model import KerasModel
+from fedpace.common.model.keras_model import KerasModel, build_learner
+from fedpace.common.model.options import ModelOptions
 from fedpace.common.model.pretrained import files
 from fedpace.common.protocol.messages import EngineId, ModelSpec
 from tests.support.helpers import command, record, table
@@ -28,6 +29,26 @@ TEXTS = ["wake me at five", "天气好", "", "a long one " * 100]
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     return fedpace.prepare(reviews(), tmp_path_factory.mktemp("reviews") / "data").path
+
+
+@pytest.fixture(scope="module")
+def small_bert(tmp_path_factory):
+    """The folder of a corner of MiniLM's first layer, which is quick to build and to send."""
+    from safetensors.numpy import load_file, save_file
+
+    folder, sizes = tmp_path_factory.mktemp("bert"), {384: 24, 1536: 48}
+    source = files.locate(MINILM).folder
+    shutil.copytree(source, folder, ignore=lambda *_: [files.WEIGHTS], dirs_exist_ok=True)
+    arrays = {
+        name: array[tuple(slice(sizes.get(size)) for size in array.shape)].copy()
+        for name, array in load_file(source / files.WEIGHTS).items()
+        if ".layer." not in name or ".layer.0." in name
+    }
+    save_file(arrays, folder / files.WEIGHTS)
+    config = json.loads((folder / files.CONFIG).read_text())
+    config |= {"hidden_size": 24, "intermediate_size": 48, "num_hidden_layers": 1}
+    (folder / files.CONFIG).write_text(json.dumps(config))
+    return str(folder)
 
 
 def normalized(features):
@@ -105,39 +126,70 @@ def test_resnet_against_numpy_with_timms_preprocessing(tmp_path):
     np.testing.assert_allclose(ours / ours.std(), normalized(resnet18(weights, x)), atol=2e-3)
 
 
-def test_a_head_through_real_processes_resumes_replays_and_predicts_alone(data, tmp_path):
-    from fedpace.common.model.learning.building import load_saved
-
-    folder, run = shutil.copytree(files.locate(MINILM).folder, tmp_path / "model"), tmp_path / "run"
-    keys = f"data.path={data}", f"model.name={folder}", "privacy.secure_aggregation=true"
-    done = command(
-        "run",
-        *keys,
-        "rounds=6",
-        "stragglers.share=0.4",
-        "model.max_tokens=7",
-        "--on",
-        "cluster",
-        "--nodes",
-        1,
-        "-o",
-        run,
-    )
-    assert "120 of 120 texts are longer" in done.stderr
-    command("resume", run, "rounds=8", f"model.name={MINILM}")
+@pytest.mark.containers
+def test_a_head_in_containers_replays_and_predicts_alone(data, project, tmp_path):
+    keys = f"model.name={MINILM} privacy.secure_aggregation=true stragglers.share=0.4"
+    keys += " rounds=6 model.max_tokens=7"
+    command("compose", data, *keys.split(), "--clients", 1, "-o", project.folder)
+    project.compose("up")
+    assert "120 of 120 texts are longer" in project.compose("logs", "client-1")
+    assert project.exits() == [("exited", 0)] * 2
+    run = project.folder / "runs/run-001"
     assert record(run)["model_revision"] == files.locate(MINILM).revision
-    assert "exact" in command("replay", run, "-o", tmp_path / "again").stdout
-    assert len(load_saved(run / "model.keras").trainable_weights) == 2
+    folder = shutil.copytree(files.locate(MINILM).folder, tmp_path / "model")
+    replayed = command("replay", run, f"model.name={folder}", "-o", tmp_path / "again")
+    assert "exact" in replayed.stdout
+    run = tmp_path / "again"
     shutil.rmtree(folder)
-    facts = json.loads((run / "run.json").read_text())
-    facts["config"]["model"]["name"] = str(folder)
-    (run / "run.json").write_text(json.dumps(facts))
+    assert record(run)["config"]["model"]["name"] == str(folder)
     rows = fedpace.load(run).predict(data)
     accuracy = np.mean([row["prediction"] == row["label"] for row in rows])
-    assert (
-        accuracy == pytest.approx(float(table(run, "rounds")[-1]["test_accuracy"]))
-        and accuracy > 0.6
+    assert accuracy == pytest.approx(float(table(run, "rounds")[-1]["test_accuracy"]))
+    assert accuracy > 0.6
+
+
+def test_tuning_everything_in_micro_batches_is_as_fit(small_bert, train, tmp_path):
+    import keras
+
+    from fedpace.client.engines.tensorflow.text_graphs import TOKENS
+
+    source = reviews(30, users=1) | {"sample_weight": np.arange(30) % 3 / 2}
+    source["text"] = [f"{text} " * (1 + row % 9) for row, text in enumerate(source["text"])]
+    data = Dataset.open(fedpace.prepare(source, tmp_path / "data", text_column="text").path)
+    keys = {"data.path": data.name, "model.name": small_bert, "model.tune": "all", "rounds": 1}
+    run = train(keys | {"train.epochs": 3, "train.batch_size": "full", "train.lr": 0.5})
+    learner = build_learner(
+        small_bert, data.schema, 0, EngineId(), options=ModelOptions(tune="all")
     )
+    model, (x, y) = learner.model, data.read("u0", "train")
+    ids = learner.text(x, data.texts("u0", "train")).astype(np.int32)
+    assert np.sum(ids >= 0) > 3 * TOKENS
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(0.5), loss, run_eagerly=True)
+    before, weights = model.get_weights(), data.annotation("weight", np.arange(1))
+    model.fit({"text": ids}, y, 100, 3, sample_weight=weights, verbose=0)
+    assert np.abs(model.get_weights()[0] - before[0]).max() > 1e-3
+    for ours, expected in zip(
+        fedpace.load(run).keras_model().get_weights(), model.get_weights(), strict=True
+    ):
+        np.testing.assert_allclose(ours, expected, atol=2e-5)
+
+
+@pytest.mark.parametrize("tune", ["head", "lora", "all"])
+def test_tuning_resumes_with_stragglers_privacy_and_a_secure_sum(small_bert, data, train, tune):
+    keys = {"data.path": str(data), "model.name": small_bert, "model.tune": tune}
+    keys |= {"algorithm.name": "fedprox", "stragglers.share": 0.4, "train.epochs": 2}
+    keys |= {
+        "privacy.secure_aggregation": True,
+        "privacy.clip": 1,
+        "privacy.noise_multiplier": 0.01,
+    }
+    keys |= {"privacy.noise": "seeded", "privacy.public_schema": True}
+    short, whole = (train(keys | {"rounds": rounds}) for rounds in (1, 2))
+    command("resume", short, "rounds=2")
+    assert record(short)["model_sha256"] == record(whole)["model_sha256"]
+    assert "partial" in {row["status"] for row in table(whole, "ledger")}
+    assert len({row["model_sha256"] for row in table(whole, "rounds")}) == 2
 
 
 def test_lora_is_small_and_its_mean_is_the_mean_of_the_models(data):
@@ -163,15 +215,21 @@ def test_lora_is_small_and_its_mean_is_the_mean_of_the_models(data):
 
 
 def test_slow_devices_train_a_lower_rank_and_the_saved_model_has_the_adapters(
-    data, train, tmp_path
+    small_bert, data, train, tmp_path
 ):
     (fleet := tmp_path / "fleet.csv").write_text(
         "name,step_rate,width,user\nfast,9,1,\nslow,3,0.25,u0\n"
     )
-    keys = {"model.name": MINILM, "model.tune": "lora", "algorithm.name": "heterofl", "rounds": 2}
+    keys = {
+        "model.name": small_bert,
+        "model.tune": "lora",
+        "algorithm.name": "heterofl",
+        "rounds": 2,
+    }
     run = train(keys | {"data.path": str(data), "fleet.file": str(fleet), "eval.every": 2})
     ranks = 16 + 16 + 4
-    assert int(table(run, "rounds")[0]["bytes_up"]) == 4 * (12 * ranks * 384 + 3 * 770)
+    assert int(table(run, "rounds")[0]["bytes_up"]) == 4 * (2 * ranks * 24 + 3 * 50)
+    assert len(fedpace.load(run).keras_model().trainable_weights) == 2
     losses = [
         -np.log(row[f"probability_{row['label']}"]) for row in fedpace.load(run).predict(data)
     ]

@@ -1,7 +1,10 @@
 """Calling Docker, and building our images on whichever base $FEDPACE_BASE_IMAGE names."""
 
+import json
+import os
 import shutil
 import subprocess
+import uuid
 
 from tests.support.helpers import ROOT, TIMEOUT, unavailable
 
@@ -24,3 +27,24 @@ def build_images():
         ):
             unavailable(f"`docker {probe}` fails, so there is no Docker Engine with Compose")
     docker("compose", "build", cwd=ROOT, seconds=1200)
+
+
+def inspect(name):
+    return json.loads(docker("inspect", name))[0]
+
+
+class Project:
+    """A compose project with a name of its own."""
+
+    def __init__(self, folder):
+        self.folder, self.name, self.variables = folder, f"fedpace-test-{uuid.uuid4().hex[:8]}", {}
+
+    def compose(self, *arguments):
+        environment = os.environ | {key: str(value) for key, value in self.variables.items()}
+        return docker("compose", "-p", self.name, *arguments, cwd=self.folder, env=environment)
+
+    def containers(self, *services):
+        return [inspect(name) for name in self.compose("ps", "--all", "-q", *services).split()]
+
+    def exits(self):
+        return [(c["State"]["Status"], c["State"]["ExitCode"]) for c in self.containers()]

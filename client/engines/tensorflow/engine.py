@@ -23,6 +23,7 @@ from fedpace.client.engines.local_step import (
 )
 from fedpace.client.engines.tensorflow import kernels
 from fedpace.client.engines.tensorflow.graphs import Graphs, differentiate, shared, tensor
+from fedpace.client.engines.tensorflow.text_graphs import TextGraphs
 from fedpace.client.engines.tensorflow.xla import XlaTrainer, is_dense
 from fedpace.common import environment
 from fedpace.common.model.learning.checks import can_pad
@@ -77,7 +78,8 @@ class TensorFlowEngine(KerasEngine):
         self.platform = f"{environment.cpu()}, TensorFlow {tf.__version__}"
         self.on_gpu = _has_gpu()
         self._thread_local = threading.local()
-        self.graphs = Graphs(learner, inline, autograph)
+        reads_tokens = learner.pretrained and learner.schema.text_columns and not self.on_gpu
+        self.graphs = (TextGraphs if reads_tokens else Graphs)(learner, inline, autograph)
 
     def _tensor(self, array: NDArray[Any]) -> Any:
         return tensor(array)

@@ -80,9 +80,7 @@ class Graphs:
 
     def outputs(self, values: Values, x: Any) -> Any:
         """Return a batch's logits."""
-        return self.traced("outputs", self.learner.logits, lambda: (self._values, self._x))(
-            values, x
-        )
+        return self.traced("outputs", self._logits, lambda: (self._values, self._x))(values, x)
 
     def gradient(
         self, values: Values, samples: list[Any], objective: ObjectiveInputs | None
@@ -129,8 +127,24 @@ class Graphs:
     def _gradient(
         self, values: Values, samples: list[Any], objective: ObjectiveInputs | None
     ) -> Any:
-        batch = Minibatch(*samples)
-        return backward(self.learner, differentiate, values, batch, None, objective)[0]
+        return self._backward(values, Minibatch(*samples), None, objective)[0]
+
+    def _backward(
+        self,
+        values: Values,
+        batch: Minibatch,
+        spec: StepSpec | None,
+        objective: ObjectiveInputs | None,
+    ) -> Any:
+        return backward(self.learner, differentiate, values, batch, spec, objective)
+
+    def _logits(self, values: Values, x: Any) -> Any:
+        return self.learner.logits(values, x)
+
+    def _sums(self, values: Values, x: Any, y: Any) -> Any:
+        results = self.learner.evaluate(values, x, y)
+        correct, losses, counters = (tf.cast(part, tf.float64) for part in results)
+        return tf.concat([[tf.reduce_sum(correct), tf.reduce_sum(losses)], counters], axis=0)
 
     def _steps(self, spec: StepSpec, slots: list[Slots], *arguments: Any) -> Any:
         state, objective, frozen, samples, scalars, indices, bounds, done, loss_sum = arguments
@@ -141,9 +155,7 @@ class Graphs:
             rows = indices[bounds[index] : bounds[index + 1]]
             values = Values([slot.weight.read_value() for slot in slots], state[0], frozen)
             batch = Minibatch(*(tf.gather(part, rows) for part in samples))
-            gradients, after, loss = backward(
-                learner, differentiate, values, batch, spec, objective
-            )
+            gradients, after, loss = self._backward(values, batch, spec, objective)
             optimizer = _apply(learner, spec, hyper, slots, gradients, done + index + 1, state[1])
             loss_sum += tf.cast(loss, tf.float64) * tf.cast(tf.size(rows), tf.float64)
             return index + 1, (after, optimizer), loss_sum
@@ -156,9 +168,7 @@ class Graphs:
         def batch(index: Any) -> Any:
             # A gather copies, so a batch's alignment in memory is the same wherever it lies.
             rows = tf.range(bounds[index], bounds[index + 1])
-            results = self.learner.evaluate(values, tf.gather(x, rows), tf.gather(y, rows))
-            correct, losses, counters = (tf.cast(part, tf.float64) for part in results)
-            return tf.concat([[tf.reduce_sum(correct), tf.reduce_sum(losses)], counters], axis=0)
+            return self._sums(values, tf.gather(x, rows), tf.gather(y, rows))
 
         batches = tf.range(tf.size(bounds) - 1)
         return tf.map_fn(batch, batches, fn_output_signature=tf.float64, parallel_iterations=1)
@@ -171,12 +181,16 @@ def shared(array: Any) -> Any:
 
 def differentiate(function: Callable[[list[Any]], Any], weights: list[Any]) -> Any:
     """Implement `local_step.Differentiate` with a gradient tape."""
+    # Dense, so that the proximal term reaches every row of an Embedding.
+    return tf.nest.map_structure(tensor, differentiate_sparsely(function, weights))
+
+
+def differentiate_sparsely(function: Callable[[list[Any]], Any], weights: list[Any]) -> Any:
+    """Return the same, but with only the rows of an Embedding that were looked up."""
     with tf.GradientTape() as tape:
         tape.watch(weights)
         loss, aux = function(weights)
-    gradients = tape.gradient(loss, weights, unconnected_gradients="zero")
-    # Dense, so that the proximal term reaches every row of an Embedding.
-    return tf.nest.map_structure(tensor, (gradients, aux))
+    return tape.gradient(loss, weights, unconnected_gradients="zero"), aux
 
 
 def _apply(
