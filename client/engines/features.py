@@ -89,6 +89,5 @@ class PrefixFeatures:
         order = np.argsort((x.reshape(len(x), -1) >= 0).sum(axis=1), kind="stable")
         features = np.empty((len(x), self._size), np.float32)
         for rows in np.array_split(order, -(-len(x) // BATCH_ROWS)):
-            # oneDNN can take 300 times as long to convolve one image as two.
-            features[rows] = self._batch(x[np.resize(rows, max(2, len(rows)))])[: len(rows)]
+            features[rows] = self._batch(x[rows])
         return features

@@ -51,7 +51,7 @@ class Train(Section):
     has none. That is the default for a custom model, unless a rate or a momentum is set."""
     lr: Positive | None = SGD_LR
     """The users' learning rate. By default it is 0.001 for Adam, and a compiled optimiser's own.
-    With `model.tune=all` it is 0.02, or 0.00005 for Adam."""
+    With `model.tune=all` it is 0.05, or 0.00005 for Adam."""
     lr_schedule: Literal["constant", "exponential", "step", "cosine"] = "constant"
     """How that rate changes from round to round."""
     lr_decay: Share | None = None

@@ -40,6 +40,7 @@ class GlobalModel(Protocol):
     file_name: str
     objective: Objective | None
     optimizer: ModelOptimizer | None
+    has_convolutions_or_attention: bool
     needs_large_batches: bool
     """Whether BatchNorm takes its statistics over the batch axis alone."""
 

@@ -78,6 +78,7 @@ class KerasModel:
         self.outputs = learner.properties.head.name.lower()
         self.optimizer = learner.optimizer.describe() if learner.optimizer else None
         self.needs_large_batches = learner.properties.needs_large_batches
+        self.has_convolutions_or_attention = any(v.ndim > 2 for v in learner.model.weights)
         self.has_custom_loss = learner.properties.loss != "default"
         self.warnings, self.file_name = list(learner.metrics.warnings), MODEL_FILE
         self.objective = learner.objective.instance if learner.objective else None

@@ -14,7 +14,6 @@ from fedpace.common.errors import InputError
 from fedpace.common.model.global_model import GlobalModel
 from fedpace.common.model.partition import Frozen
 from fedpace.common.model.weights import sha256
-from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import EngineId
 from fedpace.server.state import PartState, ServerState
 
@@ -84,9 +83,8 @@ def _earlier_methods(fields: dict[str, Any], is_private: bool) -> Iterator[str]:
         yield "Its users were drawn from a list of all candidates, and not by rejection sampling."
 
 
-def numerics_changes(engine: EngineId, config: Config, model: GlobalModel) -> Iterator[str]:
+def numerics_changes(engine: EngineId, is_custom: bool, model: GlobalModel) -> Iterator[str]:
     """Yield what an engine's numerics version did to such a model differently from today's."""
-    is_custom = bool(Plugin.named(config.model.name))
     if engine.arithmetic < 2 and is_custom:
         yield "Its loss took the model's outputs for logits, whatever Keras's `fit` would use."
     if engine.arithmetic < 3 and engine.name == "tensorflow":
@@ -95,10 +93,8 @@ def numerics_changes(engine: EngineId, config: Config, model: GlobalModel) -> It
         yield "Its numerics version gave BatchNorm batches that were too small for it."
     if engine.arithmetic < 5 and model.frozen.arrays:
         yield "Its numerics version ran frozen layers in every step, which can move low bits."
-    elif engine.arithmetic < 6 and is_custom and model.frozen.arrays:
-        yield "Its numerics version ran a nested model's frozen layers in every step."
-    if engine.arithmetic < 6 and config.model.options.tune != "head":
-        yield "Its numerics version took each batch of texts whole, which moves low bits."
+    elif engine.arithmetic < 6 and (model.frozen.arrays or model.has_convolutions_or_attention):
+        yield "Its numerics version batched samples in another way, which can move low bits."
 
 
 def upgrade_checkpoint_facts(

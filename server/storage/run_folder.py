@@ -25,6 +25,7 @@ from fedpace.common.files import (
 )
 from fedpace.common.model.global_model import MODEL_FILE, WEIGHTS_FILE, WIDTHS_FOLDER, GlobalModel
 from fedpace.common.model.weights import Weights, layout, sha256
+from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import NUMERICS_VERSION
 from fedpace.common.tasks.metrics import column
 from fedpace.server.state import EarlyStoppingState, ServerState
@@ -253,10 +254,10 @@ class RunFolder:
     ) -> ServerState:
         """Go on under today's rules. The checkpoint is written here and run.json later, so a crash
         between the two only leads to the same migration again."""
-        record = self.record
+        record, is_custom = self.record, bool(Plugin.named(self.record.config.model.name))
         changes = [
             *record.earlier_methods,
-            *migrations.numerics_changes(record.engine, record.config, model),
+            *migrations.numerics_changes(record.engine, is_custom, model),
         ]
         if not any(row.panel_loss is not None for row in rounds):
             state = migrations.without_cohort_losses(state)

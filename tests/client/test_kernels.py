@@ -17,7 +17,11 @@ import tensorflow as tf  # noqa: E402
 from keras import layers  # noqa: E402
 
 from fedpace.client.engines.tensorflow.engine import TensorFlowEngine  # noqa: E402
-from fedpace.client.engines.tensorflow.kernels import avoid_strided_pointwise, speed_up  # noqa: E402
+from fedpace.client.engines.tensorflow.kernels import (  # noqa: E402
+    avoid_single_convolutions,
+    avoid_strided_pointwise,
+    speed_up,
+)
 from fedpace.common.model.learning.compiled_metrics import CompiledMetrics  # noqa: E402
 from fedpace.common.model.learning.heads import Head  # noqa: E402
 from fedpace.common.model.learning.learner import Learner  # noqa: E402
@@ -27,6 +31,8 @@ CASES = {
     "the cnn's convolution": ((14, 14, 32), lambda: layers.Conv2D(64, 5, padding="same")),
     "odd sides": ((7, 10, 16), lambda: layers.Conv2D(17, (7, 5), padding="same")),
     "a map smaller than the kernel": ((1, 2, 16), lambda: layers.Conv2D(16, 5, padding="same")),
+    "a strided one": ((9, 9, 16), lambda: layers.Conv2D(8, 3, 2, activation="relu")),
+    "a causal one": ((40, 16), lambda: layers.Conv1D(16, 3, padding="causal")),
     "batchnorm": ((3, 2, 5), lambda: layers.BatchNormalization(momentum=0.6)),
     "batchnorm of one pixel": ((1, 1, 5), lambda: layers.BatchNormalization(epsilon=0.1)),
     "lstm": ((6, 3), lambda: layers.LSTM(4)),
@@ -56,6 +62,7 @@ def test_outputs_state_and_gradients(case, batch):
     )
     expected = forward_and_back(model, values, x)
     speed_up(model)
+    avoid_single_convolutions(model)
     assert {"call", "convolution_op"} & vars(layer).keys()
     for ours, theirs in zip(forward_and_back(model, values, x), expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=2e-5 * max(1, np.abs(theirs).max()))

@@ -40,6 +40,7 @@ def build_engine(name: str, learner: Learner, engine_id: EngineId) -> Engine:
         return TensorFlowEngine(learner, engine_id)
     kernels.speed_up(learner.model)
     kernels.avoid_strided_pointwise(learner.model)
+    kernels.avoid_single_convolutions(learner.model)
     is_built_in = not Plugin.named(name)
     if is_dense(learner.network, learner.model) and can_pad(learner, is_built_in):
         kernels.speed_up_narrow_dense(learner.model)

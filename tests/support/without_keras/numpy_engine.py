@@ -18,6 +18,7 @@ class NumpyModel:
     frozen, has_custom_loss, metrics, warnings = Frozen(), False, [], []
     outputs, file_name = "logits", "model.keras"
     objective, optimizer, needs_large_batches = None, None, False
+    has_convolutions_or_attention = False
     layers = Layer("kernel", [0]), Layer("bias", [1])
 
     def __init__(self, blueprint):

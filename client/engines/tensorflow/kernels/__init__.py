@@ -3,6 +3,7 @@
 They replace methods of one model instance, whose weights and config stay as Keras made them.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from fedpace.client.engines.tensorflow.kernels import convolution, lstm
 # Wider Dense layers gain nothing.
 MAX_NARROW_UNITS = 64
 FEWEST_STRIDED_CHANNELS = 8
+# With fewer multiplications for a sample, even oneDNN's reference code takes well under 1 ms.
+FEWEST_PADDED_PRODUCTS = 2**14
 
 
 def speed_up(model: Any) -> None:
@@ -48,6 +51,27 @@ def avoid_strided_pointwise(model: Any) -> None:
         ):
             index = slice(None), *(slice(None, None, stride) for stride in layer.strides)
             layer.convolution_op = partial(_pointwise, index)
+
+
+def avoid_single_convolutions(model: Any) -> None:
+    """Patch convolutions to pad a batch of one sample to two. For one, TensorFlow keeps the kernel
+    in a layout for which oneDNN has only its reference code, which is 300 times slower."""
+    plain = keras.layers.Conv1D.call, keras.layers.Conv2D.call, keras.layers.Conv3D.call
+    for layer in model._flatten_layers():
+        if type(layer).call in plain and layer.built:
+            layer.call = partial(_on_two_or_more, layer.call, math.prod(layer.kernel.shape))
+
+
+def _on_two_or_more(call: Callable[[Any], Any], weights: int, inputs: Any) -> Any:
+    positions = inputs.shape[1:-1].num_elements()
+    if positions and positions * weights < FEWEST_PADDED_PRODUCTS:
+        return call(inputs)
+    # Neither operation copies a larger batch.
+    rows, others = tf.shape(inputs)[0], len(inputs.shape) - 1
+    padded = tf.pad(inputs, [[0, tf.maximum(0, 2 - rows)], *[[0, 0]] * others])
+    y = call(tf.ensure_shape(padded, [None, *inputs.shape[1:]]))
+    kept = tf.slice(y, [0] * (others + 1), [rows, *[-1] * others])
+    return tf.ensure_shape(kept, [inputs.shape[0], *y.shape[1:]])
 
 
 def _pointwise(index: tuple[slice, ...], x: Any, kernel: Any) -> Any:
