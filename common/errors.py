@@ -52,7 +52,7 @@ def quoted_list(names: Iterable[str]) -> str:
 def cause_of(error: Mapping[str, Any]) -> str:
     """Word one of pydantic's errors as the end of a sentence about the value."""
     cause = str(error["msg"]).removeprefix("Value error, ").removeprefix("Input ")
-    return cause if cause.endswith(".") else f"{cause}."
+    return cause if cause.endswith((".", "?")) else f"{cause}."
 
 
 def summarize_error(error: BaseException) -> str:

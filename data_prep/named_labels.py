@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+import pyarrow as pa
 
 from fedpace.common.console import note
 from fedpace.common.data.agreement import key_of, position_of
@@ -13,6 +14,7 @@ from fedpace.data_prep import limits
 from fedpace.data_prep.labels import MAX_CLASS_CODES, with_one_spelling
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.source import Array
+from fedpace.data_prep.sources.tables.columns import ParsedColumn
 
 
 def encode(
@@ -30,13 +32,15 @@ def encode(
     names = sorted(labels, key=lambda name: order.get(name.casefold(), 0))
     pairs = [_encoded(name, labels[name], known.get(name.casefold())) for name in names]
     targets = tuple(target for target, _ in pairs)
+    for target in (target for target, values in pairs if not like and np.isnan(values).all()):
+        raise ValueError(f"the label {target.name!r} is always missing. Leave it out")
     if (width := sum(target.width for target in targets)) > limits.CLASSES:
         raise ValueError(f"the labels have over {limits.CLASSES:,} classes in all. Merge some")
     limits.check_table("A number for each row and class", 4 * len(pairs[0][1]) * width)
     if not like:
         kinds = (f"{t.width} classes" if t.categories else "a number" for t in targets)
         found = [f"{t.name!r} as {kind}" for t, kind in zip(targets, kinds, strict=True)]
-        note(f"The labels are read so: {', '.join(found[:8])}{' ...' * bool(found[8:])}.")
+        note(f"The labels are read as follows: {', '.join(found[:8])}{' ...' * bool(found[8:])}.")
     rows = (
         np.where(np.isnan(values), np.nan, values == np.arange(target.width, dtype=np.float32))
         if target.categories
@@ -53,10 +57,12 @@ def as_names(name: str, y: Array, options: PrepareOptions) -> Array:
         return np.where(y.any(axis=1), y.argmax(axis=1).astype(str), "")
     if y.ndim != 1 or y.dtype.kind not in "biufSU":
         raise ValueError(f"y_{name} must hold one label for each sample, or a row with a single 1")
-    if y.dtype.kind in "SU":
-        return y.astype(str)
     like = options.like_schema
-    stated = {key_of(t): bool(t.categories) for t, _ in like.label_spans} if like else {}
+    stated = {key_of(target): target.categories for target, _ in like.label_spans} if like else {}
+    if y.dtype.kind in "SU":
+        cells = ParsedColumn.read(pa.array(y.astype(str)), ".")
+        cells = cells.resolve_missing(stated.get(name.casefold(), ()), is_label=True)
+        return np.where(np.isnan(cells.numbers) & (cells.word_of < 0), "", y.astype(str))
     distinct, rows = np.unique(y.astype(np.float64), return_inverse=True)
     names = ["" if np.isnan(value) else number_name(value) for value in distinct.tolist()]
     is_answer = set(names) <= {"0", "1", ""}
@@ -64,8 +70,6 @@ def as_names(name: str, y: Array, options: PrepareOptions) -> Array:
     is_class = is_answer or is_code or options.stated_task == "classification"
     if not stated.get(name.casefold(), is_class):
         return y.astype(np.float64)
-    if y.dtype.kind == "i" and names[0] == "-1" and "0" in names:
-        names[0] = ""
     return np.asarray(np.array(names)[rows])
 
 

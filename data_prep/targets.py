@@ -73,7 +73,7 @@ def with_targets(rows: Rows, task: TaskName, labels: LabelEncoder, options: Prep
     if not (has_label := np.asarray(~_is_missing(flat, task).all(axis=1))).any():
         raise ValueError("every label is missing")
     if not has_label.all():
-        note(f"{np.sum(~has_label):,} samples have no label at all, and are left out.")
+        note(f"{np.sum(~has_label):,} sample(s) have no label at all, and are left out.")
     rows = replace(rows, targets=targets).only(has_label)
     return replace(rows, y=strata(targets[has_label], task, len(names), rows.labels))
 

@@ -244,8 +244,8 @@ class Evaluation(Section):
     validation: BelowOne = 0.0
     """This share of each user's training samples, rounded down, is held out for validation."""
     metric: str | None = None
-    """The main score is `accuracy`, `balanced_accuracy`, `auc`, `rmse`, `mae`, `loss` or a metric
-    that the model was compiled with. The default is `accuracy`, or `rmse` in regression."""
+    """The main score is a built-in one, such as `accuracy`, `auc`, `rmse`, `macro_f1` or `loss`, or
+    a metric that the model was compiled with. The default depends on the task."""
     better: Literal["higher", "lower"] | None = None
     """A metric of the model that does not declare which way is better is ranked this way."""
     finetune_epochs: Annotated[int, Field(ge=0, le=10**6)] = 0

@@ -290,7 +290,7 @@ class Schema(_Frozen):
             "classification": f"in {self.classes} classes",
             "regression": f"with {self.classes} numbers" if self.label_shape else "for regression",
             "multilabel": f"with {self.classes} yes/no labels",
-            "multitask": f"with {len(self.targets)} labels of their own kinds",
+            "multitask": f"with the labels {quoted_list(self.label_columns)}",
             "segmentation": f"with masks of {self.classes} classes",
         }[self.task]
         if texts := self.text_columns:

@@ -4,11 +4,13 @@ import math
 import re
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
 from fedpace.common.console import note, warn
 from fedpace.common.data.schema import Column, Roles
@@ -233,6 +235,14 @@ def _array(arrays: Mapping[str, Any], name: str) -> Array:
             f"{name!r} holds Python objects or ragged rows. Reading those could run any code, so "
             "save plain arrays named x and y"
         ) from None
+    if array.ndim == 1 and array.dtype.kind in "OU":
+        # NumPy would turn None and NaN among words into words.
+        with suppress(pa.ArrowException, OverflowError, UnicodeError):
+            column = pa.array(np.asarray(arrays[name], object), from_pandas=True)
+            if column.null_count:
+                is_text = pa.types.is_string(column.type)
+                column = column.fill_null("") if is_text else column.cast(pa.float64())
+                return np.array(column.to_numpy(zero_copy_only=False).tolist())
     # pandas stores strings as objects.
     return np.array(array.tolist()) if array.dtype == object else array
 

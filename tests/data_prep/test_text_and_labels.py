@@ -132,6 +132,24 @@ def test_labels_by_name_in_arrays(prepare):
     np.testing.assert_array_equal(in_source_order(dataset), ward_rows(source))
 
 
+@pytest.mark.parametrize("gap", [None, np.nan, "NA"])
+def test_a_gap_in_a_list_is_missing_and_minus_one_is_a_class(prepare, gap):
+    labels = {"mood": np.arange(60) % 3 - 1, "risk": ["low", "high", gap] * 20}
+    labels["stay"] = [None, 1.5, 2.5] * 20
+    dataset = prepare((np.arange(60)[:, None] * 0.37, labels), users=2)
+    found = [target.categories for target in dataset.schema.targets]
+    assert found == [("-1", "0", "1"), ("high", "low"), ()]
+    assert np.isnan(in_source_order(dataset)).sum(axis=0).tolist() == [0, 0, 0, 20, 20, 20]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"), [(["$1,400", "$90"], "is not a number"), (["", ""], "always missing")]
+)
+def test_a_label_that_is_neither_class_nor_number_is_refused(prepare, cells, message):
+    with pytest.raises(InputError, match=message):
+        prepare(wards() | {"stay": cells * 60}, **WARDS)
+
+
 def test_a_site_that_lacks_a_class_has_the_others_places(prepare):
     source = wards()
     part = {name: np.array(values)[source["ward"] != "east"] for name, values in source.items()}

@@ -15,7 +15,7 @@ from fedpace.common.errors import InputError
 from fedpace.common.model.text import HashedWords
 from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import EngineId
-from tests.support.helpers import ENGINE, ROOT, built, saved_weights
+from tests.support.helpers import ENGINE, ROOT, built, saved_weights, table
 from tests.support.labelled import WARDS, outcomes, reviews, squares, wards
 
 FILE = ROOT / "tests/fixtures/named_models.py"
@@ -23,7 +23,7 @@ SICK = {"label_column": ["fever", "cough"], "skip_columns": "stay,cost"}
 
 
 @pytest.fixture
-def as_fit(train, tmp_path):
+def as_fit(train, tmp_path, caplog):
     """Check that one user's three steps give the weights of `fit` on what `arguments` makes."""
 
     def check(function, source, arguments, loss=None, **options):
@@ -39,6 +39,7 @@ def as_fit(train, tmp_path):
         model.fit(x, y, 1000, 3, sample_weight=next(iter(weights), None), verbose=0)
         for ours, expected in zip(saved_weights(run), model.get_weights(), strict=True):
             np.testing.assert_allclose(ours, expected, atol=2e-6)
+        assert "AutoGraph could not" not in caplog.text
         return run, model
 
     return check
@@ -215,3 +216,25 @@ def test_a_model_that_does_not_fit_is_refused(tmp_path, function, message):
     schema = Dataset.open(fedpace.prepare(outcomes(), tmp_path / "data", **SICK).path).schema
     with pytest.raises(InputError, match=message):
         built(f"{FILE}:{function}", schema)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        ("softmax", "one softmax over all its labels"),
+        ("wrong_order", "cross-entropy for a number"),
+        ("sigmoid_on_a_number", "from 0 to 1 for the number 'stay'"),
+    ],
+)
+def test_an_output_that_cannot_be_its_label_is_refused(train, tmp_path, function, message):
+    data = fedpace.prepare(wards(), tmp_path / "data", **WARDS).path
+    with pytest.raises(InputError, match=message):
+        train({"data.path": str(data), "model.name": f"{FILE}:{function}"})
+
+
+def test_a_labels_name_within_an_outputs_name_decides(as_fit):
+    def arguments(x, y, _):
+        return x, [y[:, :3].argmax(axis=1), y[:, 5:], y[:, 3:4]]
+
+    run, _ = as_fit("named_in_another_order", wards(40, users=1, missing=0), arguments, **WARDS)
+    assert {"test_has_fever_accuracy", "test_Stay_mae"} < table(run, "rounds")[0].keys()

@@ -44,7 +44,9 @@ def unsupported_features(learner: Learner) -> Iterator[str]:
         if overrides(model, name) and not getattr(model, name).__module__.startswith("keras_hub"):
             yield f"Its custom `{name}` would never be called. {remedy}."
     for loss, head in _compiled_losses(learner):
-        if _takes_logits(loss) is False and not head.gives_probabilities:
+        if head is Head.VALUE and schema.targets and _takes_logits(loss) is not None:
+            yield "It has a cross-entropy for a number. Name each output after its label."
+        elif _takes_logits(loss) is False and not head.gives_probabilities:
             yield (
                 f"Its compiled loss takes probabilities, and it gives {head.value}. Set "
                 "from_logits=True in the loss."

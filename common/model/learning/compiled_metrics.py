@@ -44,7 +44,7 @@ class CompiledMetrics:
             if problem := probe.problem(metric):
                 result.warnings.append(f"The metric {metric.name} is left out: {problem}.")
             else:
-                result._add(metric)
+                result._add(metric, _output_of(metric, model) if schema.targets else None)
         return result
 
     @property
@@ -62,8 +62,8 @@ class CompiledMetrics:
             results = [float(ops.squeeze(metric.result())) for metric in self._metrics]
         return dict(zip((each.name for each in self.descriptions), results, strict=True))
 
-    def _add(self, metric: Any) -> None:
-        name = re.sub(r"\W", "_", metric.name)
+    def _add(self, metric: Any, output: str | None) -> None:
+        name = re.sub(r"\W", "_", f"{output}_{metric.name}" if output else metric.name)
         while is_taken(name) or name in (each.name for each in self.descriptions):
             name = f"keras_{name}"
         rises = {"up": True, "down": False}.get(getattr(metric, "_direction", None) or "")
@@ -111,3 +111,9 @@ def _flat_metrics(model: Any) -> list[Any]:
     # Keras adds trackers of the loss, and of each output's loss.
     trackers = [getattr(model, "_loss_tracker", None), *getattr(model._compile_loss, "metrics", [])]
     return [metric for metric in metrics if not any(metric is each for each in trackers)]
+
+
+def _output_of(metric: Any, model: Any) -> str | None:
+    """Return the name of the output that a compiled metric is for, if the model has several."""
+    lists = getattr(model._compile_metrics, "_flat_metrics", [])
+    return next((each.output_name for each in lists if each and metric in each.metrics), None)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from keras import ops
 
 from fedpace.common.data.schema import Column, Schema
@@ -61,11 +62,21 @@ def head_of(name: str, model: Any, schema: Schema) -> Head | MultiHead:
     x = synthetic_inputs(model, schema, 16)
     units, heads, start = wiring.units_by_target(model, schema, x), [], 0
     outputs = list(perturbed_outputs(model, schema, x))
+    if all(np.allclose(each.sum(axis=1), 1, atol=0.01) for each in outputs):
+        raise InputError(
+            f"The model {name} ends in one softmax over all its labels. Remove that activation, "
+            "or give each label its own output."
+        )
     for target, width in zip(schema.targets, units, strict=True):
         _check_width(name, target, width)
         span = slice(start, start := start + width)
-        parts = (each[:, span] for each in outputs)
+        parts = [each[:, span] for each in outputs]
         is_number, is_constant = not target.categories, target.width == 1
+        if is_number and schema.target_scaling and kind_of_scores(name, parts) is Head.SIGMOID:
+            raise InputError(
+                f"The model {name} gives only values from 0 to 1 for the number {target.name!r}. "
+                "Remove that output's activation, and name each output after its label."
+            )
         heads.append(
             Head.VALUE if is_number else Head.LOGITS if is_constant else kind_of_scores(name, parts)
         )

@@ -49,7 +49,8 @@ class ModelProperties:
             starts, pairs = [span.start for _, span in schema.label_spans], []
             spans = wiring.label_spans(model, schema, outputs)
             for output, span, form in zip(parts, spans, cycle(self.labels)):
-                own, classes = head.heads[index := starts.index(span.start)], span.stop - span.start
+                index = starts.index(span.start)
+                own, classes = head.heads[index], span.stop - span.start
                 known, values = head.label(y, index)
                 form = ("numbers", "column")[len(output.shape) - 1] if own.is_one_unit else form
                 pairs.append(
@@ -125,7 +126,9 @@ def _where_known(head: Head, known: Any, output: Any, is_yes: Any) -> Any:
     logits = np.where(is_yes, SURE, -SURE) * (head not in (Head.VALUE, Head.VALUES))
     sure = is_yes if head.gives_probabilities else logits
     result = ops.where(known, output, ops.cast(sure.astype("float32"), output.dtype))
-    if (kept := getattr(output, "_keras_logits", None)) is not None:
+    # Not `:=`, on which AutoGraph fails with a warning.
+    kept = getattr(output, "_keras_logits", None)
+    if kept is not None:
         result._keras_logits = ops.where(known, kept, ops.cast(logits, kept.dtype))
     return result
 

@@ -3,6 +3,8 @@ sees only one array of features and one of labels."""
 
 import math
 import re
+from collections.abc import Collection
+from itertools import accumulate, pairwise
 from typing import Any
 
 import keras
@@ -81,9 +83,10 @@ def label_spans(model: Any, schema: Schema, outputs: Any) -> list[slice]:
         return [slice(0, widths[0])]
     names = sorted(outputs) if isinstance(outputs, dict) else getattr(model, "output_names", [])
     labels = [span for _, span in schema.label_spans]
-    by_name = {input_name(target.name): span for target, span in schema.label_spans}
-    named = [by_name[key] for key in dict.fromkeys(map(input_name, names)) if key in by_name]
-    is_listed = not named and not isinstance(outputs, dict)
+    by_name = {_words(target.name): span for target, span in schema.label_spans}
+    keys = (_label_in(_words(name), by_name) for name in names)
+    named = [by_name[key] for key in dict.fromkeys(keys) if key]
+    is_listed = by_name.keys().isdisjoint(map(_words, names)) and not isinstance(outputs, dict)
     if len(named) == len(widths) == len(labels) and (schema.targets or set(widths) == {1}):
         return named
     if is_listed and schema.targets and len(widths) == len(labels):
@@ -94,16 +97,29 @@ def label_spans(model: Any, schema: Schema, outputs: Any) -> list[slice]:
         and not schema.targets
         and sum(widths) == len(labels)
     ):
-        start = 0
-        return [slice(start, start := start + width) for width in widths]
-    wanted = quoted_list([target.name for target, _ in schema.label_spans])
+        return [slice(*ends) for ends in pairwise(accumulate(widths, initial=0))]
+    wanted = quoted_list([key.strip("_") for key in by_name])
     output = "output" if schema.targets else "output of one unit"
     remedy = (
         f"Give it one {output} for each of [{wanted}], by that name"
         if schema.has_several_labels
         else "Repeat --label-column for several labels, or give any other loss to `add_loss`"
     )
-    raise InputError(f"The model has {len(widths)} outputs, and the data is {schema}. {remedy}.")
+    raise InputError(
+        f"The model has the outputs [{quoted_list(names)}], and the data is {schema}. {remedy}."
+    )
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[\W_]+", "_", f"_{name}_").casefold()
+
+
+def _label_in(name: str, labels: Collection[str]) -> str | None:
+    """Return the label of an output's name, or the only one among its words, as in cost_out."""
+    # Keras numbers unnamed layers, as in dense_1.
+    within = [label for label in labels if label in name and not label.strip("_").isdigit()]
+    found = [name] if name in labels else within
+    return found[0] if len(found) == 1 else None
 
 
 def units_by_target(model: Any, schema: Schema, x: Any) -> list[int]:

@@ -93,6 +93,12 @@ def without_missing_code(feature: Feature) -> Feature:
     return feature
 
 
+def is_meant_as_numbers(cells: ParsedColumn) -> bool:
+    """Return whether a column's words are mistakes among numbers, or numbers with a unit."""
+    has_unit = any(_WITH_UNIT.fullmatch(word.lower()) for word in cells.words)
+    return bool(has_unit or np.sum(~np.isnan(cells.numbers)) >= np.sum(cells.word_of >= 0))
+
+
 def as_numbers(cells: ParsedColumn) -> Array:
     """Return a column of numbers or booleans as floats, with NaN for missing values."""
     for index, word in enumerate(cells.words):

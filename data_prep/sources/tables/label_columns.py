@@ -55,8 +55,7 @@ def read_label(column: TableColumn, options: PrepareOptions, is_coded: bool) -> 
     is_coded = is_coded or bool(classes) or task == "classification"
     if not (is_wrong.any() or is_coded):
         return np.asarray(np.array([*ANSWERS, ""])[np.nan_to_num(answers, nan=2).astype(int)])
-    # As in a feature, a few words among numbers are mistakes.
-    if not (is_coded or known) and np.sum(~np.isnan(cells.numbers)) >= np.sum(cells.word_of >= 0):
+    if not (is_coded or known) and features.is_meant_as_numbers(cells):
         return features.as_numbers(cells)
     if not classes and (codes := column.equal_codes()):
         cells = column.cells([long for _, long in codes], is_label=True)
