@@ -12,7 +12,7 @@ from tests.support import toy, zoo
     ("function", "keys", "words"),
     [
         ("two_inputs", {}, "name no column.*x_NAME"),
-        ("two_outputs", {}, "2 outputs.*add_loss"),
+        ("two_outputs", {}, "the outputs .*dense_1.*add_loss"),
         ("train_step", {}, "`train_step` would never be called. Put the loss into `compute_loss`"),
         ("wrong_from_logits", {}, "Set from_logits=True"),
         ("preprocessing", {}, "preprocessor"),

@@ -160,7 +160,7 @@ def test_no_reader_takes_a_cut_ledger_for_whole(at_round_2, reader):
 
 def test_a_run_goes_on_only_with_its_own_engine(at_round_2):
     said = command("resume", at_round_2, code=2).stderr
-    assert "trains with numpy (numerics version 5), and the node local with tensorflow" in said
+    assert "trains with numpy (numerics version 6), and the node local with tensorflow" in said
 
 
 def test_a_killed_writers_draft_is_cleared_away(at_round_2):
