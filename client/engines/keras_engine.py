@@ -57,10 +57,8 @@ class KerasEngine(Engine):
 
     def __init__(self, learner: Learner, engine_id: EngineId) -> None:
         self.learner, self.id, self.trainable = learner, engine_id, learner.trainable
-        weights = list(map(self._array_of, learner.model.weights))
-        frozen = Frozen.among(weights, learner.properties.frozen)
-        self._trial_weights, self.frozen_sha256 = frozen.non_frozen(weights), frozen.sha256
         self._frozen = self._own_frozen()
+        self.frozen_sha256 = Frozen.among(self._arrays(), learner.properties.frozen).sha256
         self._compiled: set[object] = set()
         # Containers, which copies with other frozen weights share.
         self._private: list[ClippedSum] = []
@@ -124,7 +122,7 @@ class KerasEngine(Engine):
         samples = WeightedSamples(x, y, ones) if spec.weighted else Samples(x, y)
         correction = np.zeros(self.trainable.size, np.float32) if spec.correction else None
         request = TrainRequest.trial(spec, padding)
-        args = TrainerArgs(spec, self._trial_weights, samples, request, correction)
+        args = TrainerArgs(spec, self.trial_weights(), samples, request, correction)
         self._compile_step(key, args, rows)
 
     @override
@@ -179,7 +177,8 @@ class KerasEngine(Engine):
 
     @override
     def trial_weights(self) -> Weights:
-        return self._trial_weights
+        weights = self._arrays()
+        return Frozen.among(weights, self.learner.properties.frozen).non_frozen(weights)
 
     @override
     def with_frozen(self, arrays: Weights, sha256: str) -> Self:
@@ -222,8 +221,8 @@ class KerasEngine(Engine):
             total += join(parts) * (len(batch.y) / len(samples.y))
         return total
 
-    def _array_of(self, variable: Any) -> NDArray[Any]:
-        return np.asarray(ops.convert_to_numpy(variable))
+    def _arrays(self) -> Weights:
+        return list(self.learner.model.get_weights())
 
     def _own_frozen(self) -> list[Any]:
         return self._tensors(map(ops.convert_to_numpy, self.learner.variables.frozen))

@@ -79,6 +79,10 @@ class TensorFlowEngine(KerasEngine):
         self.platform = f"{environment.cpu()}, TensorFlow {tf.__version__}"
         self.on_gpu = _has_gpu()
         self._thread_local = threading.local()
+        # A pretrained model is large, and a node never needs its initial weights. So the first
+        # thread to train takes over its variables.
+        own = [variable.value for variable in learner.variables.trainable]
+        self._spare = {"shared weights": own} if learner.pretrained else {}
         reads_tokens = learner.pretrained and learner.schema.text_columns and not self.on_gpu
         self.graphs = (TextGraphs if reads_tokens else Graphs)(learner, inline, autograph)
 
@@ -86,8 +90,8 @@ class TensorFlowEngine(KerasEngine):
         return tensor(array)
 
     # These two are in the variables' own memory, since a pretrained base is large.
-    def _array_of(self, variable: Any) -> NDArray[Any]:
-        return np.asarray(tensor(variable.value))
+    def _arrays(self) -> Weights:
+        return [np.asarray(tensor(variable.value)) for variable in self.learner.model.weights]
 
     def _own_frozen(self) -> list[Any]:
         return [tensor(variable.value) for variable in self.learner.variables.frozen]
@@ -182,7 +186,8 @@ class TensorFlowEngine(KerasEngine):
     def _variables(self, name: str, values: list[Any]) -> list[Any]:
         """Return this thread's variables of that name, set to the values."""
         if not hasattr(self._thread_local, name):
-            setattr(self._thread_local, name, [tf.Variable(value) for value in values])
+            spare = self._spare.pop(name, None)
+            setattr(self._thread_local, name, spare or [tf.Variable(value) for value in values])
         variables: list[Any] = getattr(self._thread_local, name)
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value, read_value=False)
