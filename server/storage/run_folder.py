@@ -96,6 +96,7 @@ class RunFolder:
                 f"`{self._resume_command()}`."
             )
         self.record = new or RunRecord.read(self.path)
+        self._was_finished = not new and self.record.finished
         self.warnings = WarningLog(self.record.notes)
         if new:
             try:
@@ -128,7 +129,8 @@ class RunFolder:
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         try:
-            if isinstance(error, InputError) and self._latest is None:
+            # A finished run stays so until its further rounds have begun.
+            if (isinstance(error, InputError) or self._was_finished) and self._latest is None:
                 self._undo()
             elif error and not self.record.finished:
                 self._stop(error)

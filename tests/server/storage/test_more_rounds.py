@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedpace.common.errors import InputError
+from fedpace.common.errors import InputError, RunError
 from fedpace.server.run.resuming import adopt, with_changes
 from fedpace.server.storage.run_folder import RunFolder
 from tests.support import memory, toy
@@ -57,3 +57,13 @@ def test_refusals(quick, toy_data):
             go_on(run, changes)
     assert record(run) == before
     assert record(go_on(run, {"rounds": 6, "train.lr_decay_rounds": 3}))["rounds_done"] == 6
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, RunError])
+def test_it_stays_finished_if_its_nodes_never_come(quick, toy_data, error):
+    folder = quick(toy.settings(toy_data))
+    before = record(folder)
+    with pytest.raises(error), RunFolder(folder) as run:
+        adopt(run.record, with_changes(run.record, {"rounds": 6}))
+        raise error
+    assert record(folder) == before
