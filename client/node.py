@@ -54,6 +54,7 @@ from fedpace.common.protocol.handshake import (
     CompareRequest,
     InfoRequest,
     NodeInfo,
+    NotAdmitted,
     SetupRequest,
     SetupResponse,
 )
@@ -155,6 +156,12 @@ class Node:
                 return Response(self._info(task), [user_lists.as_array(self.dataset.users)])
             case SetupRequest():
                 return self._set_up(task, request)
+            case NotAdmitted():
+                warn(
+                    f"The server has not admitted the node {self.name}, so it waits. Ask the "
+                    "server's operator, whose output and `fedpace status` have the reason."
+                )
+                return Response(None)
             case KeyRequest() | ShareRequest() | UnmaskRequest():
                 return Response(self.keys.respond(task))
             case CompareRequest():

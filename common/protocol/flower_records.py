@@ -46,6 +46,7 @@ class Route(NamedTuple):
 ROUTES: dict[type[Content], Route] = {
     handshake.InfoRequest: Route("query.hello", handshake.NodeInfo),
     handshake.SetupRequest: Route("query.assign", handshake.SetupResponse),
+    handshake.NotAdmitted: Route("query.wait", None),
     handshake.CompareRequest: Route("query.compare", handshake.CompareResponse),
     sums.SumRequest: Route("query.sum", None),
     training.TrainRequest: Route("train", training.TrainResult),

@@ -159,6 +159,10 @@ class SetupResponse(Content):
     """How much of its users' text is cut. A real site does not say."""
 
 
+class NotAdmitted(Content):
+    """A notice that a node has to wait. It gives no reason, which could tell of other sites."""
+
+
 class CompareRequest(Content):
     """One of the two steps in which the server learns whether two nodes hold the same data, and
     nothing else about it. Each node blinds digests of its own, and then the other's."""

@@ -9,7 +9,7 @@ from fedpace.common.config import Config
 from fedpace.common.console import WarningLog, err
 from fedpace.common.errors import RunError
 from fedpace.common.model.submodel import Slice
-from fedpace.common.protocol.handshake import NodeInfo
+from fedpace.common.protocol.handshake import NodeInfo, NotAdmitted
 from fedpace.common.protocol.messages import Request
 from fedpace.server.nodes.dispatcher import Call, Reply
 from fedpace.server.nodes.handshake import NewNode, NodeSetup, setup_in
@@ -29,6 +29,7 @@ from fedpace.server.storage.arrays import SpilledArrays
 from fedpace.server.trips import Failure
 
 T = TypeVar("T")
+NOTICE_SECONDS = 5
 _NO_VACANCY = "waits, as no shard of its data is vacant."
 
 
@@ -82,6 +83,7 @@ class NodeRegistry:
         self._joining: dict[int, Offer] = {}
         self._infos = {shard: shard.info for shard in self._shards}
         self._busy: set[int] = set()
+        self._notified: set[int] = set()
         self._queries: list[BackgroundQuery[Any]] = []
         self._departed: Set[str] = set()
         self._excluded: Set[str] = set()
@@ -236,6 +238,8 @@ class NodeRegistry:
             self._warnings.add(f"The node {new.info.name} {offer}")
             if new.info.name not in (self._infos[shard].name for shard in self._node_of):
                 self._monitor.mark(new.info.name, "waiting", f"It {offer}")
+            if offer != _NO_VACANCY:
+                self._notify(node)
         elif offer:
             request = offer.request(self._config, self._population)
             call = Call(node, lambda: request, self._config.nodes.timeout)
@@ -272,6 +276,8 @@ class NodeRegistry:
             self._warnings.add(text)
             self._monitor.mark(info.name, "waiting", text)
             self.misfits |= {info.name: text} if reason == DATA_CHANGED else {}
+            if isinstance(setup, NodeSetup):
+                self._notify(node)
             return self._new_nodes.retry(node)
         if setup.response.numerics_digest != (shard or self._shards[0]).setup.numerics_digest:
             verb = "came back" if shard else "joins"
@@ -289,6 +295,13 @@ class NodeRegistry:
         if shard in self._has_served:
             err.print(f"The node {info.name} serves the users of {shard.name} again.")
         self._serve(shard, node, info)
+
+    def _notify(self, node: int) -> None:
+        """Tell a node, once, that it was not admitted. Its reply is of no use."""
+        if node not in self._notified:
+            self._notified.add(node)
+            notice = Call(node, lambda: Request(NotAdmitted()), NOTICE_SECONDS)
+            self.dispatcher.cancel(self.dispatcher.submit([notice]))
 
     def _serve(self, shard: Shard, node: int, info: NodeInfo) -> None:
         self._node_of[shard], self._infos[shard] = node, info

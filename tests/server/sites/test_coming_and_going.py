@@ -84,7 +84,7 @@ def test_the_operator_goes_on_without_a_site_that_has_left(sites):
     sites.replay(NAMES)
 
 
-def test_a_revoked_site_returns_with_a_new_certificate_and_no_other_takes_its_place(sites):
+def test_a_revoked_site_returns_with_a_new_certificate_and_no_other_takes_its_place(sites, capsys):
     north, west = sites.site("north"), sites.site("west")
     thief = sites.site("thief", sites.data["west"])
 
@@ -99,6 +99,7 @@ def test_a_revoked_site_returns_with_a_new_certificate_and_no_other_takes_its_pl
     assert any(
         "thief cannot join. It seems to hold the data of west" in n for n in record(run)["notes"]
     )
+    assert capsys.readouterr().err.count("has not admitted the node thief") == 1
 
 
 @pytest.mark.parametrize(
