@@ -227,7 +227,7 @@ def _role(name: str) -> tuple[str | None, SplitId]:
 
 def _array(arrays: Mapping[str, Any], name: str) -> Array:
     try:
-        array = np.asarray(arrays[name])
+        array = np.asarray(given := arrays[name])
     except ValueError as error:
         if "pickle" not in str(error):
             raise ValueError(f"cannot read {name!r}: {error}") from None
@@ -235,10 +235,11 @@ def _array(arrays: Mapping[str, Any], name: str) -> Array:
             f"{name!r} holds Python objects or ragged rows. Reading those could run any code, so "
             "save plain arrays named x and y"
         ) from None
-    if array.ndim == 1 and array.dtype.kind in "OU":
+    may_have_gaps = array.dtype == object or (array.dtype.kind == "U" and array is not given)
+    if array.ndim == 1 and may_have_gaps:
         # NumPy would turn None and NaN among words into words.
         with suppress(pa.ArrowException, OverflowError, UnicodeError):
-            column = pa.array(np.asarray(arrays[name], object), from_pandas=True)
+            column = pa.array(np.asarray(given, object), from_pandas=True)
             if column.null_count:
                 is_text = pa.types.is_string(column.type)
                 column = column.fill_null("") if is_text else column.cast(pa.float64())

@@ -83,7 +83,7 @@ class TensorFlowEngine(KerasEngine):
         # thread to train takes over its variables.
         own = [variable.value for variable in learner.variables.trainable]
         self._spare = {"shared weights": own} if learner.pretrained else {}
-        reads_tokens = learner.pretrained and learner.schema.text_columns and not self.on_gpu
+        reads_tokens = _has_any_length(learner) and learner.schema.text_columns
         self.graphs = (TextGraphs if reads_tokens else Graphs)(learner, inline, autograph)
 
     def _tensor(self, array: NDArray[Any]) -> Any:

@@ -12,7 +12,8 @@ from keras import ops
 from keras.src.backend.common.global_state import GLOBAL_STATE_TRACKER
 
 from fedpace.common.data.schema import Schema
-from fedpace.common.model.learning import graphs, wiring
+from fedpace.common.model import keras_graphs as graphs
+from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.learner import Learner
 from fedpace.common.model.learning.probing import embeddings, probe_scope, synthetic_inputs
 from fedpace.common.model.learning.properties import overrides

@@ -10,6 +10,7 @@ from keras import layers, tree
 from keras.src.models.functional import Functional
 
 from fedpace.common.errors import InputError
+from fedpace.common.model.keras_graphs import nodes_of
 from fedpace.common.model.narrowing.axes import Axes
 from fedpace.common.model.narrowing.rules import Call, Cut, cut_of
 from fedpace.common.model.submodel import ArrayAxes, Dimension, Structure
@@ -130,14 +131,12 @@ class ChannelGraph:
         """Return the channels of a model's outputs."""
         graph = _graph_of(model)
         known = dict(zip(map(id, graph.inputs), inputs, strict=True))
-        for depth in sorted(graph._nodes_by_depth, reverse=True):
-            for node in graph._nodes_by_depth[depth]:
-                if node.operation and not node.is_input:
-                    before = self._axes.mismatches
-                    outputs = self._follow(_call_of(node, known))
-                    if self._axes.mismatches > before and not _graph_of(node.operation):
-                        self._whole[node.operation.name] = None
-                    known.update(zip(map(id, node.outputs), outputs, strict=True))
+        for node in nodes_of(graph):
+            before = self._axes.mismatches
+            outputs = self._follow(_call_of(node, known))
+            if self._axes.mismatches > before and not _graph_of(node.operation):
+                self._whole[node.operation.name] = None
+            known.update(zip(map(id, node.outputs), outputs, strict=True))
         return [known[id(tensor)] for tensor in graph.outputs]
 
     def _follow(self, call: Call) -> list[Dimension]:
