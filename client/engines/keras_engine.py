@@ -32,7 +32,6 @@ from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import Schema
 from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.learner import Learner, ObjectiveInputs, Values
-from fedpace.common.model.partition import Frozen
 from fedpace.common.model.weights import Vector, Weights, join
 from fedpace.common.privacy.noise import CipherStream
 from fedpace.common.protocol.messages import EngineId, Padding, StepSpec
@@ -58,7 +57,7 @@ class KerasEngine(Engine):
     def __init__(self, learner: Learner, engine_id: EngineId) -> None:
         self.learner, self.id, self.trainable = learner, engine_id, learner.trainable
         self._frozen = self._own_frozen()
-        self.frozen_sha256 = Frozen.among(self._arrays(), learner.properties.frozen).sha256
+        self.frozen_sha256 = learner.split_weights(self._arrays())[1].sha256
         self._compiled: set[object] = set()
         # Containers, which copies with other frozen weights share.
         self._private: list[ClippedSum] = []
@@ -177,8 +176,7 @@ class KerasEngine(Engine):
 
     @override
     def trial_weights(self) -> Weights:
-        weights = self._arrays()
-        return Frozen.among(weights, self.learner.properties.frozen).non_frozen(weights)
+        return self.learner.split_weights(self._arrays())[0]
 
     @override
     def with_frozen(self, arrays: Weights, sha256: str) -> Self:

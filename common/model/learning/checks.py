@@ -13,7 +13,6 @@ from fedpace.common.data.schema import Schema
 from fedpace.common.model.learning import wiring
 from fedpace.common.model.learning.heads import Head
 from fedpace.common.model.learning.learner import Learner, Minibatch, ObjectiveInputs, Values
-from fedpace.common.model.learning.multitask_head import MultiHead
 from fedpace.common.model.learning.probing import embeddings, intercept_calls, synthetic_samples
 from fedpace.common.model.learning.properties import overrides
 from fedpace.common.model.text import WORD_BUCKETS
@@ -85,10 +84,12 @@ def _compiled_losses(learner: Learner) -> Iterator[tuple[Any, Head]]:
     model, schema, head = learner.model, learner.schema, learner.properties.head
     if learner.properties.loss != "compiled":
         return
+    if isinstance(head, Head):
+        yield from ((each.loss, head) for each in model._compile_loss._flat_losses)
+        return
     outputs = wiring.call(model, schema, synthetic_samples(model, schema)[0])
-    paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
-    heads = [head] * len(paths) if isinstance(head, Head) else list(head.heads)
-    if isinstance(head, MultiHead) and paths[1:]:
+    paths, heads = [path for path, _ in keras.tree.flatten_with_path(outputs)], list(head.heads)
+    if paths[1:]:
         starts = [span.start for span in wiring.label_spans(model, schema, outputs)]
         heads = [head.heads[sorted(starts).index(start)] for start in starts]
     for each in model._compile_loss._flat_losses:

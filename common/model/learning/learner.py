@@ -95,9 +95,9 @@ class Learner:
         """Whether a call updates non-trainable weights, as BatchNorm does."""
         return any(position is not None for position in self._state_positions)
 
-    def split_weights(self) -> tuple[Weights, Frozen]:
-        """Return the model's current non-frozen and frozen weights."""
-        weights = self.model.get_weights()
+    def split_weights(self, weights: Weights | None = None) -> tuple[Weights, Frozen]:
+        """Return the non-frozen and the frozen weights, by default of the model as it is now."""
+        weights = self.model.get_weights() if weights is None else weights
         frozen = Frozen.among(weights, self.properties.frozen)
         return frozen.non_frozen(weights), frozen
 

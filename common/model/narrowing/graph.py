@@ -7,10 +7,9 @@ from typing import Any
 
 import keras
 from keras import layers, tree
-from keras.src.models.functional import Functional
 
 from fedpace.common.errors import InputError
-from fedpace.common.model.keras_graphs import nodes_of
+from fedpace.common.model.keras_graphs import graph_of, nodes_of
 from fedpace.common.model.narrowing.axes import Axes
 from fedpace.common.model.narrowing.rules import Call, Cut, cut_of
 from fedpace.common.model.submodel import ArrayAxes, Dimension, Structure
@@ -189,13 +188,12 @@ class ChannelGraph:
 def _graph_of(op: Any) -> Any:
     """Return the graph of a Sequential or Functional model, unless its class computes anything of
     its own."""
-    base = keras.Sequential if isinstance(op, keras.Sequential) else Functional
-    methods = "call", "compute_loss", "compute_metrics"
-    if not isinstance(op, base) or any(
-        getattr(type(op), m) is not getattr(base, m) for m in methods
+    methods = "compute_loss", "compute_metrics"
+    if not isinstance(op, keras.Model) or any(
+        getattr(type(op), m) is not getattr(keras.Model, m) for m in methods
     ):
         return None
-    return op if base is Functional else op._functional
+    return graph_of(op)
 
 
 def _call_of(node: Any, known: dict[int, Dimension]) -> Call:
