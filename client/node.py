@@ -4,18 +4,17 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial, reduce
-from itertools import product
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from fedpace.client import budget, evaluation, statistics, training, trips
+from fedpace.client import budget, evaluation, set_up, statistics, training, trips
 from fedpace.client.audit import AuditLog
 from fedpace.client.budget import RunBudgets
 from fedpace.client.custom_part import CustomClientPart
 from fedpace.client.data import StackedSamples, drawn_samples, joined, training_samples
-from fedpace.client.encoding import Encoder, encoded
+from fedpace.client.encoding import encoded
 from fedpace.client.enforcement import Enforcement
 from fedpace.client.engines.base import CohortEngine, Engine, EngineMaker
 from fedpace.client.engines.cache import PROCESS_CACHE, EngineCache, WarmEngine
@@ -23,7 +22,6 @@ from fedpace.client.parts import parts_for
 from fedpace.client.policy import SitePolicy
 from fedpace.client.results import ResultFolder
 from fedpace.client.rules import NO_RULES, Rules
-from fedpace.client.sample_cache import stored_samples
 from fedpace.client.secure import Keyring
 from fedpace.client.site import PersonalWeights, Site
 from fedpace.client.trips import Trip
@@ -31,13 +29,11 @@ from fedpace.common.console import warn
 from fedpace.common.data import user_lists
 from fedpace.common.data.agreement import statistics_digest
 from fedpace.common.data.dataset import Dataset
-from fedpace.common.data.samples import SPLITS, Samples
+from fedpace.common.data.samples import Samples
 from fedpace.common.data.schema import provenance
 from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import FedpaceError, InputError, RunError
-from fedpace.common.model.backends import cuda_errors, engine_spec
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, personal_model
-from fedpace.common.model.text import Cuts
 from fedpace.common.model.weights import layout
 from fedpace.common.node_folder import NodeFolder
 from fedpace.common.plugins import wrap_user_errors
@@ -280,7 +276,7 @@ class Node:
 
     def _set_up(self, setup: SetupRequest, request: Request) -> Response:
         warm = self.warm_engine(setup.model, is_new_run=True)
-        _check_device(warm.engine, setup)
+        set_up.check_device(warm.engine, setup)
         with self._engine(setup.model, request) as engine:
             padding, lanes = setup.padding, 1
             if padding.lanes > 1 and isinstance(engine, CohortEngine):
@@ -292,7 +288,12 @@ class Node:
                 if not setup.step_spec.private and width <= (self.width or 1):
                     each.prepare(setup.step_spec, padding)
         targets, tag, arrays = statistics.describe(self.dataset, setup, self.keys, self.site)
-        cuts = self._read_ahead(engine.encoder, setup) if engine.encoder else None
+        cuts = set_up.read_ahead(self.dataset, engine.encoder, setup, self.is_device)
+        if cuts and self._is_remote:
+            # A real site tells only its own operator how much text is cut.
+            for warning in cuts.warnings():
+                warn(warning)
+            cuts = None
         response = SetupResponse(
             targets=targets,
             tag=tag,
@@ -306,21 +307,6 @@ class Node:
             cuts=cuts,
         )
         return Response(response, arrays)
-
-    def _read_ahead(self, encoder: Encoder, setup: SetupRequest) -> Cuts | None:
-        """Apply any frozen prefix now, since in a round that would count against the server's wait.
-        Return how much text is cut, which a real site only tells its own operator."""
-        everyone = self.dataset.users
-        users = user_lists.among(everyone, user_lists.from_bits(setup.users, len(everyone)))
-        for user, split in product(users, SPLITS) if self.is_device and encoder.prefix else ():
-            stored_samples(encoded(self.dataset, encoder), user, split)
-        if not (text := encoder.text):
-            return None
-        parts = (text.cuts(self.dataset.texts(*each)) for each in product(users, SPLITS))
-        cuts = reduce(Cuts.plus, parts, Cuts())
-        for warning in cuts.warnings() * self._is_remote:
-            warn(warning)
-        return None if self._is_remote else cuts
 
     def _train(self, engine: Engine, task: TrainRequest, request: Request) -> Response:
         samples = (
@@ -390,15 +376,3 @@ class Node:
         name = warm.code.model
         with wrap_user_errors(f"The model {name} fails", name, RunError, sparing=(FedpaceError,)):
             yield self.engines.with_frozen(warm.engine, model.frozen_sha256, request.frozen)
-
-
-def _check_device(engine: Engine, setup: SetupRequest) -> None:
-    if setup.gpu and not engine.on_gpu:
-        spec = engine_spec(setup.model.engine.name)
-        raise InputError(
-            f"train.device is gpu, and {spec.title} sees none. It needs {spec.gpu_package}, "
-            "and either --on local, --on cluster or a client started with --gpu."
-            + (f" {spec.title} said: {said}" if (said := cuda_errors()) else "")
-        )
-    if engine.on_gpu and not setup.gpu:
-        raise InputError("This node trains on a GPU. Set train.device=gpu, or restart it.")

@@ -8,8 +8,9 @@ from rich.progress import Progress, TaskID
 
 from fedpace.common.console import note, warn
 from fedpace.common.data.annotations import RAW_FEATURES
+from fedpace.common.data.differences import differences
 from fedpace.common.data.samples import Block
-from fedpace.common.data.schema import Schema, differences
+from fedpace.common.data.schema import Schema
 from fedpace.common.data.schema_file import read_schema
 from fedpace.common.errors import InputError
 from fedpace.data_prep.audit import Audit

@@ -9,9 +9,10 @@ import numpy as np
 from fedpace.common.data.agreement import misfits
 from fedpace.common.data.annotations import ID_PREFIX, ROW
 from fedpace.common.data.dataset import Dataset
+from fedpace.common.data.differences import differences
 from fedpace.common.data.moments import filled_and_scaled
 from fedpace.common.data.samples import Samples
-from fedpace.common.data.schema import Schema, differences
+from fedpace.common.data.schema import Schema
 from fedpace.common.data.views import DatasetView, View
 from fedpace.common.errors import InputError
 from fedpace.common.tasks.registry import task_of

@@ -11,16 +11,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fedpace.common.data.differences import differences, form_differences
 from fedpace.common.data.moments import WEIGHT_FACTOR, Moments, unfilled_features, unscaled_features
-from fedpace.common.data.schema import (
-    MOST_CLASSES,
-    Column,
-    Scaling,
-    Schema,
-    differences,
-    form_differences,
-    target_fields,
-)
+from fedpace.common.data.schema import MOST_CLASSES, Column, Scaling, Schema, target_fields
 from fedpace.common.data.spellings import (
     are_one_word,
     in_order,

@@ -7,7 +7,8 @@ from fedpace.common.config import Config
 from fedpace.common.console import note
 from fedpace.common.data import agreement
 from fedpace.common.data.agreement import SchemaMoments, outline
-from fedpace.common.data.schema import Schema, differences
+from fedpace.common.data.differences import differences
+from fedpace.common.data.schema import Schema
 from fedpace.common.data.user_lists import as_bits
 from fedpace.common.data.views import View
 from fedpace.common.errors import InputError, short_list

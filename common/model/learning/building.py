@@ -16,7 +16,8 @@ import numpy as np
 from keras import ops
 
 from fedpace.common.data import schema_file
-from fedpace.common.data.schema import Schema, differences
+from fedpace.common.data.differences import differences
+from fedpace.common.data.schema import Schema
 from fedpace.common.errors import InputError, summarize_error
 from fedpace.common.model.architectures import ARCHITECTURES
 from fedpace.common.model.global_model import WEIGHTS_FILE, WIDTHS_FOLDER, saved_model, weights_file
