@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from fedpace.common.environment import STATE_VARIABLE
 from fedpace.common.errors import RunError
 from fedpace.common.files import check_format, remove_temporary_files, write_atomically
 from fedpace.common.parts import UserState
 from fedpace.common.protocol.messages import ClientState
 
-FORMAT, VARIABLE = 1, "FEDPACE_STATE"
+FORMAT = 1
 # Where the nodes of `--on cluster` keep theirs, within the run folder.
 IN_RUN_FOLDER = "nodes"
 # A version is its trip's round followed by random bits, since a round can be run twice.
@@ -29,7 +30,7 @@ RANDOM_BITS = 32
 def default_root() -> Path:
     """Return the folder in which a node keeps its files unless it is given another."""
     states = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state"
-    return Path(os.environ.get(VARIABLE) or Path(states, "fedpace"))
+    return Path(os.environ.get(STATE_VARIABLE) or Path(states, "fedpace"))
 
 
 class NodeFolder:

@@ -8,14 +8,11 @@ from rich import box
 from rich.table import Column, Table
 
 from fedpace.cli.options import Arguments, CredentialsFolder, Insecure, Listen
-from fedpace.common.config import settings
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError
-from fedpace.common.files import write_atomically
 from fedpace.runtimes import address
-from fedpace.runtimes.credentials import VALID_DAYS, server_runtime
+from fedpace.runtimes.credentials import SERVER, SHARED, VALID_DAYS
 from fedpace.runtimes.limits import NODE_LIMIT
-from fedpace.runtimes.site_list import FILE_NAME, SERVER, SHARED
 
 
 def _names(flag: str, text: str, metavar: str = "NAME") -> object:
@@ -57,6 +54,7 @@ def credentials(
 ) -> None:
     """Make certificates for a server and each of its sites, add sites, or revoke them."""
     from fedpace.runtimes import authority
+    from fedpace.runtimes.site_list import FILE_NAME
 
     if request is not None:
         if host or site or revoke or sign or days:
@@ -112,8 +110,11 @@ def statistics(
     insecure: Insecure = False,
 ) -> None:
     """Show the sites' counts, gaps and distributions side by side. Their clients stay for a run."""
+    from fedpace.common.config import settings
+    from fedpace.common.files import write_atomically
     from fedpace.report import survey as table
     from fedpace.runtimes.grpc_server import open_transport
+    from fedpace.runtimes.protection import server_runtime
     from fedpace.server.run import survey
 
     config = settings.to_config(settings.from_arguments(arguments or []))

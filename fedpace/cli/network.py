@@ -25,21 +25,12 @@ from fedpace.cli.options import (
     positive,
 )
 from fedpace.cli.runs import finish
-from fedpace.common import node_folder
-from fedpace.common.config import settings
-from fedpace.common.config.submodel import parse_width
 from fedpace.common.console import out as console
-from fedpace.common.environment import SYSTEM_ALLOCATOR, share_one_heap
+from fedpace.common.environment import STATE_VARIABLE, SYSTEM_ALLOCATOR, share_one_heap
 from fedpace.common.errors import InputError, RunError
-from fedpace.common.model.pretrained.files import is_pretrained
-from fedpace.report.status_page import serving
-from fedpace.runs import summary
 from fedpace.runtimes import address
-from fedpace.runtimes.credentials import Credentials, require_tls, server_runtime
+from fedpace.runtimes.credentials import SERVER, Credentials, require_tls
 from fedpace.runtimes.limits import NODE_LIMIT
-from fedpace.runtimes.site_list import SERVER
-from fedpace.server.storage.run_folder import RunFolder
-from fedpace.server.storage.run_record import RunRecord
 
 WAIT_SECONDS = 3600
 
@@ -69,6 +60,13 @@ def server(
     status_page: StatusPage = None,
 ) -> None:
     """Run a server that trains with nodes started by `fedpace client`, on any machine."""
+    from fedpace.common.config import settings
+    from fedpace.report.status_page import serving
+    from fedpace.runs import summary
+    from fedpace.runtimes.protection import server_runtime
+    from fedpace.server.storage.run_folder import RunFolder
+    from fedpace.server.storage.run_record import RunRecord
+
     config = settings.to_config(settings.from_arguments(arguments or []))
     runtime = server_runtime(nodes, listen, credentials, insecure, status_page)
     record = RunRecord(config=config, runtime=runtime)
@@ -149,7 +147,7 @@ def client(
     state: Annotated[
         Path | None,
         typer.Option(
-            envvar=node_folder.VARIABLE,
+            envvar=STATE_VARIABLE,
             help="The folder for personal weights and all else that stays on the node. "
             "Default: ~/.local/state/fedpace.",
         ),
@@ -161,6 +159,10 @@ def client(
     in_cluster: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run a node that trains a dataset's users for a server, until the run ends."""
+    from fedpace.common import node_folder
+    from fedpace.common.config.submodel import parse_width
+    from fedpace.common.model.pretrained.files import is_pretrained
+
     require_tls(server, bool(credentials), insecure)
     if in_cluster:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
@@ -247,6 +249,8 @@ def compose(
     ] = None,
 ) -> None:
     """Write a Docker Compose project in which each client container holds only its own users."""
+    from fedpace.common.config import settings
+    from fedpace.common.config.submodel import parse_width
     from fedpace.runtimes.compose import ClientContainer, write_project
 
     config = settings.to_config(settings.from_arguments(arguments or []))

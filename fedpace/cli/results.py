@@ -11,7 +11,6 @@ from rich.table import Table
 from fedpace.cli.options import CsvOut, Run
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError
-from fedpace.server.timing import calibration
 
 
 def _option(metavar: str, help_text: str) -> Any:
@@ -62,6 +61,7 @@ def calibrate(
     out: CsvOut
 ) -> None:
     """Estimate device speeds from a cluster or compose run, and write them as a fleet file."""
+    from fedpace.server.timing import calibration
     devices, users, _ = fitted = calibration.fit(run)
     try:
         with out.open("x", encoding="utf-8", newline="") as file:

@@ -5,7 +5,7 @@ import os
 import tempfile
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -19,18 +19,15 @@ from fedpace.cli.options import (
     StepRate,
     overrides,
 )
-from fedpace.common.config import settings
 from fedpace.common.console import err, one_line
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError, RunError
-from fedpace.report.status_page import OFF, serving
-from fedpace.runs import summary
-from fedpace.runtimes.credentials import FOLDER_VARIABLE, check_no_weaker, server_runtime
+from fedpace.runtimes.credentials import FOLDER_VARIABLE
 from fedpace.runtimes.limits import DEFAULT_NODES, NODE_LIMIT
-from fedpace.server.run.resuming import adopt, with_changes
-from fedpace.server.storage.events import log_finished
-from fedpace.server.storage.run_folder import RunFolder
-from fedpace.server.storage.run_record import RunRecord, Runtime
+
+if TYPE_CHECKING:
+    from fedpace.common.config.settings import Settings
+    from fedpace.server.storage.run_folder import RunFolder
 
 
 class On(StrEnum):
@@ -84,6 +81,10 @@ def run(
     ] = None,
 ) -> None:
     """Train one experiment, and write its model and tables to a run folder."""
+    from fedpace.common.config import settings
+    from fedpace.server.storage.run_folder import RunFolder
+    from fedpace.server.storage.run_record import RunRecord, Runtime
+
     config = settings.to_config(settings.from_arguments(arguments or []))
     for flag, given, runtimes in (
         ("--nodes", nodes, [On.cluster, On.simulation]),
@@ -132,6 +133,13 @@ def resume(
     status_page: StatusPage = None,
 ) -> None:
     """Continue a run from its last checkpoint, or extend a finished one to more rounds."""
+    from fedpace.runs import summary
+    from fedpace.runtimes.protection import check_no_weaker, server_runtime
+    from fedpace.server.run.resuming import adopt, with_changes
+    from fedpace.server.storage.events import log_finished
+    from fedpace.server.storage.run_folder import RunFolder
+    from fedpace.server.storage.run_record import Runtime
+
     changes = _changes(words, data)
     folder = RunFolder(run)
     record = folder.record
@@ -143,10 +151,10 @@ def resume(
         console.print(f"The run is {record.status}, so there is nothing to resume.")
         summary.announce(run)
         return
-    from fedpace.server.run.starting import go_on_without
-
     before = record.runtime
     if before.on == "server" and before.listen:
+        from fedpace.server.run.starting import go_on_without
+
         given = credentials or os.environ.get(FOLDER_VARIABLE)
         secrets = given or (None if insecure else before.credentials)
         is_open = insecure or (before.insecure and not secrets)
@@ -181,6 +189,8 @@ def replay(
     ] = None,
 ) -> None:
     """Repeat a run with the stragglers that its ledger records, exactly or with other settings."""
+    from fedpace.runs import summary
+
     err.print(f"Replaying {run}. Loading the libraries takes a few seconds.")
     from fedpace.runs import launch
     from fedpace.runs.replay import prepare_replay
@@ -224,6 +234,8 @@ def check(
     ] = None,
 ) -> None:
     """Check that a custom part gives runs that repeat, resume and replay to the same bytes."""
+    from fedpace.common.config import settings
+
     err.print(f"Checking {part}. Loading the libraries takes a few seconds.")
     from fedpace.conformance import check_part
 
@@ -238,13 +250,16 @@ def _named_dataset(word: str) -> tuple[str, str]:
     return one_line(name)[:200] or "local", str(Path(path).resolve())
 
 
-def _changes(words: list[str] | None, data: Path | None) -> settings.Settings:
+def _changes(words: list[str] | None, data: Path | None) -> "Settings":
+    from fedpace.common.config import settings
+
     return settings.from_words(words or []) | ({"data.path": str(data.resolve())} if data else {})
 
 
-def finish(folder: RunFolder) -> None:
+def finish(folder: "RunFolder") -> None:
     """Train a run to its end, and print its summary."""
-    from fedpace.runs import launch
+    from fedpace.report.status_page import OFF, serving
+    from fedpace.runs import launch, summary
 
     runtime = folder.record.runtime
     page = serving(runtime.status_page if runtime.on == "server" else OFF, folder.path)

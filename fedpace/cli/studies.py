@@ -20,7 +20,6 @@ from fedpace.common.console import err
 from fedpace.common.console import out as console
 from fedpace.common.errors import InputError, RunError
 from fedpace.runtimes import address
-from fedpace.runtimes.credentials import server_runtime
 from fedpace.runtimes.limits import NODE_LIMIT
 
 
@@ -53,6 +52,7 @@ def study(
     """Run a grid of experiments over several seeds, and report which arm is best."""
     from fedpace.runs.pools import pool_for
     from fedpace.runs.starts import InitialWeights
+    from fedpace.runtimes.protection import server_runtime
     from fedpace.studies import runner
     from fedpace.studies.design import Design
     from fedpace.studies.overrides import from_words

@@ -6,7 +6,7 @@ from pathlib import Path
 from fedpace.common.console import err
 from fedpace.common.errors import InputError
 from fedpace.runs.launch import connect, train
-from fedpace.runtimes.credentials import check_no_weaker
+from fedpace.runtimes.protection import check_no_weaker
 from fedpace.server.nodes.restoring import OtherDataError
 from fedpace.server.run.checks import OtherStartError, pin_custom_code
 from fedpace.server.run.resuming import adopt, other_settings

@@ -14,6 +14,7 @@ from fedpace.client.evaluation import fine_tune
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.data.schema import Schema
 from fedpace.common.data.user_lists import MANY_USERS, among
+from fedpace.common.environment import STATE_VARIABLE
 from fedpace.common.errors import InputError, suggest
 from fedpace.common.model.backends import load_backend, loaded_backend
 from fedpace.common.model.global_model import BuildOptions
@@ -22,7 +23,7 @@ from fedpace.common.model.keras_model import KerasModel
 from fedpace.common.model.partition import PERSONAL_WEIGHTS, Frozen, personal_model
 from fedpace.common.model.text import TextEncoder, Texts
 from fedpace.common.model.weights import Weights, all_finite
-from fedpace.common.node_folder import IN_RUN_FOLDER, VARIABLE, NodeFolder, default_root
+from fedpace.common.node_folder import IN_RUN_FOLDER, NodeFolder, default_root
 from fedpace.common.objective import CUSTOM_OBJECTIVE, ObjectiveFile
 from fedpace.common.plugins import wrap_user_errors
 from fedpace.common.protocol.evaluation import FineTuning
@@ -102,8 +103,9 @@ class PersonalModels:
             if state := NodeFolder(root, self._record.id).read(user, version):
                 return state[PERSONAL_WEIGHTS]
         raise InputError(
-            f"The personal weights of {user!r} stayed on its node. Predict there, with {VARIABLE} "
-            "set to the node's --state folder, or take the global model with --shared."
+            f"The personal weights of {user!r} stayed on its node. Predict there, with "
+            f"{STATE_VARIABLE} set to the node's --state folder, or take the global model with "
+            "--shared."
         )
 
     @cached_property

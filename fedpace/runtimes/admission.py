@@ -13,8 +13,8 @@ from fedpace.common.console import WarningLog
 from fedpace.common.errors import InputError
 from fedpace.runtimes import wire
 from fedpace.runtimes.certificates import Subject
-from fedpace.runtimes.credentials import Credentials, Tls
-from fedpace.runtimes.site_list import SERVER, LiveSiteList, SiteList
+from fedpace.runtimes.credentials import SERVER, Credentials, Tls
+from fedpace.runtimes.site_list import LiveSiteList, SiteList
 
 # A connection that has made no call after this long has failed its handshake.
 HANDSHAKE_SECONDS = 5.0

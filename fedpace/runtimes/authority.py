@@ -12,8 +12,16 @@ from fedpace.common.errors import InputError, short_list
 from fedpace.common.files import locked_folder, write_atomically, write_record
 from fedpace.runtimes import certificates, site_list
 from fedpace.runtimes.certificates import Authority, Subject
-from fedpace.runtimes.credentials import AUTHORITY, CERTIFICATE, KEY, VALID_DAYS, refuse_token
-from fedpace.runtimes.site_list import SERVER, SHARED, Issued, SiteList
+from fedpace.runtimes.credentials import (
+    AUTHORITY,
+    CERTIFICATE,
+    KEY,
+    SERVER,
+    SHARED,
+    VALID_DAYS,
+    refuse_token,
+)
+from fedpace.runtimes.site_list import Issued, SiteList
 
 AUTHORITY_FOLDER, REQUEST = "authority", "request.pem"
 LOOPBACK = "localhost", "127.0.0.1", "::1"

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Self
 
 from fedpace.common.errors import InputError
 from fedpace.runtimes import address
-from fedpace.runtimes.site_list import SERVER, SHARED
-from fedpace.server.storage.run_record import Runtime
 
 if TYPE_CHECKING:
     from fedpace.runtimes.certificates import Subject
@@ -17,6 +15,9 @@ if TYPE_CHECKING:
 AUTHORITY, CERTIFICATE, KEY = "authority.pem", "certificate.pem", "key.pem"
 TOKEN_VARIABLE, FOLDER_VARIABLE = "FEDPACE_TOKEN", "FEDPACE_CREDENTIALS"
 VALID_DAYS = 825
+SERVER = "server"
+SHARED = "node"
+"""The name of the certificate that any number of nodes may share. It stands for no site."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,39 +115,4 @@ def require_tls(host_port: str, has_credentials: bool, insecure: bool) -> None:
             f"{host_port} is beyond this machine, and without TLS anybody on the network could "
             "read or poison the model. Give --credentials, from `fedpace credentials`, or "
             "--insecure on a network that you trust."
-        )
-
-
-def server_runtime(
-    nodes: int | None,
-    listen: str,
-    credentials: str | Path | None,
-    insecure: bool,
-    status_page: str | None = None,
-) -> Runtime:
-    """Check a server's security flags, and return the `Runtime` that records them."""
-    require_tls(listen, bool(credentials), insecure)
-    has_token = bool(os.environ.get(TOKEN_VARIABLE))
-    return Runtime(
-        on="server",
-        nodes=nodes,
-        listen=listen,
-        credentials=str(Path(credentials).resolve()) if credentials else None,
-        status_page=status_page,
-        has_token=has_token,
-        insecure=insecure,
-    )
-
-
-def check_no_weaker(before: Runtime, after: Runtime, insecure: bool) -> None:
-    """Refuse to resume a run without the TLS or the token it had, unless `insecure` allows it."""
-    if before.on != "server" or after.credentials or insecure:
-        return
-    if before.credentials:
-        raise InputError("The run had TLS. Give --credentials, or --insecure to resume without it.")
-    if before.has_token is not False and not after.has_token:
-        had = "had" if before.has_token else "may have had"
-        raise InputError(
-            f"The run {had} a token. Set {TOKEN_VARIABLE} again, or give --insecure to admit "
-            "any node."
         )

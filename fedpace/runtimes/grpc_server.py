@@ -30,10 +30,9 @@ from fedpace.runtimes import address, frames, wire
 from fedpace.runtimes.admission import Admission
 from fedpace.runtimes.certificates import Subject
 from fedpace.runtimes.channel import with_heartbeat
-from fedpace.runtimes.credentials import Credentials, require_tls
+from fedpace.runtimes.credentials import SHARED, Credentials, require_tls
 from fedpace.runtimes.limits import CHANNEL_OPTIONS, NODE_LIMIT, SHUTDOWN_SECONDS
 from fedpace.runtimes.mailbox import MailboxGrid
-from fedpace.runtimes.site_list import SHARED
 from fedpace.server.flower.transport import GridTransport
 from fedpace.server.storage.run_record import Runtime
 

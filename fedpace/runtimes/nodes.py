@@ -13,7 +13,6 @@ from fedpace.client.rules import Rules
 from fedpace.client.site import Site
 from fedpace.common.data.dataset import Dataset
 from fedpace.common.model.keras_model import KerasModel
-from fedpace.data_prep.builtin import builtin_dataset
 
 
 def open_dataset(path: str | None) -> Dataset:
@@ -24,7 +23,13 @@ def open_dataset(path: str | None) -> Dataset:
 @cache
 def _opened(path: str | None, absolute: Path | None) -> Dataset:
     """A relative path names another dataset once the working folder has changed."""
-    dataset = Dataset.open(Path(path)) if path else builtin_dataset()
+    if path:
+        dataset = Dataset.open(Path(path))
+    else:
+        # It loads the libraries of every source.
+        from fedpace.data_prep.builtin import builtin_dataset
+
+        dataset = builtin_dataset()
     # Left open, a dataset in memory is closed by HDF5 after Python has gone, which crashes.
     atexit.register(dataset.close)
     return dataset

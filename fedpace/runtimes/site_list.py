@@ -10,14 +10,12 @@ from pydantic import AwareDatetime, BaseModel
 from fedpace.common.console import warn
 from fedpace.common.errors import InputError
 from fedpace.common.files import read_record
+from fedpace.runtimes.credentials import SERVER
 
 if TYPE_CHECKING:
     from fedpace.runtimes.certificates import Subject
 
 FILE_NAME, FORMAT = "sites.json", 1
-SERVER = "server"
-SHARED = "node"
-"""The name of the certificate that any number of nodes may share. It stands for no site."""
 
 
 class Issued(BaseModel):

@@ -7,6 +7,7 @@ import fedpace
 from tests.support import toy
 from tests.support.handmade import HandmadeStudy
 from tests.support.helpers import FEDPACE, command
+from tests.support.processes import free_port
 
 
 @pytest.mark.parametrize(
@@ -42,13 +43,27 @@ def test_help_shows_brackets_as_they_are():
     assert "[CONFIG.toml]" in text and "[default: local]" in text and "\\[" not in text
 
 
-@pytest.mark.parametrize("arguments", ["--help", "run lr=1 -o run", "inspect data"])
-def test_quick_commands_load_neither_tensorflow_nor_flower(tmp_path, arguments):
+@pytest.mark.parametrize(
+    ("arguments", "unneeded"),
+    [
+        ("--help", ["numpy", "pydantic"]),
+        ("health --server 127.0.0.1:{port}", ["numpy", "pydantic"]),
+        ("run lr=1 -o run", ["pyarrow"]),
+        ("inspect data", []),
+    ],
+)
+def test_quick_commands_load_neither_tensorflow_nor_flower(tmp_path, arguments, unneeded):
     toy.write(tmp_path / "data")
-    line = [sys.executable, "-X", "importtime", FEDPACE, *arguments.split()]
+    line = [
+        sys.executable,
+        "-X",
+        "importtime",
+        FEDPACE,
+        *arguments.format(port=free_port()).split(),
+    ]
     report = subprocess.run(line, capture_output=True, text=True, cwd=tmp_path, timeout=60).stderr
     modules = {line.rpartition("|")[2].strip() for line in report.splitlines()}
-    assert "typer" in modules and not {"tensorflow", "keras", "flwr", "loky"} & modules
+    assert "typer" in modules and not {"tensorflow", "keras", "flwr", "loky", *unneeded} & modules
 
 
 def test_control_codes_in_names_never_reach_a_terminal(tmp_path):
