@@ -15,6 +15,7 @@ from typing_extensions import override
 from fedpace.common.config import Config
 from fedpace.common.environment import OFFLINE, QUIET, reuse_freed_memory
 from fedpace.common.errors import RunError, summarize_error
+from fedpace.common.model.backends import withhold_keras_extras
 from fedpace.runs.pool import PROGRESS_SECONDS, Pool, Watch
 from fedpace.runs.worker import JobResult, RunJob, execute
 from fedpace.runtimes.ray_environment import connected
@@ -36,7 +37,7 @@ class RayPool(Pool):
 
     @override
     def __enter__(self) -> Self:
-        self._ray = self._stack.enter_context(connected(self._address, OFFLINE | QUIET))
+        self._ray = self._stack.enter_context(connected(self._address, env_vars=OFFLINE | QUIET))
         return self
 
     @override
@@ -102,6 +103,7 @@ class RayPool(Pool):
 
 def _execute_there(job: RunJob, begun: bytes | None) -> tuple[JobResult, bytes | None]:
     """Do a job in a temporary folder, and return its result with what it left there."""
+    withhold_keras_extras()
     reuse_freed_memory()
     with tempfile.TemporaryDirectory(prefix="fedpace-") as scratch:
         folder = Path(scratch, "run")

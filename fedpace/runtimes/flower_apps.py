@@ -15,6 +15,7 @@ from fedpace.common.config import Config, settings
 from fedpace.common.config.submodel import parse_width
 from fedpace.common.environment import DETERMINISM
 from fedpace.common.errors import RunError
+from fedpace.common.model.backends import withhold_keras_extras
 from fedpace.common.node_folder import default_root
 from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import without_dashboard
@@ -27,8 +28,12 @@ from fedpace.server.storage.run_record import RunRecord, Runtime
 # SuperNodes start a process for each message, and simulated nodes queue for an actor.
 GRACE_SECONDS = 120
 
-_SIMULATES = Path(sys.argv[0]).name == "flwr-simulation"
+_PROGRAM = Path(sys.argv[0]).name
+_SIMULATES = _PROGRAM == "flwr-simulation"
 _until_exit = ExitStack()
+
+if _PROGRAM in ("flwr-clientapp", "flwr-serverapp"):
+    withhold_keras_extras()
 
 if _SIMULATES:
     # Flower loads the apps just before it starts Ray, whose actors inherit this environment.
@@ -80,7 +85,7 @@ def _check_ray_cluster(config: Config) -> None:
 def _node(context: Context) -> Node:
     given = context.node_config
     # A simulated node has no operator but the one who submits the run.
-    simulated = "flwr-clientapp" not in Path(sys.argv[0]).name
+    simulated = "flwr-clientapp" not in _PROGRAM
     run = _settings(context) if simulated else {}
     data, model = given.get("data", run.get("data.path")), given.get("model", run.get("model.name"))
     objective = given.get("objective", run.get("train.objective"))

@@ -43,8 +43,8 @@ def offline_ray(home: Path) -> dict[str, str]:
 
 
 @contextmanager
-def connected(cluster: str | None, variables: dict[str, str]) -> Iterator[Any]:
-    """Connect to a cluster or start Ray here, and yield the module. Workers get the variables."""
+def connected(cluster: str | None, **runtime_env: object) -> Iterator[Any]:
+    """Connect to a cluster or start Ray here, with that runtime environment, and yield `ray`."""
     if find_spec("ray") is None:
         raise InputError("Ray is not installed. Install fedpace with its extra [simulation].")
     warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
@@ -61,7 +61,7 @@ def connected(cluster: str | None, variables: dict[str, str]) -> Iterator[Any]:
             try:
                 ray.init(
                     cluster or "local",
-                    runtime_env={"env_vars": variables},
+                    runtime_env=runtime_env,
                     include_dashboard=False,
                     logging_level=logging.ERROR,
                     log_to_driver=False,

@@ -16,7 +16,7 @@ from fedpace.client.node import Node
 from fedpace.common.config import Config
 from fedpace.common.environment import DETERMINISM, OFFLINE, QUIET
 from fedpace.common.errors import InputError, RunError, summarize_error
-from fedpace.common.model.backends import load_backend
+from fedpace.common.model.backends import load_backend, withhold_keras_extras
 from fedpace.runtimes.nodes import make_node
 from fedpace.runtimes.ray_environment import connected
 from fedpace.runtimes.ray_machines import check_machines
@@ -35,7 +35,9 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
         )
     load_backend(config.train.engine)
     logging.getLogger("flwr").setLevel(logging.ERROR)
-    with connected(runtime.ray_address, DETERMINISM | OFFLINE | QUIET):
+    # A cluster's machines may lack fedpace, which `check_machines` can explain and Ray cannot.
+    setup = {} if runtime.ray_address else {"worker_process_setup_hook": _load_tensorflow}
+    with connected(runtime.ray_address, env_vars=DETERMINISM | OFFLINE | QUIET, **setup):
         from flwr.simulation import run_simulation
 
         if runtime.ray_address:
@@ -68,6 +70,12 @@ def open_grid(config: Config, runtime: Runtime) -> Iterator[Grid]:
         finally:
             finished.set()
             wait([simulation], STOP_SECONDS)
+
+
+def _load_tensorflow() -> None:
+    """Load TensorFlow in a worker before Flower does, which would take twice as long."""
+    withhold_keras_extras()
+    load_backend("tensorflow")
 
 
 def _simulated_node(config: Config, context: Context) -> Node:

@@ -17,10 +17,11 @@ def working_folder(tmp_path):
 
 
 @pytest.fixture
-def without_jax(tmp_path_factory):
-    """Variables that hide JAX, as in a default install. TensorFlow spends seconds importing it."""
+def default_install(tmp_path_factory):
+    """Variables that hide what a default install lacks, and TensorFlow spends seconds importing."""
     folder = tmp_path_factory.mktemp("hidden")
-    (folder / "jax.py").write_text("raise ModuleNotFoundError('hidden by the test', name='jax')")
+    for name in ("jax", "pandas", "sklearn"):
+        (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError('hidden', name={name!r})")
     return {"PYTHONPATH": folder}
 
 

@@ -27,12 +27,12 @@ def build(shape, classes):
 """
 
 
-def test_the_page_and_a_real_tensorboard(processes, without_jax, tmp_path, monkeypatch):
+def test_the_page_and_a_real_tensorboard(processes, default_install, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     port = free_port()
     flags = "--logdir=runs", "--host=127.0.0.1", f"--port={port}", "--reload_interval=1"
     tensorboard = Path(FEDPACE).with_name("tensorboard")
-    processes.start(tensorboard, *flags, "--load_fast=false", env=without_jax)
+    processes.start(tensorboard, *flags, "--load_fast=false", env=default_install)
     Path("my_model.py").write_text(examples("how-to/own-model.md", "python")[0])
     for line in examples("how-to/own-model.md", "sh")[0].replace("\\\n", "").splitlines():
         command(*shlex.split(line)[1:])

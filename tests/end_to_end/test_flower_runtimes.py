@@ -192,8 +192,8 @@ def superlink(processes, tmp_path):
     return SuperLink()
 
 
-def test_flwr_run_simulates_the_checkout(superlink, toy_data, train, tmp_path):
-    superlink.start("--simulation")
+def test_flwr_run_simulates_the_checkout(superlink, default_install, toy_data, train, tmp_path):
+    superlink.start("--simulation", **default_install)
     federation = "--federation-config", "num-supernodes=1 client-resources-num-cpus=1"
     settings = toy.exacting(toy_data) | {"privacy.secure_aggregation": True}
     (tmp_path / "data").symlink_to(toy_data)
@@ -201,9 +201,9 @@ def test_flwr_run_simulates_the_checkout(superlink, toy_data, train, tmp_path):
     assert timeless(run, "rounds") == timeless(train(settings), "rounds")
 
 
-def test_a_stock_supernode(superlink, without_jax, train, toy_data, tmp_path):
+def test_a_stock_supernode(superlink, default_install, train, toy_data, tmp_path):
     """As short as can be, since a SuperNode starts TensorFlow anew for every message."""
-    superlink.start(**without_jax)
+    superlink.start(**default_install)
     (tmp_path / "data").symlink_to(toy_data)
     node_config = f'name="site" data="~/data" model="{toy.model("regularised")}"'
     flags = (
@@ -212,7 +212,7 @@ def test_a_stock_supernode(superlink, without_jax, train, toy_data, tmp_path):
         "--node-config",
         node_config,
     )
-    superlink.daemon("flower-supernode", *flags, **without_jax)
+    superlink.daemon("flower-supernode", *flags, **default_install)
     keys = {"model__name": toy.model("regularised"), "rounds": 1, "train__clients_per_round": 1}
     settings = toy.settings(toy_data, **keys)
     # Flower would list every file of the checkout, and take only this one.
