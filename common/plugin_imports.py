@@ -3,6 +3,7 @@
 import ast
 import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -43,17 +44,23 @@ def is_library(module: str, paths: list[str]) -> bool:
 
 def _imports(path: Path, package: str) -> Iterator[str]:
     try:
-        tree = ast.parse(path.read_bytes())
+        nodes = _import_statements(path.read_bytes())
     except (OSError, SyntaxError, ValueError, RecursionError):
         # Loading the file says what is wrong with it.
         return
-    for node in ast.walk(tree):
+    for node in nodes:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
+        else:
             base = package.rsplit(".", node.level - 1)[0] if node.level else ""
             module = ".".join(filter(None, [base, node.module]))
             yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+@lru_cache(maxsize=256)
+def _import_statements(source: bytes) -> list[ast.Import | ast.ImportFrom]:
+    nodes = ast.walk(ast.parse(source))
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
 
 
 def _sources(dotted: str, folders: list[str]) -> Iterator[tuple[str, Path]]:

@@ -12,6 +12,9 @@ from fedpace.common.errors import InputError
 LEAST_NOISE, MOST_NOISE = 1e-2, 1e6
 # Beyond this the bound from RDP will do, and a distribution of losses would fill the memory.
 _LARGEST_FOR_PLD = 100
+# Whole orders of RDP have a closed form, with as many terms as the order. Their epsilon falls and
+# then rises, so a group is needed only if the last order of the one before was the best.
+_ORDERS = [*range(2, 17)], [*range(17, 33)], [64, 128], [256, 1024]
 
 
 @cache
@@ -32,9 +35,13 @@ def poisson_epsilon(multiplier: float, rate: float, steps: int, delta: float) ->
     if rate >= 1:
         return unsampled
     step = dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(multiplier))
-    # Whole orders have a closed form, which is quick and always converges.
-    orders = [*range(2, 33), 64, 128, 256, 1024]
-    rough = min(unsampled, dp.rdp.RdpAccountant(orders).compose(step, steps).get_epsilon(delta))
+    rough = unsampled
+    for orders in _ORDERS:
+        accountant = dp.rdp.RdpAccountant(orders).compose(step, steps)
+        epsilon, best = accountant.get_epsilon_and_optimal_order(delta)
+        rough = min(rough, epsilon)
+        if best != orders[-1]:
+            break
     if not 0 < rough < _LARGEST_FOR_PLD:
         return float(rough)
     # Any grid gives an upper bound. This one's rounding is small against the composed losses.
