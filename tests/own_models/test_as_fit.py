@@ -54,14 +54,11 @@ def fitted(function, data, samples, optimizer, loss, **options):
     start, y = model.get_weights(), np.eye(3)[y] if function in ONE_HOT else y
     weight = model._compile_loss and model._compile_loss._user_loss_weights
     optimizer, loss = optimizer or model.optimizer, loss or getattr(model, "loss", None)
-    # JAX compiles each eager op, which is slower than compiling the whole step.
     model.compile(optimizer, loss, weight, run_eagerly=ENGINE != "jax")
     if options:
         model.fit(x, y, batch_size=len(x), epochs=4, verbose=0, **options)
     else:
-        # The step that `fit` takes, without its slow input pipeline.
-        for _ in range(4):
-            model.train_on_batch(x, y)
+        zoo.take_steps(model, 4, x, y)
     assert max(np.abs(a - b).max() for a, b in zip(start, model.get_weights(), strict=True)) > 0.02
     return model
 

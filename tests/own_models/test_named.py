@@ -15,6 +15,7 @@ from fedpace.common.errors import InputError
 from fedpace.common.model.text import HashedWords
 from fedpace.common.plugins import Plugin
 from fedpace.common.protocol.messages import EngineId
+from tests.support import zoo
 from tests.support.helpers import ENGINE, ROOT, built, saved_weights, table
 from tests.support.labelled import WARDS, outcomes, reviews, squares, wards
 
@@ -33,10 +34,10 @@ def as_fit(train, tmp_path, caplog):
         run = train(keys | {"data.path": data.name, "model.name": name})
         model = Plugin.named(name).load("model")(data.schema.input_shape, data.schema.classes)
         if loss:
-            model.compile(model.optimizer, loss, jit_compile=False)
+            model.compile(model.optimizer, loss)
         x, y = data.read(user, "train")
         x, y, *weights = arguments(x, data.schema.model_targets(y), data)
-        model.fit(x, y, 1000, 3, sample_weight=next(iter(weights), None), verbose=0)
+        zoo.take_steps(model, 3, x, y, *weights)
         for ours, expected in zip(saved_weights(run), model.get_weights(), strict=True):
             np.testing.assert_allclose(ours, expected, atol=2e-6)
         assert "AutoGraph could not" not in caplog.text

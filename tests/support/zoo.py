@@ -10,7 +10,7 @@ from fedpace.common.data.dataset import Dataset
 from fedpace.common.model.global_model import saved_model
 from fedpace.common.plugins import Plugin
 from fedpace.common.seeding import stream
-from tests.support.helpers import ROOT
+from tests.support.helpers import ENGINE, ROOT
 
 SCHEMAS = {
     "three": {"kind": "vector", "shape": [4], "classes": 3},
@@ -61,3 +61,11 @@ def trained(function, data, run):
     model = fresh(function, data)
     model.load_weights(saved_model(run))
     return model
+
+
+def take_steps(model, steps, *batch):
+    """Take the steps of `fit` on one batch, without its slow input pipeline."""
+    # JAX compiles each eager op, which is slower than compiling the whole step.
+    model.run_eagerly, model.jit_compile = ENGINE != "jax", ENGINE == "jax"
+    for _ in range(steps):
+        model.train_on_batch(*batch)
