@@ -181,6 +181,11 @@ def test_a_site_cannot_pose_as_the_server(secrets):
         GrpcNode(pytest.fail, grid.address, Credentials.read(secrets / "St. Anne's")).serve(5)
 
 
+def test_a_client_refuses_the_folder_of_the_server(secrets):
+    refused = command("client", "--credentials", secrets / "server", "--wait", 1, code=2)
+    assert "is the server's folder. Give this site's own" in refused.stderr
+
+
 def test_credentials_with_a_token_get_their_upgrade_step(tmp_path):
     for side in ("server", "node"):
         (tmp_path / side).mkdir()

@@ -1,13 +1,14 @@
 """Sites that join, leave or are revoked in mid-run."""
 
 import json
+import re
 
 import pytest
 
 from fedpace.common.errors import InputError
 from tests.support.helpers import command, record, table
 from tests.support.processes import timeless
-from tests.support.sites import at_rounds, interrupt, patients
+from tests.support.sites import Certified, at_rounds, interrupt, patients
 
 NAMES = "north", "south", "west"
 PRIVATE = {"privacy.unit": "sample", "privacy.clip": 1, "privacy.noise_multiplier": 2}
@@ -16,6 +17,10 @@ PRIVATE |= {"privacy.public_schema": True, "privacy.noise": "seeded", "train.lr"
 
 def rounds_of(run, name):
     return {int(row["round"]) for row in table(run, "ledger") if row["node"] == name}
+
+
+def losses(run):
+    return [row["test_loss"] for row in table(run, "rounds")]
 
 
 def joining(node):
@@ -60,9 +65,7 @@ def test_a_site_joins_another_is_revoked_and_the_run_resumes_and_replays(sites, 
     assert json.loads(table(run, "rounds")[-1]["absent_nodes"]) == ["west"]
     replay = sites.replay(["east", *NAMES])
     assert timeless(replay, "ledger") == timeless(run, "ledger")
-    assert [row["test_loss"] for row in table(replay, "rounds")] == [
-        row["test_loss"] for row in table(run, "rounds")
-    ]
+    assert losses(replay) == losses(run)
 
 
 def test_the_operator_goes_on_without_a_site_that_has_left(sites):
@@ -81,7 +84,16 @@ def test_the_operator_goes_on_without_a_site_that_has_left(sites):
     assert rounds_of(run, "west") <= {1, 2, 3} and len(table(run, "ledger")) == 2 * 9
     assert {row["status"] for row in table(run, "ledger")} == {"complete"}
     assert "west    left" in command("status", run).stdout
-    sites.replay(NAMES)
+    assert losses(sites.replay(NAMES)) == losses(run)
+
+
+def test_the_status_lists_a_certified_site_that_has_never_connected(sites, monkeypatch):
+    monkeypatch.setattr(Certified, "site_names", lambda _: set(NAMES))
+    # The status is written twice a second, so the rounds must take longer.
+    shown = []
+    look = at_rounds(r3=lambda _: shown.append(command("status", sites.last).stdout))
+    sites.start([sites.site(name, step_rate=2) for name in NAMES[:2]], {}, look)
+    assert re.findall(r"(\w+) +not connected yet", shown[0]) == ["west"]
 
 
 def test_a_revoked_site_returns_with_a_new_certificate_and_no_other_takes_its_place(sites, capsys):
