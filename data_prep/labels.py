@@ -18,6 +18,7 @@ from fedpace.common.data.spellings import (
 )
 from fedpace.common.errors import short_list
 from fedpace.data_prep import limits
+from fedpace.data_prep.missing import real_words
 from fedpace.data_prep.options import PrepareOptions, RestartConversion
 
 Array = NDArray[Any]
@@ -195,6 +196,12 @@ def _class_names(
     """Return the class names for these labels."""
     if not are_names and (numbered := numbered_classes(names)):
         return numbered
+    words = [] if are_names else [name for name in names if read_number(name, ".") is None]
+    if markers := sorted(set(words).difference(real_words(words, is_label=True))):
+        raise ValueError(
+            f"the label {markers[0]!r} stands for a missing value. Correct it, or remove that "
+            "sample. If it is a class, list the classes in --labels"
+        )
     values = [value for name in names if (value := read_number(name, ".")) is not None]
     if len(values) == len(names) > MAX_CLASS_CODES and not are_names:
         finding = f"{len(names):,} or more different numbers are the labels"

@@ -1,6 +1,8 @@
 """Preparing free text, several labels, masks and named arrays."""
 
 import csv
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -140,6 +142,23 @@ def test_a_gap_in_a_list_is_missing_and_minus_one_is_a_class(prepare, gap):
     found = [target.categories for target in dataset.schema.targets]
     assert found == [("-1", "0", "1"), ("high", "low"), ()]
     assert np.isnan(in_source_order(dataset)).sum(axis=0).tolist() == [0, 0, 0, 20, 20, 20]
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+@pytest.mark.parametrize("gap", ["nan", "NA", "?"])
+def test_a_word_for_a_missing_label_is_a_class_only_if_listed(prepare, tmp_path, gap, as_json):
+    def source(*names):
+        x, y = np.random.default_rng(0).normal(size=(60, 2)), np.array(names * 20)
+        leaf = {"users": ["a"], "user_data": {"a": {"x": x.tolist(), "y": y.tolist()}}}
+        (path := tmp_path / "leaf.json").write_text(json.dumps(leaf | {"num_samples": [60]}))
+        return path if as_json else (x, y, ["a"] * 60)
+
+    for classes in (("low", "high"), ("0", "1")):
+        with pytest.raises(InputError, match=f"'{re.escape(gap)}' stands for a missing value"):
+            prepare(source(*classes, gap))
+        listed = prepare(source(*classes, gap), labels=[*classes, gap])
+        assert listed.schema.class_names == (*classes, gap)
+    assert prepare(source("EU", "NA", "AS")).schema.class_names == ("AS", "EU", "NA")
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,8 @@ import pyarrow.compute as pc
 
 from fedpace.common.data.cells import read_number
 from fedpace.common.data.spellings import number_name
+from fedpace.data_prep.missing import MISSING_MARKERS, real_words
 from fedpace.data_prep.source import Array
-
-MISSING_MARKERS = frozenset({"", "?", "na", "n/a", "#n/a", "nan", "null", "<na>"})
-INFINITE = frozenset(sign + word for sign in ("", "+", "-") for word in ("inf", "infinity", "∞"))
-_NOT_CODES = {"TRUE", "FALSE", "YES", "NO"}
 
 
 def is_number_type(dtype: Any) -> bool:
@@ -145,13 +142,7 @@ class ParsedColumn:
 
     def resolve_missing(self, known_words: Collection[str] = (), is_label: bool = False) -> Self:
         """Return the column with markers such as "NA" turned into missing values."""
-        others = [
-            w for w in self.words if w.lower() not in MISSING_MARKERS and w.lower() not in INFINITE
-        ]
-        # Among numbers a dash is a missing value. Beside + it is a word.
-        others = [] if others == ["-"] else others
-        codes = [w for w in self.words if w.lower() == "na" and _is_real_code(w, others, is_label)]
-        real = {*others, *codes, *known_words}
+        real = {*real_words(self.words, is_label), *known_words}
         spellings = tuple(word for word in self.words if word and word not in real)
         return replace(
             self.renamed([w if w in real else None for w in self.words]), missing_markers=spellings
@@ -184,18 +175,6 @@ class ParsedColumn:
         values, rows = np.unique(self.numbers[known], return_inverse=True)
         indices[known] = len(self.words) + rows
         return [*self.words, *map(number_name, values.tolist())], indices
-
-
-def _is_real_code(spelling: str, others: list[str], strictly: bool) -> bool:
-    """Return whether NA is one more code among these, as North America, Namibia and sodium are."""
-    if not others or _NOT_CODES.intersection(word.upper() for word in others if word != "NO"):
-        return False
-    case = str.isupper if spelling.isupper() else str.islower if spelling.islower() else str.istitle
-    alike = [word for word in others if word.isalpha() and case(word)]
-    if 2 * sum(len(word) == 2 for word in alike) >= len(others):
-        return True
-    is_loose = spelling.isupper() and not strictly
-    return is_loose and len(alike) == len(others) and min(map(len, others)) > 1
 
 
 def _among(texts: Any, wanted: Collection[str]) -> Array:

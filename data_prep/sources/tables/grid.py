@@ -27,8 +27,9 @@ from fedpace.common.data.cells import (
 from fedpace.common.errors import InputError, short_list
 from fedpace.data_prep import limits
 from fedpace.data_prep.files import open_bytes
+from fedpace.data_prep.missing import MISSING_MARKERS
 from fedpace.data_prep.options import PrepareOptions
-from fedpace.data_prep.sources.tables.columns import MISSING_MARKERS, RawTable
+from fedpace.data_prep.sources.tables.columns import RawTable
 
 Row = tuple[int, list[str]]
 

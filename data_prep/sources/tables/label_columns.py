@@ -11,10 +11,11 @@ from fedpace.common.data.schema import ANSWERS
 from fedpace.common.data.spellings import in_order, numbered_classes
 from fedpace.data_prep import limits
 from fedpace.data_prep.labels import commonest_spellings
+from fedpace.data_prep.missing import MISSING_MARKERS
 from fedpace.data_prep.options import PrepareOptions
 from fedpace.data_prep.source import Array
 from fedpace.data_prep.sources.tables import features
-from fedpace.data_prep.sources.tables.columns import MISSING_MARKERS, CellError, is_text_type
+from fedpace.data_prep.sources.tables.columns import CellError, is_text_type
 from fedpace.data_prep.sources.tables.joined import TableColumn
 from fedpace.data_prep.targets import positions_among
 
