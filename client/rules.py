@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, StringConstraints, ValidationError, model_validator
 
-from fedpace.common.config.sections import Count, Positive, Section
+from fedpace.common.config.base import Count, Positive, Section
 from fedpace.common.config.settings import read_toml
 from fedpace.common.errors import InputError, PolicyError, cause_of, suggest
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from fedpace.common.config.sections import (
+from fedpace.common.config.base import (
     BelowOne,
     Count,
     NonNegative,

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 
 from fedpace.common.config import conflicts
 from fedpace.common.config.algorithm import PRESETS, SUBMODEL_RULES, Algorithm
+from fedpace.common.config.base import Section
 from fedpace.common.config.fleet import Fleet
 from fedpace.common.config.privacy import Privacy
 from fedpace.common.config.sections import (
@@ -20,7 +21,6 @@ from fedpace.common.config.sections import (
     Measure,
     Model,
     Nodes,
-    Section,
     Selection,
     Stop,
     Stragglers,

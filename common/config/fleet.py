@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from fedpace.common.config.sections import NonNegative, Seconds, Section, Share
+from fedpace.common.config.base import NonNegative, Seconds, Section, Share
 from fedpace.common.config.submodel import Width
 
 Rate = Annotated[float, Field(ge=1e-6, le=1e12)]

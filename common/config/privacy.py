@@ -10,15 +10,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedpace.common.config.sections import (
-    BelowOne,
-    Count,
-    NonNegative,
-    Positive,
-    Section,
-    Share,
-    needs,
-)
+from fedpace.common.config.base import BelowOne, Count, NonNegative, Positive, Section, Share, needs
 
 Method = Literal["gaussian", "blt", "dp-sgd"]
 _SECURE = {"neighbours", "threshold", "range", "colluders", "dropouts"}

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedpace.common.config.sections import Section, Share, or_auto
+from fedpace.common.config.base import Section, Share, or_auto
 from fedpace.common.errors import InputError
 
 # HeteroFL's five widths.
