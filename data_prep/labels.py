@@ -196,14 +196,15 @@ def _class_names(
     """Return the class names for these labels."""
     if not are_names and (numbered := numbered_classes(names)):
         return numbered
-    words = [] if are_names else [name for name in names if read_number(name, ".") is None]
+    numbers = {} if are_names else {name: read_number(name, ".") for name in names}
+    words = [name for name, value in numbers.items() if value is None]
     if markers := sorted(set(words).difference(real_words(words, is_label=True))):
         raise ValueError(
             f"the label {markers[0]!r} stands for a missing value. Correct it, or remove that "
             "sample. If it is a class, list the classes in --labels"
         )
-    values = [value for name in names if (value := read_number(name, ".")) is not None]
-    if len(values) == len(names) > MAX_CLASS_CODES and not are_names:
+    values = [value for value in numbers.values() if value is not None]
+    if len(values) == len(names) > MAX_CLASS_CODES:
         finding = f"{len(names):,} or more different numbers are the labels"
         remedy = "If they are measurements, add --task regression"
         if len(names) > limits.CLASSES or any(value != round(value) for value in values):
